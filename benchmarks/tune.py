@@ -1,0 +1,142 @@
+"""Times launch settings on this GPU, for the tables in tensorcast/kernels/tuning.py.
+
+Usage: python benchmarks/tune.py [FAMILY ...], with families from gemv, gemm, attention and rows.
+Each variant is compiled in a worker process, checked against the op's body, and timed in a CUDA graph.
+"""
+
+import itertools
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import triton
+
+from tensorcast import ops
+from tensorcast.bench.timing import time_in_graph
+from tensorcast.kernels import KERNELS, tuning
+from tensorcast.kernels.verify import relative_error
+from tensorcast.ops.norm import Norm
+
+COLD_BYTES = 300e6  # several times L2
+LINEARS = {  # widths, K, role
+    "8B qkv": ((4096, 1024, 1024), 4096, "norm"),
+    "8B o": ((4096,), 4096, "residual"),
+    "8B gate+up": ((12288, 12288), 4096, "gate"),
+    "8B down": ((4096,), 12288, "residual"),
+    "0.6B qkv": ((2048, 1024, 1024), 1024, "norm"),
+    "0.6B o": ((1024,), 2048, "residual"),
+    "0.6B gate+up": ((3072, 3072), 1024, "gate"),
+    "0.6B down": ((1024,), 3072, "residual"),
+    "0.6B head": ((151936,), 1024, "norm"),
+}
+
+
+def draw(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def linear_call(name: str, tokens: int, fp8: bool) -> tuple[tuple[Any, ...], int]:
+    widths, k, role = LINEARS[name]
+    weights, scales = [draw(n, k) * k**-0.5 for n in widths], [None] * len(widths)
+    if fp8:
+        weights, scales = zip(*map(ops.quantize.to_fp8_rows, weights), strict=True)
+    norm = Norm() if role == "residual" else Norm(draw(k), None, "rms", 1e-6, 0.0, True)
+    gate = ("silu", True) if role == "gate" else ("none", False)
+    residual = draw(tokens, widths[0]) if role == "residual" else None
+    args = draw(tokens, k), None, weights, scales, [None] * len(widths), *norm, *gate, residual, torch.bfloat16
+    return args, sum(weight.nbytes for weight in weights)
+
+
+def attention_call(batch: int, heads: int, tokens: int, live: int) -> tuple[tuple[Any, ...], int]:
+    keys = 2048 * triton.cdiv(live, 2048)
+    mask = torch.ones(tokens, keys, dtype=torch.bool, device="cuda").tril(live - tokens)[None, None]
+    q, k, v = draw(batch, heads, tokens, 128), draw(batch, 8, keys, 128), draw(batch, 8, keys, 128)
+    return (q, k, v, mask, ops.attention.mask_spans(mask), 128**-0.5, False, 0.0), q.nbytes + 2 * k.nbytes * live // keys
+
+
+def rows_call(rows: int, width: int) -> tuple[tuple[Any, ...], int]:
+    return (draw(rows, width), draw(width), None, "rms", 1e-6, 0.0, True, "gelu"), 4 * rows * width
+
+
+def gemv_variants() -> Iterator[tuple[Any, ...]]:
+    for name, fp8 in itertools.product(LINEARS, (False, True)):
+        _, k, role = LINEARS[name]
+        for n, block_k, warps in itertools.product((1, 2, 4, 8, 16), (512, 1024, 2048, 4096), (1, 2, 4, 8)):
+            if 16 <= n * block_k * (1 + (role == "gate")) // (32 * warps) <= 128 and 256 * warps <= block_k <= k:
+                yield (name, 1, fp8), tuning.Gemv(n, block_k, warps)
+
+
+def gemm_variants() -> Iterator[tuple[Any, ...]]:
+    for name, (tokens, fp8) in itertools.product(list(LINEARS)[:8], ((8, False), (32, False), (32, True))):
+        for n, k, splits, stages in itertools.product((16, 32, 64, 128), (128, 256), (1, 2, 4), (3, 5)):
+            if 96 <= sum(LINEARS[name][0]) // n * splits <= 768 or (n, splits) == (16, 1):
+                yield (name, tokens, fp8), tuning.Gemm(n, k, splits, 4, stages)
+
+
+def attention_variants() -> Iterator[tuple[Any, ...]]:
+    for shape, splits in {(1, 32, 1, 1030): (8, 16, 32), (1, 32, 1, 32000): (16, 32, 64), (32, 32, 1, 1030): (1, 2, 4)}.items():
+        for setting in itertools.product((32, 64, 128), splits, (2, 4, 8), (1, 2, 3)):
+            yield shape, tuning.Attention(16, *setting)
+    for m, n, warps, stages in itertools.product((64, 128), (64, 128), (4, 8), (2, 3)):
+        yield (1, 32, 2048, 2048), tuning.Attention(m, n, 1, warps, stages)
+
+
+def rows_variants() -> Iterator[tuple[Any, ...]]:
+    for width, rows, warps in itertools.product((128, 320, 1024, 4800, 6144), (1, 2, 4, 8, 16, 32, 64), (1, 2, 4, 8, 16)):
+        if 8 <= rows * width // (32 * warps) <= 80:
+            yield (38400, width), tuning.Rows(rows, warps)
+
+
+FAMILIES: dict[str, tuple[Any, str, Callable[..., Any], Callable[[], Any]]] = {
+    "gemv": (ops.linear.fused_linear, "gemv", linear_call, gemv_variants),
+    "gemm": (ops.linear.fused_linear, "small_gemm", linear_call, gemm_variants),
+    "attention": (ops.attention.attention, "flash", attention_call, attention_variants),
+    "rows": (ops.norm.norm_activation, "rows", rows_call, rows_variants),
+}
+
+
+def run(family: str, setting: Any, calls: list[tuple[Any, ...]]) -> Any:
+    op, name, *_ = FAMILIES[family]
+    kernel = next(kernel for kernel in KERNELS[op] if kernel.name == name)
+    with mock.patch.object(tuning, family, lambda *_: setting):
+        for args in calls:
+            result = kernel.run(*args)
+    return result
+
+
+def check(job: tuple[str, Any, Any]) -> bool:
+    family, shape, setting = job
+    op, _, make, _ = FAMILIES[family]
+    args, _ = make(*shape)
+    try:
+        actual = run(family, setting, [args])[0]
+    except triton.OutOfResources:
+        return False
+    error = relative_error(actual, op(*args)[0], torch.bfloat16)
+    if error > 1:
+        print(f"WRONG by {error:.1f} times the allowance: {job}", flush=True)
+    return error <= 1
+
+
+def main() -> None:
+    jobs = [(family, *variant) for family in sys.argv[1:] or FAMILIES for variant in FAMILIES[family][3]()]
+    with multiprocessing.get_context("spawn").Pool(min(os.cpu_count() or 1, 15)) as pool:
+        jobs = list(itertools.compress(jobs, pool.map(check, jobs, chunksize=4)))
+    for (family, shape), group in itertools.groupby(jobs, lambda job: job[:2]):
+        make = FAMILIES[family][2]
+        size = make(*shape)[1]
+        calls = [make(*shape)[0] for _ in range(min(max(int(COLD_BYTES / size), 4), 24))]
+        calls *= triton.cdiv(12, len(calls))
+        timed = sorted(
+            (time_in_graph(lambda job=job, calls=calls: run(job[0], job[2], calls)) / len(calls), tuple(job[2])) for job in group
+        )
+        best = "  ".join(f"{seconds * 1e6:.1f} {setting}".replace(", ", ",") for seconds, setting in timed[:12])
+        print(f"{family} {shape}: {size / timed[0][0] / 1e12:.2f} TB/s; us by setting: {best}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

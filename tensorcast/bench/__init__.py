@@ -1,0 +1,1 @@
+"""Measures the backend on a GPU, beside its peers and the floor."""

@@ -1,0 +1,27 @@
+"""The one exception that users catch."""
+
+import difflib
+from collections.abc import Collection
+
+
+class TensorcastError(Exception):
+    """A refusal. Its message names the cause and what would work."""
+
+
+def require_choice(what: str, value: object, choices: Collection[str]) -> None:
+    """Refuse a value that is not among the choices, and list them."""
+    if isinstance(value, str) and value in choices:
+        return
+    near = difflib.get_close_matches(str(value).lower(), list(choices), n=1)
+    hint = f" (did you mean {near[0]!r}?)" if near else ""
+    raise TensorcastError(f"unknown {what} {value!r}{hint}; choose from: {', '.join(choices)}")
+
+
+def require_count(what: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise TensorcastError(f"{what} must be a whole number of at least {least}, not {value!r}")
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote inside a refusal."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

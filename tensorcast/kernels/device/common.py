@@ -1,0 +1,88 @@
+"""Pieces that kernels share. r(.) in their docstrings rounds to the working type."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from tensorcast.ops import quantize
+
+LOG2E = tl.constexpr(1.4426950408889634)
+FP8_MAX = tl.constexpr(quantize.FP8_MAX)
+MIN_AMAX = tl.constexpr(quantize.MIN_AMAX)
+
+
+@triton.jit
+def await_inputs(PDL: tl.constexpr):
+    """Let the next kernel start, then wait for the last one. Until here, store nothing and read only weights."""
+    if PDL:
+        gdc_launch_dependents()
+        gdc_wait()
+
+
+@triton.jit
+def rounded(x, dtype: tl.constexpr):
+    return x.to(dtype).to(tl.float32)
+
+
+@triton.jit
+def _gate(x, exponent):
+    """x / (1 + 2^exponent). A squared rsqrt is half the instructions of a division."""
+    root = tl.rsqrt(1.0 + tl.exp2(exponent))
+    return x * root * root
+
+
+@triton.jit
+def activate(x, KIND: tl.constexpr, dtype: tl.constexpr):
+    """The activation of fp32 x, not yet rounded to `dtype`."""
+    if KIND == "silu":
+        x = _gate(x, x * -LOG2E)
+    elif KIND == "relu":
+        x = tl.where(x < 0, 0.0, x)
+    elif KIND == "gelu_tanh":
+        x = _gate(x, x * (-2.302208198 - 0.1029432396 * x * x))
+    elif KIND == "gelu":
+        if dtype == tl.float32:
+            x = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
+        else:
+            # erf would cost more than the memory traffic. This fit of the normal CDF's logit is off by under 4e-6.
+            s = x * x
+            odd = -2.30206772 + s * (-0.105192746 + s * (3.45587876e-4 + s * (9.05025737e-5 - s * 3.33803669e-6)))
+            x = _gate(x, x * odd)
+    return x
+
+
+@triton.jit
+def apply_gain(n, weight, offset, ROUND_FIRST: tl.constexpr, dtype: tl.constexpr):
+    """RMSNorm's last step, on normalized fp32 values, not yet rounded."""
+    gain = weight.to(tl.float32) + offset
+    if ROUND_FIRST:
+        n = rounded(n, dtype)
+        gain = rounded(gain, dtype)
+    return n * gain
+
+
+@triton.jit
+def decode(w):
+    """Stored values in a type that arithmetic takes. Bytes are E4M3 codes on a GPU that cannot convert them."""
+    if w.dtype == tl.uint8:
+        bits = w.to(tl.uint16)
+        value = (((bits & 0x7F) << 7) | ((bits & 0x80) << 8)).to(tl.float16, bitcast=True) * 256.0
+        w = tl.where((bits & 0x7F) == 0x7F, float("nan"), value).to(tl.float16)
+    elif w.dtype == tl.float8e4nv:
+        w = w.to(tl.float16)
+    return w
+
+
+@triton.jit
+def encode_fp8(x, dtype: tl.constexpr):
+    """fp32 to E4M3, saturating, ties to even."""
+    if dtype == tl.uint8:
+        size = tl.minimum(tl.abs(x), FP8_MAX)
+        bits = size.to(tl.int32, bitcast=True)
+        normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
+        subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF  # 2^14 has a unit in the last place of 2^-9
+        code = tl.where(size < 0.015625, subnormal, normal) | ((x.to(tl.int32, bitcast=True) >> 24) & 0x80)
+        result = tl.where(x != x, 0x7F, code).to(tl.uint8)
+    else:
+        result = x.to(dtype)
+    return result

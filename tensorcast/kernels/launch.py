@@ -1,0 +1,136 @@
+"""The one way that kernels allocate and start. It can also compile a kernel for a GPU that is not there."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import mangle_type
+
+from tensorcast.ops.quantize import FP8
+
+INTERPRETED = bool(triton.knobs.runtime.interpret)
+
+
+@dataclass(frozen=True)
+class Gpu:
+    capability: int  # 90 for sm90; 0 for Triton's interpreter
+    sms: int
+    shared_memory: int  # bytes a program may use
+
+
+INTERPRETER = Gpu(0, 8, 2**20)
+TARGETS = {80: Gpu(80, 108, 166912), 90: Gpu(90, 132, 232448), 100: Gpu(100, 148, 232448)}
+
+_absent: ContextVar[tuple[Gpu, list[Any]] | None] = ContextVar("absent", default=None)
+_poison: ContextVar[bool] = ContextVar("poison", default=False)
+
+
+@functools.cache
+def _describe(device: torch.device) -> Gpu | None:
+    if INTERPRETED:
+        return INTERPRETER
+    if device.type != "cuda" or torch.version.hip:
+        return None
+    found = torch.cuda.get_device_properties(device)
+    return Gpu(found.major * 10 + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin)
+
+
+def find_gpu(device: torch.device) -> Gpu | None:
+    """What Triton kernels on this device's tensors would run on, if anything."""
+    absent = _absent.get()
+    return absent[0] if absent else _describe(device)
+
+
+def gpu_of(x: Tensor) -> Gpu:
+    gpu = find_gpu(x.device)
+    assert gpu is not None, "the registry offers kernels only where they can run"
+    return gpu
+
+
+@contextlib.contextmanager
+def compiling_for(gpu: Gpu) -> Iterator[list[Any]]:
+    """Inside, launches compile for `gpu` and run nothing. Yields the list of compiled kernels."""
+    compiled: list[Any] = []
+    token = _absent.set((gpu, compiled))
+    try:
+        yield compiled
+    finally:
+        _absent.reset(token)
+
+
+@contextlib.contextmanager
+def poisoned_outputs() -> Iterator[None]:
+    """Inside, outputs start as NaN (or -1), so that an element that no program writes is noticed."""
+    token = _poison.set(True)
+    try:
+        yield
+    finally:
+        _poison.reset(token)
+
+
+def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    out = torch.empty(shape, dtype=dtype or like.dtype, device=like.device)
+    if _poison.get():
+        out.view(-1).view(torch.uint8).fill_(0xFF)
+    return out
+
+
+def dense_last(x: Tensor) -> Tensor:
+    """Kernels take any strides but the last, which must be 1."""
+    return x if x.shape[-1] == 1 or x.stride(-1) == 1 else x.contiguous()
+
+
+def as_rows(x: Tensor) -> Tensor:
+    return dense_last(x.reshape(-1, x.shape[-1]))
+
+
+def dense(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.contiguous()
+
+
+def launch(kernel: Any, grid: Sequence[int], *args: Any, **settings: Any) -> None:
+    """Start `kernel`, whose first argument is a tensor, as a dependent launch where the GPU has those."""
+    if 0 in grid:
+        return
+    gpu = gpu_of(args[0])
+    if gpu.capability < 89:  # no FP8 conversions: the kernels do them on bytes
+        args = tuple(a.view(torch.uint8) if isinstance(a, Tensor) and a.dtype == FP8 else a for a in args)
+    settings["PDL"] = gpu.capability >= 90
+    if settings["PDL"]:
+        settings["launch_pdl"] = True
+    if absent := _absent.get():
+        absent[1].append(_compile(kernel, args, settings, gpu))
+    elif INTERPRETED or args[0].device.index == torch.cuda.current_device():
+        kernel[grid](*args, **settings)
+    else:
+        with torch.cuda.device(args[0].device):
+            kernel[grid](*args, **settings)
+
+
+def _compile(kernel: Any, args: Sequence[Any], settings: dict[str, Any], gpu: Gpu) -> Any:
+    """Specialize as a real launch does (on None, on 1 and on multiples of 16) and build the binary."""
+    values = dict(zip(kernel.arg_names, args, strict=False)) | settings
+    signature, constants, attributes = {}, {}, {}
+    for index, parameter in enumerate(kernel.params):
+        value = values.pop(parameter.name)
+        number = value.data_ptr() if isinstance(value, Tensor) else value
+        special = type(number) is int and not parameter.do_not_specialize
+        if parameter.is_constexpr or value is None or (special and number == 1):
+            signature[parameter.name], constants[parameter.name] = "constexpr", value
+        else:
+            signature[parameter.name] = mangle_type(value)
+            if special and number % 16 == 0:
+                attributes[(index,)] = [["tt.divisibility", 16]]
+    source = ASTSource(kernel, signature, constants, attributes)
+    compiled = triton.compile(source, target=GPUTarget("cuda", gpu.capability, 32), options=values)
+    if compiled.metadata.shared > gpu.shared_memory:
+        raise triton.OutOfResources(compiled.metadata.shared, gpu.shared_memory, "shared memory")
+    return compiled

@@ -1,0 +1,79 @@
+"""Which kernels exist for an op, and which of them may run a given call."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorcast.kernels.launch import INTERPRETER, Gpu
+from tensorcast.ops.library import Op
+from tensorcast.ops.quantize import FP8
+
+ANY_TOKENS = range(2**62)
+WORKING_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+Call = dict[str, Any]  # an op's arguments by name; its tensors may be fake
+
+
+@dataclass(frozen=True)
+class Kernel:
+    op: Op
+    name: str
+    run: Callable[..., Any]  # takes the op's arguments
+    declines: Callable[[Call, Gpu], str | None] = lambda call, gpu: None  # the reason, for a call it cannot take
+    dtypes: tuple[torch.dtype, ...] = WORKING_TYPES
+    formats: tuple[str, ...] = ("none",)  # quantization schemes of its operands
+    tokens: range = ANY_TOKENS
+    priority: int = 0
+    stable: bool = True
+    exact: bool = True
+
+
+KERNELS: defaultdict[Op, list[Kernel]] = defaultdict(list)
+
+
+def register(op: Op, name: str, **fields: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def add(run: Callable[..., Any]) -> Callable[..., Any]:
+        KERNELS[op].append(Kernel(op, name, run, **fields))
+        KERNELS[op].sort(key=lambda kernel: -kernel.priority)
+        return run
+
+    return add
+
+
+def describe(op: Op, args: Sequence[Any]) -> Call:
+    return {argument.name: value for argument, value in zip(op._schema.arguments, args, strict=True)}
+
+
+def count_tokens(first: Tensor) -> Any:
+    """The number that selects among an op's kernels: the rows of its first argument."""
+    return first.numel() // first.shape[-1]
+
+
+def format_of(call: Call) -> str:
+    if call.get("x_scale") is not None:
+        return "fp8"
+    return "fp8_w8a16" if any(w.dtype == FP8 for w in call.get("weights", [call.get("weight")]) if w is not None) else "none"
+
+
+def objection(kernel: Kernel, call: Call, gpu: Gpu, admit: Collection[str] = ()) -> str | None:
+    """Why `kernel` may not run this call at any token count, or None if it may."""
+    first = next(iter(call.values()))
+    dtype = call.get("dtype", first.dtype)
+    if not kernel.stable and "experimental" not in admit:
+        return "it is experimental, and not admitted"
+    if not kernel.exact and "approximate" not in admit:
+        return "it is approximate, and not admitted"
+    if dtype not in kernel.dtypes:
+        return f"it does not take {dtype}"
+    if format_of(call) not in kernel.formats:
+        return f"it does not take {format_of(call)} operands"
+    if gpu == INTERPRETER and dtype == torch.bfloat16:
+        return "Triton's interpreter computes bfloat16 wrongly"
+    if 0 < gpu.capability < 80:
+        return "it needs an Ampere GPU or a newer one"
+    if isinstance(first.shape[-1], int) and first.shape[-1] == 0:
+        return "the last axis is empty"
+    return kernel.declines(call, gpu)

@@ -1,0 +1,67 @@
+"""RoPE and its fusions: every one is a setting of one kernel."""
+
+from typing import Any
+
+from torch import Tensor
+from triton import cdiv
+
+from tensorcast.kernels.device.rope import rope_kernel
+from tensorcast.kernels.launch import Gpu, allocate, dense, dense_last, launch
+from tensorcast.kernels.registry import Call, register
+from tensorcast.ops import rope as ops
+
+HEADS = 8
+MAX_HEAD_SIZE = 1024
+
+
+def _declines(call: Call, _: Gpu) -> str | None:
+    x = next(iter(call.values()))
+    if x.ndim > 4:
+        return "the input has more than four axes"
+    if not isinstance(x.shape[-1], int) or x.shape[-1] > MAX_HEAD_SIZE:
+        return f"the head size is dynamic or above {MAX_HEAD_SIZE}"
+    if "k_cache" in call and any(call[name].stride(-1) != 1 for name in ("k_cache", "v_cache")):
+        return "the cache's last axis is strided"
+    return None
+
+
+def _strides(x: Tensor | None) -> tuple[int, ...]:
+    return (0, 0, 0) if x is None else x.stride()[:3]
+
+
+def _run(
+    q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, rotary: int, interleaved: bool,
+    q_weight: Tensor | None = None, k_weight: Tensor | None = None, kind: str = "none", eps: float = 0.0,
+    offset: float = 0.0, round_first: bool = False,
+    v: Tensor | None = None, k_out: Tensor | None = None, v_out: Tensor | None = None, positions: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    batch, q_heads, tokens, size = q.shape
+    out = allocate(q, q.shape)
+    q, k, v = dense_last(q), None if k is None else dense_last(k), None if v is None else dense_last(v)
+    if cos.stride() != sin.stride() or cos.stride(-1) != 1:
+        cos, sin = cos.contiguous(), sin.contiguous()
+    k_heads = 0 if k is None else k.shape[1]
+    launch(
+        rope_kernel, (batch * tokens * (cdiv(q_heads, HEADS) + cdiv(k_heads, HEADS)),),
+        q, k, v, cos, sin, dense(q_weight), dense(k_weight), out, k_out, v_out, dense(positions),
+        *_strides(q), *_strides(k), *_strides(v), *_strides(cos.expand(batch, q_heads, tokens, cos.shape[-1])),
+        *_strides(k_out), *_strides(v_out), q_heads, k_heads, tokens, 0 if k_out is None else k_out.shape[2], eps, offset,
+        D=size, DV=size if v is None else v.shape[-1], ROTARY=rotary, TABLE=cos.shape[-1], INTERLEAVED=interleaved,
+        NORM=kind, ROUND_FIRST=round_first, CONSECUTIVE=positions is not None and positions.ndim == 0, HEADS=HEADS,
+        debug=positions is not None, sanitize_overflow=False,  # debug keeps the check for a full cache
+    )  # fmt: skip
+    return out
+
+
+@register(ops.rope, "rope", declines=_declines)
+def rope(x: Tensor, cos: Tensor, sin: Tensor, rotary: int, interleaved: bool) -> Tensor:
+    return _run(x[(None,) * (4 - x.ndim)], None, cos, sin, rotary, interleaved).view(x.shape)
+
+
+@register(ops.qk_rope, "rope", declines=_declines)
+def qk_rope(q: Tensor, k: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    k_out = allocate(k, k.shape)
+    return _run(q, k, *rest, k_out=k_out), k_out
+
+
+register(ops.qk_rope_cache, "rope", declines=_declines)(_run)

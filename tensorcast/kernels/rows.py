@@ -1,0 +1,117 @@
+"""Norms, gates and activation quantization: every one is a setting of the row kernel."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from tensorcast import ops
+from tensorcast.kernels import tuning
+from tensorcast.kernels.device.rows import dequantize_kernel, epilogue_kernel, row_kernel
+from tensorcast.kernels.launch import Gpu, allocate, as_rows, dense, gpu_of, launch
+from tensorcast.kernels.registry import Call, register
+from tensorcast.ops.norm import Norm
+from tensorcast.ops.quantize import FP8
+
+MAX_WIDTH = 65536
+NO_NORM = Norm()
+
+
+def too_wide(call: Call, _: Gpu) -> str | None:
+    width = next(iter(call.values())).shape[-1]
+    if not isinstance(width, int):
+        return "the row width is dynamic"
+    return f"rows of {width} exceed {MAX_WIDTH}" if width > MAX_WIDTH else None
+
+
+def run_rows(
+    x: Tensor, norm: Norm = NO_NORM, *, other: Tensor | None = None, combine: str = "none", activation: str = "none",
+    quantize: bool = False,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """The result, then its scales if quantized, then the sum if `combine` is "add"."""
+    width = x.shape[-1]
+    out = allocate(x, x.shape, FP8 if quantize else x.dtype)
+    scales = allocate(x, (*x.shape[:-1], 1), torch.float32) if quantize else None
+    total = allocate(x, x.shape) if combine == "add" else None
+    x, other = as_rows(x), None if other is None else as_rows(other)
+    head = next_power_of_2(width + 1) // 2
+    tail = next_power_of_2(width - head) if width > head else 0
+    if tail == head:
+        head, tail = 2 * head, 0
+    setting = tuning.rows(len(x), width, gpu_of(x))
+    launch(
+        row_kernel, (cdiv(len(x), setting.rows),),
+        x, other, dense(norm.weight), dense(norm.bias), out, total, scales, len(x), x.stride(0),
+        0 if other is None else other.stride(0), norm.eps, norm.offset,
+        WIDTH=width, COMBINE=combine, NORM=norm.kind, ROUND_FIRST=norm.round_first, ACT=activation,
+        ROWS=setting.rows, HEAD=head, TAIL=tail, num_warps=setting.warps,
+    )  # fmt: skip
+    return tuple(t for t in (out, scales, total) if t is not None)
+
+
+def _block(width: int) -> int:
+    return min(next_power_of_2(width), 2048)
+
+
+def run_epilogue(x: Tensor, up: Tensor | None, residual: Tensor | None, activation: str, out: Tensor) -> Tensor:
+    width = x.shape[-1]
+    operands = [None if t is None else as_rows(t) for t in (x, up, residual)]
+    strides = [0 if t is None else t.stride(0) for t in operands]
+    grid = (x.numel() // width * cdiv(width, _block(width)),)
+    launch(epilogue_kernel, grid, *operands, out, width, *strides, ACT=activation, BLOCK=_block(width))
+    return out
+
+
+def dequantize(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    codes = as_rows(codes)
+    count, width = codes.shape
+    out = allocate(codes, codes.shape, dtype)
+    grid = (count * cdiv(width, _block(width)),)
+    launch(dequantize_kernel, grid, codes, scales.contiguous(), out, width, codes.stride(0), BLOCK=_block(width))
+    return out
+
+
+@register(ops.norm.rms_norm, "rows", declines=too_wide)
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float, offset: float, round_first: bool) -> Tensor:
+    return run_rows(x, Norm(weight, None, "rms", eps, offset, round_first))[0]
+
+
+@register(ops.norm.layer_norm, "rows", declines=too_wide)
+def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    return run_rows(x, Norm(weight, bias, "layer", eps))[0]
+
+
+@register(ops.norm.norm_activation, "rows", declines=too_wide)
+def norm_activation(x: Tensor, *rest: Any) -> Tensor:
+    return run_rows(x, Norm(*rest[:-1]), activation=rest[-1])[0]
+
+
+@register(ops.norm.norm_quantize, "rows", declines=too_wide)
+def norm_quantize(x: Tensor, *norm: Any) -> tuple[Tensor, ...]:
+    return run_rows(x, Norm(*norm), quantize=True)
+
+
+@register(ops.norm.add_norm, "rows", declines=too_wide)
+def add_norm(x: Tensor, residual: Tensor, *norm: Any) -> tuple[Tensor, ...]:
+    return run_rows(x, Norm(*norm), other=residual, combine="add")
+
+
+@register(ops.norm.add_norm_quantize, "rows", declines=too_wide)
+def add_norm_quantize(x: Tensor, residual: Tensor, *norm: Any) -> tuple[Tensor, ...]:
+    return run_rows(x, Norm(*norm), other=residual, combine="add", quantize=True)
+
+
+@register(ops.quantize.dynamic_quantize_fp8, "rows", declines=too_wide)
+def dynamic_quantize_fp8(x: Tensor) -> tuple[Tensor, ...]:
+    return run_rows(x, quantize=True)
+
+
+@register(ops.activation.gated_quantize, "rows", declines=too_wide)
+def gated_quantize(gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, ...]:
+    return run_rows(gate, other=up, combine="gate", activation=activation, quantize=True)
+
+
+@register(ops.activation.gated_activation, "pointwise")
+def gated_activation(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    return run_epilogue(gate, up, None, activation, allocate(gate, gate.shape))
