@@ -1,0 +1,1 @@
+"""Graph to graph. A pass is a function of one graph and a `Context`, and runs once for each distinct block."""

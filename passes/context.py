@@ -1,0 +1,40 @@
+"""What a pass is told, and how it says what it did and what it left."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from tensorcast.graph.nodes import op_name
+from tensorcast.graph.rewrite import Declined, eliminate_dead_code
+from tensorcast.options import Options
+
+Rewrite = Callable[[Any], Node | None]  # the node that it made, if the pattern ends at the given one
+
+
+@dataclass
+class Context:
+    options: Options
+    rank: int = 0  # within the tensor-parallel group
+    applied: Counter[str] = field(default_factory=Counter)
+    skipped: list[tuple[str, str, str, int]] = field(default_factory=list)  # module, op, reason, weight bytes
+
+    def enabled(self, name: str) -> bool:
+        return name not in self.options.disable
+
+    def skip(self, node: Node, reason: str, weight_bytes: int = 0) -> None:
+        self.skipped.append((node.meta.get("module", ""), op_name(node.target), reason, weight_bytes))
+
+
+def apply_rewrites(module: GraphModule, context: Context, rewrites: Mapping[str, Rewrite]) -> None:
+    """Sweep the graph with each rewrite in turn."""
+    for name, rewrite in rewrites.items():
+        for node in list(module.graph.nodes) if context.enabled(name) else ():
+            if node.op == "call_function" and not node._erased:
+                try:
+                    context.applied.update([name] if rewrite(node) else [])
+                except Declined as reason:
+                    context.skip(node, f"{name}: {reason}")
+        eliminate_dead_code(module.graph)

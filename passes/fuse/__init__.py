@@ -1,0 +1,27 @@
+"""Joins recognized ops into the fused ops that have kernels. An earlier rewrite has the first claim on a node."""
+
+from torch.fx import GraphModule
+
+from tensorcast.passes.context import Context, Rewrite, apply_rewrites
+from tensorcast.passes.fuse import attention, linears, rows
+
+REWRITES: dict[str, Rewrite] = {
+    "slice_before_norm": rows.slice_before_norm,
+    "qk_rope": attention.fuse_qk_rope,
+    "cache_write": attention.fuse_cache_write,
+    "mask_spans": attention.share_mask_spans,
+    "norm_activation": rows.fuse_norm_activation,
+    "norm_quantize": rows.fuse_norm_quantize,
+    "gated_quantize": rows.fuse_gated_quantize,
+    "linear_gate": linears.fuse_gate,
+    "linear_activation": linears.fuse_activation,
+    "linear_residual": linears.fuse_residual,
+    "linear_merge": linears.merge_siblings,
+    "linear_alone": linears.adopt_lone_linear,
+    "linear_norm": linears.fuse_norm,
+    "add_norm": rows.fuse_add_norm,
+}
+
+
+def fuse_ops(module: GraphModule, context: Context) -> None:
+    apply_rewrites(module, context, REWRITES)

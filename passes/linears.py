@@ -1,0 +1,100 @@
+"""Reads and writes linear layers of any format, and tells output heads and routers from the rest."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch.fx import Graph, Node
+
+from tensorcast.graph.aliasing import aliased_input, weight_source
+from tensorcast.graph.nodes import alike, args_of, aten, is_op, is_pointwise, same, val
+from tensorcast.graph.rewrite import emit
+from tensorcast.ops.linear import fp8_linear
+
+
+class Linear(NamedTuple):
+    x: Any
+    x_scale: Any
+    weight: Any
+    scale: Any
+    bias: Any
+
+
+def read_linear(node: Any) -> Linear | None:
+    if is_op(node, fp8_linear):
+        return Linear(*node.args[:5])
+    if is_op(node, aten.linear.default) and val(node.args[1]).ndim == 2 and val(node).is_floating_point():
+        x, weight, bias = node.args
+        return Linear(x, None, weight, None, bias) if bias is None or val(bias).shape == val(weight).shape[:1] else None
+    return None
+
+
+def write_linear(like: Node, layer: Linear) -> Node:
+    """A linear just before `like`, with its result type."""
+    if layer.scale is None:
+        return emit(like, aten.linear.default, layer.x, layer.weight, layer.bias)
+    return emit(like, fp8_linear, *layer, val(like).dtype)
+
+
+def weight_bytes(weight: Node) -> int:
+    size = val(weight).numel() * val(weight).itemsize
+    return size if isinstance(size, int) else size.node.hint
+
+
+def _reaches(node: Node, goal: Callable[[Node], bool], through: Callable[[Node], bool]) -> bool:
+    seen, pending = set(), list(node.users)
+    while pending:
+        user = pending.pop()
+        if goal(user):
+            return True
+        if user not in seen and through(user):
+            seen.add(user)
+            pending += user.users
+    return False
+
+
+def _is_light(node: Node) -> bool:
+    return is_pointwise(node) or is_op(node, aten.softmax, aten.log_softmax) or aliased_input(node) is not None
+
+
+def is_last_linear(node: Node) -> bool:
+    return not _reaches(node, lambda user: is_op(user, aten.linear, aten.matmul), lambda _: True)
+
+
+def mark_parts(graph: Graph) -> None:
+    """Set `part` on the linears that are an output head or a router. It needs the whole graph.
+
+    A head is followed by no other product, and has a row for each entry of an embedding table. In a transformer that
+    is fed embeddings it is a last linear that widens. A router's scores are ranked, and more products follow.
+    """
+    tables = [val(args_of(node)[0]).shape[0] for node in graph.nodes if is_op(node, aten.embedding)]
+    attends = any(is_op(node, aten.scaled_dot_product_attention, aten.softmax) for node in graph.nodes)
+    for node in graph.nodes:
+        if (layer := read_linear(node)) is None or not weight_source(layer.weight):
+            continue
+        rows, width = val(layer.weight).shape
+        vocabulary = any(same(rows, size) for size in tables) if tables else attends and _follows_norm(layer.x)
+        if vocabulary and (tables or rows > width) and is_last_linear(node) and not _joins_stream(node):
+            node.meta["part"] = "head"
+        elif _reaches(node, lambda user: is_op(user, aten.topk), _is_light) and not is_last_linear(node):
+            node.meta["part"] = None if _joins_stream(node) else "router"
+
+
+def _follows_norm(node: Node) -> bool:
+    pending = [node]
+    while pending:
+        node = pending.pop()
+        if is_op(node, aten.layer_norm, aten.rms_norm, aten.rsqrt, aten.mean):
+            return True
+        pending += node.all_input_nodes if _is_light(node) and not is_op(node, aten.add.Tensor) else []
+    return False
+
+
+def _joins_stream(node: Node) -> bool:
+    """Whether a linear's result is soon added to a tensor of its own shape, or normalized."""
+
+    def joins(user: Node) -> bool:
+        operands = user.all_input_nodes
+        summed = is_op(user, aten.add.Tensor) and len(operands) == 2 and alike(*operands)
+        return summed or is_op(user, aten.layer_norm, aten.rms_norm)
+
+    return _reaches(node, joins, _is_light)

@@ -1,0 +1,21 @@
+"""Turns the many spellings of norms, RoPE, attention and gates into one op each."""
+
+from torch.fx import GraphModule
+
+from tensorcast.passes.context import Context, Rewrite, apply_rewrites
+from tensorcast.passes.recognize import activations, attention, norms, rope
+
+REWRITES: dict[str, Rewrite] = {
+    "rms_norm": norms.recognize_rms_norm,
+    "layer_norm": norms.recognize_layer_norm,
+    "rope": rope.recognize_rope,
+    "attention": attention.recognize_attention,
+    "activation": activations.recognize_activation,
+    "gated_activation": activations.recognize_gate,
+}
+
+
+def recognize_ops(module: GraphModule, context: Context) -> None:
+    apply_rewrites(module, context, REWRITES)
+    for node in module.graph.nodes:
+        node.meta.pop("absorbed", None)  # a spelling is not a fusion

@@ -1,0 +1,150 @@
+"""Tensor parallelism: rewrites a graph into one rank's part of a plan. Collectives follow from the placements."""
+
+import operator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
+
+from tensorcast.errors import TensorcastError
+from tensorcast.graph.aliasing import is_constant, root_of, weight_source
+from tensorcast.graph.nodes import args_of, aten, inputs_of, is_op, is_tensor, val
+from tensorcast.graph.rewrite import emit, evaluate, substitute
+from tensorcast.ops.collectives import all_gather, all_reduce
+from tensorcast.ops.quantize import dynamic_quantize_fp8
+from tensorcast.passes.context import Context
+from tensorcast.passes.linears import Linear, read_linear, weight_bytes, write_linear
+from tensorcast.passes.shard.placement import PARTIAL, Split, locate
+from tensorcast.passes.shard.plan import Plan, plan_sharding, unquantized_input
+from tensorcast.weights.recipes import Runs, take
+
+LARGE_WEIGHT = 2**20  # bytes; a larger weight that stays whole is named in the report
+
+
+@dataclass
+class Rank:
+    """Gives each node of one rank's graph the parts of its inputs that it needs."""
+
+    plan: Plan
+    context: Context
+    whole: dict[Node, Any]  # the fake values before sharding
+    escaping: set[Node]
+    gathers: dict[Node, Node] = field(default_factory=dict)
+
+    def _cut(self, x: Node, dim: int, runs: Runs, before: Node) -> Node:
+        if runs == ((0, val(x).shape[dim]),):
+            return x
+        tied = dim == 0 and any(is_op(user, aten.embedding) for user in x.users)  # stays whole, so a view is enough
+        if is_constant(x) and not (tied and len(runs) == 1):
+            return emit(before, take, x, dim, runs)
+        parts = [emit(before, aten.slice.Tensor, x, dim, start, stop, 1) for start, stop in runs]
+        return parts[0] if len(parts) == 1 else emit(before, aten.cat.default, parts, dim)
+
+    def _gathered(self, x: Node, before: Node) -> Node:
+        split = self.plan.held[x]
+        everything = ((0, self.whole[x].shape[split.dim]),)
+        if x not in self.gathers:
+            result = x
+            if any(runs != everything for runs in split.runs):
+                result = emit(before, all_gather, x, split.dim, split.sizes)
+                result = self._cut(result, split.dim, locate(everything, split.gathered) or (), before)
+                self.context.applied["all_gather"] += 1
+                if before.op != "output" and x.meta.get("part") != "head":
+                    self.context.skip(before, "it needs a split value whole, so the ranks gather it")
+            if x in self.escaping:
+                result.meta["pinned"] = self.whole[x]
+            self.gathers[x] = result
+        return self.gathers[x]
+
+    def part_of(self, x: Node, wanted: Split | None, before: Node) -> Node:
+        if held := self.plan.held.get(x):
+            if wanted and wanted.dim == held.dim:
+                places = [locate(*pair) for pair in zip(wanted.runs, held.runs, strict=True)]
+                if None not in places:
+                    return self._cut(x, held.dim, places[self.context.rank] or (), before)
+            x = self._gathered(x, before)
+        return self._cut(x, wanted.dim, wanted.runs[self.context.rank], before) if wanted else x
+
+    def localize(self, node: Node) -> None:
+        needs, split = self.plan.needs.get(node, {}), self.plan.held.get(node)
+        parts = {x: self.part_of(x, needs.get(x), node) for x in node.all_input_nodes}
+        node.args, node.kwargs = map_arg(node.args, parts.__getitem__), map_arg(node.kwargs, parts.__getitem__)
+        if split is None:
+            return
+        size = split.sizes[self.context.rank]
+        if is_op(node, aten.reshape, aten.expand):
+            node.update_arg(1, [size if dim == split.dim else n for dim, n in enumerate(args_of(node)[1])])
+        elif is_op(node, aten.slice) and args_of(node)[1] % val(node).ndim == split.dim:
+            node.args = (node.args[0], split.dim, 0, size, 1)
+        node.meta.pop("pinned", None)
+        node.meta["placement"] = split
+        evaluate(node)
+
+    def own_cache(self, cache: Node, start: Node) -> None:
+        split = self.plan.held.pop(cache)
+        local = emit(start, take, cache, split.dim, split.runs[self.context.rank])
+        substitute(cache, local)
+        local.meta["placement"] = self.plan.held[local] = split
+        for user in local.users:
+            self.plan.needs[user][local] = self.plan.needs[user].pop(cache)
+
+    def sum_over_ranks(self, node: Node, layer: Linear) -> None:
+        """The bias is added once, after the sum."""
+        split = self.plan.rows[node]
+        x: list[Any] = [self.part_of(unquantized_input(layer), split, node), None]
+        if layer.x_scale is not None:
+            pair = emit(node, dynamic_quantize_fp8, x[0])
+            x = [emit(node, operator.getitem, pair, index) for index in range(2)]
+        partial = write_linear(node, Linear(*x, self.part_of(layer.weight, split.on(1), node), layer.scale, None))
+        partial.meta["placement"] = PARTIAL
+        total = emit(node, all_reduce, partial, len(split.runs))
+        substitute(node, total if layer.bias is None else emit(node, aten.add.Tensor, total, layer.bias))
+        self.context.applied["all_reduce"] += 1
+
+
+def _only_feeds_sums(node: Node, plan: Plan) -> bool:
+    """A quantizer whose linears will each quantize their own part."""
+    readers = [reader for item in node.users for reader in item.users]
+    return is_op(node, dynamic_quantize_fp8) and all(reader in plan.rows for reader in readers)
+
+
+def shard_tensors(module: GraphModule, context: Context) -> None:
+    graph = module.graph
+    if context.options.ranks == 1:
+        return
+    plan, nodes = plan_sharding(graph, context.options.ranks), list(graph.nodes)
+    escaping = {node for node in plan.held if "pinned" in root_of(node).meta}
+    rank = Rank(plan, context, {node: val(node) for node in plan.held}, escaping)
+    _report_whole_weights(graph, plan, context)
+    inputs = inputs_of(graph)
+    for cache in [node for node in inputs if node in plan.held]:
+        rank.own_cache(cache, inputs[-1].next)
+    for node in nodes:
+        if node in plan.rows:
+            rank.sum_over_ranks(node, read_linear(node))  # type: ignore[arg-type]
+        elif node.op != "placeholder" and not _only_feeds_sums(node, plan):
+            context.applied.update(["split_linear"] if node in plan.held and read_linear(node) else [])
+            rank.localize(node)
+
+
+def _report_whole_weights(graph: Graph, plan: Plan, context: Context) -> None:
+    for node in graph.nodes:
+        if node.op != "call_function" or node in plan.held or node in plan.rows or weight_source(node):
+            continue
+        if layer := read_linear(node):
+            context.skip(node, "a router, or a weight too small or not fixed, stays whole", weight_bytes(layer.weight))
+            continue
+        for weight in filter(is_constant, filter(is_tensor, node.all_input_nodes)):
+            if weight_bytes(weight) >= LARGE_WEIGHT:
+                context.skip(node, "this op has no sharding rule, so its weight stays whole", weight_bytes(weight))
+
+
+def check_placements(graph: Graph) -> None:
+    """A partial sum may go nowhere but into an all-reduce."""
+    for node in graph.nodes:
+        if node.meta.get("placement") == PARTIAL:
+            for user in node.users:
+                if not is_op(user, all_reduce):
+                    where = "the graph's output" if user.op == "output" else user.name
+                    raise TensorcastError(f"the partial sum {node.name} reaches {where} before an all-reduce")

@@ -1,0 +1,104 @@
+"""Everything that tensorcast takes from torch's private modules, so that a new torch breaks one file."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.exc import ShortenTraceback, TensorifyScalarRestartAnalysis, Unsupported, UserError
+from torch._dynamo.symbolic_convert import TensorifyState
+from torch._guards import detect_fake_mode
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves, tree_map
+
+from tensorcast.errors import TensorcastError
+
+__all__ = ["OpOverload", "tree_leaves", "tree_map", "unset_fake_temporarily"]
+
+GraphBreak = (Unsupported, UserError)
+MODE_SWITCHES = {
+    torch._C._set_grad_enabled: "grad",
+    torch.amp.autocast_mode._enter_autocast: "autocast",
+    torch.amp.autocast_mode._exit_autocast: "other",
+    torch.autograd.grad_mode._enter_inference_mode: "other",
+    torch.autograd.grad_mode._exit_inference_mode: "other",
+}
+copy_all = torch._foreach_copy_
+make_wrapper = torch.Tensor._make_wrapper_subclass
+reset_dynamo = torch._dynamo.reset
+
+
+class PassesThroughDynamo(ShortenTraceback):
+    """Dynamo wraps any other error from a backend in one of its own."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args, first_useful_frame=None)
+
+
+class Refusal(PassesThroughDynamo, TensorcastError):
+    pass
+
+
+def fake_mode_of(inputs: Sequence[Any]) -> Any:
+    return detect_fake_mode(inputs) or FakeTensorMode()
+
+
+@contextlib.contextmanager
+def faking(mode: Any) -> Iterator[None]:
+    """Inside, ops compute shapes and no data."""
+    with torch.inference_mode(False), torch.no_grad(), mode, enable_python_dispatcher():
+        yield
+
+
+def specialize_floats(module: GraphModule) -> None:
+    """Where Dynamo made a Python float an input, have it capture again with the float a guarded constant."""
+    memos = [getattr(node.meta.get("example_value"), "item_memo", None) for node in module.graph.find_nodes(op="placeholder")]
+    names = [getattr(memo.node._expr, "name", None) for memo in memos if isinstance(memo, torch.SymFloat)]
+    fresh = [name for name in names if name and not TensorifyState.should_specialize(name)]
+    for name in fresh:
+        TensorifyState.specialize(name)
+    if fresh:
+        raise TensorifyScalarRestartAnalysis
+
+
+def source_name(placeholder: Node) -> str:
+    """The Python expression that Dynamo reads an input from."""
+    source = getattr(placeholder, "_dynamo_source", None)
+    return placeholder.name if source is None else source.name
+
+
+def has_static_address(placeholder: Node) -> bool:
+    return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def compile_with_inductor(module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(module, inputs, config_patches=settings)  # type: ignore[return-value]
+
+
+def recompile_limit(limit: int) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Makes contexts that raise Dynamo's limit for a call, at less cost than `config.patch`."""
+    patch = torch._dynamo.config._make_closure_patcher(recompile_limit=limit)  # type: ignore[attr-defined]
+
+    @contextlib.contextmanager
+    def raised() -> Iterator[None]:
+        revert = patch()
+        try:
+            yield
+        finally:
+            revert()
+
+    return raised

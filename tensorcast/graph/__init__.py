@@ -1,0 +1,17 @@
+"""Captured graphs, and the tools that passes, lowering and the cost model use on them.
+
+A node's `meta` holds:
+
+    val        its fake value
+    module     the path of the module that made it
+    role       for an input: "parameter", "buffer" (it has a fixed address), "cache" (`prepare` owns it) or "input"
+    name       for an input: the name that its owner knows it by
+    written    for an input: whether the graph writes to it
+    pinned     the captured value, where someone can observe its layout
+    scheme     for a linear: the quantization planned for it
+    part       for a linear: "head" or "router"
+    placement  how ranks share it, once sharded
+    absorbed   the names of the ops that it replaced
+    shared     whether it is computed once for all the blocks that have the same inputs
+    cost       its price, under the cost target
+"""

@@ -1,0 +1,71 @@
+"""Which nodes share memory, and which write to it. Fake values share storage exactly as real ones would."""
+
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from tensorcast._torch import OpOverload, storage_id, tree_leaves
+from tensorcast.graph.nodes import inputs_of, named_args, tensors_in, val
+from tensorcast.weights.recipes import is_step
+
+
+def storages(*nodes: Any) -> set[int]:
+    return {storage_id(tensor) for node in nodes for tensor in tensors_in(val(node))}
+
+
+def written_by(node: Node) -> list[Node]:
+    """The arguments that a node writes to."""
+    if node.op == "call_module":
+        assert node.graph.owning_module is not None
+        block = getattr(node.graph.owning_module, str(node.target)).graph
+        written = written_storages(block)
+        pairs = zip(inputs_of(block), node.args, strict=True)
+        return [outer for inner, outer in pairs if isinstance(outer, Node) and _reaches(inner, written)]
+    if not isinstance(node.target, OpOverload) or not node.target._schema.is_mutable:
+        return []
+    given = named_args(node)
+    targets = [given.get(argument.name) for argument in node.target._schema.arguments if argument.is_write]
+    return [target for target in tree_leaves(targets) if isinstance(target, Node)]
+
+
+def _reaches(placeholder: Node, written: set[int]) -> bool:
+    return bool(storages(placeholder, *filter(is_step, placeholder.users)) & written)
+
+
+def written_storages(graph: Graph) -> set[int]:
+    return storages(*(target for node in graph.nodes for target in written_by(node)))
+
+
+def aliased_input(node: Node) -> Node | None:
+    """The input whose memory a node's value shares, if it is a view."""
+    own = storages(node)
+    return next((source for source in node.all_input_nodes if own & storages(source)), None)
+
+
+def root_of(node: Node) -> Node:
+    """The node that allocated a value's memory."""
+    while source := aliased_input(node):
+        node = source
+    return node
+
+
+def nodes_between(first: Node, last: Node) -> list[Node]:
+    found = []
+    while first < last and (first := first.next) is not last:
+        found.append(first)
+    return found
+
+
+def weight_source(node: Any) -> Node | None:
+    """The unwritten graph input that a value is, or is a fixed view or a recipe of."""
+    while isinstance(node, Node) and len(node.all_input_nodes) == 1 and not node.kwargs:
+        if not (is_step(node) or aliased_input(node)):
+            return None
+        node = node.all_input_nodes[0]
+    return node if isinstance(node, Node) and "role" in node.meta and not node.meta.get("written") else None
+
+
+def is_constant(node: Any) -> bool:
+    """Whether a value is a parameter or a recipe's result, which nothing changes while the graph runs."""
+    source = weight_source(node)
+    return source is not None and (source.meta["role"] == "parameter" or is_step(node))

@@ -1,0 +1,110 @@
+"""From Dynamo's graph to pre-dispatch ATen, in which linears, activations and attention are still whole."""
+
+import operator
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Interpreter, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.traceback import preserve_node_meta
+
+from tensorcast import _torch
+from tensorcast.errors import first_line
+from tensorcast.graph.nodes import aten, inputs_of, is_op, op_name, tensors_in, val
+from tensorcast.weights.owned import OwnedCache
+
+SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, bool)
+
+
+class Uncapturable(Exception):
+    """The passes cannot work on this graph. The message says why."""
+
+
+def needs_gradients(module: GraphModule) -> bool:
+    values = (node.meta.get("example_value") for node in module.graph.nodes if node.op != "placeholder")
+    return any(t.requires_grad and t.grad_fn is not None for value in values for t in tensors_in(value))
+
+
+class _WithoutModes(Interpreter):
+    """Drops the switches of gradient and autocast modes, which `_check_source` has found to change nothing."""
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return None if target in _torch.MODE_SWITCHES else super().call_function(target, args, kwargs)
+
+
+def _check_source(module: GraphModule, inputs: Sequence[Any]) -> None:
+    autocast = any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
+    grad = torch.is_grad_enabled()
+    for node in module.graph.nodes:
+        switch = _torch.MODE_SWITCHES.get(node.target)
+        autocast |= switch == "autocast" and (len(node.args) < 3 or bool(node.args[2]))
+        grad = node.args[0] if switch == "grad" else grad
+        value = node.meta.get("example_value")
+        if any(t.layout != torch.strided or t.is_nested for t in tensors_in(value)):
+            raise Uncapturable("it has sparse or nested tensors")
+        if free_unbacked_symbols([value] if isinstance(value, SCALARS) else tensors_in(value)):
+            raise Uncapturable("a size or number in it depends on a tensor's values")
+    if autocast:
+        raise Uncapturable("it runs under autocast; convert the model with .to(dtype) instead")
+    if grad != torch.is_grad_enabled():
+        raise Uncapturable("it leaves the gradient mode changed")
+    for tensor in tensors_in(list(inputs)):
+        if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not hasattr(tensor, "fake_mode"):
+            raise Uncapturable(f"an input is a {type(tensor).__name__}, not a plain tensor")
+
+
+def _check_trace(module: GraphModule) -> None:
+    for node in module.graph.nodes:
+        if node.op != "call_function" or node.target is operator.getitem or isinstance(val(node), SCALARS):
+            continue
+        if not isinstance(node.target, _torch.OpOverload):
+            raise Uncapturable(f"it calls {op_name(node.target)}, which is not a plain op")
+        if torch.Tag.inplace_view in node.target.tags and not is_op(node, aten.detach_):
+            raise Uncapturable(f"{op_name(node.target)} changes a tensor's shape in place")
+
+
+def readable_path(source: str) -> str:
+    """ "L['self']._modules['mlp']._parameters['weight']" becomes "mlp.weight"."""
+    variable, rest = re.fullmatch(r"(?:[LG]\['(\w+)'\])?(.*)", source, re.DOTALL).groups()  # type: ignore[union-attr]
+    rest = re.sub(r"\.(_modules|_parameters|_buffers|__self__|__dict__|_orig_mod)\b", "", rest)
+    parts = re.findall(r"\w+", rest)
+    if variable in ("args", "kwargs") and len(parts) > 1:
+        return ".".join(parts[1:] if variable == "args" else parts)
+    return ".".join(parts) or variable or ""
+
+
+def _role(placeholder: Node, real: Any) -> str:
+    if OwnedCache.of(real):
+        return "cache"
+    if isinstance(real, torch.nn.Parameter):
+        return "parameter"
+    return "buffer" if _torch.has_static_address(placeholder) else "input"
+
+
+def capture(module: GraphModule, inputs: Sequence[Any], fake_mode: Any) -> GraphModule:
+    """The same function of the same inputs, as ATen ops with fake values, module paths and input roles."""
+    _check_source(module, inputs)
+    fakes = [fake_mode.from_tensor(x) if isinstance(x, Tensor) and not hasattr(x, "fake_mode") else x for x in inputs]
+    try:
+        with _torch.faking(fake_mode), preserve_node_meta():
+            traced = make_fx(lambda *args: _WithoutModes(module).run(*args), pre_dispatch=True)(*fakes)
+    except Exception as error:
+        raise Uncapturable(f"it cannot be traced to ATen ops: {first_line(error)}") from error
+    _check_trace(traced)
+    for node in traced.graph.nodes:
+        stack = list(node.meta.get("nn_module_stack", {}).values())
+        path = stack[-1][0] if stack else ""
+        node.meta = {"val": val(node), "module": "" if re.fullmatch(r"[LG]\['\w+'\]", path) else readable_path(path)}
+    for node, original, real, fake in zip(inputs_of(traced.graph), inputs_of(module.graph), inputs, fakes, strict=True):
+        name = readable_path(_torch.source_name(original))
+        node.meta |= {"role": _role(original, real), "name": name, "module": ""}
+        if val(node) is None:
+            node.meta["val"] = fake
+        node._rename(re.sub(r"\W", "_", name if isinstance(real, Tensor) else original.name) or "x")
+        node.target = node.name
+    traced.graph.set_codegen(torch.fx.graph.CodeGen())
+    return traced

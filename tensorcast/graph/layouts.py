@@ -1,0 +1,43 @@
+"""Rewrites may change a value's strides. Where someone could tell, the captured ones are put back."""
+
+import torch
+from torch.fx import Graph, Node
+
+from tensorcast.graph.aliasing import aliased_input, root_of, written_by
+from tensorcast.graph.nodes import aten, is_op, is_ours, is_tensor, same_layout, val
+from tensorcast.graph.rewrite import emit, substitute
+
+SEE_STRIDES = aten.as_strided, aten.view.dtype, aten.view_as_complex, aten.view.default, aten._unsafe_view
+
+
+def _observed(node: Node) -> list[Node]:
+    foreign = getattr(node.target, "namespace", "aten") != "aten" and not is_ours(node)
+    if node.op in ("output", "call_module") or foreign or is_op(node, *SEE_STRIDES):
+        return node.all_input_nodes
+    return written_by(node)
+
+
+def pin_layouts(graph: Graph) -> None:
+    for node in graph.nodes:
+        for root in map(root_of, filter(is_tensor, _observed(node))):
+            if root.op == "call_function" and is_tensor(root):
+                root.meta["pinned"] = val(root)
+
+
+def _outermost_first(tensor: torch.Tensor) -> list[int]:
+    strides = [s if isinstance(s, int) else s.node.hint for s in tensor.stride()]
+    return sorted(range(tensor.ndim), key=lambda dim: -strides[dim])
+
+
+def restore_layouts(graph: Graph) -> None:
+    """Copy each pinned value that has other strides than it had, or that has become a view."""
+    for node in list(graph.nodes):
+        wanted = node.meta.get("pinned")
+        if wanted is not None and (aliased_input(node) or not same_layout(val(node), wanted)):
+            order, after = _outermost_first(wanted), node.next
+            users = list(node.users)
+            permuted = emit(after, aten.permute.default, node, order)
+            dense = emit(after, aten.clone.default, permuted, memory_format=torch.contiguous_format)
+            restored = emit(after, aten.permute.default, dense, [order.index(dim) for dim in range(len(order))])
+            substitute(node, restored, users)
+            del restored.meta["pinned"]

@@ -1,0 +1,134 @@
+"""Questions about single nodes."""
+
+import operator
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from tensorcast._torch import OpOverload, tree_leaves
+
+aten = torch.ops.aten
+
+
+def val(node: Any) -> Any:
+    """A node's fake value. A constant is its own."""
+    return node.meta.get("val") if isinstance(node, Node) else node
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(val(node), Tensor)
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def is_op(node: Any, *targets: Any) -> bool:
+    """Targets are overloads, or packets that stand for all of theirs."""
+    if not isinstance(node, Node):
+        return False
+    packet = getattr(node.target, "overloadpacket", node.target)
+    return any(target is node.target or target is packet for target in targets)
+
+
+def op_name(target: Any) -> str:
+    """As in reports: "aten.linear", "tensorcast.rms_norm"."""
+    if isinstance(target, OpOverload):
+        return str(target.overloadpacket)
+    return getattr(target, "_qualified_op_name", getattr(target, "__name__", str(target))).replace("::", ".")
+
+
+def is_ours(node: Node) -> bool:
+    return getattr(node.target, "namespace", None) == "tensorcast"
+
+
+def is_pointwise(node: Node) -> bool:
+    elementwise = aten.to, aten.contiguous, aten.masked_fill, aten.where, aten.square, aten.gelu, aten.rsub
+    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or is_op(node, *elementwise)
+
+
+def args_of(node: Any) -> Any:
+    return node.args
+
+
+def named_args(node: Any) -> dict[str, Any]:
+    names = [argument.name for argument in node.target._schema.arguments]
+    return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+
+
+def sole_user(node: Node) -> Any:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def both_orders(node: Any) -> list[tuple[Any, Any]]:
+    """The operands of a plain add or mul, either way round."""
+    a, b, *rest = node.args
+    return [(a, b), (b, a)] if [*rest, *node.kwargs.values()] in ([], [1]) else []
+
+
+def item_of(node: Node, index: int) -> Node | None:
+    return next((user for user in node.users if user.target is operator.getitem and user.args[1] == index), None)
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether two sizes are equal for every input. It adds no guard."""
+    return statically_known_true(a == b)
+
+
+def same_shape(a: Any, b: Any) -> bool:
+    return len(a) == len(b) and all(map(same, a, b))
+
+
+def alike(a: Any, b: Any) -> bool:
+    """Whether two nodes are tensors of one shape, type and device."""
+    if not (is_tensor(a) and is_tensor(b)):
+        return False
+    a, b = val(a), val(b)
+    return a.dtype == b.dtype and a.device == b.device and same_shape(a.shape, b.shape)
+
+
+def same_layout(a: Tensor, b: Tensor) -> bool:
+    return all(same(size, 1) or same(x, y) for size, x, y in zip(a.shape, a.stride(), b.stride(), strict=True))
+
+
+def is_last_axis(node: Node, dim: Any) -> bool:
+    return dim in (-1, val(node).ndim - 1)
+
+
+def last_axis_slice(node: Any) -> tuple[Node, int, int, int] | None:
+    """For a slice of the last axis: its source, start, length and step. This specializes the graph on that width."""
+    if not is_op(node, aten.slice) or not is_last_axis(node, node.args[1]):
+        return None
+    source, _, *bounds = node.args
+    taken = range(int(val(source).shape[-1]))[slice(*(b if b is None else int(val(b)) for b in bounds))]
+    return source, taken.start, len(taken), taken.step
+
+
+def expression(size: Any) -> sympy.Expr:
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [value] if isinstance(value, Tensor) else [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def symbols_in(value: Any) -> list[sympy.Symbol]:
+    """The symbols that a fake value's sizes and strides mention, in order."""
+    sizes = [value] if isinstance(value, torch.SymInt) else []
+    sizes += [size for t in tensors_in(value) for size in (*t.shape, *t.stride(), t.storage_offset())]
+    found = [sorted(size.node.expr.free_symbols, key=str) for size in sizes if isinstance(size, torch.SymInt)]
+    return list(dict.fromkeys(symbol for symbols in found for symbol in symbols))
+
+
+def inputs_of(graph: Graph) -> list[Node]:
+    return graph.find_nodes(op="placeholder")
+
+
+def symbol_inputs(graph: Graph) -> dict[sympy.Symbol, Node]:
+    """The input that brings each symbolic size."""
+    sizes = [node for node in reversed(inputs_of(graph)) if isinstance(val(node), torch.SymInt)]
+    return {expression(val(node)): node for node in sizes if expression(val(node)).is_Symbol}

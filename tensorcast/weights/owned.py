@@ -1,0 +1,44 @@
+"""KV caches that `prepare` owns. The model sees a stand-in of the full shape, and a rank holds only its own heads."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorcast.errors import TensorcastError
+from tensorcast.weights.recipes import Recipe, cook
+
+
+@dataclass
+class OwnedCache:
+    """What lies behind one stand-in. The first graph that uses the cache decides how it is cut."""
+
+    buffer: Tensor | None = None
+    recipe: Recipe | None = None
+
+    @staticmethod
+    def of(tensor: Any) -> "OwnedCache | None":
+        return getattr(tensor, "_tensorcast_cache", None)
+
+    @classmethod
+    def adopt(cls, stand_in: Tensor) -> Tensor:
+        stand_in._tensorcast_cache = cls()  # type: ignore[attr-defined]
+        return stand_in
+
+
+def local_cache(stand_in: Tensor, recipe: Recipe) -> Tensor:
+    owned = OwnedCache.of(stand_in)
+    if owned is None:
+        raise TensorcastError("this graph was compiled for a cache that prepare() owns, and got another tensor")
+    if owned.buffer is None:
+        owned.buffer, owned.recipe = cook(stand_in, [recipe])[0].contiguous(), recipe
+    if owned.recipe != recipe:
+        raise TensorcastError("two graphs of this model cut its KV cache differently; pass a cache of your own")
+    return owned.buffer
+
+
+def hollow(shape: torch.Size, like: Tensor, fill: float) -> Tensor:
+    """A tensor of any shape in the memory of one element."""
+    with torch.inference_mode(False):
+        return torch.full((), fill, dtype=like.dtype, device=like.device).expand(shape)

@@ -1,0 +1,100 @@
+"""Keeps what recipes make, for every graph that needs it, for as long as the source lives."""
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from tensorcast._torch import version_of
+from tensorcast.errors import TensorcastError
+from tensorcast.weights.recipes import Recipe, cook
+
+
+@dataclass
+class Entry:
+    """One source's results. `released` names the weight when the source is only a stand-in for a freed original."""
+
+    form: tuple[Any, ...]
+    stamp: tuple[int, int]
+    made: dict[Recipe, Tensor] = field(default_factory=dict)
+    released: str | None = None
+
+
+_entries: Any = WeakIdKeyDictionary()
+_lock = threading.RLock()
+
+
+def _form(source: Tensor) -> tuple[Any, ...]:
+    return source.shape, source.dtype, source.device
+
+
+def _stamp(source: Tensor) -> tuple[int, int]:
+    return source.data_ptr(), version_of(source)
+
+
+def repack(key: Tensor, values: Tensor) -> None:
+    """Remake `key`'s results from `values`, in the same buffers, so that recorded CUDA graphs stay valid."""
+    with _lock, torch.no_grad():
+        entry = _entries.get(key)
+        if entry is not None and entry.form != _form(key):
+            del _entries[key]
+        elif entry is not None:
+            for buffer, fresh in zip(entry.made.values(), cook(values, list(entry.made)), strict=True):
+                buffer.copy_(fresh)
+            entry.stamp = _stamp(key)
+
+
+def fetch(source: Tensor, recipes: Sequence[Recipe]) -> list[Tensor]:
+    with _lock:
+        entry = _entries.get(source)
+        if entry is not None and (entry.stamp, entry.form) != (_stamp(source), _form(source)):
+            repack(source, source)
+        entry = _entries.setdefault(source, Entry(_form(source), _stamp(source)))
+        if missing := [recipe for recipe in recipes if recipe not in entry.made]:
+            if entry.released:
+                raise needs_original(entry.released)
+            entry.made.update(zip(missing, cook(source, missing), strict=True))
+        return [entry.made[recipe] for recipe in recipes]
+
+
+def hand_over(source: Tensor, stand_in: Tensor, name: str) -> None:
+    """Keep `source`'s results under `stand_in`, so that `source` can be freed."""
+    with _lock:
+        _entries[stand_in] = Entry(_form(stand_in), _stamp(stand_in), _entries.pop(source).made, name)
+
+
+def released_name(tensor: Tensor) -> str | None:
+    entry = _entries.get(tensor)
+    return entry and entry.released
+
+
+def needs_original(name: str) -> TensorcastError:
+    return TensorcastError(
+        f"this needs the original {name}, which prepare() packed and freed; call the prepared model's own forward or "
+        "generate, or use torch.compile(backend='tensorcast'), which keeps the originals"
+    )
+
+
+class Binding:
+    """Supplies one graph's derived inputs. Each call checks the sources' identity, address and version."""
+
+    def __init__(self, recipes: dict[int, list[Recipe]]) -> None:
+        self.recipes = recipes  # by the source's position among the graph's inputs
+        self.last: list[tuple[Any, list[Tensor], list[Any]]] = []
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Tensor]:
+        sources = [inputs[position] for position in self.recipes]
+        stamps = list(map(id, sources)), list(map(Tensor.data_ptr, sources)), list(map(version_of, sources))
+        for seen, results, _ in self.last:
+            if seen == stamps:
+                return results
+        results = [made for pair in zip(sources, self.recipes.values(), strict=True) for made in fetch(*pair)]
+        # When a source dies its id may be reused, and its results must go with it.
+        forget: Callable[[Any], None] = lambda _, last=self.last: last.clear()  # type: ignore[misc]  # noqa: E731
+        self.last[:] = [(stamps, results, [weakref.ref(source, forget) for source in sources])]
+        return results
