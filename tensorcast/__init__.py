@@ -1,0 +1,60 @@
+"""A torch.compile backend for inference that runs a graph on Triton kernels, or prices it for any GPU.
+
+The names here, `tensorcast.testing` and `torch.ops.tensorcast` are the public interface. Each name is imported on
+first use, because torch takes seconds to load.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tensorcast.backend import get_backend, register_pass, reports, unregister_pass
+    from tensorcast.cost.hardware import Hardware
+    from tensorcast.cost.results import Estimate, Runtime
+    from tensorcast.errors import TensorcastError
+    from tensorcast.estimates import estimate, estimate_step
+    from tensorcast.models.prepared import prepare, refresh
+    from tensorcast.options import ParallelConfig, QuantConfig
+    from tensorcast.report import Report
+
+__version__ = "0.1.0"
+__all__ = [
+    "Estimate",
+    "Hardware",
+    "ParallelConfig",
+    "QuantConfig",
+    "Report",
+    "Runtime",
+    "TensorcastError",
+    "estimate",
+    "estimate_step",
+    "get_backend",
+    "prepare",
+    "refresh",
+    "register_pass",
+    "reports",
+    "unregister_pass",
+]
+_HOMES = {
+    "backend": ("get_backend", "register_pass", "reports", "unregister_pass"),
+    "cost.hardware": ("Hardware",),
+    "cost.results": ("Estimate", "Runtime"),
+    "errors": ("TensorcastError",),
+    "estimates": ("estimate", "estimate_step"),
+    "models.prepared": ("prepare", "refresh"),
+    "options": ("ParallelConfig", "QuantConfig"),
+    "report": ("Report",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("ops", "testing"):
+        return importlib.import_module(f"{__name__}.{name}")
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

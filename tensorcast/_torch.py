@@ -10,6 +10,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.exc import ShortenTraceback, TensorifyScalarRestartAnalysis, Unsupported, UserError
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._guards import detect_fake_mode
+from torch._inductor.exc import InductorError
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx import GraphModule, Node
@@ -19,6 +20,7 @@ from tensorcast.errors import TensorcastError
 
 __all__ = ["OpOverload", "tree_leaves", "tree_map", "unset_fake_temporarily"]
 
+InductorFailure = InductorError
 GraphBreak = (Unsupported, UserError)
 MODE_SWITCHES = {
     torch._C._set_grad_enabled: "grad",
@@ -41,6 +43,33 @@ class PassesThroughDynamo(ShortenTraceback):
 
 class Refusal(PassesThroughDynamo, TensorcastError):
     pass
+
+
+@contextlib.contextmanager
+def refusals_pass_through() -> Iterator[None]:
+    try:
+        yield
+    except TensorcastError as error:
+        raise Refusal(*error.args) from error
+
+
+def current_stream(device_index: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether no two elements can share an address. It adds no guard."""
+    expected: Any = 1
+    for size, stride in sorted(zip(hints(tensor.shape), hints(tensor.stride()), strict=True), key=lambda axis: axis[1]):
+        if size > 1 and stride < expected:
+            return False
+        expected = max(expected, size * stride) if size > 1 else expected
+    return True
+
+
+def hints(sizes: Sequence[Any]) -> list[int]:
+    """The values that sizes had in the call that was captured."""
+    return [size if isinstance(size, int) else size.node.hint for size in sizes]
 
 
 def fake_mode_of(inputs: Sequence[Any]) -> Any:

@@ -1,11 +1,12 @@
 """Which nodes share memory, and which write to it. Fake values share storage exactly as real ones would."""
 
+import operator
 from typing import Any
 
 from torch.fx import Graph, Node
 
 from tensorcast._torch import OpOverload, storage_id, tree_leaves
-from tensorcast.graph.nodes import inputs_of, named_args, tensors_in, val
+from tensorcast.graph.nodes import SCALARS, inputs_of, named_args, tensors_in, val
 from tensorcast.weights.recipes import is_step
 
 
@@ -40,6 +41,15 @@ def aliased_input(node: Node) -> Node | None:
     """The input whose memory a node's value shares, if it is a view."""
     own = storages(node)
     return next((source for source in node.all_input_nodes if own & storages(source)), None)
+
+
+def is_free(node: Node) -> bool:
+    """Whether a node launches nothing: a view, a size, or a part of another node's result."""
+    if node.op != "call_function" or node.target is operator.getitem or is_step(node):
+        return True
+    if written_by(node):
+        return False
+    return aliased_input(node) is not None or isinstance(val(node), SCALARS)
 
 
 def root_of(node: Node) -> Node:

@@ -14,10 +14,8 @@ from torch.fx.traceback import preserve_node_meta
 
 from tensorcast import _torch
 from tensorcast.errors import first_line
-from tensorcast.graph.nodes import aten, inputs_of, is_op, op_name, tensors_in, val
+from tensorcast.graph.nodes import SCALARS, aten, inputs_of, is_op, op_name, tensors_in, val
 from tensorcast.weights.owned import OwnedCache
-
-SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, bool)
 
 
 class Uncapturable(Exception):

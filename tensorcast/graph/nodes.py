@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from tensorcast._torch import OpOverload, tree_leaves
 
 aten = torch.ops.aten
+SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, bool)
 
 
 def val(node: Any) -> Any:

@@ -23,7 +23,7 @@ MAYBE_NOTHING = (*RESHAPES, *CASTS, aten.alias, aten.detach, aten.detach_, aten.
 SPLITS = aten.split, aten.split_with_sizes, aten.chunk
 
 
-def _fill_defaults(node: Node) -> None:
+def fill_defaults(node: Node) -> None:
     """Give every positional argument, so that patterns can index them."""
     if isinstance(node.target, OpOverload):
         kwargs = dict(node.kwargs)
@@ -124,7 +124,7 @@ SPELLINGS: list[Callable[[Node, Sizes], Any]] = [_nothing, _cast, _reshape, _sli
 def _respell(node: Node, sizes: Sizes) -> None:
     for spelling in SPELLINGS:
         if (new := spelling(node, sizes)) is not None:
-            _fill_defaults(new)
+            fill_defaults(new)
             if spelling in (_slice, _reshape):
                 new = _nothing(new, sizes) or new
             substitute(node, new)
@@ -135,7 +135,7 @@ def _respell(node: Node, sizes: Sizes) -> None:
 def normalize(module: GraphModule) -> None:
     graph, sizes = module.graph, Sizes(module.graph)
     for node in graph.nodes:
-        _fill_defaults(node)
+        fill_defaults(node)
     fold_constants(module)
     mark_written_inputs(graph)
     for node in list(graph.nodes):

@@ -24,8 +24,8 @@ def mask_spans(mask: Tensor) -> Tensor:
 
 
 def _declines(call: Call, _: Gpu) -> str | None:
-    if any(not isinstance(size, int) or size > MAX_HEAD_SIZE for size in (call["k"].shape[-1], call["v"].shape[-1])):
-        return f"the head size is dynamic or above {MAX_HEAD_SIZE}"
+    if any(size > MAX_HEAD_SIZE for size in (call["k"].shape[-1], call["v"].shape[-1])):
+        return f"the head size is above {MAX_HEAD_SIZE}"
     return "the scale is not positive" if call["scale"] <= 0 else None
 
 

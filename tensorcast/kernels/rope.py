@@ -18,8 +18,8 @@ def _declines(call: Call, _: Gpu) -> str | None:
     x = next(iter(call.values()))
     if x.ndim > 4:
         return "the input has more than four axes"
-    if not isinstance(x.shape[-1], int) or x.shape[-1] > MAX_HEAD_SIZE:
-        return f"the head size is dynamic or above {MAX_HEAD_SIZE}"
+    if x.shape[-1] > MAX_HEAD_SIZE:
+        return f"the head size is above {MAX_HEAD_SIZE}"
     if "k_cache" in call and any(call[name].stride(-1) != 1 for name in ("k_cache", "v_cache")):
         return "the cache's last axis is strided"
     return None

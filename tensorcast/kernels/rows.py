@@ -20,8 +20,6 @@ NO_NORM = Norm()
 
 def too_wide(call: Call, _: Gpu) -> str | None:
     width = next(iter(call.values())).shape[-1]
-    if not isinstance(width, int):
-        return "the row width is dynamic"
     return f"rows of {width} exceed {MAX_WIDTH}" if width > MAX_WIDTH else None
 
 

@@ -41,14 +41,48 @@ class Attention(NamedTuple):
 
 # Each table is read top down, and the first row whose bounds all hold is taken.
 # (width,)
-ROWS = [((128,), Rows(16, 4)), ((512,), Rows(4, 4)), ((1024,), Rows(2, 4)), ((3072,), Rows(1, 4)), ((8192,), Rows(1, 8)), ((ANY,), Rows(1, 16))]
+ROWS = [
+    ((128,), Rows(16, 8)),
+    ((512,), Rows(4, 4)),
+    ((5120,), Rows(1, 4)),
+    ((8192,), Rows(1, 8)),
+    ((ANY,), Rows(1, 16)),
+]
+# (bytes a weight, K, channels); `block_n` counts the channels of one weight
+GEMV = [
+    ((1, 1024, 4096), Gemv(4, 1024, 1)),
+    ((1, 1024, 16384), Gemv(4, 1024, 2)),
+    ((1, 1024, ANY), Gemv(4, 512, 2)),
+    ((1, 2048, 2048), Gemv(2, 2048, 1)),
+    ((1, 4096, 2048), Gemv(2, 2048, 8)),
+    ((1, 4096, 4096), Gemv(4, 1024, 2)),
+    ((1, 4096, 8192), Gemv(4, 2048, 2)),
+    ((1, ANY, ANY), Gemv(2, 4096, 4)),
+    ((ANY, 1024, 4096), Gemv(8, 1024, 2)),
+    ((ANY, 1024, 16384), Gemv(4, 512, 2)),
+    ((ANY, 1024, ANY), Gemv(8, 512, 2)),
+    ((ANY, 4096, 4096), Gemv(2, 2048, 4)),
+    ((ANY, 4096, ANY), Gemv(2, 1024, 2)),
+    ((ANY, ANY, ANY), Gemv(2, 4096, 2)),
+]
 # (bytes a weight, K, channels)
-GEMV = [((1, ANY, ANY), Gemv(4, 2048, 4)), ((ANY, ANY, ANY), Gemv(2, 2048, 4))]
-# (channels,)
-GEMM = [((4096,), Gemm(64, 128, 4, 4, 4)), ((ANY,), Gemm(64, 128, 1, 4, 4))]
+GEMM = [
+    ((ANY, 2048, 2048), Gemm(16, 256, 2, 4, 5)),
+    ((ANY, ANY, 2048), Gemm(32, 128, 4, 4, 5)),
+    ((1, 4096, 4096), Gemm(32, 256, 2, 4, 5)),
+    ((1, ANY, 4096), Gemm(32, 256, 4, 4, 3)),
+    ((1, ANY, 8192), Gemm(64, 256, 1, 4, 5)),
+    ((1, ANY, ANY), Gemm(32, 128, 1, 4, 5)),
+    ((ANY, ANY, 4096), Gemm(32, 256, 1, 4, 5)),
+    ((ANY, ANY, ANY), Gemm(64, 128, 1, 4, 5)),
+]
 # (bytes of a key and its value,)
-DECODE = [((512,), Attention(16, 64, 1, 4, 3)), ((ANY,), Attention(16, 32, 1, 4, 2))]
-PREFILL = [((512,), Attention(128, 64, 1, 8, 3)), ((1024,), Attention(64, 32, 1, 4, 2)), ((ANY,), Attention(16, 16, 1, 4, 1))]
+DECODE = [((512,), Attention(16, 64, 1, 4, 2)), ((ANY,), Attention(16, 32, 1, 4, 2))]
+PREFILL = [
+    ((512,), Attention(64, 64, 1, 4, 3)),
+    ((1024,), Attention(64, 32, 1, 4, 2)),
+    ((ANY,), Attention(16, 16, 1, 4, 1)),
+]
 MAX_SPLITS = 32
 
 
@@ -63,11 +97,11 @@ def rows(count: int, width: int, gpu: Gpu) -> Rows:
 
 def gemv(channels: int, k: int, itemsize: int, gated: bool) -> Gemv:
     found = _look_up(GEMV, itemsize, k, channels)
-    return found._replace(block_n=max(found.block_n >> gated, 1), block_k=min(found.block_k, next_power_of_2(k)))
+    return found._replace(block_k=min(found.block_k, next_power_of_2(k)))
 
 
 def gemm(block_m: int, channels: int, k: int, itemsize: int, gated: bool, gpu: Gpu) -> Gemm:
-    found = _look_up(GEMM, channels)
+    found = _look_up(GEMM, itemsize, k, channels)
     block_k = max(min(found.block_k * 2 // max(itemsize, 2), next_power_of_2(k)), 32)
     stage = block_k * (found.block_n * (1 + gated) * itemsize + block_m * max(itemsize, 2))
     stages = max(min(found.stages, gpu.shared_memory // stage - 1), 1)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from tensorcast.ops.quantize import to_fp8_rows
 
@@ -57,6 +57,16 @@ def read_recipe(node: Node) -> tuple[Node, Recipe]:
         steps.append(Step(node.target, _frozen(node.args[1:])))
         (node,) = node.all_input_nodes
     return node, tuple(reversed(steps))
+
+
+def recipe_results(graph: Graph) -> dict[Node, dict[Recipe, list[Node]]]:
+    """For each input, the recipes whose results the graph uses, and the nodes that stand for each."""
+    found: dict[Node, dict[Recipe, list[Node]]] = {}
+    for node in filter(is_step, graph.nodes):
+        if not all(map(is_step, node.users)):
+            source, recipe = read_recipe(node)
+            found.setdefault(source, {}).setdefault(recipe, []).append(node)
+    return found
 
 
 def cook(source: Tensor, recipes: Sequence[Recipe]) -> list[Tensor]:

@@ -1,0 +1,143 @@
+"""The pipeline: capture, the passes, and then one of two endings."""
+
+import collections
+import dataclasses
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from tensorcast import _torch
+from tensorcast.cost.target import price
+from tensorcast.dumps import write_dumps
+from tensorcast.errors import TensorcastError, require_choice
+from tensorcast.graph.capture import Uncapturable, needs_gradients
+from tensorcast.lower import lower, lower_whole
+from tensorcast.ops.collectives import join_group, rank_in_group
+from tensorcast.options import Options
+from tensorcast.passes import fuse, recognize
+from tensorcast.passes.quantize import quantize_linears
+from tensorcast.passes.shard import shard_tensors
+from tensorcast.pipeline import Pass, rewrite, timed
+from tensorcast.report import Report, Skip
+
+BUILT_IN: list[tuple[str, Pass]] = [
+    ("recognize", recognize.recognize_ops),
+    ("quantize", quantize_linears),
+    ("shard", shard_tensors),
+    ("fuse", fuse.fuse_ops),
+]
+MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+_passes = list(BUILT_IN)
+_recent: collections.deque[Report] = collections.deque(maxlen=64)
+
+
+class Backend:
+    """What `torch.compile` calls with each graph. `reports` gains one report for each."""
+
+    __name__ = "tensorcast"
+
+    def __init__(self, options: Options) -> None:
+        names = [*(name for name, _ in _passes), *recognize.REWRITES, *fuse.REWRITES, "blocks", "kernels", "inductor"]
+        for name in options.disable:
+            require_choice("pass or rewrite to disable", name, names)
+        self.options = options
+        self.reports: list[Report] = []
+
+    def __call__(
+        self, module: GraphModule, inputs: Sequence[Any], mode: str | None = None, options: Any = None
+    ) -> Callable[..., Any]:
+        with _torch.refusals_pass_through():
+            backend = Backend(_amended(self.options, mode, options or {}))
+            compiled, report = backend.compile(module, inputs)
+        self.reports.append(report)
+        _recent.append(report)
+        return compiled
+
+    def rewrite(self, module: GraphModule, inputs: Sequence[Any], report: Report) -> Any:
+        """The graph after all passes, as a Program, or None if it must run as it is."""
+        options = self.options
+        _torch.specialize_floats(module)
+        try:
+            if options.target == "triton" and needs_gradients(module):
+                raise Uncapturable("it needs gradients; for inference, call it under torch.no_grad()")
+            rank = rank_in_group(options.ranks) if options.target == "triton" else 0
+            return rewrite(module, inputs, _passes, options, rank, report)
+        except Uncapturable as reason:
+            if options.repacks_weights and options.target == "triton":
+                raise TensorcastError(f"this graph cannot be quantized or sharded, because {reason}") from reason
+            warnings.warn(f"tensorcast leaves a graph as it is, because {reason}", stacklevel=1)
+            report.skipped.append(Skip("capture", "", "", str(reason)))
+            return None
+
+    def compile(self, module: GraphModule, inputs: Sequence[Any]) -> tuple[Callable[..., Any], Report]:
+        options, report = self.options, Report()
+        program = self.rewrite(module, inputs, report)
+        if options.target == "cost":
+            with timed(report, "cost"):
+                compiled = price(module, program, options, report)
+        else:
+            if options.ranks > 1:
+                join_group(options.parallel.world_size, inputs)
+            with timed(report, "lower"):
+                compiled = lower(program, inputs, options, report) if program else lower_whole(module, inputs, options, report)
+        if folder := options.dump_dir or os.environ.get("TENSORCAST_DUMP_DIR"):
+            write_dumps(report, folder, options.hardware)
+        return compiled, report
+
+
+def _amended(options: Options, mode: str | None, changes: Mapping[str, Any]) -> Options:
+    require_choice("mode", mode or "default", MODES)
+    given = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
+    return Options.parse(given | ({"cuda_graphs": False} if mode == MODES[-1] else {}) | dict(changes))
+
+
+def get_backend(**options: Any) -> Backend:
+    """A backend for `torch.compile(model, backend=...)`. Options are checked here, before anything is compiled."""
+    return Backend(Options.parse(options))
+
+
+def compile_graph(module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
+    """The backend that the name "tensorcast" stands for."""
+    return get_backend()(module, inputs, **settings)
+
+
+def reports(model: Any = None) -> list[Report]:
+    """The reports of a prepared model, or else of the last 64 graphs that any backend compiled, oldest first."""
+    if model is None:
+        return list(_recent)
+    backend = getattr(getattr(model, "_tensorcast", None), "backend", None)
+    if backend is None:
+        raise TensorcastError("this model is not prepared; call reports() without it, or read your backend's .reports")
+    return list(backend.reports)
+
+
+def register_pass(
+    function: Any = None, *, before: str | None = None, after: str | None = None, name: str | None = None
+) -> Any:
+    """Run `function(graph_module)` before or after a named pass, in graphs compiled from now on. Also a decorator.
+
+    It is called once for each distinct block and once for the graph around the blocks, and edits them in place.
+    """
+    names = [known for known, _ in _passes]
+    if (before is None) == (after is None):
+        raise TensorcastError(f"register_pass needs either before= or after=, naming one of: {', '.join(names)}")
+    require_choice("pass", before or after, names if before else ["capture", *names])
+    if function is None:
+        return lambda function: register_pass(function, before=before, after=after, name=name)
+    if not callable(function):
+        raise TensorcastError(f"a pass is a function of a torch.fx.GraphModule, not {function!r}")
+    name = name or getattr(function, "__name__", type(function).__name__)
+    if name in (*names, "capture", "lower", "cost"):
+        raise TensorcastError(f"there is a pass named {name!r} already; give name=, or unregister_pass it first")
+    place = names.index(before) if before else ["capture", *names].index(str(after))
+    _passes.insert(place, (str(name), lambda module, _: function(module)))
+    return function
+
+
+def unregister_pass(name: str) -> None:
+    require_choice("registered pass", name, [entry[0] for entry in _passes if entry not in BUILT_IN])
+    _passes[:] = [entry for entry in _passes if entry[0] != name]

@@ -1,0 +1,48 @@
+"""Reads and writes the small files that users bring and ask for."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from tensorcast.errors import TensorcastError
+
+MAX_BYTES = 16 * 2**20
+MAX_DEPTH = 32
+
+
+def _too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        level = [y for x in level if isinstance(x, dict | list) for y in (x.values() if isinstance(x, dict) else x)]
+    return any(isinstance(x, dict | list) for x in level)
+
+
+def read_json(path: Path, what: str) -> dict[str, Any]:
+    """A JSON object in UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    too_deep = TensorcastError(f"the {what} {path} is nested more than {MAX_DEPTH} levels deep")
+    try:
+        with path.expanduser().open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise TensorcastError(f"the {what} {path} is larger than {MAX_BYTES // 2**20} MiB")
+        value = json.loads(data)
+    except OSError as error:
+        raise TensorcastError(f"cannot read the {what} {path}: {error.strerror}") from error
+    except RecursionError as error:
+        raise too_deep from error
+    except ValueError as error:
+        raise TensorcastError(f"the {what} {path} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise TensorcastError(f"the {what} {path} must hold a JSON object")
+    if _too_deep(value):
+        raise too_deep
+    return value
+
+
+def write_text(path: str | os.PathLike[str], text: str) -> None:
+    try:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise TensorcastError(f"cannot write {path}: {error.strerror}") from error

@@ -1,0 +1,71 @@
+"""From a rewritten graph to something that runs: our kernels, Inductor for the rest, and a CUDA graph around both."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from tensorcast import _torch
+from tensorcast.graph.nodes import inputs_of, is_ours, tensors_in, val
+from tensorcast.graph.program import Program
+from tensorcast.lower.binding import bind_weights, check_stand_ins
+from tensorcast.lower.replay import Replayer, why_not_replayable
+from tensorcast.lower.select import select_kernels
+from tensorcast.lower.stretches import compile_stretches
+from tensorcast.options import Options
+from tensorcast.report import Choice, Report, Skip
+
+
+def _on_gpu(values: Sequence[Any]) -> bool:
+    return any(tensor.is_cuda for tensor in tensors_in(list(values)))
+
+
+def _lower_blocks(program: Program, options: Options, report: Report, inductor: bool) -> GraphModule:
+    """A block with none of our ops is written out, so that Inductor can choose layouts across its edges."""
+    program = program.copy()
+    program = Program(program.inlined(lambda block: not any(map(is_ours, block.graph.nodes))))
+    for module, _ in program.modules():
+        if inductor:
+            compile_stretches(module, report)
+        select_kernels(module, options, report)
+    return program.inlined()
+
+
+def lower(program: Program, inputs: Sequence[Any], options: Options, report: Report) -> Callable[..., Any]:
+    on_gpu = _on_gpu([val(node) for node in program.top.graph.nodes])
+    flat = _lower_blocks(program, options, report, on_gpu and "inductor" not in options.disable)
+    written = [index for index, node in enumerate(inputs_of(flat.graph)) if node.meta["written"]]
+    derive = bind_weights(flat)
+    check_stand_ins(flat.graph, inputs)
+    run: Callable[..., Any] = flat.forward
+    if on_gpu and options.cuda_graphs:
+        if reason := why_not_replayable(program):
+            report.skipped.append(Skip("lower", "", "", f"no CUDA graph: {reason}"))
+        else:
+            run = Replayer(flat, report)
+
+    def compiled(*inputs: Any) -> Any:
+        report.calls += 1
+        if torch.is_grad_enabled():
+            with torch.no_grad():
+                outputs = run(*inputs, *derive(inputs))
+        else:
+            outputs = run(*inputs, *derive(inputs))
+        torch.autograd.graph.increment_version([inputs[index] for index in written])  # kernels write unseen
+        return outputs
+
+    return compiled
+
+
+def lower_whole(module: GraphModule, inputs: Sequence[Any], options: Options, report: Report) -> Callable[..., Any]:
+    """For a graph that the passes cannot take. A CPU runs it eagerly, and so needs no C++ compiler."""
+    inductor = _on_gpu(inputs) and "inductor" not in options.disable
+    run = _torch.compile_with_inductor(module, inputs) if inductor else module.forward
+    report.kernels.append(Choice("the whole graph", "", "inductor" if inductor else "eager", "it was not captured"))
+
+    def compiled(*inputs: Any) -> Any:
+        report.calls += 1
+        return run(*inputs)
+
+    return compiled

@@ -1,0 +1,47 @@
+"""Lifts recipes out of a graph. Their results become inputs, which the weight store and owned caches supply."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from tensorcast.graph.nodes import inputs_of
+from tensorcast.graph.rewrite import erase_dead
+from tensorcast.weights.owned import local_cache
+from tensorcast.weights.recipes import Recipe, recipe_results
+from tensorcast.weights.store import Binding, needs_original, released_name
+
+
+def _lift(graph: Graph, results: dict[Recipe, list[Node]], like: Node) -> None:
+    for nodes in results.values():
+        with graph.inserting_after(inputs_of(graph)[-1]):
+            lifted = graph.placeholder(f"{like.name}_derived")
+        lifted.target = lifted.name
+        lifted.meta = {"val": nodes[0].meta["val"], "role": "buffer", "written": like.meta["written"]}
+        for node in nodes:
+            node.replace_all_uses_with(lifted)
+
+
+def bind_weights(module: GraphModule) -> Callable[[Sequence[Any]], list[Tensor]]:
+    """Returns the function from the graph's first inputs to the ones added here."""
+    graph, found = module.graph, recipe_results(module.graph)
+    positions = {node: index for index, node in enumerate(inputs_of(graph))}
+    weights = [source for source in found if source.meta["role"] != "cache"]
+    caches = [source for source in found if source.meta["role"] == "cache"]
+    for source in (*weights, *caches):
+        _lift(graph, found[source], source)
+    erase_dead(node for results in found.values() for nodes in results.values() for node in nodes)
+    module.recompile()
+    binding = Binding({positions[source]: list(found[source]) for source in weights})
+    cuts = [(positions[source], recipe) for source in caches for recipe in found[source]]
+    if not cuts:
+        return binding
+    return lambda inputs: [*binding(inputs), *(local_cache(inputs[position], recipe) for position, recipe in cuts)]
+
+
+def check_stand_ins(graph: Graph, inputs: Sequence[Any]) -> None:
+    """A stand-in has no data, so the graph may reach it only through recipes."""
+    for node, value in zip(inputs_of(graph), inputs, strict=False):
+        if node.users and isinstance(value, Tensor) and (name := released_name(value)):
+            raise needs_original(name)

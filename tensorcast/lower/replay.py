@@ -1,0 +1,171 @@
+"""Replays a graph's kernels from a CUDA graph, once a call's shapes and addresses have been seen before."""
+
+import functools
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from tensorcast import _torch
+from tensorcast.errors import first_line
+from tensorcast.graph.aliasing import is_free, storages
+from tensorcast.graph.nodes import inputs_of, is_op, is_tensor, op_name, symbols_in, tensors_in, val
+from tensorcast.graph.program import Program
+from tensorcast.ops.collectives import COLLECTIVES
+from tensorcast.report import Report, Skip
+
+MIN_OPS = 4  # fewer are launched as fast as a graph's inputs and outputs are copied
+MAX_COPIED_INPUT = 2**22  # bytes; a larger input is read where it lies
+MAX_OUTPUTS = 2**24  # bytes, or a fiftieth of the inputs if that is more
+MAX_RECORDINGS = 16
+MAX_SIGHTINGS = 8  # shapes that keep changing fall out of this many before they return
+
+_lock = threading.RLock()  # recordings share their buffers and their pool
+
+
+def why_not_replayable(program: Program) -> str | None:
+    nodes = [node for module, _ in program.modules() for node in module.graph.nodes]
+    if len({tensor.device for node in nodes for tensor in tensors_in(val(node))}) > 1:
+        return "its tensors are on more than one device"
+    for node in nodes:
+        if getattr(node.target, "namespace", "aten") not in ("aten", "prims", "tensorcast") or is_op(node, *COLLECTIVES):
+            return f"{op_name(node.target)} may work on the host"
+    outputs = [storages(node) for node in program.top.graph.output_node().all_input_nodes]
+    everything = [*storages(*inputs_of(program.top.graph)), *(storage for owned in outputs for storage in owned)]
+    if len(set(everything)) < len(everything):
+        return "an output shares memory with an input or another output"
+    if sum(not is_free(node) for node, _ in program.walk()) < MIN_OPS:
+        return "it has too few kernels to gain from one"
+    return None
+
+
+class CudaRecorder:
+    """Records work for one stream. Its graphs share a memory pool, as each one's outputs are copied out at once."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.side = torch.cuda.Stream(device)
+        self.live: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def __call__(self, work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
+        """The function that replays `work`, and the outputs that it fills. Nothing has run yet."""
+        graph, sibling = torch.cuda.CUDAGraph(), next(iter(self.live), None)
+        with torch.cuda.stream(self.side):
+            graph.capture_begin(pool=sibling and sibling.pool(), capture_error_mode="thread_local")
+            try:
+                outputs = work()
+            finally:
+                graph.capture_end()
+        self.live.add(graph)
+        return graph.replay, outputs
+
+
+@functools.cache
+def _recorder(device: torch.device, stream: int) -> CudaRecorder:
+    return CudaRecorder(device)
+
+
+def current_recorder(device: torch.device) -> Any:
+    """None inside the caller's own recording."""
+    return None if torch.cuda.is_current_stream_capturing() else _recorder(device, _torch.current_stream(device.index))
+
+
+@dataclass
+class Recording:
+    replay: Callable[[], None]
+    buffers: list[Tensor]
+    outputs: Sequence[Any]
+
+
+def _is_copied(node: Any) -> bool:
+    value = val(node)
+    if node.meta["role"] != "input" or node.meta["written"] or not _torch.is_dense(value):
+        return False
+    size = value.numel() * value.itemsize
+    return (size if isinstance(size, int) else size.node.hint) <= MAX_COPIED_INPUT
+
+
+class Replayer:
+    """Small inputs are copied into a recording's buffers. The addresses of all others are part of its key."""
+
+    def __init__(self, module: GraphModule, report: Report, recorder: Callable[[Any], Any] = current_recorder) -> None:
+        inputs = list(enumerate(inputs_of(module.graph)))
+        tensors = [(index, node) for index, node in inputs if node.users and is_tensor(node)]
+        self.run, self.report, self.recorder = module.forward, report, recorder
+        self.device = next(t.device for node in module.graph.nodes for t in tensors_in(val(node)))
+        self.numbers = [index for index, node in inputs if not is_tensor(node)]
+        self.shaped = [index for index, node in tensors if symbols_in(val(node))]
+        self.copied = [index for index, node in tensors if _is_copied(node)]
+        self.in_place = [index for index, _ in tensors if index not in self.copied]
+        self.seen: OrderedDict[Any, bool] = OrderedDict()  # whether it is worth recording
+        self.recordings: OrderedDict[Any, Recording] = OrderedDict()
+        self.failed = False
+
+    def __call__(self, *inputs: Any) -> Any:
+        recorder = None if self.failed else self.recorder(self.device)
+        if recorder is None:
+            return self.run(*inputs)
+        key = (
+            recorder,
+            *[inputs[index] for index in self.numbers],
+            *[(inputs[index].shape, inputs[index].stride()) for index in self.shaped],
+            *[inputs[index].data_ptr() for index in self.in_place],
+        )
+        with _lock:
+            recording = self.recordings.get(key) or (self.seen.get(key) and self._record(key, recorder, inputs))
+            if recording:
+                self.recordings.move_to_end(key)
+                return self._replay(recording, inputs)
+        outputs = self.run(*inputs)
+        with _lock:
+            _remember(self.seen, key, self._worth_recording(inputs, outputs), MAX_SIGHTINGS)
+        return outputs
+
+    def _worth_recording(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
+        copied = _bytes([*outputs, *(inputs[index] for index in self.copied)])
+        if copied <= MAX_OUTPUTS or copied <= _bytes(inputs) / 50:
+            return True
+        self._note("its inputs and outputs are too large to copy at each call")
+        return False
+
+    def _note(self, reason: str) -> None:
+        skip = Skip("lower", "", "", f"no CUDA graph: {reason}")
+        if skip not in self.report.skipped:
+            self.report.skipped.append(skip)
+
+    def _record(self, key: Any, recorder: Any, inputs: Sequence[Any]) -> Recording | None:
+        static = list(inputs)
+        with torch.inference_mode(False):
+            for index in self.copied:
+                static[index] = inputs[index].new_empty_strided(inputs[index].shape, inputs[index].stride())
+        try:
+            replay, outputs = recorder(lambda: self.run(*static))
+        except RuntimeError as error:
+            self.failed = True
+            self._note(f"recording failed: {first_line(error)}")
+            return None
+        _remember(self.recordings, key, Recording(replay, [static[i] for i in self.copied], outputs), MAX_RECORDINGS)
+        return self.recordings[key]
+
+    def _replay(self, recording: Recording, inputs: Sequence[Any]) -> Any:
+        if self.copied:
+            _torch.copy_all(recording.buffers, [inputs[index] for index in self.copied])
+        recording.replay()
+        self.report.replays += 1
+        return tuple(output.clone() if isinstance(output, Tensor) else output for output in recording.outputs)
+
+
+def _bytes(values: Sequence[Any]) -> int:
+    return sum(value.nbytes for value in values if isinstance(value, Tensor))
+
+
+def _remember(recent: OrderedDict[Any, Any], key: Any, value: Any, limit: int) -> None:
+    recent[key] = value
+    recent.move_to_end(key)
+    if len(recent) > limit:
+        recent.popitem(last=False)

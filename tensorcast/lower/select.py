@@ -1,0 +1,54 @@
+"""Gives each of our ops its kernels. Where they differ by token count, the choice is made at each call."""
+
+import importlib.util
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from tensorcast.graph.nodes import is_ours, op_name, val
+from tensorcast.ops import BODIES
+from tensorcast.options import Options
+from tensorcast.report import Choice, Report
+
+
+def _candidates(node: Node, options: Options) -> tuple[list[Any], str]:
+    """The kernels that may run a node, best first, and why others may not."""
+    args = map_arg(node.args, val)
+    device = args[0].device  # type: ignore[union-attr]
+    if "kernels" in options.disable:
+        return [], "kernels are disabled"
+    if importlib.util.find_spec("triton") is None:
+        return [], "Triton is not installed"
+    from tensorcast.kernels import KERNELS, launch, registry
+
+    gpu = launch.find_gpu(device)
+    if gpu is None or device.type == "meta":
+        return [], f"kernels do not run on {device.type}"
+    call = registry.describe(node.target, args)
+    objections = {kernel: registry.objection(kernel, call, gpu, options.admit) for kernel in KERNELS.get(node.target, [])}
+    declined = "; ".join(f"not {kernel.name}: {reason}" for kernel, reason in objections.items() if reason)
+    return [kernel for kernel, reason in objections.items() if not reason], declined if objections else "it has no kernel"
+
+
+def _by_tokens(kernels: Sequence[Any], body: Callable[..., Any]) -> Callable[..., Any]:
+    def run(first: Any, *rest: Any) -> Any:
+        tokens = first.numel() // first.shape[-1]
+        return next((kernel.run for kernel in kernels if tokens in kernel.tokens), body)(first, *rest)
+
+    run.__name__ = body.__name__
+    return run
+
+
+def _tokens_served(tokens: range) -> str:
+    return "any token count" if tokens.stop > 2**32 else f"up to {tokens.stop - 1} token{'s' * (tokens.stop > 2)}"
+
+
+def select_kernels(module: GraphModule, options: Options, report: Report) -> None:
+    for node in filter(is_ours, list(module.graph.nodes)):
+        kernels, declined = _candidates(node, options)
+        name = ", then ".join(kernel.name for kernel in kernels) or "PyTorch body"
+        reasons = [", then ".join(_tokens_served(kernel.tokens) for kernel in kernels), declined]
+        report.kernels.append(Choice(op_name(node.target), node.meta["module"], name, "; ".join(filter(None, reasons))))
+        node.target = _by_tokens(kernels, BODIES[node.target]) if kernels else BODIES[node.target]

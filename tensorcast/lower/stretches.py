@@ -1,0 +1,99 @@
+"""Hands the stretches of ATen ops between our kernels to Inductor."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from tensorcast import _torch
+from tensorcast.errors import first_line
+from tensorcast.graph.aliasing import is_free, root_of, written_by
+from tensorcast.graph.nodes import is_ours, op_name, symbol_inputs, symbols_in, val
+from tensorcast.graph.rewrite import eliminate_dead_code
+from tensorcast.report import Choice, Report, Skip
+from tensorcast.weights.recipes import is_step
+
+
+def _hoist_recipes(graph: Graph) -> set[Node]:
+    """Move recipes and constants to the top, where they interrupt no stretch."""
+    hoisted = set(graph.find_nodes(op="get_attr"))
+    for node in filter(is_step, graph.nodes):
+        while node.op != "placeholder":
+            hoisted.add(node)
+            node = node.all_input_nodes[0]
+    start = next(node for node in graph.nodes if node.op != "placeholder" and node not in hoisted)
+    for node in sorted(hoisted):
+        start.prepend(node)
+    return hoisted
+
+
+def _runs(graph: Graph) -> list[list[Node]]:
+    """A write to memory from outside a run stays eager, because Inductor would write a copy and then copy it back."""
+    hoisted = _hoist_recipes(graph)
+    runs: list[list[Node]] = [[]]
+    for node in graph.nodes:
+        unpacks = node.target is operator.getitem and node.args[0] not in runs[-1]
+        if node in hoisted or unpacks:
+            continue
+        plain = node.op == "call_function" and not is_ours(node)
+        if plain and all(root_of(target) in runs[-1] for target in written_by(node)):
+            runs[-1].append(node)
+        elif runs[-1]:
+            runs.append([])
+    return [run for run in runs if sum(not is_free(node) for node in run) > 1]
+
+
+def _extract(run: list[Node], inputs: list[Node], outputs: list[Node]) -> GraphModule:
+    graph = Graph()
+    copies = {node: graph.placeholder(node.name) for node in inputs}
+    for node in run:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+        copies[node].meta = {}
+    graph.output(tuple(copies[node] for node in outputs))
+    eliminate_dead_code(graph)
+    return GraphModule({}, graph)
+
+
+def _opaque(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    def inductor(*inputs: Any) -> Any:
+        return compiled(*inputs)
+
+    return inductor
+
+
+def _compile_run(graph: Graph, run: list[Node]) -> None:
+    inside = set(run)
+    kept: set[Node] = set()  # views of the run's inputs, and sizes, are cheaper made again outside it
+    for node in run:
+        if is_free(node) and all(source in kept or source not in inside for source in node.all_input_nodes):
+            kept.add(node)
+    used = list(dict.fromkeys(source for node in run for source in node.all_input_nodes if source not in inside))
+    sizes = symbol_inputs(graph)
+    symbols = [sizes[symbol] for source in used for symbol in symbols_in(val(source)) if symbol in sizes]
+    inputs = list(dict.fromkeys([*symbols, *used]))
+    outputs = [node for node in run if node not in kept and any(user not in inside for user in node.users)]
+    with torch.no_grad():
+        compiled = _torch.compile_with_inductor(_extract(run, inputs, outputs), [val(node) for node in inputs])
+    with graph.inserting_before(run[-1].next):
+        call = graph.call_function(_opaque(compiled), tuple(inputs))
+        for index, node in enumerate(outputs):
+            item = graph.call_function(operator.getitem, (call, index))
+            item.meta = dict(node.meta)
+            node.replace_all_uses_with(item, lambda user: user not in inside)
+    for node in reversed(run):
+        if not node.users:
+            graph.erase_node(node)
+
+
+def compile_stretches(module: GraphModule, report: Report) -> None:
+    for run in _runs(module.graph):
+        names = [op_name(node.target) for node in run if not is_free(node)]
+        what, where = f"{len(names)} ops from {names[0]} to {names[-1]}", run[-1].meta.get("module", "")
+        try:
+            _compile_run(module.graph, run)
+        except _torch.InductorFailure as error:
+            report.skipped.append(Skip("lower", where, what, f"they run eagerly: Inductor failed: {first_line(error)}"))
+        else:
+            report.kernels.append(Choice(what, where, "inductor", "no op of ours"))

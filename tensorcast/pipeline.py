@@ -1,0 +1,90 @@
+"""Runs a list of passes over a captured graph, and keeps the report of each."""
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from tensorcast import _torch
+from tensorcast.graph.blocks import outline_blocks
+from tensorcast.graph.capture import capture
+from tensorcast.graph.layouts import pin_layouts, restore_layouts
+from tensorcast.graph.nodes import inputs_of
+from tensorcast.graph.normalize import fill_defaults, normalize
+from tensorcast.graph.program import Program, module_path
+from tensorcast.options import Options
+from tensorcast.passes.context import Context
+from tensorcast.passes.linears import mark_parts, weight_bytes
+from tensorcast.passes.quantize import plan_schemes
+from tensorcast.passes.shard import check_placements
+from tensorcast.report import Report, Skip
+
+Pass = Callable[[GraphModule, Context], GraphModule | None]
+
+
+@contextlib.contextmanager
+def timed(report: Report, stage: str) -> Iterator[None]:
+    start = time.perf_counter()
+    try:
+        yield
+    finally:
+        report.seconds[stage] = report.seconds.get(stage, 0) + time.perf_counter() - start
+
+
+def _outline(top: GraphModule, options: Options) -> Program:
+    """Whatever needs to see the whole graph happens here, before its layers become blocks."""
+    normalize(top)
+    mark_parts(top.graph)
+    if options.quant:
+        plan_schemes(top.graph, options.quant)
+    if "blocks" not in options.disable:
+        outline_blocks(top)
+    program = Program(top)
+    for module, _ in program.modules():
+        pin_layouts(module.graph)
+    return program
+
+
+def _run_pass(name: str, run: Pass, program: Program, options: Options, rank: int, report: Report) -> None:
+    applied = report.applied[name] = Counter()
+    for module, calls in program.modules():
+        context = Context(options, rank)
+        if isinstance(result := run(module, context), GraphModule) and result is not module:
+            module.graph = result.graph
+        for node in module.graph.nodes:
+            fill_defaults(node)
+        for call in calls:
+            applied.update(context.applied)
+            report.skipped += [Skip(name, module_path(path, call), *rest) for path, *rest in context.skipped]
+    program.settle()
+
+
+def rewrite(
+    module: GraphModule, inputs: Sequence[Any], passes: Sequence[tuple[str, Pass]], options: Options, rank: int,
+    report: Report,
+) -> Program:  # fmt: skip
+    mode = _torch.fake_mode_of(inputs)
+    with timed(report, "capture"):
+        top = capture(module, inputs, mode)
+        with _torch.faking(mode):
+            program = _outline(top, options)
+    report.blocks = [len(program.calls(name)) for name in program.blocks]
+    report.weight_bytes = sum(weight_bytes(x) for x in inputs_of(top.graph) if x.meta["role"] == "parameter")
+    last = "capture"
+    with _torch.faking(mode):
+        for name, run in passes:
+            with timed(report, name):
+                report._programs[last], last = program.copy(), name
+                if name in options.disable:
+                    report.skipped.append(Skip(name, "", "", "the pass is disabled"))
+                else:
+                    _run_pass(name, run, program, options, rank, report)
+        for block, _ in program.modules():
+            restore_layouts(block.graph)
+            check_placements(block.graph)
+        program.settle()
+    report._programs[last] = program
+    return program

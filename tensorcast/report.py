@@ -1,0 +1,109 @@
+"""What happened to one graph: each stage's result, what the passes did and declined, and the kernels chosen."""
+
+import operator
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from torch.fx import GraphModule
+
+from tensorcast.errors import require_choice
+from tensorcast.graph.nodes import op_name
+from tensorcast.graph.program import Program
+
+
+@dataclass(frozen=True)
+class Skip:
+    """Something that a stage left alone."""
+
+    stage: str
+    module: str
+    op: str
+    reason: str
+    weight_bytes: int = 0
+
+    def __str__(self) -> str:
+        where = " in ".join(filter(None, (self.op, self.module)))
+        return f"{self.stage} left {where or 'the graph'}: {self.reason}"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What runs an op, and why."""
+
+    op: str
+    module: str
+    kernel: str
+    reason: str
+
+
+class _Graphs(Mapping[str, GraphModule]):
+    """Each stage's graph with all layers written out, built when first asked for."""
+
+    def __init__(self, programs: dict[str, Program]) -> None:
+        self.programs = programs
+        self.built: dict[str, GraphModule] = {}
+
+    def __getitem__(self, stage: str) -> GraphModule:
+        if stage not in self.built:
+            self.built[stage] = self.programs[stage].inlined()
+        return self.built[stage]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.programs)
+
+    def __len__(self) -> int:
+        return len(self.programs)
+
+
+class Report:
+    def __init__(self) -> None:
+        self._programs: dict[str, Program] = {}
+        self.graphs: Mapping[str, GraphModule] = _Graphs(self._programs)
+        self.applied: dict[str, Counter[str]] = {}  # by stage, then by rewrite, over all layers
+        self.skipped: list[Skip] = []
+        self.kernels: list[Choice] = []
+        self.blocks: list[int] = []  # how often each distinct repeated block occurs
+        self.seconds: dict[str, float] = {}  # compile time, by stage
+        self.weight_bytes = 0  # of the parameters as captured
+        self.calls = 0
+        self.replays = 0  # the calls that a CUDA graph served
+
+    def ops(self, after: str | None = None) -> list[str]:
+        """The ops' names in running order, over all layers, after a stage or in the final graph."""
+        if not self._programs:
+            return []
+        after = after or list(self._programs)[-1]
+        require_choice("stage", after, self._programs)
+        return [op_name(node.target) for node, _ in self._programs[after].walk() if node.target is not operator.getitem]
+
+    def count(self, op: object, after: str | None = None) -> int:
+        """`op` is a name such as "tensorcast.rms_norm" or "aten.linear", or the op itself."""
+        name = op.removeprefix("torch.ops.") if isinstance(op, str) else op_name(op)
+        return self.ops(after).count(".".join(name.split(".")[:2]))
+
+    def _skip_lines(self, stage: str) -> Iterator[str]:
+        """Layers that differ only in their number share a line."""
+        groups: dict[tuple[str, str, str], list[Skip]] = {}
+        for skip in self.skipped:
+            if skip.stage == stage:
+                groups.setdefault((re.sub(r"\b\d+\b", "*", skip.module), skip.op, skip.reason), []).append(skip)
+        for (pattern, op, reason), skips in groups.items():
+            where = " in ".join(filter(None, (op, pattern if len(skips) > 1 else skips[0].module))) or "the graph"
+            size = sum(skip.weight_bytes for skip in skips)
+            share = f" ({size / self.weight_bytes:.0%} of weight bytes)" if size and self.weight_bytes else ""
+            yield f"  left {f'{len(skips)} x ' if len(skips) > 1 else ''}{where}{share}: {reason}"
+
+    def __str__(self) -> str:
+        lines = []
+        for stage, seconds in self.seconds.items():
+            size = f"{len(self.ops(stage))} ops, " if stage in self._programs else ""
+            lines.append(f"{stage} ({size}{seconds:.2f} s)")
+            if stage == "capture":
+                lines += [f"  a block repeats {count} times" for count in self.blocks]
+            lines += [f"  {count} x {name}" for name, count in self.applied.get(stage, {}).items()]
+            if stage == "lower":
+                lines += dict.fromkeys(f"  {c.op}: {c.kernel} ({c.reason})" for c in self.kernels)
+            lines += self._skip_lines(stage)
+        return "\n".join(lines)
