@@ -1,6 +1,7 @@
 """Everything that tensorcast takes from torch's private modules, so that a new torch breaks one file."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -31,7 +32,7 @@ MODE_SWITCHES = {
 }
 copy_all = torch._foreach_copy_
 make_wrapper = torch.Tensor._make_wrapper_subclass
-reset_dynamo = torch._dynamo.reset
+_numbers = itertools.count()
 
 
 class PassesThroughDynamo(ShortenTraceback):
@@ -131,3 +132,13 @@ def recompile_limit(limit: int) -> Callable[[], contextlib.AbstractContextManage
             revert()
 
     return raised
+
+
+def compile_afresh(function: Callable[..., Any], backend: Any, **settings: Any) -> Callable[..., Any]:
+    """`torch.compile`, with a cache of its own. Dynamo keeps graphs, their limit and what it learned by code object."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    call.__code__ = call.__code__.replace(co_name=f"compiled{next(_numbers)}")
+    return torch.compile(call, backend=backend, **settings)

@@ -1,0 +1,207 @@
+"""The work of each op, as sympy expressions in the graph's sizes. FLOPs count matrix products only."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch.fx import Node
+
+from tensorcast import ops
+from tensorcast.graph.aliasing import root_of, written_by
+from tensorcast.graph.nodes import aten, expression, is_op, is_pointwise, named_args, same, tensors_in, val
+from tensorcast.ops.linear import FEW_TOKENS
+from tensorcast.ops.quantize import FP8
+
+# How many tokens a static cache holds already. That is a tensor's value, so the graph has no size for it.
+CONTEXT = sympy.Symbol("context", integer=True, nonnegative=True)
+
+
+class Work(NamedTuple):
+    bytes: Any
+    flops: Any = 0
+    unit: str = "bf16"  # the field of `Hardware` that gives the rate of these FLOPs
+    side_bytes: Any = 0  # moved by the kernels that run before and after the product
+    scratch: Any = 0  # bytes held only while the op runs
+    message: Any = 0  # for a collective: this rank's input, in bytes
+    wire: Any = 0  # for a collective: the bytes that each rank sends
+    group: int = 1
+    known: bool = True
+
+
+def _size(*sizes: Any) -> Any:
+    return math.prod(map(expression, sizes), start=sympy.Integer(1))
+
+
+def tensor_bytes(tensor: torch.Tensor) -> Any:
+    """An expanded axis is read once."""
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    return _size(*(size for size, stride in axes if not same(stride, 0))) * tensor.itemsize
+
+
+def node_bytes(*nodes: Any) -> Any:
+    return sum((tensor_bytes(tensor) for node in nodes for tensor in tensors_in(val(node))), sympy.Integer(0))
+
+
+def _unit(node: Any) -> str:
+    dtype = val(node).dtype
+    return "fp8" if dtype == FP8 else "int8" if dtype == torch.int8 else "fp32" if dtype.itemsize >= 4 else "bf16"
+
+
+def _stream(node: Node) -> Work:
+    return Work(node_bytes(node, *node.all_input_nodes))
+
+
+def _product(left: int) -> Callable[[Any], Work]:
+    """Each element of the result sums over the last axis of the operand at `left`."""
+
+    def formula(node: Any) -> Work:
+        x = node.args[left]
+        return _stream(node)._replace(flops=2 * _size(*val(node).shape, val(x).shape[-1]), unit=_unit(x))
+
+    return formula
+
+
+def _convolution(node: Any) -> Work:
+    x, weight = node.args[:2]
+    transposed = "transpose" in node.target._opname or named_args(node).get("transposed")
+    return _stream(node)._replace(flops=2 * _size(*val(x if transposed else node).shape, *val(weight).shape[1:]), unit=_unit(x))
+
+
+def _einsum(node: Any) -> Work:
+    equation, operands = node.args[:2]
+    terms = equation.replace(" ", "").partition("->")[0].split(",")
+    if len(operands) != 2:
+        return _stream(node)._replace(known=len(operands) == 1)
+    sizes, batches = {}, []
+    for term, operand in zip(terms, operands, strict=True):
+        head, _, tail = term.partition("...")
+        shape = val(operand).shape
+        batches.append(shape[len(head) : len(shape) - len(tail)])
+        axes = zip(head + tail, (*shape[: len(head)], *shape[len(shape) - len(tail) :]), strict=True)
+        sizes |= {letter: size for letter, size in axes if not same(size, 1)}
+    flops = 2 * _size(*sizes.values(), *max(batches, key=len))
+    return _stream(node)._replace(flops=flops, unit=_unit(operands[0]))
+
+
+def _grouped_product(node: Any) -> Work:
+    """Only the experts that some row reaches are read, if rows choose among them uniformly."""
+    x, weights = node.args[:2]
+    work = _product(0)(node)
+    if val(x).ndim != 2 or val(weights).ndim != 3:
+        return work
+    idle = sympy.Pow(1.0 - 1.0 / expression(val(weights).shape[0]), expression(val(x).shape[0]), evaluate=False)
+    return work._replace(bytes=work.bytes - node_bytes(weights) * idle)
+
+
+def _linear(node: Any) -> Work:
+    """For many tokens the norm, the dequantizing of weights and the epilogue are kernels of their own."""
+    call = named_args(node)
+    x, weights, itemsize = call["x"], call.get("weights") or [call["weight"]], call["dtype"].itemsize
+    tokens, channels = _size(*val(x).shape[:-1]), sum(expression(val(weight).shape[0]) for weight in weights)
+    held = node_bytes(x) if call.get("kind", "none") != "none" else 0
+    if call["x_scale"] is None and val(weights[0]).dtype == FP8:
+        held += node_bytes(*weights) * itemsize
+    if call.get("gated") or call.get("activation", "none") != "none":
+        held += tokens * channels * itemsize
+    held = sympy.Piecewise((0, tokens <= FEW_TOKENS), (held, True))
+    flops = 2 * tokens * channels * expression(val(x).shape[-1])
+    return Work(_stream(node).bytes, flops, _unit(x), side_bytes=2 * held, scratch=held)
+
+
+def is_cached(node: Node) -> bool:
+    root = root_of(node)
+    return bool(root.meta.get("written") or any(source.meta.get("role") == "cache" for source in root.all_input_nodes))
+
+
+def _attention(node: Any) -> Work:
+    """Under a mask, a static cache is read up to its live length, and the new tokens see one another causally."""
+    q, k, v, mask = node.args[:4]
+    causal = node.args[6 if is_op(node, ops.attention.attention) else 5] or node.meta.get("causal")
+    tokens, keys = expression(val(q).shape[-2]), expression(val(k).shape[-2])
+    live = keys
+    if mask is not None and is_cached(k):
+        live, causal = sympy.Min(CONTEXT + tokens, keys), True
+    seen = sympy.Min(tokens, live)
+    pairs = tokens * live - seen * (seen - 1) / 2 if causal else tokens * keys
+    flops = 2 * _size(*val(q).shape[:-2]) * pairs * (expression(val(q).shape[-1]) + expression(val(v).shape[-1]))
+    read = node_bytes(k, v) * live / keys if keys != 0 else 0
+    return Work(node_bytes(q, node) + read, flops, _unit(q))
+
+
+def _rope_and_write(node: Any) -> Work:
+    call = named_args(node)
+    return Work(2 * node_bytes(call["q"], call["k"], call["v"]) + node_bytes(call["cos"], call["sin"]))
+
+
+def _write(node: Node) -> Work:
+    """A write of a few rows into a large buffer moves only those rows."""
+    return Work(2 * node_bytes(*(source for source in node.all_input_nodes if source not in written_by(node))))
+
+
+def _all_reduce(node: Any) -> Work:
+    size, ranks = node_bytes(node), node.args[1]
+    return Work(0, message=size, wire=2 * size * (ranks - 1) / ranks, group=ranks)
+
+
+def _all_gather(node: Any) -> Work:
+    ranks = len(node.args[2])
+    return Work(0, message=node_bytes(node.args[0]), wire=node_bytes(node) * (ranks - 1) / ranks, group=ranks)
+
+
+def _packets(names: str) -> list[Any]:
+    return [getattr(aten, name) for name in names.split()]
+
+
+STREAMS = [
+    ops.norm.rms_norm, ops.norm.layer_norm, ops.norm.norm_activation, ops.norm.norm_quantize, ops.norm.add_norm,
+    ops.norm.add_norm_quantize, ops.activation.gated_activation, ops.activation.gated_quantize,
+    ops.quantize.dynamic_quantize_fp8, ops.rope.rope, ops.rope.qk_rope, ops.attention.mask_spans,
+    *_packets(
+        "sort argsort topk cumsum cumprod histc bincount searchsorted bucketize multinomial _foreach_add_ scatter "
+        "scatter_add scatter_reduce index_add index_copy index_put masked_scatter _assert_async _assert_tensor_metadata"
+    ),
+]  # fmt: skip
+FORMULAS: dict[Any, Callable[[Any], Work]] = {
+    **dict.fromkeys(STREAMS, _stream),
+    **dict.fromkeys(_packets("linear matmul mm bmm mv dot _int_mm _scaled_mm"), _product(0)),
+    **dict.fromkeys(_packets("addmm baddbmm addmv"), _product(1)),
+    **dict.fromkeys(_packets("conv1d conv2d conv3d convolution conv_transpose1d conv_transpose2d"), _convolution),
+    **dict.fromkeys(_packets("index_copy_ index_put_ index_add_ scatter_ scatter_add_ copy_"), _write),
+    aten.einsum: _einsum,
+    aten._grouped_mm: _grouped_product,
+    aten.scaled_dot_product_attention: _attention,
+    ops.attention.attention: _attention,
+    ops.linear.fp8_linear: _linear,
+    ops.linear.fused_linear: _linear,
+    ops.rope.qk_rope_cache: _rope_and_write,
+    ops.collectives.all_reduce: _all_reduce,
+    ops.collectives.all_gather: _all_gather,
+}
+LOOKUPS = _packets("embedding index index_select gather take_along_dim")  # they read no more than they give
+FUSIBLE = LOOKUPS + _packets(
+    "arange zeros ones full empty zeros_like ones_like full_like empty_like new_zeros new_ones new_full new_empty "
+    "scalar_tensor linspace eye rand randn rand_like randn_like fill_ zero_ masked_fill_ _to_copy type_as clone reshape "
+    "cat stack repeat repeat_interleave tile roll flip pad constant_pad_nd tril triu diff one_hot outer polar isin "
+    "sum mean prod amax amin max min argmax argmin any all var std var_mean logsumexp linalg_vector_norm norm "
+    "softmax log_softmax _softmax layer_norm rms_norm group_norm batch_norm instance_norm dropout glu softplus mish elu "
+    "leaky_relu hardswish hardsigmoid hardtanh relu6 relu_ silu_ log_sigmoid floor_divide __and__ __or__ __invert__ "
+    "max_pool1d max_pool2d avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d upsample_nearest2d "
+    "upsample_bilinear2d upsample_bicubic2d"
+)
+
+
+def formula_of(node: Node) -> Callable[[Any], Work] | None:
+    return FORMULAS.get(node.target) or FORMULAS.get(getattr(node.target, "overloadpacket", None))
+
+
+def is_fusible(node: Node) -> bool:
+    """Whether Inductor would fold the op into one kernel with its neighbours."""
+    return formula_of(node) is None and (is_pointwise(node) or is_op(node, *FUSIBLE))
+
+
+def work_of(node: Node) -> Work:
+    """An op without a formula is priced at its operands' bytes, which is a lower bound."""
+    formula = formula_of(node)
+    return formula(node) if formula else _stream(node)._replace(known=False)

@@ -1,0 +1,128 @@
+"""The cost target: each call of the compiled graph adds its price, at that call's sizes, to the open `Runtime`s."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from tensorcast._torch import storage_id
+from tensorcast.cost import memory
+from tensorcast.cost.annotate import annotate
+from tensorcast.cost.formulas import CONTEXT, node_bytes
+from tensorcast.cost.results import Event, Step, open_runtimes
+from tensorcast.graph.nodes import args_of, expression, inputs_of, is_tensor, val
+from tensorcast.graph.program import Program, module_path
+from tensorcast.options import Options
+from tensorcast.report import Report, Skip
+
+FULL = 2**40  # a context that fills any cache
+Sizes = tuple[tuple[Any, int], ...]  # symbols and their values
+
+
+def _sizes_of(value: Any) -> Sequence[Any]:
+    return value.shape if isinstance(value, torch.Tensor) else [value] if type(value) in (int, torch.SymInt) else []
+
+
+def _bind(graph: Graph, given: Sequence[Sequence[int]], context: int) -> Sizes:
+    pairs = zip(inputs_of(graph), given, strict=True)
+    found = {expression(own): size for node, sizes in pairs for own, size in zip(_sizes_of(val(node)), sizes, strict=True)}
+    return (CONTEXT, context), *((symbol, size) for symbol, size in found.items() if symbol.is_Symbol)
+
+
+def _value(term: Any, sizes: Sizes) -> float:
+    return float(sympy.sympify(term).xreplace({symbol: sympy.Integer(size) for symbol, size in sizes}))
+
+
+def _event(node: Node, sizes: Sizes) -> Event:
+    cost = node.meta["cost"]
+    times = {"memory": cost.memory_s, "compute": cost.compute_s, "communication": cost.link_s}
+    counts = (round(_value(term, sizes)) for term in (cost.flops, cost.bytes, cost.work.message))
+    bound = max(times, key=lambda kind: _value(times[kind], sizes))
+    where = node.meta.get("module", "")
+    return Event(cost.name, where, _value(cost.latency_s, sizes), *counts, cost.work.group, bound, cost.absorbed, cost.work.known)  # type: ignore[call-arg, arg-type]
+
+
+class Pricer:
+    """Evaluates an annotated program's expressions. A block is evaluated once for each set of sizes it meets."""
+
+    def __init__(self, program: Program) -> None:
+        self.program, self.blocks = program, program.blocks
+        self.forms = memory.resident_forms(program)
+        self.returned = memory.returned_cache(program)
+        self.live = {m.graph: memory.live_bytes(m.graph, self.returned) for m, _ in program.modules()}
+        self.evaluate = functools.lru_cache(maxsize=256)(self._evaluate)
+        costs = [node.meta["cost"] for module, _ in program.modules() for node in module.graph.nodes]
+        self.reads_cache = any(CONTEXT in cost.bytes.free_symbols for cost in costs)
+
+    def _evaluate(self, graph: Graph, sizes: Sizes) -> tuple[list[Event], int]:
+        """A graph's events, and the peak of its activations."""
+        events, peak = [], 0
+        value = functools.cache(lambda term: round(_value(term, sizes)))
+        for node in graph.nodes:
+            inner_peak = 0
+            if node.op == "call_module":
+                block = self.blocks[node.target].graph
+                given = [[value(expression(size)) for size in _sizes_of(val(arg))] for arg in args_of(node)]
+                inner, inner_peak = self.evaluate(block, _bind(block, given, sizes[0][1]))
+                events += [event._replace(module=module_path(event.module, node)) for event in inner]
+            elif node.meta["cost"].name:
+                events.append(_event(node, sizes))
+            peak = max(peak, value(self.live[graph][node]) + inner_peak)
+        return events, peak
+
+    def _held(self, inputs: Sequence[Any], sizes: Sizes) -> Iterator[tuple[str, Any, int]]:
+        value = functools.cache(lambda term: round(_value(term, sizes)))
+        for (node, forms), tensor in zip(self.forms.items(), inputs, strict=True):
+            for recipe, size in forms.items() if is_tensor(node) else ():
+                yield memory.kind_of(node), (storage_id(tensor), tensor.storage_offset(), recipe), value(size)
+
+    def _cached_tokens(self, inputs: Sequence[Any]) -> int | None:
+        """A static cache counts its tokens in a scalar that the graph advances."""
+        counters = [x for node, x in zip(self.forms, inputs, strict=True) if node.meta["written"] and x.ndim == 0]
+        return next((int(x) for x in counters if x.dtype == torch.int64 and not x.is_meta), None)
+
+    def step(self, inputs: Sequence[Any], context: int | None) -> Step:
+        context = self._cached_tokens(inputs) if context is None else context
+        graph = self.program.top.graph
+        sizes = _bind(graph, [_sizes_of(x) for x in inputs], FULL if context is None else context)
+        events, peak = self.evaluate(graph, sizes)
+        unsure = self.reads_cache and context is None
+        notes = ["The cache's live length is unknown, so it is priced as full; give context=."] if unsure else []
+        return Step(events, list(self._held(inputs, sizes)), round(_value(node_bytes(*self.returned), sizes)), peak, notes)
+
+
+def _notes(program: Program, options: Options) -> Iterator[str]:
+    gpu = options.hardware
+    if options.engine != "tensorcast":
+        yield f"A roofline is the same for every engine, so {options.engine} is priced as tensorcast is."
+    if gpu.fp8 is None and any(node.meta["cost"].work.unit == "fp8" for node, _ in program.walk()):
+        yield f"The {gpu.name} has no FP8 matrix unit, so FP8 products are priced at its bf16 rate."
+    if options.ranks > gpu.gpus_per_node:
+        link = "its datasheet rate, which nothing here has measured" if gpu.link_between_nodes else "the rate within one"
+        yield f"The group spans nodes. The link between them is priced at {link}."
+
+
+def price(module: GraphModule, program: Program | None, options: Options, report: Report) -> Callable[..., Any]:
+    pricer = None
+    if program is None:
+        notes = [f"A graph is not priced, because {report.skipped[-1].reason}."]
+        missing = Event("an uncaptured graph", "", 0.0, 0, 0, 0, 1, "memory", (), False)
+    else:
+        annotate(program, options.hardware)
+        pricer, notes = Pricer(program), list(_notes(program, options))
+        for node, call in program.walk():
+            if not (cost := node.meta["cost"]).work.known:
+                report.skipped.append(Skip("cost", module_path(node.meta["module"], call), cost.name, "it has no formula"))
+
+    def compiled(*inputs: Any) -> Any:
+        report.calls += 1
+        weights = [x for x in inputs if isinstance(x, torch.nn.Parameter)]
+        for runtime in open_runtimes():
+            step = pricer.step(inputs, runtime._context) if pricer else Step([missing], [], 0, 0, [])
+            runtime._add(step._replace(notes=[*notes, *step.notes]), options.hardware, weights)
+        return module(*inputs)
+
+    return compiled
