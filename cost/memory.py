@@ -7,7 +7,7 @@ import sympy
 from torch.fx import Graph, Node
 
 from tensorcast.cost.formulas import node_bytes
-from tensorcast.graph.aliasing import aliased_input, is_free
+from tensorcast.graph.aliasing import aliased_input, is_free, root_of
 from tensorcast.graph.nodes import args_of, aten, inputs_of, is_op, is_tensor, item_of, val
 from tensorcast.graph.program import Program
 from tensorcast.ops.attention import attention
@@ -50,7 +50,7 @@ def kind_of(source: Node) -> str:
 def _keys_and_values(graph: Graph) -> Iterator[Node]:
     for node in graph.nodes:
         if is_op(node, attention, aten.scaled_dot_product_attention):
-            yield from map(_owner, node.args[1:3])
+            yield from map(root_of, node.args[1:3])
 
 
 def returned_cache(program: Program) -> set[Node]:
@@ -58,15 +58,15 @@ def returned_cache(program: Program) -> set[Node]:
     found = set(_keys_and_values(program.top.graph))
     for name, block in program.blocks.items():
         inner = set(_keys_and_values(block.graph))
-        places = [i for i, output in enumerate(block.graph.output_node().args[0]) if _owner(output) in inner]
-        found |= {_owner(item) for call in program.calls(name) for i in places if (item := item_of(call, i))}
-    returned = {_owner(node) for node in program.top.graph.output_node().all_input_nodes if is_tensor(node)}
+        places = [i for i, output in enumerate(block.graph.output_node().args[0]) if root_of(output) in inner]
+        found |= {root_of(item) for call in program.calls(name) for i in places if (item := item_of(call, i))}
+    returned = {root_of(node) for node in program.top.graph.output_node().all_input_nodes if is_tensor(node)}
     return {node for node in found & returned if node.op != "placeholder"}
 
 
 def live_bytes(graph: Graph, apart: set[Node]) -> dict[Node, Any]:
     """The bytes of activations that are alive while each node runs, without the values in `apart`."""
-    owner = {node: _owner(node) for node in graph.nodes}
+    owner = {node: root_of(node) for node in graph.nodes}
     last = {owner[source]: node for node in graph.nodes for source in node.all_input_nodes}
     live: dict[Node, Any] = {}
     held: dict[Node, Any] = {}
@@ -78,10 +78,3 @@ def live_bytes(graph: Graph, apart: set[Node]) -> dict[Node, Any]:
         live[node] = sympy.Add(*held.values(), node.meta["cost"].work.scratch, node_bytes(node) if several else 0)
         held = {value: size for value, size in held.items() if last.get(value, value) > node}
     return live
-
-
-def _owner(node: Node) -> Node:
-    """The tensor whose memory a value lives in. Each result of an op that has several is its own."""
-    while (source := aliased_input(node)) and is_tensor(source):
-        node = source
-    return node

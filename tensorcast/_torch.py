@@ -142,3 +142,8 @@ def compile_afresh(function: Callable[..., Any], backend: Any, **settings: Any) 
 
     call.__code__ = call.__code__.replace(co_name=f"compiled{next(_numbers)}")
     return torch.compile(call, backend=backend, **settings)
+
+
+def uncompiled(function: Any) -> Any:
+    """What `torch.compile` was given, if it made `function`."""
+    return getattr(function, "_orig_mod", None) or getattr(function, "_torchdynamo_orig_callable", function)

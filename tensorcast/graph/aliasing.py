@@ -39,6 +39,8 @@ def written_storages(graph: Graph) -> set[int]:
 
 def aliased_input(node: Node) -> Node | None:
     """The input whose memory a node's value shares, if it is a view."""
+    if node.target is operator.getitem and not aliased_input(node.all_input_nodes[0]):
+        return None  # each result of an op that has several owns its memory
     own = storages(node)
     return next((source for source in node.all_input_nodes if own & storages(source)), None)
 

@@ -70,9 +70,16 @@ def readable_path(source: str) -> str:
     variable, rest = re.fullmatch(r"(?:[LG]\['(\w+)'\])?(.*)", source, re.DOTALL).groups()  # type: ignore[union-attr]
     rest = re.sub(r"\.(_modules|_parameters|_buffers|__self__|__dict__|_orig_mod)\b", "", rest)
     parts = re.findall(r"\w+", rest)
-    if variable in ("args", "kwargs") and len(parts) > 1:
-        return ".".join(parts[1:] if variable == "args" else parts)
+    if variable == "args" and parts:
+        return ".".join(parts[1:]) or f"arg{parts[0]}"
     return ".".join(parts) or variable or ""
+
+
+def _module_of(node: Node) -> str:
+    """The innermost module that belongs to the model. One that a function reaches through a global does not."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    owned = [path for path in paths if path.partition("]")[0] == paths[0].partition("]")[0]]
+    return "" if not owned or re.fullmatch(r"[LG]\['\w+'\]", owned[-1]) else readable_path(owned[-1])
 
 
 def _role(placeholder: Node, real: Any) -> str:
@@ -94,9 +101,7 @@ def capture(module: GraphModule, inputs: Sequence[Any], fake_mode: Any) -> Graph
         raise Uncapturable(f"it cannot be traced to ATen ops: {first_line(error)}") from error
     _check_trace(traced)
     for node in traced.graph.nodes:
-        stack = list(node.meta.get("nn_module_stack", {}).values())
-        path = stack[-1][0] if stack else ""
-        node.meta = {"val": val(node), "module": "" if re.fullmatch(r"[LG]\['\w+'\]", path) else readable_path(path)}
+        node.meta = {"val": val(node), "module": _module_of(node)}
     for node, original, real, fake in zip(inputs_of(traced.graph), inputs_of(module.graph), inputs, fakes, strict=True):
         name = readable_path(_torch.source_name(original))
         node.meta |= {"role": _role(original, real), "name": name, "module": ""}

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from tensorcast._torch import OpOverload
-from tensorcast.graph.aliasing import aliased_input, nodes_between, storages, weight_source, written_by
+from tensorcast.graph.aliasing import is_free, nodes_between, storages, weight_source, written_by
 from tensorcast.graph.nodes import is_tensor, op_name, val
 
 
@@ -126,7 +126,7 @@ def replace(olds: Node | Sequence[Node], target: Any, *args: Any, writes: Sequen
     for index, old in enumerate(olds):
         substitute(old, emit(after, operator.getitem, new, index) if several else new)
     sources = [source for write in writes for source in write.all_input_nodes]
-    computed = [node for node in sorted(work) if not aliased_input(node) or node in writes]
+    computed = [node for node in sorted(work) if not is_free(node)]
     for write in writes:
         write.graph.erase_node(write)
     erase_dead([*sources, *olds])

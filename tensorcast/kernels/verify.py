@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorcast.errors import TensorcastError
+from tensorcast.errors import TensorcastError, require_choice
 from tensorcast.kernels import KERNELS
 from tensorcast.kernels.cases import CASES, Source
-from tensorcast.kernels.launch import Gpu, compiling_for, find_gpu, poisoned_outputs
+from tensorcast.kernels.launch import INTERPRETED, Gpu, compiling_for, find_gpu, poisoned_outputs
 from tensorcast.kernels.registry import WORKING_TYPES, Kernel, count_tokens, describe, objection
 from tensorcast.ops import BODIES
 from tensorcast.ops.quantize import FP8
@@ -34,6 +34,10 @@ class Verdict:
     @property
     def passed(self) -> bool:
         return self.error <= 1
+
+    @property
+    def status(self) -> str:
+        return "FAILED" if not self.passed else "passed" if self.cases else "not run"
 
 
 def all_kernels() -> list[Kernel]:
@@ -94,6 +98,13 @@ def verify_kernel(kernel: Kernel, device: torch.device) -> Iterator[Verdict]:
             errors.append(max(relative_error(a, e, dtype) for a, e in zip(actual, expected, strict=True)))
         worst = max(errors, default=0.0 if note else torch.inf)
         yield Verdict(kernel.op._opname, kernel.name, str(dtype).removeprefix("torch."), format, len(errors), worst, note)
+
+
+def verify_all(op: str | None = None) -> list[Verdict]:
+    if op is not None:
+        require_choice("op", op, dict.fromkeys(kernel.op._opname for kernel in all_kernels()))
+    device = torch.device("cpu" if INTERPRETED else "cuda")
+    return [found for kernel in all_kernels() if op in (None, kernel.op._opname) for found in verify_kernel(kernel, device)]
 
 
 def compile_kernel(kernel: Kernel, gpu: Gpu, dtype: torch.dtype = torch.bfloat16) -> list[Any]:

@@ -1,5 +1,6 @@
 """KV caches that `prepare` owns. The model sees a stand-in of the full shape, and a rank holds only its own heads."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,7 +39,7 @@ def local_cache(stand_in: Tensor, recipe: Recipe) -> Tensor:
     return owned.buffer
 
 
-def hollow(shape: torch.Size, like: Tensor, fill: float) -> Tensor:
+def hollow(shape: Sequence[int], like: Tensor, fill: float) -> Tensor:
     """A tensor of any shape in the memory of one element."""
     with torch.inference_mode(False):
         return torch.full((), fill, dtype=like.dtype, device=like.device).expand(shape)

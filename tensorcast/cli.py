@@ -1,0 +1,175 @@
+"""The command line. Commands import torch only when they run, so that help and usage errors are instant."""
+
+import argparse
+import dataclasses
+import json
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import tensorcast as tc
+from tensorcast.errors import TensorcastError, require_count
+from tensorcast.files import write_text
+from tensorcast.options import ENGINES, Options, ParallelConfig
+
+MODEL_HELP = "a Hub id, a folder or a config.json"
+PARALLEL_FLAGS = {
+    "--world-size": "world_size",
+    "--tp": "tensor_parallel_size",
+    "--o-proj-tp": "o_proj_tensor_parallel_size",
+    "--mlp-tp": "mlp_tensor_parallel_size",
+    "--lmhead-tp": "lmhead_tensor_parallel_size",
+    "--ep": "expert_parallel_size",
+}
+
+
+def _options(args: argparse.Namespace, **more: Any) -> dict[str, Any]:
+    """The backend's options, checked before anything slow begins."""
+    require_count("--batch", args.batch)
+    if args.kv_dtype != "auto":
+        raise TensorcastError(f"--kv-dtype {args.kv_dtype} is not supported; auto, the model's own type, works")
+    sizes = {name: getattr(args, name) for name in (*PARALLEL_FLAGS.values(), "embedding_parallel")}
+    options = {"quant": args.quant, "parallel": ParallelConfig(**{k: v for k, v in sizes.items() if v is not None})} | more
+    Options.parse(options)
+    return options
+
+
+def _generate(args: argparse.Namespace) -> int:
+    options = _options(args)
+    require_count("--max-new-tokens", args.max_new_tokens)
+    from tensorcast.models.text import generate_text
+
+    texts, tokens = generate_text(args.model, args.prompt, args.batch, args.max_new_tokens, not args.raw, options)
+    if os.environ.get("RANK", "0") == "0":
+        print(json.dumps({"text": texts, "tokens": tokens}) if args.json else "\n".join(texts))
+    return 0
+
+
+def _estimate(args: argparse.Namespace) -> int:
+    options = _options(args, target="cost", hardware=args.hardware, engine=args.engine)
+    step = {"batch": args.batch, "tokens": args.tokens, "context": args.context}
+    estimate = tc.estimate_step(args.model, **step, layers=args.layers, **options)
+    if args.trace:
+        write_text(args.trace, json.dumps({"traceEvents": estimate.get_trace_events()}))
+    heading = f"{args.model}: " + ", ".join(f"{name} {value}" for name, value in step.items())
+    print(json.dumps(estimate.to_dict(), indent=2) if args.json else f"{heading}\n\n{estimate}")
+    return 0
+
+
+def _explain(args: argparse.Namespace) -> int:
+    options = _options(args, target="cost", hardware=args.hardware, dump_dir=args.dump_dir)
+    from tensorcast import estimates
+    from tensorcast.models.configs import find_config
+
+    estimates.check_step(args.batch, args.tokens, args.context)
+    backend = tc.get_backend(**options)
+    estimates.price_step(find_config(args.model, args.layers), args.batch, args.tokens, args.context, backend)
+    if args.json:
+        parts = [{"applied": r.applied, "skipped": list(map(dataclasses.asdict, r.skipped))} for r in backend.reports]
+        print(json.dumps(parts, indent=2))
+    else:
+        print(*backend.reports, f"Each stage's graph is in {args.dump_dir}", sep="\n\n")
+    return 0
+
+
+def _bench(args: argparse.Namespace) -> int:
+    options = _options(args)
+    if options["parallel"].world_size > 1:
+        raise TensorcastError("bench times one GPU; leave out --world-size and --tp")
+    from tensorcast.bench.compare import Case, compare, show_results
+
+    case = Case(args.model, args.batch, args.tokens, args.context, args.quant, args.layers)
+    (result,) = compare([(case, [peer for peer in args.peers.split(",") if peer not in ("", "none")])])
+    print(json.dumps(result, indent=2) if args.json else show_results(result))
+    return 0
+
+
+def _verify(args: argparse.Namespace) -> int:
+    import torch
+    from tabulate import tabulate
+
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
+    try:
+        from tensorcast.kernels.verify import verify_all
+    except ModuleNotFoundError as error:
+        raise TensorcastError(f"kernels need {error.name}, which is not installed") from error
+    verdicts = verify_all(args.op)
+    rows = [dataclasses.asdict(verdict) | {"status": verdict.status} for verdict in verdicts]
+    print(json.dumps(rows, indent=2) if args.json else tabulate(rows, "keys", floatfmt=".2f"))
+    return int(not all(verdict.passed for verdict in verdicts))
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise TensorcastError(f"{message} (see {self.prog} --help)")
+
+
+def _add_layout(parser: argparse.ArgumentParser) -> None:
+    layout = parser.add_argument_group("layout")
+    layout.add_argument("--batch", type=int, default=1, metavar="N", help="sequences for each attention group")
+    layout.add_argument("--quant", metavar="S", help="fp8, fp8_w8a16 or none")
+    layout.add_argument("--kv-dtype", default="auto", metavar="D", help="the KV cache's type")
+    for flag, name in PARALLEL_FLAGS.items():
+        layout.add_argument(flag, dest=name, type=int, metavar="N", help=name.replace("_", " "))
+    layout.add_argument("--embedding-parallel", choices=("col", "row"))
+
+
+def _add_step(parser: argparse.ArgumentParser, context: int | None) -> None:
+    parser.add_argument("--tokens", type=int, default=1, metavar="N", help="new tokens for each sequence")
+    parser.add_argument("--context", type=int, default=context, metavar="N", help="tokens cached for each sequence")
+    parser.add_argument("--layers", type=int, metavar="N", help="keep only the first N layers")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="tensorcast", description="Run a model's graph on Triton kernels, or price it for any GPU.")
+    parser.add_argument("--version", action="version", version=tc.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(run: Any, summary: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(run.__name__.lstrip("_"), help=summary, description=summary)
+        added.set_defaults(run=run)
+        added.add_argument("--json", action="store_true", help="print JSON and nothing else")
+        if run is not _verify:
+            added.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+            _add_layout(added)
+        return added
+
+    generate = command(_generate, "answer a prompt greedily through the backend, on the GPU if there is one")
+    generate.add_argument("prompt", metavar="PROMPT")
+    generate.add_argument("--max-new-tokens", type=int, default=64, metavar="N")
+    generate.add_argument("--raw", action="store_true", help="continue the prompt, without the model's chat template")
+    estimate = command(_estimate, "time and memory of one forward pass on a GPU that need not be here")
+    estimate.add_argument("--hardware", required=True, help="a profile's name, such as h100, or its file")
+    _add_step(estimate, 0)
+    estimate.add_argument("--engine", default=ENGINES[0], choices=ENGINES)
+    estimate.add_argument("--trace", metavar="FILE", help="write a Chrome trace")
+    explain = command(_explain, "what each pass did and declined; writes the graph dumps")
+    explain.add_argument("--hardware", default="h100", help="for the costs in the dumps")
+    _add_step(explain, 1024)
+    explain.add_argument("--dump-dir", default=os.environ.get("TENSORCAST_DUMP_DIR") or "tensorcast-dumps", metavar="DIR")
+    bench = command(_bench, "measured time on this GPU, beside the prediction, the floor and the peers")
+    _add_step(bench, None)
+    bench.add_argument("--peers", default="eager,inductor,tuned", help="any of eager, inductor and tuned, or none")
+    verify = command(_verify, "every kernel against its reference, on the GPU or in Triton's interpreter")
+    verify.add_argument("--op", help="only this op's kernels")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        args = _parser().parse_args(argv)
+        return args.run(args)
+    except TensorcastError as error:
+        print(f"tensorcast: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails again as it flushes at exit
+        return 141

@@ -1,0 +1,1 @@
+"""Whole models: finding one by name, building it, and preparing it."""

@@ -1,0 +1,66 @@
+"""Static KV caches for transformers models, and the hook that gives one to `generate`."""
+
+import inspect
+from typing import Any
+
+import torch
+from transformers import DynamicCache, StaticCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
+from transformers.generation import GenerationMode
+
+from tensorcast.weights.owned import OwnedCache, hollow
+
+MIN_CAPACITY = 256
+
+
+def cache_keyword(model: Any) -> str:
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+def _allocate(cache: Any, model: Any, batch: int, owned: bool) -> None:
+    """Allocate before the first call, so that the graph takes the buffers as inputs and writes into them."""
+    if (shape := model._get_static_cache_init_shape()) is None:
+        return
+    cache.early_initialization(0 if owned else batch, *shape, model.dtype, model.device)
+    for layer in cache.layers if owned else ():
+        if isinstance(layer, StaticLayer):
+            layer.batch_size = batch
+            layer.keys, layer.values = (OwnedCache.adopt(hollow((batch, *t.shape[1:]), t, 0)) for t in (layer.keys, layer.values))
+
+
+def static_cache(model: Any, batch: int, capacity: int, owned: bool = False) -> Any:
+    """Every attention layer gets the whole capacity. A window then lives in the mask, and no shape ever changes.
+
+    If `owned`, the model sees stand-ins, and each rank holds only its own heads behind them.
+    """
+    cache = StaticCache(config=model.config, max_cache_len=capacity)
+    for index, layer in enumerate(cache.layers):
+        if getattr(layer, "is_sliding", False) and isinstance(layer, StaticLayer):
+            cache.layers[index] = StaticLayer(max_cache_len=capacity)
+    with torch.inference_mode(False):
+        _allocate(cache, model, batch, owned)
+    return cache
+
+
+def _rounded_up(length: int) -> int:
+    """To one of eight steps between powers of two, so that calls of similar length share their graphs."""
+    step = max(MIN_CAPACITY, 1 << length.bit_length() >> 4)
+    return -(-length // step) * step
+
+
+def prepare_cache(model: Any, settings: Any, kwargs: dict[str, Any], mode: Any, batch: int, length: int) -> Any:
+    """Stands in for `_prepare_cache_for_generation`. A cache that the caller gave or named is left alone."""
+    before = set(map(id, kwargs.values()))
+    result = type(model)._prepare_cache_for_generation(model, settings, kwargs, mode, batch, length)
+    plain = mode in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE) and not getattr(settings, "is_assistant", False)
+    for name, cache in kwargs.items() if plain and settings.cache_implementation is None else ():
+        fresh = type(cache) is DynamicCache and id(cache) not in before
+        if fresh and all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers):
+            owned = model._tensorcast.whole and model._tensorcast.options.ranks > 1
+            kwargs[name] = static_cache(model, batch * settings.num_return_sequences, _rounded_up(length), owned)
+    return result
+
+
+def never_compile(model: Any, *_: Any, **__: Any) -> bool:
+    """Stands in for `_valid_auto_compile_criteria`: a prepared model's forward is compiled already."""
+    return False

@@ -1,0 +1,112 @@
+"""From a Hub id, a folder or a config.json to a transformers model. No remote code runs, and nothing is unpickled."""
+
+import copy
+import difflib
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from tensorcast.errors import TensorcastError, first_line, require_count
+from tensorcast.files import read_json
+from tensorcast.models import catalog
+
+MAX_LAYERS = 1024
+
+
+def _download(name: str) -> Path:
+    try:
+        return Path(transformers.utils.cached_file(name, "config.json"))
+    except Exception as error:
+        near = difflib.get_close_matches(name, list(catalog.MODELS), n=3)
+        raise TensorcastError(
+            f"{name!r} is no file or folder, is not built in, and the Hub did not give it ({first_line(error)[:160]}); "
+            f"pass its config.json, or a built-in model such as {', '.join(near or list(catalog.MODELS)[3:6])}"
+        ) from error
+
+
+def _fields_of(model: str | os.PathLike[str]) -> dict[str, Any]:
+    name, path = os.fspath(model), Path(model).expanduser()
+    if os.path.isdir(path):
+        return read_json(next((p for p in path.iterdir() if p.name.lower() == "config.json"), path / "config.json"), "config")
+    if os.path.exists(path) or name.lower().endswith(".json") or os.path.isabs(path) or name.startswith("."):
+        return read_json(path, "config")
+    return catalog.look_up(name) or read_json(_download(name), "config")
+
+
+def _model_type(fields: dict[str, Any]) -> str:
+    """A model that brings its own code may still name a class that transformers has."""
+    kind, classes = fields.get("model_type"), fields.get("architectures")
+    if isinstance(kind, str) and kind in transformers.CONFIG_MAPPING:
+        return kind
+    for known, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items():
+        if isinstance(classes, list) and name in classes:
+            return known
+    raise TensorcastError(
+        f"transformers {transformers.__version__} knows no model_type {kind!r} or architectures {classes!r}, and remote "
+        "code is never run; upgrade transformers, or build the model yourself and pass it to tensorcast.estimate"
+    )
+
+
+def find_config(model: Any, layers: int | None = None) -> Any:
+    """The config of a model's language part, cut to its first `layers` if that is given."""
+    if isinstance(model, transformers.PreTrainedConfig):
+        fields = model.to_dict()
+    elif isinstance(model, str | os.PathLike):
+        fields = _fields_of(model)
+    else:
+        raise TensorcastError(f"a model is a Hub id, a folder, a config.json or a transformers config, not {model!r}")
+    kind = _model_type(fields)
+    for part in (fields, fields.get("text_config")):
+        count = part.get("num_hidden_layers") if isinstance(part, dict) else None
+        if isinstance(count, int) and not 0 < count <= MAX_LAYERS:
+            raise TensorcastError(f"num_hidden_layers is {count}; 1 to {MAX_LAYERS} work")
+    try:
+        whole = transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(fields) | {"model_type": kind})
+    except Exception as error:
+        raise TensorcastError(f"this is no valid {kind} config: {' '.join(str(error).split())[:300]}") from error
+    if whole.is_encoder_decoder:
+        raise TensorcastError(f"{kind} has an encoder; pass the model and its inputs to tensorcast.estimate")
+    config = whole.get_text_config(decoder=True)
+    config.dtype = config.dtype or whole.dtype or torch.bfloat16
+    if declared := fields.get("quantization_config"):
+        config.quantization_config = declared
+    return config if layers is None else _first_layers(config, layers)
+
+
+def _first_layers(config: Any, layers: int) -> Any:
+    require_count("layers", layers)
+    total = config.num_hidden_layers
+    if layers > total:
+        raise TensorcastError(f"the model has {total} layers, so layers cannot be {layers}")
+    for name, value in list(vars(config).items()):
+        if isinstance(value, list) and len(value) == total and ("layer" in name or "type" in name):
+            setattr(config, name, value[:layers])
+    config.num_hidden_layers = layers
+    return config
+
+
+def build_model(config: Any, device: str | torch.device) -> Any:
+    """A causal language model with random weights, or with none on the meta device."""
+    try:
+        with torch.device(device):
+            return transformers.AutoModelForCausalLM.from_config(config, dtype=config.dtype, trust_remote_code=False).eval()
+    except torch.OutOfMemoryError as error:
+        raise TensorcastError(f"the model does not fit on {device}; try fewer layers") from error
+    except Exception as error:
+        problem = f"transformers cannot build a causal language model from this {config.model_type} config"
+        raise TensorcastError(f"{problem}: {first_line(error)[:200]}") from error
+
+
+def load_pretrained(name: str, dtype: torch.dtype | str) -> tuple[Any, Any]:
+    """A model with its safetensors weights, on the CPU, and its tokenizer."""
+    name = os.path.dirname(os.path.abspath(name)) if os.path.isfile(name) else name
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, use_safetensors=True, trust_remote_code=False)
+    except Exception as error:
+        raise TensorcastError(f"cannot load the weights and tokenizer of {name!r}: {first_line(error)[:240]}") from error
+    return model.eval(), tokenizer
