@@ -55,7 +55,16 @@ def attention_call(batch: int, heads: int, tokens: int, live: int) -> tuple[tupl
     keys = 2048 * triton.cdiv(live, 2048)
     mask = torch.ones(tokens, keys, dtype=torch.bool, device="cuda").tril(live - tokens)[None, None]
     q, k, v = draw(batch, heads, tokens, 128), draw(batch, 8, keys, 128), draw(batch, 8, keys, 128)
-    return (q, k, v, mask, ops.attention.mask_spans(mask), 128**-0.5, False, 0.0), q.nbytes + 2 * k.nbytes * live // keys
+    return (
+        q,
+        k,
+        v,
+        mask,
+        ops.attention.mask_spans(mask),
+        128**-0.5,
+        False,
+        0.0,
+    ), q.nbytes + 2 * k.nbytes * live // keys
 
 
 def rows_call(rows: int, width: int) -> tuple[tuple[Any, ...], int]:
@@ -78,7 +87,11 @@ def gemm_variants() -> Iterator[tuple[Any, ...]]:
 
 
 def attention_variants() -> Iterator[tuple[Any, ...]]:
-    for shape, splits in {(1, 32, 1, 1030): (8, 16, 32), (1, 32, 1, 32000): (16, 32, 64), (32, 32, 1, 1030): (1, 2, 4)}.items():
+    for shape, splits in {
+        (1, 32, 1, 1030): (8, 16, 32),
+        (1, 32, 1, 32000): (16, 32, 64),
+        (32, 32, 1, 1030): (1, 2, 4),
+    }.items():
         for setting in itertools.product((32, 64, 128), splits, (2, 4, 8), (1, 2, 3)):
             yield shape, tuning.Attention(16, *setting)
     for m, n, warps, stages in itertools.product((64, 128), (64, 128), (4, 8), (2, 3)):
@@ -86,7 +99,9 @@ def attention_variants() -> Iterator[tuple[Any, ...]]:
 
 
 def rows_variants() -> Iterator[tuple[Any, ...]]:
-    for width, rows, warps in itertools.product((128, 320, 1024, 4800, 6144), (1, 2, 4, 8, 16, 32, 64), (1, 2, 4, 8, 16)):
+    for width, rows, warps in itertools.product(
+        (128, 320, 1024, 4800, 6144), (1, 2, 4, 8, 16, 32, 64), (1, 2, 4, 8, 16)
+    ):
         if 8 <= rows * width // (32 * warps) <= 80:
             yield (38400, width), tuning.Rows(rows, warps)
 
@@ -132,7 +147,8 @@ def main() -> None:
         calls = [make(*shape)[0] for _ in range(min(max(int(COLD_BYTES / size), 4), 24))]
         calls *= triton.cdiv(12, len(calls))
         timed = sorted(
-            (time_in_graph(lambda job=job, calls=calls: run(job[0], job[2], calls)) / len(calls), tuple(job[2])) for job in group
+            (time_in_graph(lambda job=job, calls=calls: run(job[0], job[2], calls)) / len(calls), tuple(job[2]))
+            for job in group
         )
         best = "  ".join(f"{seconds * 1e6:.1f} {setting}".replace(", ", ",") for seconds, setting in timed[:12])
         print(f"{family} {shape}: {size / timed[0][0] / 1e12:.2f} TB/s; us by setting: {best}", flush=True)

@@ -71,7 +71,12 @@ def _escapes(node: Node, group: set[Node]) -> bool:
 
 def _price_kernel(group: set[Node], gpu: Hardware | None) -> None:
     nodes = sorted(node for node in group if not is_free(node))
-    reads = {source: node if is_op(node, *LOOKUPS) and source is node.args[0] else source for node in nodes for source in node.all_input_nodes if source not in group}
+    reads = {
+        source: node if is_op(node, *LOOKUPS) and source is node.args[0] else source
+        for node in nodes
+        for source in node.all_input_nodes
+        if source not in group
+    }
     stored = [node for node in nodes if _escapes(node, group) or not node.users]
     for node in nodes:
         node.meta["cost"] = Cost(stored=node in stored)

@@ -66,7 +66,9 @@ def _product(left: int) -> Callable[[Any], Work]:
 def _convolution(node: Any) -> Work:
     x, weight = node.args[:2]
     transposed = "transpose" in node.target._opname or named_args(node).get("transposed")
-    return _stream(node)._replace(flops=2 * _size(*val(x if transposed else node).shape, *val(weight).shape[1:]), unit=_unit(x))
+    return _stream(node)._replace(
+        flops=2 * _size(*val(x if transposed else node).shape, *val(weight).shape[1:]), unit=_unit(x)
+    )
 
 
 def _einsum(node: Any) -> Work:

@@ -88,7 +88,9 @@ def find_hardware(wanted: Any) -> Hardware:
     if wanted is None:
         raise TensorcastError(f"an estimate needs hardware: a profile's file, or one of {', '.join(PROFILES)}")
     name = str(wanted).strip().lower()
-    if name not in PROFILES and (isinstance(wanted, os.PathLike) or name.endswith(".json") or os.path.isfile(str(wanted))):
+    if name not in PROFILES and (
+        isinstance(wanted, os.PathLike) or name.endswith(".json") or os.path.isfile(str(wanted))
+    ):
         return _read_profile(Path(wanted))
     require_choice("hardware", name, PROFILES)
     return PROFILES[name]

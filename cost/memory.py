@@ -23,7 +23,10 @@ def _is_read(node: Node) -> bool:
 def _forms(graph: Graph) -> dict[Node, dict[Recipe, Any]]:
     """The bytes of each form in which a graph reads each input. The empty recipe is the input itself."""
     results = recipe_results(graph)
-    forms = {node: {recipe: node_bytes(nodes[0]) for recipe, nodes in results.get(node, {}).items()} for node in inputs_of(graph)}
+    forms = {
+        node: {recipe: node_bytes(nodes[0]) for recipe, nodes in results.get(node, {}).items()}
+        for node in inputs_of(graph)
+    }
     for node in forms:
         if _is_read(node):
             forms[node][()] = node_bytes(node)

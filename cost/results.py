@@ -67,11 +67,20 @@ def _total(events: list[Event]) -> OpCost:
 
 
 def show_bytes(count: float) -> str:
-    return next((f"{count / 10**p:.2f} {u}B" for p, u in ((12, "T"), (9, "G"), (6, "M"), (3, "k")) if count >= 10**p), f"{count:.0f} B")
+    return next(
+        (f"{count / 10**p:.2f} {u}B" for p, u in ((12, "T"), (9, "G"), (6, "M"), (3, "k")) if count >= 10**p),
+        f"{count:.0f} B",
+    )
 
 
 def show_seconds(seconds: float) -> str:
-    return f"{seconds:.3f} s" if seconds >= 1 else f"{seconds * 1e3:.3f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.2f} us"
+    return (
+        f"{seconds:.3f} s"
+        if seconds >= 1
+        else f"{seconds * 1e3:.3f} ms"
+        if seconds >= 1e-3
+        else f"{seconds * 1e6:.2f} us"
+    )
 
 
 class Estimate:
@@ -128,7 +137,9 @@ class Estimate:
             for op in self.ops
         ]  # fmt: skip
         headers = "op", "calls", "total", "average", "share", "GFLOP", "moved", "bound", "absorbed"
-        layout = {"colalign": ("left", *["right"] * 6, "left", "left"), "maxcolwidths": [*[None] * 8, 44]} if rows else {}
+        layout = (
+            {"colalign": ("left", *["right"] * 6, "left", "left"), "maxcolwidths": [*[None] * 8, 44]} if rows else {}
+        )
         return tabulate(rows, headers, disable_numparse=True, **layout)  # type: ignore[arg-type]
 
     def get_trace_events(self) -> list[dict[str, Any]]:
@@ -141,7 +152,9 @@ class Estimate:
             if collective:
                 args |= {"message_size_bytes": event.message_bytes, "group_size": event.group_size}
             place = {"cat": "communication" if collective else "compute", "pid": 0, "tid": int(collective)}
-            trace.append({"name": event.name, "ph": "X", "ts": now, "dur": event.latency_s * 1e6, **place, "args": args})
+            trace.append(
+                {"name": event.name, "ph": "X", "ts": now, "dur": event.latency_s * 1e6, **place, "args": args}
+            )
             now += event.latency_s * 1e6
         return trace
 

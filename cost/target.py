@@ -28,7 +28,9 @@ def _sizes_of(value: Any) -> Sequence[Any]:
 
 def _bind(graph: Graph, given: Sequence[Sequence[int]], context: int) -> Sizes:
     pairs = zip(inputs_of(graph), given, strict=True)
-    found = {expression(own): size for node, sizes in pairs for own, size in zip(_sizes_of(val(node)), sizes, strict=True)}
+    found = {
+        expression(own): size for node, sizes in pairs for own, size in zip(_sizes_of(val(node)), sizes, strict=True)
+    }
     return (CONTEXT, context), *((symbol, size) for symbol, size in found.items() if symbol.is_Symbol)
 
 
@@ -42,7 +44,9 @@ def _event(node: Node, sizes: Sizes) -> Event:
     counts = (round(_value(term, sizes)) for term in (cost.flops, cost.bytes, cost.work.message))
     bound = max(times, key=lambda kind: _value(times[kind], sizes))
     where = node.meta.get("module", "")
-    return Event(cost.name, where, _value(cost.latency_s, sizes), *counts, cost.work.group, bound, cost.absorbed, cost.work.known)  # type: ignore[call-arg, arg-type]
+    return Event(
+        cost.name, where, _value(cost.latency_s, sizes), *counts, cost.work.group, bound, cost.absorbed, cost.work.known
+    )  # type: ignore[call-arg, arg-type]
 
 
 class Pricer:
@@ -91,7 +95,9 @@ class Pricer:
         events, peak = self.evaluate(graph, sizes)
         unsure = self.reads_cache and context is None
         notes = ["The cache's live length is unknown, so it is priced as full; give context=."] if unsure else []
-        return Step(events, list(self._held(inputs, sizes)), round(_value(node_bytes(*self.returned), sizes)), peak, notes)
+        return Step(
+            events, list(self._held(inputs, sizes)), round(_value(node_bytes(*self.returned), sizes)), peak, notes
+        )
 
 
 def _notes(program: Program, options: Options) -> Iterator[str]:
@@ -101,7 +107,9 @@ def _notes(program: Program, options: Options) -> Iterator[str]:
     if gpu.fp8 is None and any(node.meta["cost"].work.unit == "fp8" for node, _ in program.walk()):
         yield f"The {gpu.name} has no FP8 matrix unit, so FP8 products are priced at its bf16 rate."
     if options.ranks > gpu.gpus_per_node:
-        link = "its datasheet rate, which nothing here has measured" if gpu.link_between_nodes else "the rate within one"
+        link = (
+            "its datasheet rate, which nothing here has measured" if gpu.link_between_nodes else "the rate within one"
+        )
         yield f"The group spans nodes. The link between them is priced at {link}."
 
 
@@ -115,7 +123,9 @@ def price(module: GraphModule, program: Program | None, options: Options, report
         pricer, notes = Pricer(program), list(_notes(program, options))
         for node, call in program.walk():
             if not (cost := node.meta["cost"]).work.known:
-                report.skipped.append(Skip("cost", module_path(node.meta["module"], call), cost.name, "it has no formula"))
+                report.skipped.append(
+                    Skip("cost", module_path(node.meta["module"], call), cost.name, "it has no formula")
+                )
 
     def compiled(*inputs: Any) -> Any:
         report.calls += 1

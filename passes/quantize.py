@@ -51,7 +51,9 @@ def quantize_linears(module: GraphModule, context: Context) -> None:
         layer = read_linear(node)
         if layer is None:
             others = node.all_input_nodes if is_op(node, *OTHER_PRODUCTS) else []
-            for weight in (other for other in others if is_tensor(other) and val(other).ndim > 1 and is_constant(other)):
+            for weight in (
+                other for other in others if is_tensor(other) and val(other).ndim > 1 and is_constant(other)
+            ):
                 context.skip(node, "only linears with a 2-D weight are quantized", weight_bytes(weight))
         elif reason := _objection(node, layer):
             context.skip(node, reason, weight_bytes(layer.weight))

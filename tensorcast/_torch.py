@@ -8,7 +8,13 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.exc import ShortenTraceback, TensorifyScalarRestartAnalysis, Unsupported, UserError
+from torch._dynamo.exc import (
+    BackendCompilerFailed,
+    ShortenTraceback,
+    TensorifyScalarRestartAnalysis,
+    Unsupported,
+    UserError,
+)
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._guards import detect_fake_mode
 from torch._inductor.exc import InductorError
@@ -19,7 +25,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from tensorcast.errors import TensorcastError
 
-__all__ = ["OpOverload", "tree_leaves", "tree_map", "unset_fake_temporarily"]
+__all__ = ["BackendCompilerFailed", "OpOverload", "tree_leaves", "tree_map", "unset_fake_temporarily"]
 
 InductorFailure = InductorError
 GraphBreak = (Unsupported, UserError)
@@ -86,7 +92,9 @@ def faking(mode: Any) -> Iterator[None]:
 
 def specialize_floats(module: GraphModule) -> None:
     """Where Dynamo made a Python float an input, have it capture again with the float a guarded constant."""
-    memos = [getattr(node.meta.get("example_value"), "item_memo", None) for node in module.graph.find_nodes(op="placeholder")]
+    memos = [
+        getattr(node.meta.get("example_value"), "item_memo", None) for node in module.graph.find_nodes(op="placeholder")
+    ]
     names = [getattr(memo.node._expr, "name", None) for memo in memos if isinstance(memo, torch.SymFloat)]
     fresh = [name for name in names if name and not TensorifyState.should_specialize(name)]
     for name in fresh:

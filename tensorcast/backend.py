@@ -83,7 +83,9 @@ class Backend:
             if options.ranks > 1:
                 join_group(options.parallel.world_size, inputs)
             with timed(report, "lower"):
-                compiled = lower(program, inputs, options, report) if program else lower_whole(module, inputs, options, report)
+                compiled = (
+                    lower(program, inputs, options, report) if program else lower_whole(module, inputs, options, report)
+                )
         if folder := options.dump_dir or os.environ.get("TENSORCAST_DUMP_DIR"):
             write_dumps(report, folder, options.hardware)
         return compiled, report

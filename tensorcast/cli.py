@@ -14,6 +14,7 @@ from tensorcast.files import write_text
 from tensorcast.options import ENGINES, Options, ParallelConfig
 
 MODEL_HELP = "a Hub id, a folder or a config.json"
+NORM_BENCH = "rmsnorm-gelu"
 PARALLEL_FLAGS = {
     "--world-size": "world_size",
     "--tp": "tensor_parallel_size",
@@ -30,7 +31,10 @@ def _options(args: argparse.Namespace, **more: Any) -> dict[str, Any]:
     if args.kv_dtype != "auto":
         raise TensorcastError(f"--kv-dtype {args.kv_dtype} is not supported; auto, the model's own type, works")
     sizes = {name: getattr(args, name) for name in (*PARALLEL_FLAGS.values(), "embedding_parallel")}
-    options = {"quant": args.quant, "parallel": ParallelConfig(**{k: v for k, v in sizes.items() if v is not None})} | more
+    options = {
+        "quant": args.quant,
+        "parallel": ParallelConfig(**{k: v for k, v in sizes.items() if v is not None}),
+    } | more
     Options.parse(options)
     return options
 
@@ -77,12 +81,21 @@ def _bench(args: argparse.Namespace) -> int:
     options = _options(args)
     if options["parallel"].world_size > 1:
         raise TensorcastError("bench times one GPU; leave out --world-size and --tp")
-    from tensorcast.bench.compare import Case, compare, show_results
+    from tabulate import tabulate
 
-    case = Case(args.model, args.batch, args.tokens, args.context, args.quant, args.layers)
+    from tensorcast.bench.compare import Case, compare, require_gpu, show_results
+    from tensorcast.bench.norm import WIDTHS, compare_norm
+
+    if args.model == NORM_BENCH:
+        require_gpu()
+        rows = list(map(compare_norm, WIDTHS))
+        print(json.dumps(rows, indent=2) if args.json else tabulate(rows, "keys", floatfmt=".3g"))
+        return int(any("speedup" not in row for row in rows))
+    context = (1024 if args.tokens == 1 else 0) if args.context is None else args.context
+    case = Case(args.model, args.batch, args.tokens, context, None if args.quant == "none" else args.quant, args.layers)
     (result,) = compare([(case, [peer for peer in args.peers.split(",") if peer not in ("", "none")])])
     print(json.dumps(result, indent=2) if args.json else show_results(result))
-    return 0
+    return int("error" in result["contenders"]["tensorcast"])
 
 
 def _verify(args: argparse.Namespace) -> int:
@@ -148,8 +161,11 @@ def _parser() -> argparse.ArgumentParser:
     explain = command(_explain, "what each pass did and declined; writes the graph dumps")
     explain.add_argument("--hardware", default="h100", help="for the costs in the dumps")
     _add_step(explain, 1024)
-    explain.add_argument("--dump-dir", default=os.environ.get("TENSORCAST_DUMP_DIR") or "tensorcast-dumps", metavar="DIR")
+    explain.add_argument(
+        "--dump-dir", default=os.environ.get("TENSORCAST_DUMP_DIR") or "tensorcast-dumps", metavar="DIR"
+    )
     bench = command(_bench, "measured time on this GPU, beside the prediction, the floor and the peers")
+    bench.epilog = f"MODEL may also be {NORM_BENCH}, for that fusion alone."
     _add_step(bench, None)
     bench.add_argument("--peers", default="eager,inductor,tuned", help="any of eager, inductor and tuned, or none")
     verify = command(_verify, "every kernel against its reference, on the GPU or in Triton's interpreter")

@@ -60,7 +60,9 @@ def show_program(program: Program) -> str:
     """Each distinct block once, and then the graph that calls them."""
     parts = []
     for name, block in program.blocks.items():
-        parts.append([f"# Called {len(program.calls(name))} times. Module paths are the first call's.", *_lines(name, block)])
+        parts.append(
+            [f"# Called {len(program.calls(name))} times. Module paths are the first call's.", *_lines(name, block)]
+        )
     parts.append(list(_lines("forward", program.top)))
     return "\n\n\n".join("\n".join(part) for part in parts) + "\n"
 
@@ -87,7 +89,9 @@ def write_dumps(report: Report, parent: str | os.PathLike[str], hardware: Hardwa
         text = show_program(program)
         write_text(folder / f"{name}.py", text)
         if before:
-            diff = difflib.unified_diff(before[1].splitlines(True), text.splitlines(True), f"{before[0]}.py", f"{name}.py")
+            diff = difflib.unified_diff(
+                before[1].splitlines(True), text.splitlines(True), f"{before[0]}.py", f"{name}.py"
+            )
             write_text(folder / f"{name}.diff", "".join(diff))
         before = name, text
     write_text(folder / "report.txt", f"{report}\n")

@@ -28,7 +28,7 @@ def _price(function: Any, args: Any, kwargs: Any, backend: Any, context: int | N
     with Runtime(context=context) as runtime, torch.no_grad(), _more_graphs():
         try:
             _torch.compile_afresh(function, backend)(*args, **kwargs)
-        except TensorcastError:
+        except (TensorcastError, _torch.BackendCompilerFailed):
             raise
         except (RuntimeError, NotImplementedError) as error:
             raise TensorcastError(
@@ -49,7 +49,11 @@ def _whole_weights(reports: Any) -> list[str]:
     total = sum(report.weight_bytes for report in reports) or 1
     for skip in (skip for report in reports for skip in report.skipped):
         left[skip.stage, skip.reason] = left.get((skip.stage, skip.reason), 0) + skip.weight_bytes / total
-    return [f"The {stage} pass left {share:.0%} of the weights: {why}." for (stage, why), share in left.items() if share > 0.2]
+    return [
+        f"The {stage} pass left {share:.0%} of the weights: {why}."
+        for (stage, why), share in left.items()
+        if share > 0.2
+    ]
 
 
 def estimate(
@@ -59,7 +63,9 @@ def estimate(
     """The cost of `function(*args, **kwargs)`, from meta copies of it and them. Takes the backend's options."""
     backend = _cost_backend(options)
     if not callable(function):
-        raise TensorcastError(f"estimate takes a module or a function, not {function!r}; estimate_step takes a model's name")
+        raise TensorcastError(
+            f"estimate takes a module or a function, not {function!r}; estimate_step takes a model's name"
+        )
     twin, (args, kwargs) = meta_copies(_torch.uncompiled(function), (args, dict(kwargs or {})))
     return _price(twin, args, kwargs, backend, context)
 
@@ -98,7 +104,9 @@ def estimate_step(
     result = price_step(config, batch, tokens, context, backend)
     if declared and options.get("quant") is None:
         method = declared.get("quant_method", "some") if isinstance(declared, dict) else "some"
-        result.notes.append(f"The config declares {method} quantization, which is not read: these figures are for {config.dtype}.")
+        result.notes.append(
+            f"The config declares {method} quantization, which is not read: these figures are for {config.dtype}."
+        )
     if (limit := getattr(config, "max_position_embeddings", None)) and context + tokens > limit:
         result.notes.append(f"The config allows {limit} positions, and this step has {context + tokens}.")
     return result

@@ -91,7 +91,11 @@ class ParallelConfig:
             )
         if self.embedding_parallel is not None:
             require_choice("embedding_parallel", self.embedding_parallel, ("col", "row"))
-        for name, works in {**dict.fromkeys(parts, size), "expert_parallel_size": 1, "embedding_parallel": None}.items():
+        for name, works in {
+            **dict.fromkeys(parts, size),
+            "expert_parallel_size": 1,
+            "embedding_parallel": None,
+        }.items():
             if getattr(self, name) != works:
                 raise TensorcastError(f"{name}={getattr(self, name)!r} is not supported; {works} works")
 

@@ -58,7 +58,10 @@ def _side_by_side(nodes: Sequence[Node]) -> Fused | None:
     layers: list[Any] = [read_linear(node) and _read(node) for node in nodes]
     if None in layers:
         return None
-    kinds = {(f.x, f.x_scale, val(f.weights[0]).dtype, f.biases[0] is None, val(n).dtype) for f, n in zip(layers, nodes, strict=True)}
+    kinds = {
+        (f.x, f.x_scale, val(f.weights[0]).dtype, f.biases[0] is None, val(n).dtype)
+        for f, n in zip(layers, nodes, strict=True)
+    }
     operands = [[item for fused in layers for item in fused[field]] for field in (2, 3, 4)]
     return Fused(*layers[0][:2], *operands) if len(kinds) == 1 else None
 

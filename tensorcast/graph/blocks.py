@@ -74,7 +74,12 @@ def _describe(nodes: list[Node], sizes: dict[sympy.Symbol, Node]) -> Stretch:
         return (inside.get(value), outside.get(value)) if isinstance(value, Node) else value
 
     ops = tuple(
-        (node.target, repr(map_aggregate((node.args, node.kwargs), operand)), node.meta.get("scheme"), node.meta.get("part"))
+        (
+            node.target,
+            repr(map_aggregate((node.args, node.kwargs), operand)),
+            node.meta.get("scheme"),
+            node.meta.get("part"),
+        )
         for node in nodes
     )
     return Stretch(nodes, inputs, outputs, (ops, tuple(map(fact, inputs)), tuple(inside[node] for node in outputs)))
@@ -142,7 +147,11 @@ def outline_blocks(top: GraphModule) -> None:
         with graph.inserting_before(after):
             call = graph.call_module(f"block{number}", tuple(results.get(node, node) for node in stretch.inputs))
         paths = {a.meta["module"]: b.meta["module"] for a, b in zip(model.nodes, stretch.nodes, strict=True)}
-        call.meta = {"val": tuple(map(val, stretch.outputs)), "module": stretch.nodes[-1].meta["module"], "modules": paths}
+        call.meta = {
+            "val": tuple(map(val, stretch.outputs)),
+            "module": stretch.nodes[-1].meta["module"],
+            "modules": paths,
+        }
         inside = set(stretch.nodes)
         for index, node in enumerate(stretch.outputs):
             results[node] = emit(after, operator.getitem, call, index)

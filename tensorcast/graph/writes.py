@@ -39,7 +39,11 @@ def _out_of_place(node: Any) -> Any:
     """The functional twin of a pointwise write to a temporary that nothing else can see afterwards."""
     target, name = node.args[0], node.target._opname
     twin = getattr(getattr(aten, name[:-1], None), node.target._overloadname, None)
-    if node.target.namespace != "aten" or not name.endswith("_") or torch.Tag.pointwise not in getattr(twin, "tags", ()):
+    if (
+        node.target.namespace != "aten"
+        or not name.endswith("_")
+        or torch.Tag.pointwise not in getattr(twin, "tags", ())
+    ):
         return None
     if target.op != "call_function" or aliased_input(target):
         return None

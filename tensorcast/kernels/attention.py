@@ -19,7 +19,18 @@ def mask_spans(mask: Tensor) -> Tensor:
     spans = allocate(mask, (batch, heads, tokens, 3), torch.int32)
     mask = dense_last(mask)
     dead = None if mask.dtype == torch.bool else torch.finfo(mask.dtype).min
-    launch(spans_kernel, (batch * heads * tokens,), mask, spans, *mask.stride()[:3], heads, tokens, keys, DEAD=dead, BLOCK=2048)
+    launch(
+        spans_kernel,
+        (batch * heads * tokens,),
+        mask,
+        spans,
+        *mask.stride()[:3],
+        heads,
+        tokens,
+        keys,
+        DEAD=dead,
+        BLOCK=2048,
+    )
     return spans
 
 

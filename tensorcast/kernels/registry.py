@@ -55,7 +55,11 @@ def count_tokens(first: Tensor) -> Any:
 def format_of(call: Call) -> str:
     if call.get("x_scale") is not None:
         return "fp8"
-    return "fp8_w8a16" if any(w.dtype == FP8 for w in call.get("weights", [call.get("weight")]) if w is not None) else "none"
+    return (
+        "fp8_w8a16"
+        if any(w.dtype == FP8 for w in call.get("weights", [call.get("weight")]) if w is not None)
+        else "none"
+    )
 
 
 def objection(kernel: Kernel, call: Call, gpu: Gpu, admit: Collection[str] = ()) -> str | None:

@@ -97,14 +97,18 @@ def verify_kernel(kernel: Kernel, device: torch.device) -> Iterator[Verdict]:
                 actual = _results(kernel, kernel.run(*args), args)
             errors.append(max(relative_error(a, e, dtype) for a, e in zip(actual, expected, strict=True)))
         worst = max(errors, default=0.0 if note else torch.inf)
-        yield Verdict(kernel.op._opname, kernel.name, str(dtype).removeprefix("torch."), format, len(errors), worst, note)
+        yield Verdict(
+            kernel.op._opname, kernel.name, str(dtype).removeprefix("torch."), format, len(errors), worst, note
+        )
 
 
 def verify_all(op: str | None = None) -> list[Verdict]:
     if op is not None:
         require_choice("op", op, dict.fromkeys(kernel.op._opname for kernel in all_kernels()))
     device = torch.device("cpu" if INTERPRETED else "cuda")
-    return [found for kernel in all_kernels() if op in (None, kernel.op._opname) for found in verify_kernel(kernel, device)]
+    return [
+        found for kernel in all_kernels() if op in (None, kernel.op._opname) for found in verify_kernel(kernel, device)
+    ]
 
 
 def compile_kernel(kernel: Kernel, gpu: Gpu, dtype: torch.dtype = torch.bfloat16) -> list[Any]:

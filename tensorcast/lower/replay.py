@@ -34,7 +34,9 @@ def why_not_replayable(program: Program) -> str | None:
     if len({tensor.device for node in nodes for tensor in tensors_in(val(node))}) > 1:
         return "its tensors are on more than one device"
     for node in nodes:
-        if getattr(node.target, "namespace", "aten") not in ("aten", "prims", "tensorcast") or is_op(node, *COLLECTIVES):
+        if getattr(node.target, "namespace", "aten") not in ("aten", "prims", "tensorcast") or is_op(
+            node, *COLLECTIVES
+        ):
             return f"{op_name(node.target)} may work on the host"
     outputs = [storages(node) for node in program.top.graph.output_node().all_input_nodes]
     everything = [*storages(*inputs_of(program.top.graph)), *(storage for owned in outputs for storage in owned)]

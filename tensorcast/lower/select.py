@@ -27,9 +27,13 @@ def _candidates(node: Node, options: Options) -> tuple[list[Any], str]:
     if gpu is None or device.type == "meta":
         return [], f"kernels do not run on {device.type}"
     call = registry.describe(node.target, args)
-    objections = {kernel: registry.objection(kernel, call, gpu, options.admit) for kernel in KERNELS.get(node.target, [])}
+    objections = {
+        kernel: registry.objection(kernel, call, gpu, options.admit) for kernel in KERNELS.get(node.target, [])
+    }
     declined = "; ".join(f"not {kernel.name}: {reason}" for kernel, reason in objections.items() if reason)
-    return [kernel for kernel, reason in objections.items() if not reason], declined if objections else "it has no kernel"
+    return [
+        kernel for kernel, reason in objections.items() if not reason
+    ], declined if objections else "it has no kernel"
 
 
 def _by_tokens(kernels: Sequence[Any], body: Callable[..., Any]) -> Callable[..., Any]:

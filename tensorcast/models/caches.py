@@ -25,7 +25,9 @@ def _allocate(cache: Any, model: Any, batch: int, owned: bool) -> None:
     for layer in cache.layers if owned else ():
         if isinstance(layer, StaticLayer):
             layer.batch_size = batch
-            layer.keys, layer.values = (OwnedCache.adopt(hollow((batch, *t.shape[1:]), t, 0)) for t in (layer.keys, layer.values))
+            layer.keys, layer.values = (
+                OwnedCache.adopt(hollow((batch, *t.shape[1:]), t, 0)) for t in (layer.keys, layer.values)
+            )
 
 
 def static_cache(model: Any, batch: int, capacity: int, owned: bool = False) -> Any:
@@ -52,7 +54,9 @@ def prepare_cache(model: Any, settings: Any, kwargs: dict[str, Any], mode: Any, 
     """Stands in for `_prepare_cache_for_generation`. A cache that the caller gave or named is left alone."""
     before = set(map(id, kwargs.values()))
     result = type(model)._prepare_cache_for_generation(model, settings, kwargs, mode, batch, length)
-    plain = mode in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE) and not getattr(settings, "is_assistant", False)
+    plain = mode in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE) and not getattr(
+        settings, "is_assistant", False
+    )
     for name, cache in kwargs.items() if plain and settings.cache_implementation is None else ():
         fresh = type(cache) is DynamicCache and id(cache) not in before
         if fresh and all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers):

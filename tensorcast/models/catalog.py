@@ -15,7 +15,12 @@ def _experts(count: int, chosen: int, width: int) -> dict[str, Any]:
 
 
 def _routed(count: int, width: int, dense_layers: int, groups: int, chosen_groups: int) -> dict[str, Any]:
-    experts = {"n_routed_experts": count, "num_experts_per_tok": 8, "moe_intermediate_size": width, "n_shared_experts": 1}
+    experts = {
+        "n_routed_experts": count,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": width,
+        "n_shared_experts": 1,
+    }
     return experts | {"first_k_dense_replace": dense_layers, "n_group": groups, "topk_group": chosen_groups}
 
 

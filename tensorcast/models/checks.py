@@ -21,4 +21,6 @@ def check_effect(reports: Sequence[Report], options: Options) -> None:
     for stage, asked in {"quantize": options.quant, "shard": options.ranks > 1}.items():
         if asked and stage not in options.disable and not any(report.applied.get(stage) for report in reports):
             reasons = dict.fromkeys(skip.reason for report in reports for skip in report.skipped if skip.stage == stage)
-            raise TensorcastError(f"there is nothing to {stage}: {'; '.join(reasons) or 'the model has no linear layer'}")
+            raise TensorcastError(
+                f"there is nothing to {stage}: {'; '.join(reasons) or 'the model has no linear layer'}"
+            )

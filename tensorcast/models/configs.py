@@ -31,7 +31,9 @@ def _download(name: str) -> Path:
 def _fields_of(model: str | os.PathLike[str]) -> dict[str, Any]:
     name, path = os.fspath(model), Path(model).expanduser()
     if os.path.isdir(path):
-        return read_json(next((p for p in path.iterdir() if p.name.lower() == "config.json"), path / "config.json"), "config")
+        return read_json(
+            next((p for p in path.iterdir() if p.name.lower() == "config.json"), path / "config.json"), "config"
+        )
     if os.path.exists(path) or name.lower().endswith(".json") or os.path.isabs(path) or name.startswith("."):
         return read_json(path, "config")
     return catalog.look_up(name) or read_json(_download(name), "config")
@@ -93,7 +95,9 @@ def build_model(config: Any, device: str | torch.device) -> Any:
     """A causal language model with random weights, or with none on the meta device."""
     try:
         with torch.device(device):
-            return transformers.AutoModelForCausalLM.from_config(config, dtype=config.dtype, trust_remote_code=False).eval()
+            return transformers.AutoModelForCausalLM.from_config(
+                config, dtype=config.dtype, trust_remote_code=False
+            ).eval()
     except torch.OutOfMemoryError as error:
         raise TensorcastError(f"the model does not fit on {device}; try fewer layers") from error
     except Exception as error:
@@ -106,7 +110,11 @@ def load_pretrained(name: str, dtype: torch.dtype | str) -> tuple[Any, Any]:
     name = os.path.dirname(os.path.abspath(name)) if os.path.isfile(name) else name
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, use_safetensors=True, trust_remote_code=False)
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, use_safetensors=True, trust_remote_code=False
+        )
     except Exception as error:
-        raise TensorcastError(f"cannot load the weights and tokenizer of {name!r}: {first_line(error)[:240]}") from error
+        raise TensorcastError(
+            f"cannot load the weights and tokenizer of {name!r}: {first_line(error)[:240]}"
+        ) from error
     return model.eval(), tokenizer

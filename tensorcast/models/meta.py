@@ -21,7 +21,9 @@ class _WithoutData(TorchFunctionMode):
 
 def _has_tensors(value: Any) -> bool:
     if isinstance(value, list | tuple | dict):
-        return any(isinstance(item, Tensor | nn.Module) for item in (value.values() if isinstance(value, dict) else value))
+        return any(
+            isinstance(item, Tensor | nn.Module) for item in (value.values() if isinstance(value, dict) else value)
+        )
     return isinstance(value, Tensor | nn.Module) or hasattr(value, "is_compileable")
 
 

@@ -133,12 +133,16 @@ def prepare(model: Any, *, example_inputs: Sequence[Any] | None = None, **option
     `example_inputs`, and otherwise at the first call.
     """
     if not isinstance(model, nn.Module):
-        raise TensorcastError(f"prepare takes a torch.nn.Module, not a {type(model).__name__}; torch.compile takes functions")
+        raise TensorcastError(
+            f"prepare takes a torch.nn.Module, not a {type(model).__name__}; torch.compile takes functions"
+        )
     settings = get_backend(**options).options
     if settings.target != "triton":
         raise TensorcastError("a prepared model runs; to price one, use tensorcast.estimate or estimate_step")
     if any(tensor.is_meta for tensor in model.parameters()):
-        raise TensorcastError("this model's weights are on the meta device, or an earlier prepare() freed them; load it again")
+        raise TensorcastError(
+            "this model's weights are on the meta device, or an earlier prepare() freed them; load it again"
+        )
     check_globs(model, settings)
     earlier = getattr(model, "_tensorcast", None)
     prepared = Prepared(model, earlier.__wrapped__ if earlier else model.forward, settings)

@@ -29,13 +29,19 @@ def generate_text(
     model, tokenizer = load_pretrained(name, "auto" if device.type == "cuda" else torch.float32)
     chat = chat and bool(tokenizer.chat_template)
     if chat:
-        prompt = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False)
+        prompt = tokenizer.apply_chat_template(
+            [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
+        )
     ids = tokenizer([prompt] * batch, add_special_tokens=not chat, return_tensors="pt").input_ids.to(device)
     length, limit = ids.shape[1], getattr(model.config, "max_position_embeddings", None)
     if length == 0:
         raise TensorcastError("the prompt has no tokens")
     if limit and length + max_new_tokens > limit:
-        raise TensorcastError(f"{length} prompt tokens and {max_new_tokens} new ones exceed the model's {limit} positions")
+        raise TensorcastError(
+            f"{length} prompt tokens and {max_new_tokens} new ones exceed the model's {limit} positions"
+        )
     model = prepare(model.to(device), **options)
-    new = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_new_tokens, do_sample=False)[:, length:]
+    new = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_new_tokens, do_sample=False)[
+        :, length:
+    ]
     return tokenizer.batch_decode(new, skip_special_tokens=True), new.tolist()

@@ -76,7 +76,10 @@ def release(model: nn.Module, recipes: dict[str, list[Recipe]]) -> list[Slot]:
     for label, wanted in recipes.items():
         original = model.get_parameter(label)
         with torch.inference_mode(False):
-            stand_in, shown = nn.Parameter(hollow(original.shape, original, torch.nan), False), Released(original, label)
+            stand_in, shown = (
+                nn.Parameter(hollow(original.shape, original, torch.nan), False),
+                Released(original, label),
+            )
         store.fetch(original, wanted)
         store.hand_over(original, stand_in, label)
         for module, name in owners[id(original)]:

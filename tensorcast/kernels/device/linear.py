@@ -189,7 +189,9 @@ def small_gemm_kernel(
 
 
 @triton.jit
-def _partial_tile(partial, split, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLITS: tl.constexpr, GATED: tl.constexpr):
+def _partial_tile(
+    partial, split, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLITS: tl.constexpr, GATED: tl.constexpr
+):
     """`partial` is [blocks, SPLITS, 1 + GATED, BLOCK_M, BLOCK_N]."""
     start = (tl.program_id(0).to(tl.int64) * SPLITS + split) * ((2 if GATED else 1) * BLOCK_M * BLOCK_N)
     return partial + start + tl.arange(0, BLOCK_M)[None, :] * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]

@@ -1,0 +1,134 @@
+"""One step of a model, and the ways of running it that are timed against each other."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorcast.backend import get_backend
+from tensorcast.bench.timing import CALLS, time_calls
+from tensorcast.models.caches import cache_keyword, static_cache
+
+CHECKED = 2  # sequences whose logits are compared
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    batch: int = 1
+    tokens: int = 1
+    context: int = 1024  # 0 runs without a cache
+    quant: str | None = None
+    layers: int | None = None
+
+
+class Step:
+    """The seeded inputs of a case. `rows` keeps only its first sequences."""
+
+    def __init__(self, model: Any, case: Case, rows: int | None = None, dtype: torch.dtype | None = None) -> None:
+        generator = torch.Generator(model.device).manual_seed(0)
+        draw: Any = {"generator": generator, "device": model.device}
+        self.ids = torch.randint(model.config.vocab_size, (case.batch, case.tokens), **draw)[:rows]
+        self.context, self.layers = case.context, []
+        self.kwargs: dict[str, Any] = {"use_cache": case.context > 0, "logits_to_keep": 1}
+        if case.context:
+            capacity = max(2 * case.context, case.context + CALLS * case.tokens)
+            cache = self.kwargs[cache_keyword(model)] = static_cache(model, len(self.ids), capacity)
+            self.layers = [layer for layer in cache.layers if getattr(layer, "keys", None) is not None]
+        for layer in self.layers:
+            for name in ("keys", "values"):
+                held = getattr(layer, name)
+                live = torch.randn((case.batch, held.shape[1], case.context, held.shape[3]), dtype=held.dtype, **draw)
+                held[:, :, : case.context] = live[:rows]
+                setattr(layer, name, held.to(dtype or held.dtype))
+        self.reset()
+
+    def reset(self) -> None:
+        for layer in self.layers:
+            layer.cumulative_length.fill_(self.context)
+
+    def through(self, forward: Callable[..., Any]) -> Callable[[], Tensor]:
+        return lambda: forward(self.ids, **self.kwargs).logits
+
+    def logits(self, call: Callable[[], Tensor]) -> Any:
+        self.reset()
+        return call()[:CHECKED].float().cpu().numpy()
+
+
+@contextlib.contextmanager
+def _widened(model: Any) -> Iterator[None]:
+    """Each module's weights are fp32 while it runs, so that no fp32 copy of the model is needed."""
+    kept: dict[Any, dict[str, Any]] = {}
+
+    def widen(module: Any, _: Any) -> None:
+        kept[module] = dict(module._parameters)
+        module._parameters |= {name: p.float() for name, p in kept[module].items() if p is not None}
+
+    with contextlib.ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_pre_hook(widen))
+            hooks.enter_context(module.register_forward_hook(lambda own, *_: own._parameters.update(kept.pop(own))))
+        yield
+
+
+def exact_logits(model: Any, case: Case) -> Any:
+    step = Step(model, case, CHECKED, torch.float32)
+    with _widened(model):
+        return step.logits(step.through(model))
+
+
+def _eager_in_graph(model: Any, step: Step, _: Case) -> Callable[[], Tensor]:
+    call, graph = step.through(model), torch.cuda.CUDAGraph()
+    call()
+    with torch.cuda.graph(graph):
+        logits = call()
+
+    def replay() -> Tensor:
+        graph.replay()
+        return logits
+
+    return replay
+
+
+def _compiled(**settings: Any) -> Callable[[Any, Step, Case], Callable[[], Tensor]]:
+    return lambda model, step, _: step.through(torch.compile(model, **settings))
+
+
+def _ours(model: Any, step: Step, case: Case, **options: Any) -> Callable[[], Tensor]:
+    return step.through(torch.compile(model, backend=get_backend(quant=case.quant, **options)))
+
+
+CONTENDERS = {
+    "tensorcast": _ours,
+    "eager": _eager_in_graph,
+    "inductor": _compiled(mode="reduce-overhead"),
+    "tuned": _compiled(options={"triton.cudagraphs": True, "coordinate_descent_tuning": True}),
+}
+
+
+def _baseline_logits(model: Any, step: Step, case: Case) -> Any:
+    """What our kernels are held to: eager, or for a quantized model the same graph on the ops' PyTorch bodies."""
+    plain = _ours(model, step, case, disable=("kernels", "inductor"), cuda_graphs=False) if case.quant else None
+    return step.logits(plain or step.through(model))
+
+
+def serve(name: str, model: Any, case: Case, pipe: Any) -> None:
+    """In a process of its own: get ready, send the logits to be checked, wait for a turn, and send the time."""
+    with torch.no_grad():
+        step, start = Step(model, case), time.perf_counter()
+        torch.cuda.reset_peak_memory_stats()
+        call = CONTENDERS[name](model, step, case)
+        for _ in range(4):
+            logits = step.logits(call)
+        ready = {"logits": logits, "startup_s": time.perf_counter() - start, "peak": torch.cuda.max_memory_allocated()}
+        if name == "tensorcast":
+            ready["baseline"] = _baseline_logits(model, step, case)
+        torch.cuda.empty_cache()
+        pipe.send(ready)
+        pipe.recv()
+        time_calls(call, step.reset)  # the clocks have been idle
+        pipe.send(time_calls(call, step.reset))

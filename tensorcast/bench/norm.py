@@ -1,0 +1,60 @@
+"""RMSNorm + GELU through `torch.compile`, against Inductor and a plain copy."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tensorcast import _torch
+from tensorcast.backend import get_backend
+from tensorcast.bench.timing import time_in_graph
+
+ROWS = 38400
+WIDTHS = 128, 320, 4800, 6144
+COLD_BYTES = 300e6  # inputs take turns until this much is read, which is several times L2
+
+
+def _norm(x: Tensor, weight: Tensor) -> Tensor:
+    wide = x.float()
+    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+def norm_gelu(x: Tensor, weight: Tensor) -> Tensor:
+    return F.gelu(_norm(x, weight))
+
+
+def _ulp(z: Tensor) -> Tensor:
+    return torch.exp2(z.float().abs().log2().floor() - 7)
+
+
+def ulp_error(actual: Tensor, x: Tensor, weight: Tensor) -> float:
+    """The worst bf16 error as a share of max(4 ulp(y), 1e-3) + 2.5 ulp(h), for y = GELU(h)."""
+    h = _norm(x, weight)
+    y = F.gelu(h)
+    shares = (actual.float() - y.float()).abs() / ((4 * _ulp(y)).clamp(min=1e-3) + 2.5 * _ulp(h))
+    return shares.nan_to_num(torch.inf).max().item() if shares.numel() else 0.0
+
+
+@torch.no_grad()
+def compare_norm(width: int) -> dict[str, Any]:
+    """GPU time inside a CUDA graph, because the host takes longer to start so small a kernel than the GPU to run it."""
+    torch.manual_seed(0)
+    count = max(round(COLD_BYTES / (2 * ROWS * width)), 2)
+    weight, *inputs = (torch.randn(shape, device="cuda").bfloat16() for shape in (width, *[(ROWS, width)] * count))
+    runs = {
+        name: _torch.compile_afresh(norm_gelu, backend)
+        for name, backend in (("tensorcast", get_backend()), ("inductor", "inductor"))
+    }
+    result: dict[str, Any] = {
+        "rows": ROWS,
+        "width": width,
+        "ulp_error": ulp_error(runs["tensorcast"](inputs[0], weight), inputs[0], weight),
+    }
+    if result["ulp_error"] <= 1:
+        for name, run in (runs | {"copy": lambda x, _: x.clone()}).items():
+            result[f"{name}_s"] = time_in_graph(lambda run=run: [run(x, weight).shape for x in inputs * 2]) / (
+                2 * count
+            )  # type: ignore[misc]
+        result["speedup"] = result["inductor_s"] / result["tensorcast_s"]
+    return result
