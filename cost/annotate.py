@@ -14,6 +14,7 @@ from tensorcast.graph.program import Program
 from tensorcast.ops.attention import attention
 
 ZERO = sympy.Integer(0)
+NO_WORK = Work(ZERO)
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Cost:
 
     name: str = ""
     absorbed: tuple[str, ...] = ()
-    work: Work = Work(ZERO)
+    work: Work = NO_WORK
     compute_s: Any = ZERO
     memory_s: Any = ZERO
     link_s: Any = ZERO

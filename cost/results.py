@@ -132,8 +132,9 @@ class Estimate:
     def table_averages(self) -> str:
         total = self.latency_s or 1.0
         rows = [
-            (op.name, op.calls, show_seconds(op.latency_s), show_seconds(op.latency_s / op.calls), f"{op.latency_s / total:.1%}",
-             f"{op.flops / 1e9:.2f}", show_bytes(op.bytes), op.bound, ", ".join(op.absorbed))
+            (op.name, op.calls, show_seconds(op.latency_s), show_seconds(op.latency_s / op.calls),
+             f"{op.latency_s / total:.1%}", f"{op.flops / 1e9:.2f}", show_bytes(op.bytes), op.bound,
+             ", ".join(op.absorbed))
             for op in self.ops
         ]  # fmt: skip
         headers = "op", "calls", "total", "average", "share", "GFLOP", "moved", "bound", "absorbed"

@@ -41,12 +41,12 @@ def _value(term: Any, sizes: Sizes) -> float:
 def _event(node: Node, sizes: Sizes) -> Event:
     cost = node.meta["cost"]
     times = {"memory": cost.memory_s, "compute": cost.compute_s, "communication": cost.link_s}
-    counts = (round(_value(term, sizes)) for term in (cost.flops, cost.bytes, cost.work.message))
+    flops, moved, message = (round(_value(term, sizes)) for term in (cost.flops, cost.bytes, cost.work.message))
     bound = max(times, key=lambda kind: _value(times[kind], sizes))
-    where = node.meta.get("module", "")
+    where, seconds = node.meta.get("module", ""), _value(cost.latency_s, sizes)
     return Event(
-        cost.name, where, _value(cost.latency_s, sizes), *counts, cost.work.group, bound, cost.absorbed, cost.work.known
-    )  # type: ignore[call-arg, arg-type]
+        cost.name, where, seconds, flops, moved, message, cost.work.group, bound, cost.absorbed, cost.work.known
+    )
 
 
 class Pricer:

@@ -1,6 +1,7 @@
 """Quantizes linears. Schemes are planned on the whole graph, so that only layers with the same plan form a block."""
 
 import operator
+from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 
@@ -59,13 +60,13 @@ def quantize_linears(module: GraphModule, context: Context) -> None:
             context.skip(node, reason, weight_bytes(layer.weight))
         else:
             scheme = SCHEMES[node.meta["scheme"]]
-            x = [layer.x, None]
+            x: list[Any] = [layer.x, None]
             if scheme.activations:
                 if layer.x not in inputs or any(map(written_by, nodes_between(inputs[layer.x][0], node))):
                     inputs[layer.x] = _parts(emit(node, dynamic_quantize_fp8, layer.x), node)
                 x = inputs[layer.x]
             weight = _parts(emit(node, pack, layer.weight, scheme.weights), node)
-            new = write_linear(node, Linear(*x, *weight, layer.bias))
+            new = write_linear(node, Linear._make((*x, *weight, layer.bias)))
             new.meta["part"] = node.meta.get("part")
             substitute(node, new)
             context.applied[node.meta["scheme"]] += 1

@@ -32,8 +32,8 @@ def _price(function: Any, args: Any, kwargs: Any, backend: Any, context: int | N
             raise
         except (RuntimeError, NotImplementedError) as error:
             raise TensorcastError(
-                f"this cannot run on the meta device ({first_line(error)[:200]}); if it needs tensors' values, call it on "
-                "real inputs through get_backend(target='cost') inside a Runtime"
+                f"this cannot run on the meta device ({first_line(error)[:200]}); if it needs tensors' values, "
+                "call it on real inputs through get_backend(target='cost') inside a Runtime"
             ) from error
     check_effect(backend.reports, backend.options)
     runtime.hardware = backend.options.hardware

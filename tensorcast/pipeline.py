@@ -58,7 +58,9 @@ def _run_pass(name: str, run: Pass, program: Program, options: Options, rank: in
             fill_defaults(node)
         for call in calls:
             applied.update(context.applied)
-            report.skipped += [Skip(name, module_path(path, call), *rest) for path, *rest in context.skipped]
+            report.skipped += [
+                Skip(name, module_path(path, call), op, why, size) for path, op, why, size in context.skipped
+            ]
     program.settle()
 
 

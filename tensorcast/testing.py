@@ -24,7 +24,7 @@ def compile_and_report(
     function: Callable[..., Any], *args: Any, kwargs: Mapping[str, Any] | None = None, dynamic: bool | None = None,
     **options: Any,
 ) -> tuple[Any, Report]:  # fmt: skip
-    """Compile as one graph with these backend options and call it without gradients. Gives the result and the report."""
+    """Compile as one graph with these backend options and call it without gradients. Gives the result and report."""
     backend = get_backend(**options)
     with torch.no_grad():
         result = _torch.compile_afresh(function, backend, dynamic=dynamic, fullgraph=True)(*args, **(kwargs or {}))

@@ -36,7 +36,7 @@ class Fused(NamedTuple):
 
 
 def _read_fused(node: Any) -> Fused:
-    return Fused(*node.args[:5], Norm(*node.args[5:11]), *node.args[11:14])
+    return Fused._make((*node.args[:5], Norm(*node.args[5:11]), *node.args[11:14]))
 
 
 def _read(node: Any) -> Fused | None:

@@ -14,7 +14,7 @@ from tensorcast.passes.recognize.activations import activation_of
 def read_norm(node: Any) -> Norm | None:
     if is_op(node, norm.rms_norm):
         return Norm(node.args[1], None, "rms", *node.args[2:])
-    return Norm(*node.args[1:3], "layer", node.args[3]) if is_op(node, norm.layer_norm) else None
+    return Norm(node.args[1], node.args[2], "layer", node.args[3]) if is_op(node, norm.layer_norm) else None
 
 
 def private_norm(node: Any) -> Norm | None:
@@ -56,11 +56,11 @@ def fuse_gated_quantize(node: Node) -> Node | None:
 
 
 def fuse_add_norm(node: Node) -> Node | None:
-    total = node.args[0] if node.args else None
+    total: Any = node.args[0] if node.args else None
     if not is_op(total, aten.add.Tensor) or not both_orders(total) or not alike(*args_of(total)):
         return None
     if found := read_norm(node):
-        return replace([node, total], norm.add_norm, *args_of(total), *found)  # type: ignore[list-item]
+        return replace([node, total], norm.add_norm, *args_of(total), *found)
     if is_op(node, norm.norm_quantize) and _results(node):
         return replace([*_results(node), total], norm.add_norm_quantize, *args_of(total), *node.args[1:])
     return None

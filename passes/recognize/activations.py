@@ -24,7 +24,7 @@ ARITHMETIC: dict[Any, Callable[..., float]] = {
     aten.pow.Tensor_Scalar: math.pow,
     **CURVES,
 }
-KNOWN: list[tuple[Any, dict[str, str], Callable[[float], float]]] = [
+KNOWN: list[tuple[Any, dict[str, Any], Callable[[float], float]]] = [
     (aten.silu.default, {}, lambda x: x * _sigmoid(x)),
     (aten.gelu.default, {}, lambda x: x / 2 * (1 + math.erf(x / math.sqrt(2)))),
     (
@@ -46,7 +46,8 @@ def activation_of(node: Any) -> str | None:
 
 def _formula(node: Node) -> tuple[Node, list[Node]] | None:
     """The nearest value that `node` is a smooth curve of, and the steps from there."""
-    frontier, steps = {node}, []
+    frontier = {node}
+    steps: list[Node] = []
     while len(steps) < LONGEST:
         step = max(frontier)
         if len(frontier) == 1 and any(done.target in CURVES for done in steps):

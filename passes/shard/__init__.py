@@ -84,7 +84,7 @@ class Rank:
     def own_cache(self, cache: Node, start: Node) -> None:
         split = self.plan.held.pop(cache)
         local = emit(start, take, cache, split.dim, split.runs[self.context.rank])
-        substitute(cache, local)
+        cache.replace_all_uses_with(local, lambda user: user is not local)
         local.meta["placement"] = self.plan.held[local] = split
         for user in local.users:
             self.plan.needs[user][local] = self.plan.needs[user].pop(cache)
@@ -96,7 +96,9 @@ class Rank:
         if layer.x_scale is not None:
             pair = emit(node, dynamic_quantize_fp8, x[0])
             x = [emit(node, operator.getitem, pair, index) for index in range(2)]
-        partial = write_linear(node, Linear(*x, self.part_of(layer.weight, split.on(1), node), layer.scale, None))
+        partial = write_linear(
+            node, Linear(x[0], x[1], self.part_of(layer.weight, split.on(1), node), layer.scale, None)
+        )
         partial.meta["placement"] = PARTIAL
         total = emit(node, all_reduce, partial, len(split.runs))
         substitute(node, total if layer.bias is None else emit(node, aten.add.Tensor, total, layer.bias))

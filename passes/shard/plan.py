@@ -14,6 +14,7 @@ from tensorcast.errors import TensorcastError
 from tensorcast.graph.aliasing import storages, weight_source, written_by, written_storages
 from tensorcast.graph.nodes import args_of, aten, is_op, val
 from tensorcast.ops.attention import attention
+from tensorcast.ops.quantize import dynamic_quantize_fp8
 from tensorcast.passes.linears import Linear, read_linear
 from tensorcast.passes.shard.placement import Misaligned, Split, locate, union
 from tensorcast.passes.shard.rules import needs_of
@@ -46,7 +47,7 @@ def _is_owned_cache(node: Node, split: Split) -> bool:
 def _follow(start: Node, first: Split, row: Node, plan: Plan, written: set[int]) -> Plan:
     """The region that a wish for `first` of `start` reaches. It is empty if no linear there can make the split."""
     wishes: defaultdict[Node, dict[Node, Split]] = defaultdict(dict)
-    wishes[start] = {user: first for user in start.users if user is row or row in _descendants(user)}
+    wishes[start] = {user: first for user in start.users if user is row or row in _code_readers(user)}
     region, pending = Plan(), {start}
     while pending:
         node = max(pending)
@@ -74,9 +75,10 @@ def _follow(start: Node, first: Split, row: Node, plan: Plan, written: set[int])
     return _rooted(region)
 
 
-def _descendants(node: Node) -> list[Node]:
+def _code_readers(node: Node) -> list[Node]:
     """Two steps on: from a quantizer to the linears that read its codes."""
-    return [second for first in node.users for second in first.users] if "quantize" in str(node.target) else []
+    quantizes = is_op(node, dynamic_quantize_fp8)
+    return [second for first in node.users for second in first.users] if quantizes else []
 
 
 def _rooted(region: Plan) -> Plan:

@@ -102,7 +102,7 @@ def _ours(model: Any, step: Step, case: Case, **options: Any) -> Callable[[], Te
     return step.through(torch.compile(model, backend=get_backend(quant=case.quant, **options)))
 
 
-CONTENDERS = {
+CONTENDERS: dict[str, Callable[..., Callable[[], Tensor]]] = {
     "tensorcast": _ours,
     "eager": _eager_in_graph,
     "inductor": _compiled(mode="reduce-overhead"),

@@ -1,5 +1,6 @@
 """RMSNorm + GELU through `torch.compile`, against Inductor and a plain copy."""
 
+import functools
 from typing import Any
 
 import torch
@@ -41,7 +42,13 @@ def compare_norm(width: int) -> dict[str, Any]:
     """GPU time inside a CUDA graph, because the host takes longer to start so small a kernel than the GPU to run it."""
     torch.manual_seed(0)
     count = max(round(COLD_BYTES / (2 * ROWS * width)), 2)
-    weight, *inputs = (torch.randn(shape, device="cuda").bfloat16() for shape in (width, *[(ROWS, width)] * count))
+    weight = torch.randn(width, device="cuda").bfloat16()
+    inputs = [torch.randn(ROWS, width, device="cuda").bfloat16() for _ in range(count)]
+
+    def take_turns(run: Any) -> None:
+        for x in inputs * 2:
+            run(x, weight)
+
     runs = {
         name: _torch.compile_afresh(norm_gelu, backend)
         for name, backend in (("tensorcast", get_backend()), ("inductor", "inductor"))
@@ -53,8 +60,6 @@ def compare_norm(width: int) -> dict[str, Any]:
     }
     if result["ulp_error"] <= 1:
         for name, run in (runs | {"copy": lambda x, _: x.clone()}).items():
-            result[f"{name}_s"] = time_in_graph(lambda run=run: [run(x, weight).shape for x in inputs * 2]) / (
-                2 * count
-            )  # type: ignore[misc]
+            result[f"{name}_s"] = time_in_graph(functools.partial(take_turns, run)) / (2 * count)
         result["speedup"] = result["inductor_s"] / result["tensorcast_s"]
     return result

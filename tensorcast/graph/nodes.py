@@ -119,7 +119,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 def symbols_in(value: Any) -> list[sympy.Symbol]:
     """The symbols that a fake value's sizes and strides mention, in order."""
-    sizes = [value] if isinstance(value, torch.SymInt) else []
+    sizes: list[Any] = [value] if isinstance(value, torch.SymInt) else []
     sizes += [size for t in tensors_in(value) for size in (*t.shape, *t.stride(), t.storage_offset())]
     found = [sorted(size.node.expr.free_symbols, key=str) for size in sizes if isinstance(size, torch.SymInt)]
     return list(dict.fromkeys(symbol for symbols in found for symbol in symbols))

@@ -108,7 +108,7 @@ def _linear(node: Node, _: Sizes) -> Node | None:
     if is_op(node, aten.addmm.default) and not node.kwargs:
         bias, x, weight = args_of(node)
     elif is_op(node, aten.mm.default, aten.matmul.default):
-        bias, x, weight = None, *args_of(node)
+        bias, (x, weight) = None, args_of(node)
     else:
         return None
     if not is_constant(weight) or val(weight).ndim != 2 or not val(weight).is_floating_point():

@@ -51,7 +51,8 @@ def flash(
     if out.numel() == 0 or keys == 0:
         return out.zero_().transpose(1, 2)
     q, k, v = dense_last(q), dense_last(k), dense_last(v)
-    kind, mask_strides = "causal" if causal else "none", (0,) * 6
+    kind = "causal" if causal else "none"
+    mask_strides: tuple[int, ...] = (0,) * 6
     if mask is not None:
         kind, mask = "bool" if mask.dtype == torch.bool else "add", dense_last(mask)
         spans = mask_spans(mask) if spans is None else spans

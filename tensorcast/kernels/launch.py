@@ -39,7 +39,7 @@ def _describe(device: torch.device) -> Gpu | None:
         return INTERPRETER
     if device.type != "cuda" or torch.version.hip:
         return None
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)
     return Gpu(found.major * 10 + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin)
 
 

@@ -40,12 +40,12 @@ def _run(
     q, k, v = dense_last(q), None if k is None else dense_last(k), None if v is None else dense_last(v)
     if cos.stride() != sin.stride() or cos.stride(-1) != 1:
         cos, sin = cos.contiguous(), sin.contiguous()
-    k_heads = 0 if k is None else k.shape[1]
+    k_heads, capacity = (0, 0) if k_out is None else k_out.shape[1:3]
     launch(
         rope_kernel, (batch * tokens * (cdiv(q_heads, HEADS) + cdiv(k_heads, HEADS)),),
         q, k, v, cos, sin, dense(q_weight), dense(k_weight), out, k_out, v_out, dense(positions),
         *_strides(q), *_strides(k), *_strides(v), *_strides(cos.expand(batch, q_heads, tokens, cos.shape[-1])),
-        *_strides(k_out), *_strides(v_out), q_heads, k_heads, tokens, 0 if k_out is None else k_out.shape[2], eps, offset,
+        *_strides(k_out), *_strides(v_out), q_heads, k_heads, tokens, capacity, eps, offset,
         D=size, DV=size if v is None else v.shape[-1], ROTARY=rotary, TABLE=cos.shape[-1], INTERLEAVED=interleaved,
         NORM=kind, ROUND_FIRST=round_first, CONSECUTIVE=positions is not None and positions.ndim == 0, HEADS=HEADS,
         debug=positions is not None, sanitize_overflow=False,  # debug keeps the check for a full cache
@@ -61,7 +61,7 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, rotary: int, interleaved: bool) ->
 @register(ops.qk_rope, "rope", declines=_declines)
 def qk_rope(q: Tensor, k: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     k_out = allocate(k, k.shape)
-    return _run(q, k, *rest, k_out=k_out), k_out
+    return _run(q, k, *rest, k_out=k_out), k_out  # type: ignore[misc]
 
 
 register(ops.qk_rope_cache, "rope", declines=_declines)(_run)

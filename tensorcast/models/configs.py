@@ -48,8 +48,8 @@ def _model_type(fields: dict[str, Any]) -> str:
         if isinstance(classes, list) and name in classes:
             return known
     raise TensorcastError(
-        f"transformers {transformers.__version__} knows no model_type {kind!r} or architectures {classes!r}, and remote "
-        "code is never run; upgrade transformers, or build the model yourself and pass it to tensorcast.estimate"
+        f"transformers {transformers.__version__} knows no model_type {kind!r} or architectures {classes!r}, and "
+        "remote code is never run; upgrade transformers, or build the model and pass it to tensorcast.estimate"
     )
 
 

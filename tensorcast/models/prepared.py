@@ -127,7 +127,7 @@ def _example(model: Any) -> tuple[Any, ...] | None:
 
 
 def prepare(model: Any, *, example_inputs: Sequence[Any] | None = None, **options: Any) -> Any:
-    """Make the model's `forward` and `generate` run compiled and without gradients, in place. Takes the backend's options.
+    """Make the model's `forward` and `generate` run compiled, without gradients. Takes the backend's options.
 
     Weights that are quantized or sharded are packed and their originals freed: now for a model of token ids or with
     `example_inputs`, and otherwise at the first call.

@@ -37,7 +37,7 @@ def join_group(world_size: int, inputs: Sequence[Any]) -> None:
     if found != world_size:
         raise TensorcastError(
             f"the ParallelConfig needs {world_size} processes and there {'is' if found == 1 else 'are'} {found}; start "
-            f"them with torchrun --nproc-per-node {world_size}, use a world_size of {found}, or estimate with target='cost'"
+            f"them with torchrun --nproc-per-node {world_size}, use a world_size of {found}, or use target='cost'"
         )
     if not started:
         dist.init_process_group("nccl" if any(getattr(x, "is_cuda", False) for x in inputs) else "gloo")

@@ -24,7 +24,7 @@ class Released(Tensor):
 
     @staticmethod
     def __new__(cls: Any, like: Tensor, label: str) -> "Released":
-        self: Any = _torch.make_wrapper(cls, like.shape, dtype=like.dtype, device="meta")
+        self: Any = _torch.make_wrapper(cls, like.shape, dtype=like.dtype, device=torch.device("meta"))
         self.label, self.home, self._is_param = label, like.device, True
         return self
 
@@ -33,7 +33,7 @@ class Released(Tensor):
         return self.home
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         own = next(leaf for leaf in _torch.tree_leaves((args, kwargs)) if isinstance(leaf, Released))
         if func is torch.ops.aten.detach.default:
             return Released(own, own.label)
@@ -44,7 +44,7 @@ class Released(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise store.needs_original(self.label)
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"Released({self.label}, shape={list(self.shape)}, dtype={self.dtype})"
 
 

@@ -2,7 +2,8 @@
 
 Both kernels take up to three weights [N, K] with their scales, biases and outputs; unused slots repeat the first.
 When GATED, slots 0 and 1 are the gate and up weights of one output. Sums are fp32, and a weight's scale, a token's
-scale and the norm's 1/rms all multiply the sum rather than its terms. Then y = r(r(act r(sum + bias)) r(up)) + residual.
+scale and the norm's 1/rms all multiply the sum rather than its terms. Then
+y = r(r(act r(sum + bias)) r(up)) + residual.
 """
 
 import triton

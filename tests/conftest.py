@@ -1,0 +1,43 @@
+import functools
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, max_examples=12, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+@functools.cache
+def hub_is_reachable():
+    from transformers.utils import cached_file
+
+    try:
+        return bool(cached_file("HuggingFaceTB/SmolLM2-135M-Instruct", "config.json"))
+    except OSError:
+        return False
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("hub") and not hub_is_reachable():
+        pytest.skip("the Hub cannot be reached")
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param

@@ -1,0 +1,81 @@
+"""Tiny models with random norm weights and non-zero biases, and ways to run them."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+import transformers
+from torch import nn
+
+from tensorcast.ops.quantize import to_fp8_rows
+
+ROOT = Path(__file__).parent.parent
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CLOSE = {"rtol": 2e-4, "atol": 2e-4}  # fp32 through a few layers, summed in another order
+SIZES = {
+    "vocab_size": 101, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4,
+    "num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": 512, "pad_token_id": 0, "bos_token_id": 1,
+    "eos_token_id": None,
+}  # fmt: skip
+ALTERNATING = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "qwen2": {},
+    "qwen3": {"tie_word_embeddings": True},
+    "mistral": {"sliding_window": 4},
+    "phi3": {},
+    "gemma2": ALTERNATING | {"attn_implementation": "eager", "attn_logit_softcapping": 2.0},
+    "gemma3_text": ALTERNATING,
+}
+
+
+def randomize(model):
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.normal_(0, parameter.shape[-1] ** -0.5) if parameter.ndim > 1 else parameter.uniform_(0.3, 1.2)
+    return model.eval()
+
+
+def tiny_config(family="llama", **changes):
+    return transformers.AutoConfig.for_model(family, **(SIZES | FAMILIES.get(family, {}) | changes))
+
+
+def tiny_model(family="llama", **changes):
+    return randomize(transformers.AutoModelForCausalLM.from_config(tiny_config(family, **changes)))
+
+
+def padded_batch(device="cpu"):
+    """Three prompts of 7, 4 and 1 tokens, padded on the left."""
+    mask = (torch.arange(7) >= torch.tensor([[0], [3], [6]])).long()
+    return (torch.randint(2, 101, (3, 7)) * mask).to(device), mask.to(device)
+
+
+def greedy(model, ids, mask=None, tokens=6, **settings):
+    mask = torch.ones_like(ids) if mask is None else mask
+    return model.generate(ids, attention_mask=mask, max_new_tokens=tokens, do_sample=False, **settings)
+
+
+def through_fp8(x):
+    codes, scales = to_fp8_rows(x)
+    return (codes.float() * scales).to(x.dtype)
+
+
+def round_weights(model):
+    """In place, what weight-only FP8 does to every linear but the head."""
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear) and name != "lm_head":
+            module.weight.data = through_fp8(module.weight.data)
+    return model
+
+
+def run_python(*args, ranks=None, check=True, **env):
+    """In a fresh process that sees no GPU."""
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    env = os.environ | {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"} | env
+    command = [sys.executable, *(launcher if ranks else []), *args]
+    done = subprocess.run(command, capture_output=True, text=True, env=env, cwd=ROOT, timeout=900)
+    assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-9000:]
+    return done

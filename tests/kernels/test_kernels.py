@@ -1,0 +1,84 @@
+import dataclasses
+import json
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from tensorcast import ops
+from tensorcast.bench.norm import norm_gelu, ulp_error
+from tensorcast.errors import TensorcastError
+from tensorcast.kernels import KERNELS
+from tensorcast.kernels.launch import TARGETS
+from tensorcast.kernels.registry import describe, objection
+from tensorcast.kernels.verify import all_kernels, compile_kernel, relative_error, verify_kernel
+from tensorcast.testing import compile_and_report
+from tests.helpers import run_python
+
+each_kernel = pytest.mark.parametrize("kernel", all_kernels(), ids=lambda kernel: f"{kernel.op._opname}-{kernel.name}")
+
+
+def test_every_kernel_matches_its_body_in_the_interpreter():
+    rows = json.loads(run_python("-m", "tensorcast", "verify", "--json").stdout)
+    passed = {(row["op"], row["kernel"], row["dtype"]) for row in rows if row["status"] == "passed"}
+    assert passed >= {(k.op._opname, k.name, dtype) for k in all_kernels() for dtype in ("float32", "float16")}
+
+
+def test_a_model_decodes_on_the_kernels_in_the_interpreter():
+    chosen = run_python("-m", "tests.scripts.interpreted", TRITON_INTERPRET="1").stdout.splitlines()
+    assert chosen == ["flash", "gemv, then small_gemm, then cublas", "rope", "spans"]
+
+
+@pytest.mark.parametrize("capability", TARGETS)
+@each_kernel
+def test_every_kernel_compiles(kernel, capability):
+    binaries = compile_kernel(kernel, TARGETS[capability])
+    assert binaries and all(binary.asm["cubin"] for binary in binaries)
+    assert all(("griddepcontrol.wait" in binary.asm["ptx"]) == (capability >= 90) for binary in binaries)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@each_kernel
+def test_every_kernel_matches_its_body_on_the_gpu(kernel, dtype):
+    verdicts = list(verify_kernel(dataclasses.replace(kernel, dtypes=(dtype,)), torch.device("cuda")))
+    assert verdicts and all(verdict.status == "passed" for verdict in verdicts), verdicts
+
+
+def test_the_verifier_rejects_errors_nans_and_wrong_shapes():
+    right = torch.randn(4, 8)
+    assert relative_error(right.bfloat16(), right, torch.bfloat16) < 1
+    assert relative_error(right * 1.2, right, torch.bfloat16) > 1
+    assert relative_error(right * torch.nan, right * torch.nan, torch.bfloat16) > 1
+    with pytest.raises(TensorcastError, match="shape"):
+        relative_error(right[:1], right, torch.bfloat16)
+
+
+@pytest.mark.parametrize(("change", "kind"), [({"stable": False}, "experimental"), ({"exact": False}, "approximate")])
+def test_a_kernel_that_is_not_stable_and_exact_must_be_admitted(change, kind):
+    kernel = dataclasses.replace(KERNELS[ops.norm.rms_norm][0], **change)
+    call = describe(kernel.op, (torch.ones(2, 4), None, 1e-6, 0.0, False))
+    assert kind in objection(kernel, call, TARGETS[90])
+    assert objection(kernel, call, TARGETS[90], [kind]) is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [128, 320, 4800, 6144])
+def test_norm_and_gelu_are_within_the_ulp_bounds(width):
+    weight = torch.randn(width, device="cuda").bfloat16()
+    for rows in 0, 1, 7, 1200, 38400:
+        x = torch.randn(rows, width, device="cuda").bfloat16()
+        result, report = compile_and_report(norm_gelu, x, weight)
+        assert [(choice.op, choice.kernel) for choice in report.kernels] == [("tensorcast.norm_activation", "rows")]
+        assert result.shape == x.shape and ulp_error(result, x, weight) <= 1
+
+
+@pytest.mark.gpu
+def test_rows_beyond_two_to_the_31_are_addressed():
+    x = torch.ones(32769, 65536, dtype=torch.bfloat16, device="cuda")
+    x[-1] = torch.randn(65536, device="cuda")
+    args = None, 1e-6, 0.0, False
+    torch.testing.assert_close(KERNELS[ops.norm.rms_norm][0].run(x, *args)[-1], ops.norm.rms_norm(x[-1], *args))
+    del x
+    torch.cuda.empty_cache()

@@ -1,0 +1,24 @@
+"""Inductor runs only on a GPU, so here a stand-in checks what it would be given."""
+
+import pytest
+import torch
+
+import tensorcast as tc
+from tensorcast import _torch, lower
+from tests.helpers import greedy, padded_batch, tiny_model
+
+
+@pytest.mark.parametrize(("family", "quant"), [("qwen3", "fp8_w8a16"), ("gemma2", None)])
+def test_ops_between_kernels_are_compiled_in_stretches(family, quant, monkeypatch):
+    stretches = []
+    monkeypatch.setattr(lower, "_on_gpu", lambda values: True)
+    monkeypatch.setattr(_torch, "compile_with_inductor", lambda module, inputs: stretches.append(module) or module)
+    model, (ids, mask) = tiny_model(family), padded_batch()
+    found = greedy(tc.prepare(model, quant=quant, cuda_graphs=False), ids, mask)
+    targets = {str(node.target) for module in stretches for node in module.graph.nodes if node.op == "call_function"}
+    assert "aten.cos.default" in targets
+    assert not any("tensorcast" in target or "pack" in target or "_foreach" in target for target in targets)
+    torch.manual_seed(0)
+    assert torch.equal(
+        found, greedy(tc.prepare(tiny_model(family), quant=quant, disable="inductor", cuda_graphs=False), ids, mask)
+    )

@@ -1,0 +1,140 @@
+import copy
+import gc
+import io
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import tensorcast as tc
+from tensorcast.models.caches import cache_keyword, static_cache
+from tests.helpers import CLOSE, greedy, randomize, round_weights, tiny_model
+
+IDS = torch.tensor([[5, 9, 2, 77]])
+WIDE = {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "head_dim": 128,
+    "num_attention_heads": 16,
+    "num_hidden_layers": 8,
+}
+
+
+def test_generate_runs_the_graph_for_prefill_too():
+    model = tc.prepare(tiny_model())
+    greedy(model, IDS, tokens=3)
+    assert sum(report.calls for report in tc.reports(model)) == 3
+
+
+def test_beam_search_and_sampling_match_eager():
+    model = tiny_model()
+    prepared = tc.prepare(copy.deepcopy(model))
+    assert torch.equal(greedy(prepared, IDS, num_beams=2), greedy(model, IDS, num_beams=2))
+    samples = []
+    for each in model, prepared:
+        torch.manual_seed(1)
+        samples.append(each.generate(IDS, max_new_tokens=4, do_sample=True, num_return_sequences=2))
+    assert torch.equal(*samples)
+
+
+def test_the_originals_are_freed_and_the_model_still_says_what_it_is(device):
+    model = tiny_model().to(device)
+    expected = greedy(round_weights(copy.deepcopy(model)), IDS.to(device))
+    storages = [weakref.ref(p.untyped_storage()) for name, p in model.named_parameters() if "proj.weight" in name]
+    assert tc.prepare(model, quant="fp8_w8a16") is model
+    assert [storage() for storage in storages] == [None] * 14
+    assert (model.device.type, model.dtype, model.to(device)) == (device, torch.float32, model)
+    assert torch.equal(greedy(model, IDS.to(device)), expected)
+
+
+def test_whatever_needs_a_freed_weight_is_refused_and_harms_nothing(tmp_path):
+    model = tc.prepare(tiny_model(), quant="fp8")
+    before = model(IDS).logits
+    for misuse in (
+        lambda: model.model(IDS),
+        lambda: tc.refresh(model),
+        lambda: tc.prepare(model, quant="fp8"),
+        lambda: torch.save(model.state_dict(), io.BytesIO()),
+        lambda: model.save_pretrained(tmp_path),
+        lambda: copy.deepcopy(model),
+        model.half,
+    ):
+        with pytest.raises(tc.TensorcastError, match="prepare"):
+            misuse()
+    assert torch.equal(model(IDS).logits, before)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_load_state_dict_repacks(assign, device):
+    model, other, ids = tc.prepare(tiny_model().to(device), quant="fp8_w8a16"), tiny_model().to(device), IDS.to(device)
+    for _ in range(3):
+        model(ids)
+    model.load_state_dict(other.state_dict(), assign=assign)
+    model.load_state_dict(model.state_dict())
+    torch.testing.assert_close(model(ids).logits, round_weights(other)(ids).logits, **CLOSE)
+    assert model.model.layers[0].mlp.up_proj.weight.is_meta
+
+
+def test_a_copy_of_a_prepared_model_runs_its_own_weights():
+    model = tc.prepare(tiny_model())
+    twin, plain = copy.deepcopy(model), tiny_model()
+    twin.load_state_dict(plain.state_dict())
+    torch.testing.assert_close(twin(IDS).logits, plain(IDS).logits, **CLOSE)
+    assert (len(tc.reports(twin)), len(tc.reports(model))) == (1, 0)
+
+
+def test_a_plain_module_is_packed_at_its_first_call():
+    model, x = randomize(nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 4))), torch.randn(3, 8)
+    expected = round_weights(copy.deepcopy(model))(x)
+    with torch.enable_grad():
+        torch.testing.assert_close(tc.prepare(model, quant="fp8_w8a16")(x), expected)
+    assert model[0].weight.is_meta and model[2].weight.is_meta
+
+
+class Broken(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        return y if y.sum() > 0 else -y
+
+
+def test_a_module_with_a_graph_break_keeps_its_originals_and_says_so():
+    model, x = randomize(Broken(8, 4)), torch.randn(3, 8)
+    expected = round_weights(copy.deepcopy(model))(x)
+    torch.testing.assert_close(tc.prepare(model, quant="fp8_w8a16")(x), expected)
+    assert not model.weight.is_meta
+    assert "not one graph" in tc.reports(model)[0].skipped[-1].reason
+
+
+def test_a_request_that_would_change_nothing_is_refused():
+    with pytest.raises(tc.TensorcastError, match="matches no module"):
+        tc.prepare(tiny_model(), quant=tc.QuantConfig("fp8", exclude="*.qproj"))
+    with pytest.raises(tc.TensorcastError, match="nothing to quantize"):
+        tc.prepare(nn.Conv1d(4, 4, 3), quant="fp8", example_inputs=[torch.ones(1, 4, 8)])
+
+
+def allocated():
+    gc.collect()
+    return torch.cuda.memory_allocated()
+
+
+@pytest.mark.gpu
+def test_fp8_halves_the_gpu_memory_of_the_weights():
+    start = allocated()
+    model = tiny_model(**WIDE).to("cuda", torch.bfloat16)
+    full = allocated() - start
+    tc.prepare(model, quant="fp8")
+    assert allocated() - start < 0.52 * full
+
+
+@pytest.mark.gpu
+def test_peak_memory_is_within_five_percent_of_eagers():
+    model, ids = tiny_model("qwen3", **WIDE).to("cuda", torch.bfloat16), torch.randint(101, (2, 512), device="cuda")
+    peaks = []
+    for forward in model, torch.compile(model, backend=tc.get_backend()):
+        cache = {cache_keyword(model): static_cache(model, 2, 2048)}
+        allocated(), torch.cuda.reset_peak_memory_stats()
+        for step in [ids] * 3 + [ids[:, :1].clone()] * 4:
+            forward(step, **cache)
+        peaks.append(torch.cuda.max_memory_allocated())
+    assert peaks[1] <= 1.05 * peaks[0]

@@ -1,0 +1,18 @@
+"""Run with TRITON_INTERPRET=1: a model decodes on the real kernels."""
+
+import copy
+
+import torch
+
+import tensorcast as tc
+from tests.helpers import CLOSE, greedy, round_weights, tiny_model
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    model, ids = tiny_model("qwen3"), torch.tensor([[4, 8, 15]])
+    settings = {"tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    expected = greedy(round_weights(copy.deepcopy(model)), ids, **settings)
+    torch.testing.assert_close(
+        greedy(tc.prepare(model, quant="fp8_w8a16"), ids, **settings).logits, expected.logits, **CLOSE
+    )
+    print(*sorted({choice.kernel for choice in tc.reports(model)[-1].kernels}), sep="\n")

@@ -1,0 +1,77 @@
+import json
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+from tensorcast.cli import main
+from tests.helpers import greedy, run_python, tiny_model
+
+
+@pytest.fixture
+def folder(tmp_path):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{index}": index for index in range(101)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    tiny_model().save_pretrained(tmp_path)
+    return str(tmp_path)
+
+
+def test_generate_gives_eagers_tokens_alone_and_under_torchrun(folder, capsys):
+    expected = greedy(transformers.AutoModelForCausalLM.from_pretrained(folder), torch.tensor([[5, 6]]), tokens=3)[
+        :, 2:
+    ]
+    command = ["generate", folder, "w5 w6", "--max-new-tokens", "3", "--json"]
+    assert main(command) == 0
+    assert json.loads(capsys.readouterr().out)["tokens"] == expected.tolist()
+    assert (
+        json.loads(run_python("-m", "tensorcast", *command, "--tp", "2", ranks=2).stdout)["tokens"] == expected.tolist()
+    )
+
+
+def test_estimate_prints_only_json_and_writes_a_trace(folder, tmp_path, capsys):
+    trace = tmp_path / "out" / "trace.json"
+    assert (
+        main(["estimate", folder, "--hardware", "H100", "--tp", "2", "--context", "9", "--json", "--trace", str(trace)])
+        == 0
+    )
+    found = json.loads(capsys.readouterr().out)
+    assert found["latency_s"] == pytest.approx(sum(op["latency_s"] for op in found["ops"]))
+    assert found["memory"]["kv_cache"] == 2 * 2 * 10 * 16 * 4
+    assert len(json.loads(trace.read_text())["traceEvents"]) == sum(op["calls"] for op in found["ops"])
+
+
+def test_explain_says_what_was_done_and_declined(folder, tmp_path, capsys):
+    assert main(["explain", folder, "--quant", "fp8", "--dump-dir", str(tmp_path / "dumps")]) == 0
+    text = capsys.readouterr().out
+    assert "14 x fp8" in text and "left aten.linear in lm_head" in text
+    assert (tmp_path / "dumps" / "graph0" / "4-fuse.diff").read_text()
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("estimate Qwen3-8B", "--hardware"),
+        ("estimate Qwen3-8B --hardware h100 --quant int3", "fp8_w8a16"),
+        ("estimate Qwen3-8B --hardware h100 --batch 0", "at least 1"),
+        ("estimate Qwen3-8B --hardware h100 --context 99999999999999", "at most"),
+        ("estimate Qwen3-8B --hardware h100 --layers 99", "36 layers"),
+        ("estimate Qwen3-8B --hardware h100 --layers 1 --tp 33", "31, 32"),
+        ("estimate missing/config.json --hardware h100", "cannot read"),
+        ("bench Qwen3-8B --peers nobody", "eager, inductor, tuned"),
+        ("frobnicate", "generate"),
+    ],
+)
+def test_a_refusal_is_one_line_and_status_2(command, message, capsys):
+    assert main(command.split()) == 2
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1) and message in err
+
+
+@pytest.mark.gpu
+def test_bench_checks_and_times_each_contender(capsys):
+    assert main(["bench", "Qwen3-0.6B", "--layers", "2", "--peers", "eager", "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)["contenders"]
+    assert list(rows) == ["tensorcast", "eager"]
+    assert all(row["latency_s"] > 0 and 0 < row["distance"] < 0.05 for row in rows.values())
