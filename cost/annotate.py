@@ -88,7 +88,7 @@ def _price_kernel(group: set[Node], gpu: Hardware | None) -> None:
 
 def _counts(node: Any) -> bool:
     """Whether a value is consecutive positions."""
-    while isinstance(node, Node) and (aliased_input(node) or is_op(node, aten.add)):
+    while isinstance(node, Node) and (aliased_input(node) or is_op(node, aten.add, aten.index)):
         node = node.args[0]
     return is_op(node, aten.arange)
 

@@ -186,12 +186,12 @@ LOOKUPS = _packets("embedding index index_select gather take_along_dim")  # they
 FUSIBLE = LOOKUPS + _packets(
     "arange zeros ones full empty zeros_like ones_like full_like empty_like new_zeros new_ones new_full new_empty "
     "scalar_tensor linspace eye rand randn rand_like randn_like fill_ zero_ masked_fill_ _to_copy type_as clone "
-    "reshape cat stack repeat repeat_interleave tile roll flip pad constant_pad_nd tril triu diff one_hot outer polar isin "
-    "sum mean prod amax amin max min argmax argmin any all var std var_mean logsumexp linalg_vector_norm norm "
+    "reshape cat stack repeat repeat_interleave tile roll flip pad constant_pad_nd tril triu diff one_hot outer polar "
+    "isin sum mean prod amax amin max min argmax argmin any all var std var_mean logsumexp linalg_vector_norm norm "
     "softmax log_softmax _softmax layer_norm rms_norm group_norm batch_norm instance_norm dropout glu softplus mish "
     "elu leaky_relu hardswish hardsigmoid hardtanh relu6 relu_ silu_ log_sigmoid floor_divide __and__ __or__ "
     "max_pool1d max_pool2d avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d upsample_nearest2d "
-    "upsample_bilinear2d upsample_bicubic2d"
+    "upsample_bilinear2d upsample_bicubic2d "
 )
 
 

@@ -1,5 +1,6 @@
-"""An estimate, its table and its trace. Every figure comes from one list of events, and nothing here imports torch."""
+"""An estimate, its table and its trace. Every figure comes from one list of events."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from contextvars import ContextVar
@@ -191,16 +192,20 @@ class Runtime(Estimate):
         super().__init__()
         if context is not None:
             require_count("context", context, 0)
-        self._context = context
+        self._context, self._exits = context, contextlib.ExitStack()
         self._alive: dict[int, Any] = {}  # a weight is known by its storage's address, so none may be reused yet
 
     def __enter__(self) -> Self:
+        from tensorcast._torch import meta_constants_allowed
+
+        self._exits.enter_context(meta_constants_allowed())
         _open.set((*(runtime for runtime in _open.get() if runtime is not self), self))
         return self
 
     def __exit__(self, *_: object) -> None:
         _open.set(tuple(runtime for runtime in _open.get() if runtime is not self))
         self._alive.clear()
+        self._exits.close()
 
     def _add(self, step: Step, hardware: Hardware, weights: Sequence[Any]) -> None:
         if self.hardware is not None and self.hardware != hardware:

@@ -19,7 +19,7 @@ from torch._dynamo.symbolic_convert import TensorifyState
 from torch._guards import detect_fake_mode
 from torch._inductor.exc import InductorError
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensorMode, fake_tensor_tls, unset_fake_temporarily
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -49,7 +49,14 @@ class PassesThroughDynamo(ShortenTraceback):
 
 
 class Refusal(PassesThroughDynamo, TensorcastError):
-    pass
+    """Keeps its own message, to which Dynamo would add advice on debugging Dynamo."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
 
 
 @contextlib.contextmanager
@@ -57,7 +64,17 @@ def refusals_pass_through() -> Iterator[None]:
     try:
         yield
     except TensorcastError as error:
-        raise Refusal(*error.args) from error
+        raise Refusal(str(error)) from error
+
+
+@contextlib.contextmanager
+def meta_constants_allowed() -> Iterator[None]:
+    """`torch.tensor(..., device="meta")` is never made fake, which stops Dynamo at transformers' default cache."""
+    before, fake_tensor_tls.allow_non_fake_inputs_override = fake_tensor_tls.allow_non_fake_inputs_override, True
+    try:
+        yield
+    finally:
+        fake_tensor_tls.allow_non_fake_inputs_override = before
 
 
 def current_stream(device_index: int) -> int:

@@ -47,6 +47,10 @@ class Backend:
         self.options = options
         self.reports: list[Report] = []
 
+    def __deepcopy__(self, memo: Any) -> "Backend":
+        """transformers copies its generation config, and a copy would hide reports and compile again."""
+        return self
+
     def __call__(
         self, module: GraphModule, inputs: Sequence[Any], mode: str | None = None, options: Any = None
     ) -> Callable[..., Any]:

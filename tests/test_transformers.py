@@ -109,7 +109,8 @@ def test_other_architectures_match_eager(family, device, monkeypatch):
 @pytest.mark.hub
 @pytest.mark.parametrize(
     "name",
-    ["openai-community/gpt2", "google-bert/bert-base-uncased", "google-t5/t5-small", "google/vit-base-patch16-224", "microsoft/resnet-50"],
+    ["openai-community/gpt2", "google-bert/bert-base-uncased", "google-t5/t5-small",
+     "google/vit-base-patch16-224", "microsoft/resnet-50"],
 )  # fmt: skip
 def test_pretrained_models_match_eager(name):
     model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32, use_safetensors=True)

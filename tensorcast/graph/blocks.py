@@ -50,6 +50,14 @@ def _segments(graph: Graph) -> list[list[Node]]:
     return segments
 
 
+def _input_facts(node: Node) -> dict[str, Any]:
+    """The first layer's stream may be a graph input, and that should not set it apart from the others."""
+    plain = node.meta.get("role") == "input" and not node.meta["written"]
+    if plain and any(is_op(user, aten.add.Tensor) for user in node.users):
+        return {}
+    return {key: node.meta[key] for key in INPUT_FACTS if key in node.meta}
+
+
 def _describe(nodes: list[Node], sizes: dict[sympy.Symbol, Node]) -> Stretch:
     inside = {node: index for index, node in enumerate(nodes)}
     used = list(dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source not in inside))
@@ -68,7 +76,11 @@ def _describe(nodes: list[Node], sizes: dict[sympy.Symbol, Node]) -> Stretch:
     def fact(node: Node) -> Any:
         tensors = [(t.dtype, t.device, *map(size, (*t.shape, *t.stride()))) for t in tensors_in(val(node))]
         memory = memories.setdefault(frozenset(storages(node)), len(memories))
-        return tuple(tensors) or size(val(node)), memory, node.meta.get("role"), node.meta.get("written")
+        return (
+            tuple(tensors) or size(val(node)),
+            memory,
+            tuple(_input_facts(node).get(key) for key in ("role", "written")),
+        )
 
     def operand(value: Any) -> Any:
         return (inside.get(value), outside.get(value)) if isinstance(value, Node) else value
@@ -128,7 +140,7 @@ def _build(stretch: Stretch) -> GraphModule:
     graph, copies = Graph(), {}
     for node in stretch.inputs:
         copies[node] = graph.placeholder(node.name)
-        copies[node].meta = {key: node.meta[key] for key in ("val", *INPUT_FACTS) if key in node.meta}
+        copies[node].meta = {"val": val(node)} | _input_facts(node)
     for node in stretch.nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(tuple(copies[node] for node in stretch.outputs))

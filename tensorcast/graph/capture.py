@@ -57,6 +57,8 @@ def _check_source(module: GraphModule, inputs: Sequence[Any]) -> None:
 
 def _check_trace(module: GraphModule) -> None:
     for node in module.graph.nodes:
+        if node.op == "get_attr" and hasattr(operator.attrgetter(node.target)(module), "fake_mode"):
+            raise Uncapturable("a value in it, such as the result of torch.vmap, escapes tracing")
         if node.op != "call_function" or node.target is operator.getitem or isinstance(val(node), SCALARS):
             continue
         if not isinstance(node.target, _torch.OpOverload):

@@ -15,6 +15,7 @@ from tensorcast.files import read_json
 from tensorcast.models import catalog
 
 MAX_LAYERS = 1024
+DIMENSIONS = "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "vocab_size"
 
 
 def _download(name: str) -> Path:
@@ -73,6 +74,11 @@ def find_config(model: Any, layers: int | None = None) -> Any:
     if whole.is_encoder_decoder:
         raise TensorcastError(f"{kind} has an encoder; pass the model and its inputs to tensorcast.estimate")
     config = whole.get_text_config(decoder=True)
+    stored = [config.attribute_map.get(name, name) for name in DIMENSIONS] if config is whole else []
+    if missing := [
+        name for name in stored if name not in fields and isinstance(getattr(type(config), name, None), int)
+    ]:
+        raise TensorcastError(f"this {kind} config lacks {', '.join(missing)}, and a model's size is never guessed")
     config.dtype = config.dtype or whole.dtype or torch.bfloat16
     if declared := fields.get("quantization_config"):
         config.quantization_config = declared
