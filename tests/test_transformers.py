@@ -91,7 +91,7 @@ def other_inputs(model, device="cpu"):
     if model.main_input_name == "pixel_values":
         return {"pixel_values": torch.randn(2, 3, *[getattr(model.config, "image_size", 64)] * 2, device=device)}
     ids, mask = (tensor.flip(1) for tensor in padded_batch(device))
-    decoder = {"decoder_input_ids": ids[:, :4]} if model.config.is_encoder_decoder else {}
+    decoder = {"decoder_input_ids": ids[:, :4], "use_cache": False} if model.config.is_encoder_decoder else {}
     return {"input_ids": ids, "attention_mask": mask} | decoder
 
 
