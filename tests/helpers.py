@@ -34,7 +34,7 @@ FAMILIES = {
 def randomize(model):
     with torch.no_grad():
         for parameter in model.parameters():
-            parameter.normal_(0, parameter.shape[-1] ** -0.5) if parameter.ndim > 1 else parameter.uniform_(0.3, 1.2)
+            parameter.normal_(0, parameter[0].numel() ** -0.5) if parameter.ndim > 1 else parameter.uniform_(0.3, 1.2)
     return model.eval()
 
 

@@ -1,7 +1,10 @@
 """Times cases against their peers. Contenders share one copy of the weights, compile side by side, and run in turn."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+import multiprocessing.connection
+import sys
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,7 +33,7 @@ def _bounds(case: Case, lookup_bytes: int) -> dict[str, Any]:
     device = torch.cuda.get_device_name().lower().replace(" ", "")
     gpu = next((profile for name, profile in PROFILES.items() if name in device), None)
     if gpu is None:
-        return {"predicted_s": None, "floor_s": None}
+        return {"error": "this GPU has no profile"}
     found = estimate_step(**dataclasses.asdict(case), hardware=gpu)
     attention = sum(op.flops for op in found.ops if "attention" in op.name)
     rate = (case.quant == "fp8" and gpu.fp8) or gpu.bf16
@@ -44,12 +47,35 @@ def _lookup_bytes(model: Any) -> int:
     return 0 if table is model.get_output_embeddings().weight else table.nbytes
 
 
-def _work(name: str, model: Any, case: Case, pipe: Any) -> None:
+def _work(pipe: Any) -> None:
+    """The model arrives after the start, or the parent would wait for each process to import torch."""
     try:
-        serve(name, model, case, pipe)
+        name, model, case = pipe.recv()
+        pipe.send(_bounds(case, _lookup_bytes(model))) if name == "bounds" else serve(name, model, case, pipe)
+    except EOFError:
+        pass  # it was not given a turn
     except Exception as error:
         pipe.send({"error": f"{type(error).__name__}: {first_line(error)}"})
         raise
+
+
+@contextlib.contextmanager
+def _workers(keys: Sequence[Any]) -> Iterator[dict[Any, Any]]:
+    spawn, pipes, processes = torch.multiprocessing.get_context("spawn"), {}, []
+    with contextlib.ExitStack() as started:
+        for key in keys:
+            pipes[key], theirs = spawn.Pipe()
+            process = spawn.Process(target=_work, args=(theirs,))
+            process.start()
+            theirs.close()
+            started.callback(process.join)
+            started.callback(process.terminate)
+            processes.append(process)
+        yield pipes
+        for pipe in pipes.values():
+            pipe.close()
+        for process in processes:
+            process.join(10)
 
 
 def _receive(pipe: Any) -> Any:
@@ -89,43 +115,32 @@ def compare(jobs: Sequence[tuple[Case, Sequence[str]]]) -> list[dict[str, Any]]:
         for peer in peers:
             require_choice("peer", peer, list(CONTENDERS)[1:])
     require_gpu()
-    torch.manual_seed(0)
-    models = {
-        key: build_model(find_config(*key), "cuda").requires_grad_(False)
-        for key in dict.fromkeys((c.model, c.layers) for c, _ in jobs)
-    }
-    spawn = torch.multiprocessing.get_context("spawn")
-    processes, pipes = [], {}
-    try:
-        for case, peers in jobs:
-            for name in dict.fromkeys(("tensorcast", *peers)):
-                pipes[case, name], theirs = spawn.Pipe()
-                processes.append(
-                    spawn.Process(target=_work, args=(name, models[case.model, case.layers], case, theirs))
-                )
-                processes[-1].start()
-                theirs.close()
-        results, exact = {}, {}
-        for case, _ in jobs:
-            with torch.no_grad():
-                exact[case] = exact_logits(models[case.model, case.layers], case)
-            torch.cuda.empty_cache()
-            bounds = _bounds(case, _lookup_bytes(models[case.model, case.layers]))
-            results[case] = {
-                **dataclasses.asdict(case),
-                "gpu": torch.cuda.get_device_name(),
-                **bounds,
-                "contenders": {},
-            }
-        ready = {key: _receive(pipe) for key, pipe in pipes.items()}
+    configs = {(case.model, case.layers): find_config(case.model, case.layers) for case, _ in jobs}
+    keys = [(case, name) for case, peers in jobs for name in dict.fromkeys(("bounds", "tensorcast", *peers))]
+    with _workers(keys) as pipes, torch.no_grad():
+        torch.manual_seed(0)
+        built = {key: build_model(config, "cuda").requires_grad_(False) for key, config in configs.items()}
+        models = {case: built[case.model, case.layers] for case, _ in jobs}
+        exact = {case: exact_logits(model, case) for case, model in models.items()}
+        torch.cuda.empty_cache()
         for (case, name), pipe in pipes.items():
-            weights = sum(p.nbytes for p in models[case.model, case.layers].parameters())
-            results[case]["contenders"][name] = _finish(ready[case, name], pipe, exact[case], weights)
-        return list(results.values())
-    finally:
-        for process in filter(lambda process: process.pid, processes):
-            process.terminate()
-            process.join()
+            pipe.send((name, models[case], case))
+        ready, waiting = {}, {pipe: key for key, pipe in pipes.items()}
+        while waiting:
+            for pipe in multiprocessing.connection.wait(list(waiting)):
+                case, name = key = waiting.pop(pipe)
+                ready[key] = _receive(pipe)
+                print(f"{len(ready)} of {len(keys)} ready: {name}, {case.model}", file=sys.stderr, flush=True)
+        results = []
+        for case, model in models.items():
+            weights = sum(parameter.nbytes for parameter in model.parameters())
+            own = [key for key in keys if key[0] == case and key[1] != "bounds"]
+            rows = {key[1]: _finish(ready[key], pipes[key], exact[case], weights) for key in own}
+            bounds = {"predicted_s": None, "floor_s": None} | ready[case, "bounds"]
+            results.append(
+                {**dataclasses.asdict(case), "gpu": torch.cuda.get_device_name(), **bounds, "contenders": rows}
+            )
+        return results
 
 
 def show_results(result: dict[str, Any]) -> str:
@@ -149,7 +164,7 @@ def show_results(result: dict[str, Any]) -> str:
     if floor:
         rows += [("floor", show_seconds(floor)), ("prediction", show_seconds(result["predicted_s"]))]
     else:
-        problems.append("This GPU has no profile, so there is no floor and no prediction.")
+        problems.append(f"There is no floor and no prediction: {result['error']}")
     case = ", ".join(
         f"{key} {result[key]}" for key in ("batch", "tokens", "context", "quant", "layers") if result[key] is not None
     )

@@ -132,3 +132,4 @@ def serve(name: str, model: Any, case: Case, pipe: Any) -> None:
         pipe.recv()
         time_calls(call, step.reset)  # the clocks have been idle
         pipe.send(time_calls(call, step.reset))
+        pipe.poll(None)  # ending now would disturb the next one's turn

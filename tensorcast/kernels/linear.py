@@ -103,7 +103,8 @@ def small_gemm(p: Problem) -> list[Tensor]:
     outs, weights, finish, settings = _slots(p)
     tokens, k = p.x.shape
     block_m = max(next_power_of_2(tokens), 16)
-    setting = tuning.gemm(block_m, sum(len(w) for w in p.weights), k, weights[0].itemsize, p.gated, gpu_of(p.x))
+    channels = sum(len(w) for w in p.weights)
+    setting = tuning.gemm(block_m, channels, k, weights[0].itemsize, p.x.itemsize, p.gated, gpu_of(p.x))
     # Inside the kernel the gain meets values that are not yet normalized, which fp16 has no range for.
     if p.norm.kind != "rms" or setting.splits > 1 or tokens > NORM_IN_GEMM or p.dtype == torch.float16:
         p = _normalized(p)

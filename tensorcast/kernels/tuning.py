@@ -100,11 +100,14 @@ def gemv(channels: int, k: int, itemsize: int, gated: bool) -> Gemv:
     return found._replace(block_k=min(found.block_k, next_power_of_2(k)))
 
 
-def gemm(block_m: int, channels: int, k: int, itemsize: int, gated: bool, gpu: Gpu) -> Gemm:
-    found = _look_up(GEMM, itemsize, k, channels)
-    block_k = max(min(found.block_k * 2 // max(itemsize, 2), next_power_of_2(k)), 32)
-    stage = block_k * (found.block_n * (1 + gated) * itemsize + block_m * max(itemsize, 2))
-    stages = max(min(found.stages, gpu.shared_memory // stage - 1), 1)
+def gemm(block_m: int, channels: int, k: int, itemsize: int, x_itemsize: int, gated: bool, gpu: Gpu) -> Gemm:
+    """Shared memory holds each stage's operands as stored, and one more copy in the type that is multiplied."""
+    found, wide = _look_up(GEMM, itemsize, k, channels), max(x_itemsize, 2)
+    rows = found.block_n * (1 + gated)
+    longest = next_power_of_2(gpu.shared_memory // (3 * (rows + block_m) * wide) + 1) // 2
+    block_k = max(min(found.block_k if wide == 2 else 64, next_power_of_2(k), longest), 32)
+    spare = gpu.shared_memory - block_k * (rows + block_m) * wide
+    stages = max(min(found.stages, spare // (block_k * (rows * itemsize + block_m * x_itemsize))), 1)
     return found._replace(block_k=block_k, splits=max(min(found.splits, k // (4 * block_k)), 1), stages=stages)
 
 

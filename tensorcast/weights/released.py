@@ -44,7 +44,7 @@ class Released(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise store.needs_original(self.label)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Released({self.label}, shape={list(self.shape)}, dtype={self.dtype})"
 
 
