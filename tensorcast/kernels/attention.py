@@ -6,7 +6,7 @@ from triton import cdiv, next_power_of_2
 
 from tensorcast.kernels import tuning
 from tensorcast.kernels.device.attention import attention_kernel, combine_kernel, spans_kernel
-from tensorcast.kernels.launch import Gpu, allocate, dense_last, gpu_of, launch
+from tensorcast.kernels.launch import Gpu, allocate, dense, dense_last, gpu_of, launch
 from tensorcast.kernels.registry import WORKING_TYPES, Call, register
 from tensorcast.ops import attention as ops
 
@@ -43,7 +43,7 @@ def _declines(call: Call, _: Gpu) -> str | None:
 @register(ops.attention, "flash", declines=_declines)
 def flash(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, spans: Tensor | None, scale: float, causal: bool,
-    softcap: float,
+    softcap: float, k_scales: Tensor | None, v_scales: Tensor | None,
 ) -> Tensor:  # fmt: skip
     batch, heads, tokens, size = q.shape
     _, kv_heads, keys, v_size = v.shape
@@ -66,7 +66,8 @@ def flash(
         softmax = allocate(q, (batch * tokens * heads, setting.splits, 2), torch.float32)
     launch(
         attention_kernel, (pairs * cdiv(tokens * group, setting.block_m), setting.splits),
-        q, k, v, mask, spans, out, partial, softmax, *q.stride()[:3], *k.stride()[:3], *v.stride()[:3], *mask_strides,
+        q, k, v, dense(k_scales), dense(v_scales), mask, spans, out, partial, softmax,
+        *q.stride()[:3], *k.stride()[:3], *v.stride()[:3], *mask_strides,
         tokens, keys, pairs, scale, softcap,
         KV_HEADS=kv_heads, GROUP=group, D=size, DV=v_size, MASK=kind, CAPPED=softcap != 0,
         BLOCK_M=setting.block_m, BLOCK_N=setting.block_n, SPLITS=setting.splits, INTERIOR=setting.splits == 1,

@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
-from tensorcast.ops.quantize import FP8
+from tensorcast.ops.codes import FP8
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
@@ -76,11 +76,14 @@ def poisoned_outputs() -> Iterator[None]:
         _poison.reset(token)
 
 
-def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
-    out = torch.empty(shape, dtype=dtype or like.dtype, device=like.device)
+def poisoned(out: Tensor) -> Tensor:
     if _poison.get():
         out.view(-1).view(torch.uint8).fill_(0xFF)
     return out
+
+
+def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    return poisoned(torch.empty(shape, dtype=dtype or like.dtype, device=like.device))
 
 
 def dense_last(x: Tensor) -> Tensor:

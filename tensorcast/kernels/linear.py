@@ -1,4 +1,4 @@
-"""`fused_linear` at each token count: our GEMV, our small GEMM, and cuBLAS between our row kernels."""
+"""`fused_linear` at each token count: our GEMV, our GEMM, and cuBLAS between our row kernels."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,15 +7,26 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from tensorcast.formats import Format, parse_format
 from tensorcast.kernels import rows, tuning
-from tensorcast.kernels.device.linear import gemv_kernel, reduce_kernel, small_gemm_kernel
-from tensorcast.kernels.launch import Gpu, allocate, as_rows, dense, gpu_of, launch
-from tensorcast.kernels.registry import Call, register
-from tensorcast.ops.linear import FEW_TOKENS, GEMV_TOKENS, MAX_WEIGHTS, fp8_linear, fused_linear, output_widths
+from tensorcast.kernels.device.linear import dequantize_kernel, gemm_kernel, gemv_kernel, reduce_kernel
+from tensorcast.kernels.launch import INTERPRETER, Gpu, allocate, as_rows, dense, gpu_of, launch
+from tensorcast.kernels.registry import FORMATS, Call, register
+from tensorcast.ops import codes
+from tensorcast.ops.linear import FEW_TOKENS, GEMV_TOKENS, MAX_WEIGHTS, QUANTIZED_LINEARS, fused_linear, output_widths
 from tensorcast.ops.norm import Norm
 
-FORMATS = ("none", "fp8_w8a16", "fp8")
 NORM_IN_GEMM = 16
+
+
+class Slot(NamedTuple):
+    """One weight, in the order of the kernels' arguments."""
+
+    weight: Tensor
+    group_scales: Tensor | None
+    zeros: Tensor | None
+    channel_scales: Tensor | None
+    bias: Tensor | None
 
 
 class Problem(NamedTuple):
@@ -23,32 +34,49 @@ class Problem(NamedTuple):
 
     x: Tensor
     x_scale: Tensor | None
-    weights: Sequence[Tensor]
-    scales: Sequence[Any]
-    biases: Sequence[Any]
+    slots: list[Slot]
+    format: Format
+    x_format: Format
     norm: Norm
     activation: str
     gated: bool
     residual: Tensor | None
     dtype: torch.dtype
 
+    @property
+    def x_group(self) -> int:
+        return 0 if self.x_scale is None or self.x_scale.shape[-1] == 1 else self.x_format.group
 
-def _kernel(name: str, **fields: Any) -> Callable[[Callable[[Problem], list[Tensor]]], Any]:
-    """Register a function from a `Problem` to 2-D outputs, for `fused_linear` and for a lone `fp8_linear`."""
+    @property
+    def channels(self) -> int:
+        return sum(len(slot.weight) for slot in self.slots)
+
+
+def _slot(format: Format, weight: Tensor, *tables: Tensor | None) -> Slot:
+    scales, zeros, outer, bias = map(dense, tables)
+    tiled = format.group or format.rows > 1
+    return Slot(weight, scales, zeros, outer, bias) if tiled else Slot(weight, None, zeros, scales, bias)
+
+
+def _kernel(name: str, formats: Sequence[str] = tuple(FORMATS), **fields: Any) -> Callable[[Any], Any]:
+    """Register a function from a `Problem` to 2-D outputs, for `fused_linear` and for each lone quantized linear."""
 
     def add(solve: Callable[[Problem], list[Tensor]]) -> Any:
-        def fused(x: Tensor, x_scale: Any, weights: Any, scales: Any, biases: Any, *rest: Any) -> list[Tensor]:
-            *norm, activation, gated, residual, dtype = rest
+        def fused(x: Tensor, x_scale: Any, *rest: Any) -> list[Tensor]:
+            format, x_format, norm = parse_format(rest[5]), parse_format(rest[6]), Norm(*rest[7:13])
+            activation, gated, residual, dtype = rest[13:]
             residual = None if residual is None else residual.reshape(-1, residual.shape[-1]).contiguous()
-            operands = weights, [dense(s) for s in scales], [dense(b) for b in biases]
-            problem = Problem(as_rows(x), dense(x_scale), *operands, Norm(*norm), activation, gated, residual, dtype)
+            slots = [_slot(format, *operands) for operands in zip(*rest[:5], strict=True)]
+            problem = Problem(as_rows(x), dense(x_scale), slots, format, x_format, norm, activation, gated, residual, dtype)
             return [y.view(*x.shape[:-1], y.shape[-1]) for y in solve(problem)]
 
-        def lone(x: Tensor, x_scale: Any, weight: Tensor, scale: Tensor, bias: Any, dtype: torch.dtype) -> Tensor:
-            return fused(x, x_scale, [weight], [scale], [bias], *Norm(), "none", False, None, dtype)[0]
+        def lone(x: Tensor, x_scale: Any, *rest: Any) -> Tensor:
+            return fused(x, x_scale, *([part] for part in rest[:5]), *rest[5:7], *Norm(), "none", False, None, rest[7])[0]
 
-        register(fused_linear, name, formats=FORMATS, **fields)(fused)
-        register(fp8_linear, name, formats=FORMATS[1:], **fields)(lone)
+        register(fused_linear, name, formats=tuple(formats), **fields)(fused)
+        for element, op in QUANTIZED_LINEARS.items():
+            if own := tuple(key for key in formats if FORMATS[key].weights.element == element):
+                register(op, name, formats=own, **fields)(lone)
         return solve
 
     return add
@@ -60,19 +88,34 @@ def _irregular(call: Call, gpu: Gpu) -> str | None:
         return "the weights are transposed, or differ in stride"
     if len({bias is None for bias in call.get("biases", [])}) > 1:
         return "only some of the weights have a bias"
+    if parse_format(call["format"]).group % 8:
+        return "8 does not divide the weights' group size"
+    return _irregular_input(call, gpu)
+
+
+def _irregular_input(call: Call, gpu: Gpu) -> str | None:
+    x_format = parse_format(call["x_format"])
+    if not x_format.wide and x_format.group % 32:
+        return "32 does not divide the activations' group size"
     return rows.too_wide(call, gpu)
 
 
-def _slots(p: Problem) -> tuple[list[Tensor], list[Any], list[Any], dict[str, Any]]:
-    """The outputs, then the three weights, then the scales, biases, outputs and widths that the kernels finish with."""
-    operands = [p.weights, p.scales, p.biases]
-    if p.gated and len(p.weights) == 1:
-        operands = [[None] if group[0] is None else group[0].chunk(2) for group in operands]
-    widths = output_widths(p.weights, p.gated)
+def _layout(format: Format, weight: Tensor, k: int) -> dict[str, Any]:
+    words = weight.shape[1]
+    tile = {"ROWS": max(format.rows, 1), "GROUP": format.group or k}
+    return {"K": k, "WORDS": words, "ELEMENT": format.element, "PLANE": format.nibbles * codes.plane_width(words), **tile}
+
+
+def _arguments(p: Problem) -> tuple[list[Tensor], list[Any], list[Any], dict[str, Any]]:
+    """The outputs; three each of weights, group scales and zeros; three each of what the kernels finish with."""
+    slots = p.slots
+    if p.gated and len(slots) == 1:
+        slots = [Slot._make(part if part is None else part.chunk(2)[half] for part in slots[0]) for half in (0, 1)]
+    widths = output_widths([slot.weight for slot in p.slots], p.gated)
     outs = [allocate(p.x, (len(p.x), width), p.dtype) for width in widths]
-    weights, *rest = ([*group, *[group[0]] * (MAX_WEIGHTS - len(group))] for group in (*operands, outs, widths))
-    settings = {"SLOTS": len(outs), "ACT": p.activation, "GATED": p.gated}
-    return outs, weights, [item for group in rest for item in group], settings
+    groups = (*zip(*slots, strict=True), outs, widths)
+    flat = [item for group in groups for item in (*group, *[group[0]] * (MAX_WEIGHTS - len(group)))]
+    return outs, flat[:9], flat[9:], {"SLOTS": len(outs), "ACT": p.activation, "GATED": p.gated}
 
 
 def _blocks(outs: Sequence[Tensor], block_n: int) -> int:
@@ -83,28 +126,35 @@ def _normalized(p: Problem) -> Problem:
     return p if p.norm.kind == "none" else p._replace(x=rows.run_rows(p.x, p.norm)[0], norm=Norm())
 
 
-@_kernel("gemv", tokens=range(1, GEMV_TOKENS + 1), priority=2, declines=_irregular)
+@_kernel("gemv", tokens=range(1, GEMV_TOKENS + 1), priority=3, declines=_irregular)
 def gemv(p: Problem) -> list[Tensor]:
-    outs, weights, finish, settings = _slots(p)
-    k = p.x.shape[1]
-    setting = tuning.gemv(sum(len(w) for w in p.weights), k, weights[0].itemsize, p.gated)
+    outs, weights, finish, settings = _arguments(p)
+    k, first = p.x.shape[1], p.slots[0].weight
+    setting = tuning.gemv(p.channels, k, first.itemsize, p.format, gpu_of(p.x))
     launch(
         gemv_kernel, (_blocks(outs, setting.block_n),),
-        p.x, p.x_scale, *weights, *finish, weights[0].stride(0), p.residual,
+        p.x, p.x_scale, *weights, *finish, first.stride(0), p.residual,
         dense(p.norm.weight), dense(p.norm.bias), p.norm.eps, p.norm.offset,
-        K=k, NORM=p.norm.kind, BLOCK_N=setting.block_n, BLOCK_K=setting.block_k, RUN=setting.run,
-        num_warps=setting.warps, num_stages=1, **settings,
+        X_GROUP=p.x_group, NORM=p.norm.kind, BLOCK_N=setting.block_n, BLOCK=setting.block_k // (1 + 3 * p.format.nibbles),
+        num_warps=setting.warps, num_stages=1, **_layout(p.format, first, k), **settings,
     )  # fmt: skip
     return outs
 
 
-@_kernel("small_gemm", tokens=range(1, FEW_TOKENS + 1), priority=1, declines=_irregular)
-def small_gemm(p: Problem) -> list[Tensor]:
-    outs, weights, finish, settings = _slots(p)
-    tokens, k = p.x.shape
-    block_m = max(next_power_of_2(tokens), 16)
-    channels = sum(len(w) for w in p.weights)
-    setting = tuning.gemm(block_m, channels, k, weights[0].itemsize, p.x.itemsize, p.gated, gpu_of(p.x))
+def _is_native(p: Problem, gpu: Gpu) -> bool:
+    """Whether 8-bit codes can meet in the matrix unit."""
+    has_unit = p.format.element == "int8" or gpu.capability >= 89
+    return p.x.itemsize == 1 and has_unit and p.format.group % 32 == 0
+
+
+@_kernel("gemm", tokens=range(1, FEW_TOKENS + 1), priority=2, declines=_irregular)
+def gemm(p: Problem) -> list[Tensor]:
+    outs, weights, finish, settings = _arguments(p)
+    (tokens, k), first, gpu = p.x.shape, p.slots[0].weight, gpu_of(p.x)
+    native, layout = _is_native(p, gpu), _layout(p.format, first, k)
+    block_m = min(max(next_power_of_2(tokens), 16), tuning.MAX_BLOCK_M)
+    shape = tuning.GemmShape(tokens, block_m, p.channels, k, first.itemsize, p.x.itemsize, p.dtype.itemsize, native, p.gated)
+    setting = tuning.gemm(shape, p.format, p.x_group, gpu)
     # Inside the kernel the gain meets values that are not yet normalized, which fp16 has no range for.
     if p.norm.kind != "rms" or setting.splits > 1 or tokens > NORM_IN_GEMM or p.dtype == torch.float16:
         p = _normalized(p)
@@ -114,38 +164,59 @@ def small_gemm(p: Problem) -> list[Tensor]:
     if setting.splits > 1:
         partial = allocate(p.x, (blocks, setting.splits, 1 + p.gated, block_m, setting.block_n), torch.float32)
     launch(
-        small_gemm_kernel, (blocks, setting.splits),
-        p.x, p.x_scale, *weights, *finish, weights[0].stride(0), p.residual,
+        gemm_kernel, (blocks * cdiv(tokens, block_m), setting.splits),
+        p.x, p.x_scale, *weights, *finish, first.stride(0), p.residual,
         dense(p.norm.weight), p.norm.eps, p.norm.offset, partial, tokens, p.x.stride(0),
-        K=k, NORM=p.norm.kind, BLOCK_K=setting.block_k, num_warps=setting.warps, num_stages=setting.stages, **settings,
+        X_GROUP=p.x_group, NORM=p.norm.kind, NATIVE=native, BLOCK_K=setting.block_k, num_warps=setting.warps,
+        num_stages=setting.stages, **layout, **settings,
     )  # fmt: skip
     if partial is not None:
         launch(reduce_kernel, (blocks,), partial, *finish, p.residual, tokens, **settings)
     return outs
 
 
-def _library_product(p: Problem, weight: Tensor, scale: Tensor | None, addend: Tensor | None) -> Tensor:
-    x = p.x
-    if p.x_scale is not None and scale is not None:
-        aligned = weight.is_contiguous() and weight.shape[0] % 16 == 0 and weight.shape[1] % 16 == 0
-        if aligned and x.is_cuda and p.dtype == torch.bfloat16 and gpu_of(x).capability >= 89:
-            scales = p.x_scale.view(-1, 1), scale.view(1, -1)
-            return torch._scaled_mm(x.contiguous(), weight.t(), *scales, bias=addend, out_dtype=p.dtype)
-        x = rows.dequantize(x, p.x_scale, p.dtype)
-    if scale is not None:
-        weight = rows.dequantize(weight, scale, p.dtype)
-    return torch.mm(x, weight.t()) if addend is None else torch.addmm(addend, x, weight.t())
+_kernel("wide_gemm", ("w8a8", "fp8_block"), tokens=range(FEW_TOKENS + 1, 2**62), priority=1, declines=_irregular)(gemm)
 
 
-@_kernel("cublas", declines=rows.too_wide)
+def dequantize(slot: Slot, format: Format, k: int, dtype: torch.dtype) -> Tensor:
+    weight = as_rows(slot.weight)
+    out, block = allocate(weight, (len(weight), k), dtype), min(max(next_power_of_2(weight.shape[1]), 8), 1024)
+    block_n = tuning.INTERPRETED_ROWS if gpu_of(weight) == INTERPRETER else 2048 // block
+    launch(
+        dequantize_kernel, (cdiv(len(weight), block_n) * cdiv(weight.shape[1], block),),
+        weight, *slot[1:4], out, len(weight), weight.stride(0), BLOCK_N=block_n, BLOCK=block, **_layout(format, weight, k),
+    )  # fmt: skip
+    return out
+
+
+def _takes_scaled_mm(p: Problem) -> bool:
+    plain = p.x.dtype == codes.FP8 and not p.x_group and p.slots[0].group_scales is None and p.dtype == torch.bfloat16
+    aligned = all(s.weight.is_contiguous() and len(s.weight) % 16 == 0 and s.weight.shape[1] % 16 == 0 for s in p.slots)
+    return plain and aligned and p.x.is_cuda and gpu_of(p.x).capability >= 89
+
+
+def _library_product(p: Problem, slot: Slot, addend: Tensor | None) -> Tensor:
+    if p.x_scale is not None and slot.channel_scales is not None:
+        scales = p.x_scale.view(-1, 1), slot.channel_scales.view(1, -1).float()
+        return torch._scaled_mm(p.x.contiguous(), slot.weight.t(), *scales, bias=addend, out_dtype=p.dtype)
+    weight = dequantize(slot, p.format, p.x.shape[1], p.dtype) if p.format.element else slot.weight
+    return torch.mm(p.x, weight.t()) if addend is None else torch.addmm(addend, p.x, weight.t())
+
+
+@_kernel("cublas", declines=_irregular_input)
 def cublas(p: Problem) -> list[Tensor]:
+    """Unless both operands are FP8 with a scale a row, they are dequantized first."""
     if len(p.x) == 0:
-        return _slots(p)[0]
+        return _arguments(p)[0]
     p = _normalized(p)
+    if p.x_scale is not None and not _takes_scaled_mm(p):
+        format = Format("int8" if p.x.dtype == torch.int8 else "fp8", 1, p.x_group)
+        x = dequantize(_slot(format, p.x, p.x_scale, None, None, None), format, p.x.shape[1], p.dtype)
+        p = p._replace(x=x, x_scale=None)
     plain = p.activation == "none" and not p.gated
-    if plain and p.residual is not None and p.biases[0] is None and p.x_scale is None:
-        return [_library_product(p, p.weights[0], p.scales[0], p.residual)]
-    ys = [_library_product(p, *layer) for layer in zip(p.weights, p.scales, p.biases, strict=True)]
+    if plain and p.residual is not None and p.slots[0].bias is None and p.x_scale is None:
+        return [_library_product(p, p.slots[0], p.residual)]
+    ys = [_library_product(p, slot, slot.bias) for slot in p.slots]
     if plain and p.residual is None:
         return ys
     if p.gated and len(ys) == 1:

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tensorcast.formats import SCHEMES, Format, Scheme, parse_format
 from tensorcast.kernels.launch import INTERPRETER, Gpu
 from tensorcast.ops.library import Op
-from tensorcast.ops.quantize import FP8
 
 ANY_TOKENS = range(2**62)
 WORKING_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+FORMATS = {"none": Scheme(Format()), **SCHEMES}
 Call = dict[str, Any]  # an op's arguments by name; its tensors may be fake
 
 
@@ -24,7 +25,7 @@ class Kernel:
     run: Callable[..., Any]  # takes the op's arguments
     declines: Callable[[Call, Gpu], str | None] = lambda call, gpu: None  # the reason, for a call it cannot take
     dtypes: tuple[torch.dtype, ...] = WORKING_TYPES
-    formats: tuple[str, ...] = ("none",)  # quantization schemes of its operands
+    formats: tuple[str, ...] = ("none",)  # for a linear: the schemes whose kinds of operand it takes
     tokens: range = ANY_TOKENS
     priority: int = 0
     stable: bool = True
@@ -53,13 +54,15 @@ def count_tokens(first: Tensor) -> Any:
 
 
 def format_of(call: Call) -> str:
-    if call.get("x_scale") is not None:
-        return "fp8"
-    return (
-        "fp8_w8a16"
-        if any(w.dtype == FP8 for w in call.get("weights", [call.get("weight")]) if w is not None)
-        else "none"
-    )
+    """The named scheme whose operands are of the same kinds as a linear's. Group sizes and zero points may differ."""
+    if "x_format" not in call or not call["format"]:
+        return "none"
+    weights, inputs = parse_format(call["format"]), parse_format(call["x_format"])
+    if inputs.element and not inputs.wide:
+        tiled = weights.group or weights.rows > 1 or inputs.group
+        return "w8a8" if weights.element == "int8" else "fp8_block" if tiled else "fp8"
+    kinds = {(s.weights.element, s.inputs.wide): name for name, s in SCHEMES.items() if s.inputs.wide or not s.inputs.element}
+    return kinds.get((weights.element, inputs.wide)) or kinds[weights.element, False]
 
 
 def objection(kernel: Kernel, call: Call, gpu: Gpu, admit: Collection[str] = ()) -> str | None:

@@ -34,6 +34,7 @@ def _run(
     q_weight: Tensor | None = None, k_weight: Tensor | None = None, kind: str = "none", eps: float = 0.0,
     offset: float = 0.0, round_first: bool = False,
     v: Tensor | None = None, k_out: Tensor | None = None, v_out: Tensor | None = None, positions: Tensor | None = None,
+    k_scales: Tensor | None = None, v_scales: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     batch, q_heads, tokens, size = q.shape
     out = allocate(q, q.shape)
@@ -43,7 +44,7 @@ def _run(
     k_heads, capacity = (0, 0) if k_out is None else k_out.shape[1:3]
     launch(
         rope_kernel, (batch * tokens * (cdiv(q_heads, HEADS) + cdiv(k_heads, HEADS)),),
-        q, k, v, cos, sin, dense(q_weight), dense(k_weight), out, k_out, v_out, dense(positions),
+        q, k, v, cos, sin, dense(q_weight), dense(k_weight), out, k_out, v_out, dense(positions), k_scales, v_scales,
         *_strides(q), *_strides(k), *_strides(v), *_strides(cos.expand(batch, q_heads, tokens, cos.shape[-1])),
         *_strides(k_out), *_strides(v_out), q_heads, k_heads, tokens, capacity, eps, offset,
         D=size, DV=size if v is None else v.shape[-1], ROTARY=rotary, TABLE=cos.shape[-1], INTERLEAVED=interleaved,

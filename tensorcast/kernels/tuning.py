@@ -1,11 +1,14 @@
 """Launch settings, found with benchmarks/tune.py on an H100. Nothing is tuned at run time."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 from triton import cdiv, next_power_of_2
 
-from tensorcast.kernels.launch import Gpu
+from tensorcast.formats import Format
+from tensorcast.kernels.launch import INTERPRETER, Gpu
+from tensorcast.ops.linear import FEW_TOKENS
 
 T = TypeVar("T")
 ANY = 2**62
@@ -20,7 +23,6 @@ class Gemv(NamedTuple):
     block_n: int
     block_k: int
     warps: int
-    run: int = 8
 
 
 class Gemm(NamedTuple):
@@ -29,6 +31,18 @@ class Gemm(NamedTuple):
     splits: int
     warps: int
     stages: int
+
+
+class GemmShape(NamedTuple):
+    tokens: int
+    block_m: int
+    channels: int
+    k: int
+    itemsize: int  # of a stored word
+    x_itemsize: int
+    working_itemsize: int
+    native: bool  # 8-bit operands are multiplied as they are
+    gated: bool
 
 
 class Attention(NamedTuple):
@@ -76,6 +90,11 @@ GEMM = [
     ((ANY, ANY, 4096), Gemm(32, 256, 1, 4, 5)),
     ((ANY, ANY, ANY), Gemm(64, 128, 1, 4, 5)),
 ]
+GEMV_NIBBLES = [((ANY, ANY), Gemv(4, 2048, 2))]  # (K, channels)
+GEMM_NIBBLES = [((ANY, 8192), Gemm(64, 128, 4, 4, 4)), ((ANY, ANY), Gemm(64, 128, 1, 4, 4))]  # (K, channels)
+WIDE_GEMM = Gemm(128, 128, 1, 8, 4)
+MAX_BLOCK_M = 128
+INTERPRETED_ROWS = 64  # the interpreter pays for each program, whatever its size
 # (bytes of a key and its value,)
 DECODE = [((512,), Attention(16, 64, 1, 4, 2)), ((ANY,), Attention(16, 32, 1, 4, 2))]
 PREFILL = [
@@ -92,23 +111,37 @@ def _look_up(table: Sequence[tuple[tuple[int, ...], T]], *sizes: int) -> T:
 
 def rows(count: int, width: int, gpu: Gpu) -> Rows:
     found = _look_up(ROWS, width)
+    if gpu == INTERPRETER:
+        return found._replace(rows=16)
     return found if count >= found.rows * gpu.sms else found._replace(rows=1)
 
 
-def gemv(channels: int, k: int, itemsize: int, gated: bool) -> Gemv:
-    found = _look_up(GEMV, itemsize, k, channels)
-    return found._replace(block_k=min(found.block_k, next_power_of_2(k)))
+def gemv(channels: int, k: int, itemsize: int, format: Format, gpu: Gpu) -> Gemv:
+    found = _look_up(GEMV_NIBBLES, k, channels) if format.nibbles else _look_up(GEMV, itemsize, k, channels)
+    block_n = INTERPRETED_ROWS if gpu == INTERPRETER else found.block_n
+    return Gemv(block_n, min(found.block_k, max(next_power_of_2(k), 128)), found.warps)
 
 
-def gemm(block_m: int, channels: int, k: int, itemsize: int, x_itemsize: int, gated: bool, gpu: Gpu) -> Gemm:
+def _gemm_row(shape: GemmShape, format: Format) -> Gemm:
+    if shape.tokens > FEW_TOKENS:
+        return WIDE_GEMM._replace(block_n=WIDE_GEMM.block_n >> shape.gated)
+    sizes = shape.k, shape.channels
+    return _look_up(GEMM_NIBBLES, *sizes) if format.nibbles else _look_up(GEMM, shape.itemsize, *sizes)
+
+
+def gemm(shape: GemmShape, format: Format, x_group: int, gpu: Gpu) -> Gemm:
     """Shared memory holds each stage's operands as stored, and one more copy in the type that is multiplied."""
-    found, wide = _look_up(GEMM, itemsize, k, channels), max(x_itemsize, 2)
-    rows = found.block_n * (1 + gated)
-    longest = next_power_of_2(gpu.shared_memory // (3 * (rows + block_m) * wide) + 1) // 2
-    block_k = max(min(found.block_k if wide == 2 else 64, next_power_of_2(k), longest), 32)
-    spare = gpu.shared_memory - block_k * (rows + block_m) * wide
-    stages = max(min(found.stages, spare // (block_k * (rows * itemsize + block_m * x_itemsize))), 1)
-    return found._replace(block_k=block_k, splits=max(min(found.splits, k // (4 * block_k)), 1), stages=stages)
+    found, wide = _gemm_row(shape, format), 1 if shape.native else shape.working_itemsize
+    if gpu == INTERPRETER:
+        found = found._replace(block_n=INTERPRETED_ROWS)
+    rows = found.block_n * (1 + shape.gated)
+    longest = next_power_of_2(gpu.shared_memory // (3 * (rows + shape.block_m) * wide) + 1) // 2
+    block_k = max(min(found.block_k if wide <= 2 else 64, next_power_of_2(shape.k), longest), 128 if format.nibbles else 32)
+    if not format.nibbles:  # a step should stay within one group
+        block_k = math.gcd(block_k, x_group, 0 if format.group % 32 else format.group)
+    stage = block_k * (rows * shape.itemsize // (1 + 3 * format.nibbles) + shape.block_m * shape.x_itemsize)
+    stages = max(min(found.stages, (gpu.shared_memory - block_k * (rows + shape.block_m) * wide) // stage), 1)
+    return found._replace(block_k=block_k, splits=max(min(found.splits, shape.k // (4 * block_k)), 1), stages=stages)
 
 
 def attention(rows: int, pairs: int, keys: int, row_bytes: int, gpu: Gpu) -> Attention:

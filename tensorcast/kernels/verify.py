@@ -1,5 +1,6 @@
 """Checks each registered kernel against its op's PyTorch body, evaluated in fp64."""
 
+import copy
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,17 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tensorcast._torch import tree_leaves
 from tensorcast.errors import TensorcastError, require_choice
+from tensorcast.formats import parse_format
 from tensorcast.kernels import KERNELS
 from tensorcast.kernels.cases import CASES, Source
 from tensorcast.kernels.launch import INTERPRETED, Gpu, compiling_for, find_gpu, poisoned_outputs
 from tensorcast.kernels.registry import WORKING_TYPES, Kernel, count_tokens, describe, objection
 from tensorcast.ops import BODIES
-from tensorcast.ops.quantize import FP8
+from tensorcast.ops.codes import FP8
 
 # An element may be off by this many epsilons of its size plus its row's RMS. A fused op rounds up to six times, by half
 # an epsilon each; in fp32 the order of accumulation counts for more than that.
 EPSILONS = {torch.bfloat16: 4, torch.float16: 4, torch.float32: 64}
+BYTES = {FP8: "fp8", torch.int8: "int8"}
 
 
 @dataclass(frozen=True)
@@ -50,17 +54,17 @@ def _calls(kernel: Kernel, source: Source, gpu: Gpu) -> Iterator[tuple[tuple[Any
             yield args, objection(kernel, describe(kernel.op, args), gpu, ("experimental", "approximate"))
 
 
-def _in_fp64(value: Any) -> Any:
+def _widened(value: Any, dtype: torch.dtype) -> Any:
     if isinstance(value, list):
-        return [_in_fp64(item) for item in value]
+        return [_widened(item, dtype) for item in value]
     if isinstance(value, Tensor):
-        return value.double() if value.dtype in WORKING_TYPES else value
-    return torch.float64 if isinstance(value, torch.dtype) else value
+        return value.to(dtype, copy=True) if value.dtype in WORKING_TYPES else value.clone()
+    return dtype if isinstance(value, torch.dtype) else value
 
 
 def _results(kernel: Kernel, returned: Any, args: Any) -> list[Tensor]:
     written = [value for value, argument in zip(args, kernel.op._schema.arguments, strict=True) if argument.is_write]
-    return [*([returned] if isinstance(returned, Tensor) else returned), *written]
+    return [tensor for tensor in tree_leaves([returned, written]) if tensor is not None]
 
 
 def relative_error(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> float:
@@ -73,11 +77,36 @@ def relative_error(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> floa
         return 0.0 if torch.equal(actual, expected) else torch.inf
     got, want = actual.double(), expected.double()
     allowed = EPSILONS[dtype] * torch.finfo(dtype).eps * (want.abs() + want.pow(2).mean(-1, keepdim=True).sqrt())
-    if actual.dtype == FP8:  # a value near a tie may take the neighbouring code, but few values are near one
-        if (got != want).sum() > 2 + got.numel() * min(32 * torch.finfo(dtype).eps, 0.25):
-            return torch.inf
-        allowed += (want.abs() / 8).clamp(min=2**-9)
     return ((got - want).abs() / allowed.clamp(min=1e-30)).nan_to_num(torch.inf, torch.inf).max().item()
+
+
+def code_error(actual: Tensor, expected: Tensor, element: str, dtype: torch.dtype) -> float:
+    """For codes: a value near a tie may take the neighbouring one, but few values are near a tie."""
+    got, want = actual.double(), expected.double()
+    if got.shape != want.shape or not got.numel():
+        return relative_error(got, want, dtype)
+    eps, largest = torch.finfo(dtype).eps, want.abs().amax(-1, keepdim=True)
+    steps = {"fp8": torch.maximum(want.abs() / 8, largest / 2**17), "int8": torch.ones_like(want)}
+    # Rounding in the working type moves a share of values across a tie: their ulp over the step between codes.
+    moved = ((got - want).abs() > eps * want.abs()).sum() / (2 + got.numel() * min(32 * eps, 0.25))
+    far = (got - want).abs() / (steps.get(element, largest / 3) + 4 * eps * largest).clamp(min=1e-30)
+    return max(moved.item(), far.nan_to_num(torch.inf, torch.inf).max().item())
+
+
+def _error(kernel: Kernel, args: Any, dtype: torch.dtype) -> float:
+    """Products are held to fp64. Codes and spans depend on the working type's own rounding, so they are held to it."""
+    call = describe(kernel.op, args)
+    quantizes = "format" in call and "x_format" not in call
+    exact = not (quantizes or kernel.op._opname == "mask_spans" or call.get("k_cache", call.get("codes", args[0])).dtype in BYTES)
+    given = _widened(list(args), torch.float64) if exact or "x_format" in call else copy.deepcopy(args)
+    expected = _results(kernel, BODIES[kernel.op](*given), given)
+    with poisoned_outputs():
+        actual = _results(kernel, kernel.run(*args), args)
+    errors = []
+    for index, (got, want) in enumerate(zip(actual, expected, strict=True)):
+        element = parse_format(call["format"]).element if quantizes and index == 0 else BYTES.get(got.dtype)
+        errors.append(code_error(got, want, element, dtype) if element else relative_error(got, want, dtype))
+    return max(errors)
 
 
 def verify_kernel(kernel: Kernel, device: torch.device) -> Iterator[Verdict]:
@@ -90,12 +119,7 @@ def verify_kernel(kernel: Kernel, device: torch.device) -> Iterator[Verdict]:
             if declined:
                 note = declined
                 continue
-            # A mask's dead entries are defined by its own type, so its spans are not widened.
-            wide = list(args) if kernel.op._opname == "mask_spans" else _in_fp64(list(args))
-            expected = _results(kernel, BODIES[kernel.op](*wide), wide)
-            with poisoned_outputs():
-                actual = _results(kernel, kernel.run(*args), args)
-            errors.append(max(relative_error(a, e, dtype) for a, e in zip(actual, expected, strict=True)))
+            errors.append(_error(kernel, args, dtype))
         worst = max(errors, default=0.0 if note else torch.inf)
         yield Verdict(
             kernel.op._opname, kernel.name, str(dtype).removeprefix("torch."), format, len(errors), worst, note

@@ -24,7 +24,9 @@ def gated_activation(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     return (ACTIVATIONS[activation](gate) * up).contiguous()
 
 
-@define(quantize.like_quantized)
-def gated_quantize(gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
-    """`gated_activation`, then `dynamic_quantize_fp8`."""
-    return quantize.to_fp8_rows(ACTIVATIONS[activation](gate) * up)
+@define(quantize.like_last_three)
+def gated_quantize(
+    gate: Tensor, up: Tensor, activation: str, format: str, scale: Tensor | None, zero: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """`gated_activation`, then a quantizer."""
+    return quantize.quantize_rows(ACTIVATIONS[activation](gate) * up, format, scale, zero)

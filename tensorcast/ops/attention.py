@@ -37,16 +37,19 @@ def like_attention(q: Tensor, _: Any, v: Tensor, *__: Any) -> Tensor:
 @define(like_attention)
 def attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, spans: Tensor | None, scale: float, causal: bool,
-    softcap: float,
+    softcap: float, k_scales: Tensor | None, v_scales: Tensor | None,
 ) -> Tensor:  # fmt: skip
     """softmax(cap(q k^T scale) + mask) v, for q [B, H, T, D] and k, v [B, H / group, S, D].
 
     The mask is 4-D, boolean or additive, and broadcasts. `spans` is `mask_spans(mask)`, when the graph computes that
     once for all layers. `causal` lets query i see keys up to i, and excludes a mask. A `softcap` of 0 is none.
+    With scales, k and v are a quantized cache.
     """
     out = like_attention(q, k, v)
     if out.numel() == 0:
         return out
+    if k_scales is not None and v_scales is not None:
+        k, v = (k.float() * k_scales).to(q.dtype), (v.float() * v_scales).to(q.dtype)
     k, v = (t if t.shape[1] == q.shape[1] else t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
     if not softcap:
         return out.copy_(F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale))

@@ -1,4 +1,7 @@
-"""Linear layers. A weight is [N out, K in]; an FP8 weight comes with fp32 scales [N, 1]."""
+"""Linear layers. A weight is [N out, K in]. A quantized one is codes, scales, and maybe zero points and outer scales.
+
+Those are the fields of `weights.packed.Packed`. With an `x_format`, x and `x_scale` are a quantizer's results.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,8 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tensorcast.formats import ELEMENTS, parse_format
+from tensorcast.ops import codes
 from tensorcast.ops.activation import ACTIVATIONS
-from tensorcast.ops.library import define
+from tensorcast.ops.library import Op, define, like_first, widen
 from tensorcast.ops.norm import Norm, normalize
 
 # The token counts at which `fused_linear` changes kernels. Lowering and the cost model both read them.
@@ -18,27 +23,32 @@ MAX_WEIGHTS = 3
 
 
 def _product(
-    x: Tensor, x_scale: Tensor | None, weight: Tensor, scale: Tensor | None, bias: Tensor | None, dtype: torch.dtype
-) -> Tensor:
+    x: Tensor, x_scale: Tensor | None, weight: Tensor, scale: Tensor | None, zero: Tensor | None, outer: Tensor | None,
+    bias: Tensor | None, format: str, x_format: str, dtype: torch.dtype,
+) -> Tensor:  # fmt: skip
+    """A quantized product is that of the dequantized operands, in fp32."""
     if scale is None:
         return F.linear(x, weight, bias)
-    wide = torch.promote_types(dtype, torch.float32)
-    y = F.linear(x.to(wide), weight.to(wide)) * scale.flatten()
+    wide, width = torch.promote_types(dtype, torch.float32), x.shape[-1]
+    x = x.to(wide)
     if x_scale is not None:
-        y = y * x_scale
-    return (y if bias is None else y + bias).to(dtype)
+        x = x * (x_scale if x_scale.shape[-1] == 1 else codes.spread(x_scale, parse_format(x_format), 0, width))
+    y = F.linear(x, codes.dequantize(weight, scale, zero, outer, parse_format(format), width).to(wide))
+    return (y if bias is None else y + bias).to(dtype).contiguous()
 
 
-def _like_product(x: Tensor, _: Any, weight: Tensor, __: Any, ___: Any, dtype: torch.dtype) -> Tensor:
-    return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=dtype)
+def _quantized_linear(element: str) -> Op:
+    def body(
+        x: Tensor, x_scale: Tensor | None, weight: Tensor, scale: Tensor, zero: Tensor | None, outer: Tensor | None,
+        bias: Tensor | None, format: str, x_format: str, dtype: torch.dtype,
+    ) -> Tensor:  # fmt: skip
+        return _product(x, x_scale, weight, scale, zero, outer, bias, format, x_format, dtype)
+
+    body.__name__ = f"{element}_linear"
+    return define(lambda x, _, weight, *rest: x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=rest[-1]))(body)
 
 
-@define(_like_product)
-def fp8_linear(
-    x: Tensor, x_scale: Tensor | None, weight: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype
-) -> Tensor:
-    """Sums in fp32 and scales the sums. x is FP8 codes when `x_scale` is given."""
-    return _product(x, x_scale, weight, scale, bias, dtype).contiguous()
+QUANTIZED_LINEARS = {element: _quantized_linear(element) for element in ELEMENTS}
 
 
 def output_widths(weights: Sequence[Tensor], gated: bool) -> list[int]:
@@ -55,7 +65,8 @@ def _like_products(x: Tensor, _: Any, weights: list[Tensor], *rest: Any) -> list
 @define(_like_products)
 def fused_linear(
     x: Tensor, x_scale: Tensor | None,
-    weights: Sequence[Tensor], scales: Sequence[Tensor | None], biases: Sequence[Tensor | None],
+    weights: Sequence[Tensor], scales: Sequence[Tensor | None], zeros: Sequence[Tensor | None],
+    outers: Sequence[Tensor | None], biases: Sequence[Tensor | None], format: str, x_format: str,
     norm_weight: Tensor | None, norm_bias: Tensor | None, kind: str, eps: float, offset: float, round_first: bool,
     activation: str, gated: bool, residual: Tensor | None, dtype: torch.dtype,
 ) -> list[Tensor]:  # fmt: skip
@@ -65,10 +76,21 @@ def fused_linear(
     of one. An activation or a residual needs a single output.
     """
     x = normalize(x, Norm(norm_weight, norm_bias, kind, eps, offset, round_first))
-    ys = [_product(x, x_scale, *layer, dtype) for layer in zip(weights, scales, biases, strict=True)]
+    layers = zip(weights, scales, zeros, outers, biases, strict=True)
+    ys = [_product(x, x_scale, *layer, format, x_format, dtype) for layer in layers]
     if gated:
         gate, up = ys if len(ys) == 2 else ys[0].chunk(2, -1)
         ys = [ACTIVATIONS[activation](gate) * up]
     else:
         ys = [ACTIVATIONS[activation](y) for y in ys]
     return [(y if residual is None else y + residual).contiguous() for y in ys]
+
+
+@define(like_first)
+def refine_logits(logits: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, count: int) -> Tensor:
+    """Compute each token's `count` highest logits again, from the unquantized weight. Ties go to the lower id."""
+    rows, out = x.reshape(-1, x.shape[-1]), logits.reshape(-1, logits.shape[-1]).clone(memory_format=torch.contiguous_format)
+    for token, row in enumerate(out):
+        ids = row.sort(descending=True, stable=True).indices[:count]
+        row[ids] = F.linear(widen(rows[token]), widen(weight[ids]), None if bias is None else widen(bias[ids])).to(row.dtype)
+    return out.view(logits.shape)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tensorcast.ops.activation import ACTIVATIONS
 from tensorcast.ops.library import define, like_first, widen
-from tensorcast.ops.quantize import like_quantized, to_fp8_rows
+from tensorcast.ops.quantize import like_last_three, quantize_rows
 
 
 class Norm(NamedTuple):
@@ -59,12 +59,13 @@ def norm_activation(
     return ACTIVATIONS[activation](normalize(x, Norm(weight, bias, kind, eps, offset, round_first)))
 
 
-@define(like_quantized)
+@define(like_last_three)
 def norm_quantize(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, kind: str, eps: float, offset: float, round_first: bool
-) -> tuple[Tensor, Tensor]:
-    """The norm as FP8 codes and scales."""
-    return to_fp8_rows(normalize(x, Norm(weight, bias, kind, eps, offset, round_first)))
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, kind: str, eps: float, offset: float, round_first: bool,
+    format: str, scale: Tensor | None, zero: Tensor | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The norm as a quantizer's codes and scales."""
+    return quantize_rows(normalize(x, Norm(weight, bias, kind, eps, offset, round_first)), format, scale, zero)
 
 
 def _like_normed_and_sum(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -81,15 +82,16 @@ def add_norm(
     return normalize(total, Norm(weight, bias, kind, eps, offset, round_first)), total
 
 
-def _like_quantized_and_sum(x: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return *like_quantized(x), like_first(x)
+def _like_quantized_and_sum(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return *like_last_three(x, *rest), like_first(x)
 
 
 @define(_like_quantized_and_sum)
 def add_norm_quantize(
     x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, kind: str, eps: float, offset: float,
-    round_first: bool,
+    round_first: bool, format: str, scale: Tensor | None, zero: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """The norm of x + residual as FP8 codes and scales, and that sum."""
+    """The norm of x + residual as a quantizer's codes and scales, and that sum."""
     total = (x + residual).contiguous()
-    return *to_fp8_rows(normalize(total, Norm(weight, bias, kind, eps, offset, round_first))), total
+    normed = normalize(total, Norm(weight, bias, kind, eps, offset, round_first))
+    return *quantize_rows(normed, format, scale, zero), total

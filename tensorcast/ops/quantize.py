@@ -1,29 +1,83 @@
-"""FP8 (E4M3) with one fp32 scale a row, for weights and activations alike."""
+"""Quantizing activations. Each op gives codes shaped like x and fp32 scales [..., groups], with x ~ codes * scales.
+
+In a `wide` format the codes are in x's type, with zero points and group scales already applied, and a token has one
+scale. Nothing is lost by that, and it is how such codes meet weights that a GPU has no matrix unit for.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tensorcast.ops.library import define
-
-FP8 = torch.float8_e4m3fn
-FP8_MAX = 448.0
-MIN_AMAX = 1e-30  # keeps a zero row's scale a normal fp32 number, so that its codes are zeros and not NaN
+from tensorcast.formats import Format, parse_format
+from tensorcast.ops import codes
+from tensorcast.ops.library import Op, define
 
 
-def to_fp8_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Codes shaped like x and scales [..., 1], with x ~ codes * scales."""
-    scale = x.abs().amax(-1, keepdim=True).float().clamp(min=MIN_AMAX) / FP8_MAX
-    codes = x.to(torch.float32, copy=True).div_(scale).clamp_(-FP8_MAX, FP8_MAX).to(FP8)
-    return codes.contiguous(), scale.contiguous()
+def _scales_of(groups: Tensor, format: Format, scale: Tensor | None, zero: Tensor | None) -> codes.Scales:
+    if scale is not None and format.element != "nvfp4":
+        return codes.Scales(scale.float().expand(*groups.shape[:-1], 1), None if zero is None else zero.float())
+    low, high = groups.aminmax(dim=-1, keepdim=True)
+    if format.rows == 0 and groups.numel():
+        low, high = low.amin().expand_as(low), high.amax().expand_as(high)
+    if format.element == "nvfp4":
+        amax = torch.maximum(-low, high).amax(-2, keepdim=True)
+        scale = codes.outer_scale(amax) if scale is None else scale.float().expand_as(amax)
+    return codes.find_scales(low, high, format, outer=scale)
 
 
-def like_quantized(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape, dtype=FP8), x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
+def quantize_rows(x: Tensor, text: str, scale: Tensor | None = None, zero: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """A `scale`, and its `zero`, are static. For NVFP4 that is the outer scale, which is otherwise found for each token."""
+    format = parse_format(text)
+    groups = codes.in_groups(x, format.group)
+    found = _scales_of(groups, format, scale, zero)
+    values, scales = codes.find_codes(groups, found, format.element), found.scales
+    if found.zeros is not None:
+        values -= found.zeros
+    if format.wide and found.outer is not None:
+        values, scales = values * scales, found.outer
+    elif format.wide and format.group:  # relative to a power of two, so that fp16 has the range
+        scales = codes.power_below(groups.abs().amax((-2, -1), keepdim=True)).clamp(min=codes.MIN_SCALE)
+        values = values * found.scales / scales
+    dtype = x.dtype if format.wide else codes.CODE_TYPES[format.element]
+    return values.flatten(-2)[..., : x.shape[-1]].to(dtype).contiguous(), scales.squeeze(-1).contiguous()
 
 
-@define(like_quantized)
-def dynamic_quantize_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Quantize each token by its own largest magnitude."""
-    return to_fp8_rows(x)
+def like_quantized(x: Tensor, text: str) -> tuple[Tensor, Tensor]:
+    format = parse_format(text)
+    groups = (x.shape[-1] + format.group - 1) // format.group if format.group and not format.wide else 1
+    dtype = x.dtype if format.wide else codes.CODE_TYPES[format.element]
+    return x.new_empty(x.shape, dtype=dtype), x.new_empty((*x.shape[:-1], groups), dtype=torch.float32)
+
+
+def like_last_three(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    """The fake of a fused op, whose last arguments are those of a quantizer."""
+    return like_quantized(x, rest[-3])
+
+
+def _quantizer(name: str, default: str) -> Op:
+    def body(x: Tensor, format: str = default, scale: Tensor | None = None, zero: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        return quantize_rows(x, format, scale, zero)
+
+    body.__name__ = name
+    return define(lambda x, format=default, *_: like_quantized(x, format))(body)
+
+
+dynamic_quantize_fp8 = _quantizer("dynamic_quantize_fp8", "fp8 1x0")
+dynamic_quantize_symmetric = _quantizer("dynamic_quantize_symmetric", "int8 1x0")
+dynamic_quantize_asymmetric = _quantizer("dynamic_quantize_asymmetric", "int8 1x0 zeros wide")
+dynamic_quantize_mxfp4 = _quantizer("dynamic_quantize_mxfp4", "mxfp4 1x32 wide")
+dynamic_quantize_nvfp4 = _quantizer("dynamic_quantize_nvfp4", "nvfp4 1x16 wide")
+static_quantize = _quantizer("static_quantize", "fp8 0x0")
+QUANTIZERS = (
+    dynamic_quantize_fp8, dynamic_quantize_symmetric, dynamic_quantize_asymmetric, dynamic_quantize_mxfp4,
+    dynamic_quantize_nvfp4, static_quantize,
+)  # fmt: skip
+
+
+def quantizer_for(format: Format, static: bool) -> Op:
+    if static and format.element != "nvfp4":
+        return static_quantize
+    integer = dynamic_quantize_asymmetric if format.zeros else dynamic_quantize_symmetric
+    floats = {"fp8": dynamic_quantize_fp8, "mxfp4": dynamic_quantize_mxfp4, "nvfp4": dynamic_quantize_nvfp4}
+    return floats.get(format.element, integer)

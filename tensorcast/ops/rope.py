@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tensorcast.ops.cache import cache_write
 from tensorcast.ops.library import define, like_first
 from tensorcast.ops.norm import Norm, normalize
 
@@ -44,19 +45,20 @@ def qk_rope(
     return _rotate(q, cos, sin, rotary, interleaved), _rotate(k, cos, sin, rotary, interleaved)
 
 
-@define(like_first, mutates=("k_cache", "v_cache"))
+@define(like_first, mutates=("k_cache", "v_cache", "k_scales", "v_scales"))
 def qk_rope_cache(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotary: int, interleaved: bool,
     q_weight: Tensor | None, k_weight: Tensor | None, kind: str, eps: float, offset: float, round_first: bool,
-    v: Tensor, k_cache: Tensor, v_cache: Tensor, positions: Tensor,
+    v: Tensor, k_cache: Tensor, v_cache: Tensor, positions: Tensor, k_scales: Tensor | None, v_scales: Tensor | None,
 ) -> Tensor:  # fmt: skip
     """`qk_rope` that returns the queries, and writes keys and values into caches [B, heads, S, D].
 
-    `positions` holds each token's slot, or is 0-d and holds the first of consecutive slots.
+    `positions` holds each token's slot, or is 0-d and holds the first of consecutive slots. With scales, the caches
+    are quantized.
     """
     q, k = qk_rope(q, k, cos, sin, rotary, interleaved, q_weight, k_weight, kind, eps, offset, round_first)
     if positions.ndim == 0:
         positions = torch.arange(k.shape[2], device=k.device) + positions
-    k_cache.index_copy_(2, positions, k)
-    v_cache.index_copy_(2, positions, v)
+    for new, cache, scales in (k, k_cache, k_scales), (v, v_cache, v_scales):
+        cache.index_copy_(2, positions, new) if scales is None else cache_write(new, cache, scales, positions)
     return q

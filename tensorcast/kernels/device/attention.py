@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from tensorcast.kernels.device.codes import decode
 from tensorcast.kernels.device.common import LOG2E, await_inputs
 
 NEG_INF = tl.constexpr(float("-inf"))
@@ -42,7 +43,7 @@ def spans_kernel(
 
 @triton.jit
 def _step(
-    acc, peak, total, query, k, v, k_s, v_s, mask, start, stop, first, end, scale, softcap,
+    acc, peak, total, query, k, v, k_scales, v_scales, k_s, v_s, mask, start, stop, first, end, scale, softcap,
     D: tl.constexpr, DV: tl.constexpr, BLOCK_N: tl.constexpr, MASK: tl.constexpr, CAPPED: tl.constexpr,
     EDGE: tl.constexpr,
 ):  # fmt: skip
@@ -56,7 +57,10 @@ def _step(
         k_live, v_live = k_live & (key < stop)[:, None], v_live & (key < stop)[:, None]
     keys = tl.load(k + tl.cast(start, tl.int64) * k_s + (lane[:, None] * k_s + k_cols), k_live, 0.0)
     values = tl.load(v + tl.cast(start, tl.int64) * v_s + (lane[:, None] * v_s + v_cols), v_live, 0.0)
-    scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
+    scores = tl.dot(query, tl.trans(keys if k_scales is None else decode(keys).to(query.dtype)), input_precision="ieee")
+    if k_scales is not None:
+        scores *= tl.load(k_scales + key, key < stop, 0.0)[None, :]
+        values = (decode(values).to(tl.float32) * tl.load(v_scales + key, key < stop, 0.0)[:, None]).to(query.dtype)
     unit = scale * LOG2E
     if CAPPED:
         scores = 1.0 - 2.0 / (1.0 + tl.exp2(scores * (2.0 * unit / softcap)))
@@ -85,7 +89,7 @@ def _step(
 
 @triton.jit(do_not_specialize=["tokens", "keys", "pairs", "spans_b", "spans_h", "spans_t"])
 def attention_kernel(
-    q, k, v, mask, spans, out, partial, softmax,
+    q, k, v, k_scales, v_scales, mask, spans, out, partial, softmax,
     q_b, q_h, q_t, k_b, k_h, k_s, v_b, v_h, v_s, mask_b, mask_h, mask_t, spans_b, spans_h, spans_t,
     tokens, keys, pairs, scale, softcap,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, DV: tl.constexpr,
@@ -110,6 +114,9 @@ def attention_kernel(
     t, head = (row // GROUP).to(tl.int64), kv_head * GROUP + row % GROUP
     k += b * k_b + kv_head * k_h
     v += b * v_b + kv_head * v_h
+    if k_scales is not None:
+        k_scales += pair * keys
+        v_scales += pair * keys
     q_cols = tl.arange(0, max(triton.next_power_of_2(D), 16))[None, :]
     v_cols = tl.arange(0, max(triton.next_power_of_2(DV), 16))[None, :]
     await_inputs(PDL)
@@ -137,7 +144,7 @@ def attention_kernel(
         # Rare, and narrow tiles keep the mask's addresses from costing the common loops their registers.
         for start in tl.range(low, high, 16, num_stages=1):
             acc, peak, total = _step(
-                acc, peak, total, query, k, v, k_s, v_s, mask, start, high, first, end,
+                acc, peak, total, query, k, v, k_scales, v_scales, k_s, v_s, mask, start, high, first, end,
                 scale, softcap, D, DV, 16, MASK, CAPPED, True,
             )  # fmt: skip
         high = low
@@ -147,13 +154,13 @@ def attention_kernel(
         skipped = tl.maximum((tl.minimum(tl.min(end), high) - low) // BLOCK_N - skip_from, 0)
         for tile in range(skip_from, skip_from + skipped):
             acc, peak, total = _step(
-                acc, peak, total, query, k, v, k_s, v_s, None, low + tile * BLOCK_N, high, first, end,
+                acc, peak, total, query, k, v, k_scales, v_scales, k_s, v_s, None, low + tile * BLOCK_N, high, first, end,
                 scale, softcap, D, DV, BLOCK_N, "none", CAPPED, False,
             )  # fmt: skip
     for tile in tl.range(0, tl.cdiv(high - low, BLOCK_N) - skipped, num_stages=1 if INTERIOR else None):
         start = low + tl.where(tile < skip_from, tile, tile + skipped) * BLOCK_N
         acc, peak, total = _step(
-            acc, peak, total, query, k, v, k_s, v_s, None, start, high, first, end,
+            acc, peak, total, query, k, v, k_scales, v_scales, k_s, v_s, None, start, high, first, end,
             scale, softcap, D, DV, BLOCK_N, "none", CAPPED, True,
         )  # fmt: skip
 

@@ -4,11 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from tensorcast.ops import quantize
-
 LOG2E = tl.constexpr(1.4426950408889634)
-FP8_MAX = tl.constexpr(quantize.FP8_MAX)
-MIN_AMAX = tl.constexpr(quantize.MIN_AMAX)
 
 
 @triton.jit
@@ -59,30 +55,3 @@ def apply_gain(n, weight, offset, ROUND_FIRST: tl.constexpr, dtype: tl.constexpr
         n = rounded(n, dtype)
         gain = rounded(gain, dtype)
     return n * gain
-
-
-@triton.jit
-def decode(w):
-    """Stored values in a type that arithmetic takes. Bytes are E4M3 codes on a GPU that cannot convert them."""
-    if w.dtype == tl.uint8:
-        bits = w.to(tl.uint16)
-        value = (((bits & 0x7F) << 7) | ((bits & 0x80) << 8)).to(tl.float16, bitcast=True) * 256.0
-        w = tl.where((bits & 0x7F) == 0x7F, float("nan"), value).to(tl.float16)
-    elif w.dtype == tl.float8e4nv:
-        w = w.to(tl.float16)
-    return w
-
-
-@triton.jit
-def encode_fp8(x, dtype: tl.constexpr):
-    """fp32 to E4M3, saturating, ties to even."""
-    if dtype == tl.uint8:
-        size = tl.minimum(tl.abs(x), FP8_MAX)
-        bits = size.to(tl.int32, bitcast=True)
-        normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
-        subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF  # 2^14 has a unit in the last place of 2^-9
-        code = tl.where(size < 0.015625, subnormal, normal) | ((x.to(tl.int32, bitcast=True) >> 24) & 0x80)
-        result = tl.where(x != x, 0x7F, code).to(tl.uint8)
-    else:
-        result = x.to(dtype)
-    return result

@@ -1,15 +1,18 @@
-"""Linear layers for few tokens, where reading the weights is the whole cost.
+"""Linear layers. Each kernel takes up to three weights [N, K] in slots; unused slots repeat the first.
 
-Both kernels take up to three weights [N, K] with their scales, biases and outputs; unused slots repeat the first.
-When GATED, slots 0 and 1 are the gate and up weights of one output. Sums are fp32, and a weight's scale, a token's
-scale and the norm's 1/rms all multiply the sum rather than its terms. Then
-y = r(r(act r(sum + bias)) r(up)) + residual.
+A slot has codes w, scales g and zero points z for tiles of ROWS by GROUP, a scale s for each channel, a bias b and an
+output o. Four-bit codes come in planes of PLANE words. When GATED, slots 0 and 1 are the gate and up weights of one
+output. Sums are fp32, and a channel's scale, a token's scale and the norm's 1/rms all multiply the sum rather than its
+terms. Then y = r(r(act r(sum + bias)) r(up)) + residual.
 """
 
 import triton
 import triton.language as tl
 
-from tensorcast.kernels.device.common import activate, await_inputs, decode, rounded
+from tensorcast.kernels.device.codes import E2M1_UNIT, decode, read_scale, saturated, unpack, weight_tile
+from tensorcast.kernels.device.common import activate, await_inputs, rounded
+
+HALF_UNIT = tl.constexpr(2.0**63)  # the input and the sum each make up for half of `unpack`'s factor on FP4 values
 
 
 @triton.jit
@@ -34,7 +37,7 @@ def _pick(slot, first, second, third):
 @triton.jit
 def _affine(total, slot, channels, live, s0, s1, s2, b0, b1, b2):
     if s0 is not None:
-        total *= tl.load(_pick(slot, s0, s1, s2) + channels, live, 0.0)
+        total *= tl.load(_pick(slot, s0, s1, s2) + channels, live, 0.0).to(tl.float32)
     if b0 is not None:
         total += tl.load(_pick(slot, b0, b1, b2) + channels, live, 0.0).to(tl.float32)
     return total
@@ -64,117 +67,224 @@ def _stream(pointers, live):
 
 
 @triton.jit
-def gemv_kernel(
-    x, x_scale, w0, w1, w2, s0, s1, s2, b0, b1, b2, o0, o1, o2, n0, n1, n2, w_stride, residual,
-    norm_weight, norm_bias, eps, offset,
-    K: tl.constexpr, SLOTS: tl.constexpr, NORM: tl.constexpr, ACT: tl.constexpr, GATED: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, RUN: tl.constexpr, PDL: tl.constexpr,
+def _column(word, plane, PLANE: tl.constexpr):
+    if PLANE:
+        word = word // PLANE * (4 * PLANE) + word % PLANE + plane * PLANE
+    return word
+
+
+@triton.jit
+def _fetch(
+    w, scales, zeros, row, start, K: tl.constexpr, WORDS: tl.constexpr, BLOCK: tl.constexpr, PLANE: tl.constexpr,
+    GROUP: tl.constexpr,
 ):  # fmt: skip
-    """One token. Each step loads the next weights before it uses the last, and the first load precedes the wait."""
+    """BLOCK words of each row from `start`, then scales and zero points: for each run of 8, in each plane that differs."""
+    word = start + tl.max_contiguous(tl.arange(0, BLOCK), 8)[None, :]
+    run = start + 8 * tl.arange(0, BLOCK // 8)[None, :]
+    found_scales, found_zeros = (), ()
+    for plane in tl.static_range(4 if PLANE and GROUP % (4 * PLANE) else 1):
+        group = row + tl.minimum(_column(run, plane, PLANE), K - 1) // GROUP
+        if scales is not None:
+            found_scales += (tl.load(scales + group, run < WORDS, 0.0),)
+        if zeros is not None:
+            found_zeros += (tl.load(zeros + group, run < WORDS, 0),)
+    return _stream(w + word, word < WORDS), found_scales, found_zeros
+
+
+@triton.jit
+def _accumulate(total, fetched, values, ELEMENT: tl.constexpr):
+    """A thread sums each of its runs of 8, and only then applies the group's scale."""
+    w, scales, zeros = fetched
+    w = tl.reshape(w, (total.shape[0], total.shape[1], 8))
+    part = tl.zeros_like(total)
+    for plane in tl.static_range(len(values)):
+        zero = 0.0
+        if len(zeros) > 0:
+            zero = decode(zeros[plane % len(zeros)])[:, :, None]
+        sums = tl.sum(unpack(w, zero, plane, ELEMENT) * values[plane], 2)
+        if len(scales) > 1:
+            total += sums * read_scale(scales[plane], ELEMENT)
+        else:
+            part = sums if plane == 0 else part + sums
+    if len(scales) == 1:
+        total += part * read_scale(scales[0], ELEMENT)
+    elif len(scales) == 0:
+        total += part
+    return total
+
+
+@triton.jit
+def gemv_kernel(
+    x, x_scale, w0, w1, w2, g0, g1, g2, z0, z1, z2, s0, s1, s2, b0, b1, b2, o0, o1, o2, n0, n1, n2, w_stride, residual,
+    norm_weight, norm_bias, eps, offset,
+    K: tl.constexpr, WORDS: tl.constexpr, ELEMENT: tl.constexpr, PLANE: tl.constexpr, ROWS: tl.constexpr,
+    GROUP: tl.constexpr, X_GROUP: tl.constexpr, SLOTS: tl.constexpr, NORM: tl.constexpr, ACT: tl.constexpr,
+    GATED: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """One token. Each step loads the next BLOCK words before it uses the last, and the first load precedes the wait.
+
+    Threads hold equal runs of x and of the weights, so they exchange nothing inside the loop.
+    """
+    FP4: tl.constexpr = ELEMENT == "mxfp4" or ELEMENT == "nvfp4"
     slot, channels, width = _locate(tl.program_id(0), n0, n1, n2, BLOCK_N, SLOTS)
-    # Threads that hold equal runs of x and of the weights exchange nothing inside the loop.
-    cols = tl.max_contiguous(tl.arange(0, BLOCK_K), RUN)[None, :]
-    rows = tl.minimum(channels, width - 1).to(tl.int64)[:, None] * w_stride
-    weights = _pick(slot, w0, w1, w2) + rows + cols
-    w = _stream(weights, cols < K)
+    rows = tl.minimum(channels, width - 1)[:, None]
+    row = rows // ROWS * triton.cdiv(K, GROUP)
+    rows = rows.to(tl.int64) * w_stride
+    weights = _pick(slot, w0, w1, w2) + rows
+    if g0 is not None:
+        g0 = _pick(slot, g0, g1, g2)
+    if z0 is not None:
+        z0 = _pick(slot, z0, z1, z2)
+    w = _fetch(weights, g0, z0, row, 0, K, WORDS, BLOCK, PLANE, GROUP)
     u = w
     if GATED:
-        u = _stream(w1 + rows + cols, cols < K)
+        u = _fetch(w1 + rows, g1, z1, row, 0, K, WORDS, BLOCK, PLANE, GROUP)
     await_inputs(PDL)
 
     mean = 0.0
     inverse = 1.0
     if NORM == "layer":
         whole = tl.arange(0, triton.next_power_of_2(K))
-        values = tl.load(x + whole, whole < K, 0.0).to(tl.float32)
-        mean = tl.sum(values) / K
-        values = tl.where(whole < K, values - mean, 0.0)
-        inverse = tl.rsqrt(tl.sum(values * values) / K + eps)
+        centred = tl.load(x + whole, whole < K, 0.0).to(tl.float32)
+        mean = tl.sum(centred) / K
+        centred = tl.where(whole < K, centred - mean, 0.0)
+        inverse = tl.rsqrt(tl.sum(centred * centred) / K + eps)
 
-    total = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
-    up = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
-    squares = tl.zeros((1, BLOCK_K), tl.float32)
-    for start in tl.range(0, K, BLOCK_K, loop_unroll_factor=min(triton.cdiv(K, BLOCK_K), 4)):
-        k = start + cols
-        next_w = _stream(weights + start + BLOCK_K, k + BLOCK_K < K)
-        next_u = next_w
+    total = tl.zeros((BLOCK_N, BLOCK // 8), tl.float32)
+    up = tl.zeros((BLOCK_N, BLOCK // 8), tl.float32)
+    squares = tl.zeros((1, BLOCK // 8), tl.float32)
+    for start in tl.range(0, WORDS, BLOCK, loop_unroll_factor=min(triton.cdiv(WORDS, BLOCK), 4)):
+        next_w, next_u = w, u
+        if WORDS > BLOCK:
+            next_w = _fetch(weights, g0, z0, row, start + BLOCK, K, WORDS, BLOCK, PLANE, GROUP)
+            if GATED:
+                next_u = _fetch(w1 + rows, g1, z1, row, start + BLOCK, K, WORDS, BLOCK, PLANE, GROUP)
+        values = ()
+        for plane in tl.static_range(4 if PLANE else 1):
+            k = tl.max_contiguous(_column(start + tl.arange(0, BLOCK), plane, PLANE), 8)[None, :]
+            value = decode(tl.load(x + k, k < K, 0.0)).to(tl.float32)
+            if NORM == "rms":
+                squares += tl.sum(tl.reshape(value * value, (1, BLOCK // 8, 8)), 2)
+            elif NORM == "layer":
+                value = (value - mean) * inverse
+            if norm_weight is not None:
+                value *= tl.load(norm_weight + k, k < K, 0.0).to(tl.float32) + offset
+            if norm_bias is not None:
+                value += tl.load(norm_bias + k, k < K, 0.0).to(tl.float32)
+            value = tl.reshape(value * HALF_UNIT if FP4 else value, (1, BLOCK // 8, 8))
+            if X_GROUP:
+                run = _column(start + 8 * tl.arange(0, BLOCK // 8), plane, PLANE)[None, :]
+                value *= tl.load(x_scale + run // X_GROUP, run < K, 0.0)[:, :, None]
+            values += (value,)
+        total = _accumulate(total, w, values, ELEMENT)
         if GATED:
-            next_u = _stream(w1 + rows + k + BLOCK_K, k + BLOCK_K < K)
-        value = decode(tl.load(x + k, k < K, 0.0)).to(tl.float32)
-        if NORM == "rms":
-            squares += value * value
-        elif NORM == "layer":
-            value = (value - mean) * inverse
-        if norm_weight is not None:
-            value *= tl.load(norm_weight + k, k < K, 0.0).to(tl.float32) + offset
-        if norm_bias is not None:
-            value += tl.load(norm_bias + k, k < K, 0.0).to(tl.float32)
-        total += decode(w).to(tl.float32) * value
-        if GATED:
-            up += decode(u).to(tl.float32) * value
+            up = _accumulate(up, u, values, ELEMENT)
         w, u = next_w, next_u
 
     factor = 1.0
     if NORM == "rms":
         factor = tl.rsqrt(tl.sum(squares, 1) / K + eps)
-    if x_scale is not None:
+    if x_scale is not None and not X_GROUP:
         factor *= tl.load(x_scale)
+    unit: tl.constexpr = HALF_UNIT if FP4 else 1.0
     _finish(
-        tl.sum(total, 1) * factor, tl.sum(up, 1) * factor, slot, channels, width, 0, True,
+        tl.sum(total, 1) * unit * factor, tl.sum(up, 1) * unit * factor, slot, channels, width, 0, True,
         s0, s1, s2, b0, b1, b2, o0, o1, o2, residual, ACT, GATED,
     )  # fmt: skip
 
 
 @triton.jit
-def _multiply(w, value, total):
-    if w.dtype == tl.float8e4nv and value.dtype == tl.float8e4nv:
-        total += tl.dot(w, value)  # Hopper sums FP8 products imprecisely, so it never carries the running total
+def _multiply(
+    total, w, value, x_factor, scales, zeros, row, start, dtype: tl.constexpr,
+    K: tl.constexpr, WIDTH: tl.constexpr, PLANE: tl.constexpr, ELEMENT: tl.constexpr, GROUP: tl.constexpr,
+    NATIVE: tl.constexpr,
+):  # fmt: skip
+    """total + w value. If NATIVE, 8-bit codes meet in the matrix unit and the step lies within one group of each."""
+    if not NATIVE:
+        if ELEMENT != "":
+            w = saturated(weight_tile(w, scales, zeros, row, start, K, WIDTH, PLANE, ELEMENT, GROUP), dtype)
+        total = tl.dot(w, value, total, input_precision="ieee")
+    elif scales is None and x_factor is None and ELEMENT == "fp8":
+        # Hopper sums FP8 products imprecisely, so it must hand its sums over to fp32 often.
+        total = tl.dot(w, value, total, max_num_imprecise_acc=min(WIDTH, 128))
     else:
-        value = decode(value)
-        total = tl.dot(decode(w).to(value.dtype), value, total, input_precision="ieee")
+        factor = 1.0
+        if x_factor is not None:
+            factor = x_factor
+        if scales is not None:
+            factor *= tl.load(scales + row + tl.minimum(start, K - 1) // GROUP).to(tl.float32)
+        total += tl.dot(w, value).to(tl.float32) * factor
     return total
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def small_gemm_kernel(
-    x, x_scale, w0, w1, w2, s0, s1, s2, b0, b1, b2, o0, o1, o2, n0, n1, n2, w_stride, residual,
+def gemm_kernel(
+    x, x_scale, w0, w1, w2, g0, g1, g2, z0, z1, z2, s0, s1, s2, b0, b1, b2, o0, o1, o2, n0, n1, n2, w_stride, residual,
     norm_weight, eps, offset, partial, tokens, x_stride,
-    K: tl.constexpr, SLOTS: tl.constexpr, NORM: tl.constexpr, ACT: tl.constexpr, GATED: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
+    K: tl.constexpr, WORDS: tl.constexpr, ELEMENT: tl.constexpr, PLANE: tl.constexpr, ROWS: tl.constexpr,
+    GROUP: tl.constexpr, X_GROUP: tl.constexpr, SLOTS: tl.constexpr, NORM: tl.constexpr, ACT: tl.constexpr,
+    GATED: tl.constexpr, NATIVE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    SPLITS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Up to BLOCK_M tokens. The weights are the left operand, so that they fill the matrix unit's rows.
+    """BLOCK_M tokens a program. The weights are the left operand, so that they fill the matrix unit's rows.
 
-    With SPLITS > 1, programs share K and leave fp32 sums in `partial` for `reduce_kernel`; the norm must then be off.
+    With SPLITS > 1, programs share K and leave fp32 sums in `partial` for `reduce_kernel`. The norm must then be off,
+    and the tokens fit one block.
     """
-    slot, channels, width = _locate(tl.program_id(0), n0, n1, n2, BLOCK_N, SLOTS)
-    token = tl.arange(0, BLOCK_M)[None, :]
+    dtype: tl.constexpr = o0.dtype.element_ty
+    WIDTH: tl.constexpr = PLANE if PLANE else BLOCK_K  # the columns of one product
+    PLANES: tl.constexpr = 4 if PLANE else 1
+    token_blocks = tl.cdiv(tokens, BLOCK_M)
+    slot, channels, width = _locate(tl.program_id(0) // token_blocks, n0, n1, n2, BLOCK_N, SLOTS)
+    token = (tl.program_id(0) % token_blocks * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[None, :]
     live = token < tokens
-    rows = tl.minimum(channels, width - 1).to(tl.int64)[:, None] * w_stride
+    rows = tl.minimum(channels, width - 1)[:, None]
+    row = rows // ROWS * triton.cdiv(K, GROUP)
+    rows = rows.to(tl.int64) * w_stride
     weights = _pick(slot, w0, w1, w2) + rows
+    if g0 is not None:
+        g0 = _pick(slot, g0, g1, g2)
+    if z0 is not None:
+        z0 = _pick(slot, z0, z1, z2)
     steps: tl.constexpr = triton.cdiv(K, BLOCK_K * SPLITS)
     first = tl.program_id(1) * (steps * BLOCK_K)
     await_inputs(PDL)
 
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     up = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    squares = tl.zeros((BLOCK_K, BLOCK_M), tl.float32)
+    squares = tl.zeros((WIDTH, BLOCK_M), tl.float32)
     for step in range(steps):
-        k = first + step * BLOCK_K + tl.arange(0, BLOCK_K)
-        value = tl.load(x + token.to(tl.int64) * x_stride + k[:, None], live & (k[:, None] < K), 0.0)
-        if NORM == "rms":
-            wide = value.to(tl.float32)
-            squares += wide * wide
-            if norm_weight is not None:
-                gain = tl.load(norm_weight + k, k < K, 0.0).to(tl.float32) + offset
-                value = (wide * gain[:, None]).to(value.dtype)
-        total = _multiply(_stream(weights + k[None, :], k[None, :] < K), value, total)
-        if GATED:
-            up = _multiply(_stream(w1 + rows + k[None, :], k[None, :] < K), value, up)
+        for tile in tl.static_range(BLOCK_K // (PLANES * WIDTH)):
+            start = first + step * BLOCK_K + tile * PLANES * WIDTH
+            word = (tl.multiple_of(start // PLANES, WIDTH) + tl.arange(0, WIDTH))[None, :]
+            w = _stream(weights + word, word < WORDS)
+            u = w
+            if GATED:
+                u = _stream(w1 + rows + word, word < WORDS)
+            for plane in tl.static_range(PLANES):
+                k = start + plane * WIDTH + tl.arange(0, WIDTH)
+                value = tl.load(x + token * x_stride + k[:, None], live & (k[:, None] < K), 0.0)
+                x_factor = None
+                if X_GROUP:
+                    group = tl.minimum(start, K - 1) // X_GROUP
+                    x_factor = tl.load(x_scale + token * triton.cdiv(K, X_GROUP) + group, live, 0.0)
+                if not NATIVE and value.dtype != dtype:
+                    value = decode(value).to(tl.float32)
+                    value = saturated(value * x_factor if X_GROUP else value, dtype)
+                if NORM == "rms":
+                    wide = value.to(tl.float32)
+                    squares += wide * wide
+                    if norm_weight is not None:
+                        gain = tl.load(norm_weight + k, k < K, 0.0).to(tl.float32) + offset
+                        value = (wide * gain[:, None]).to(dtype)
+                total = _multiply(total, w, value, x_factor, g0, z0, row, start, dtype, K, WIDTH, plane, ELEMENT, GROUP, NATIVE)
+                if GATED:
+                    up = _multiply(up, u, value, x_factor, g1, z1, row, start, dtype, K, WIDTH, plane, ELEMENT, GROUP, NATIVE)
 
     if NORM == "rms":
         factor = tl.rsqrt(tl.sum(squares, 0, keep_dims=True) / K + eps)
         total, up = total * factor, up * factor
-    if x_scale is not None:
+    if x_scale is not None and not X_GROUP:
         factor = tl.load(x_scale + token, live, 0.0)
         total, up = total * factor, up * factor
     if SPLITS == 1:
@@ -204,7 +314,7 @@ def reduce_kernel(
     SLOTS: tl.constexpr, ACT: tl.constexpr, GATED: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Adds `small_gemm_kernel`'s partial sums in a fixed order, so that results repeat, and finishes them."""
+    """Adds `gemm_kernel`'s partial sums in a fixed order, so that results repeat, and finishes them."""
     slot, channels, width = _locate(tl.program_id(0), n0, n1, n2, BLOCK_N, SLOTS)
     token = tl.arange(0, BLOCK_M)[None, :]
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
@@ -219,3 +329,37 @@ def reduce_kernel(
         total, up, slot, channels[:, None], width, token, token < tokens,
         s0, s1, s2, b0, b1, b2, o0, o1, o2, residual, ACT, GATED,
     )  # fmt: skip
+
+
+@triton.jit
+def dequantize_kernel(
+    w, scales, zeros, channel_scales, out, channels, w_stride,
+    K: tl.constexpr, WORDS: tl.constexpr, ELEMENT: tl.constexpr, PLANE: tl.constexpr, ROWS: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """One slot's weight in the working type, for cuBLAS. A program takes BLOCK words of BLOCK_N rows."""
+    RUN: tl.constexpr = 8 if GROUP % 8 == 0 or GROUP == K else 1
+    blocks: tl.constexpr = triton.cdiv(WORDS, BLOCK)
+    channel = tl.minimum(tl.program_id(0) // blocks * BLOCK_N + tl.arange(0, BLOCK_N), channels - 1)[:, None]
+    start = tl.program_id(0) % blocks * BLOCK
+    row = channel // ROWS * triton.cdiv(K, GROUP)
+    word = start + tl.max_contiguous(tl.arange(0, BLOCK), 8)
+    await_inputs(PDL)
+    codes = _stream(w + channel.to(tl.int64) * w_stride + word[None, :], word[None, :] < WORDS)
+    codes = tl.reshape(codes, (BLOCK_N, BLOCK // RUN, RUN))
+    for plane in tl.static_range(4 if PLANE else 1):
+        run = _column(start + RUN * tl.arange(0, BLOCK // RUN), plane, PLANE)[None, :]
+        group = row + tl.minimum(run, K - 1) // GROUP
+        zero = 0.0
+        if zeros is not None:
+            zero = decode(tl.load(zeros + group))[:, :, None]
+        value = unpack(codes, zero, plane, ELEMENT)
+        if ELEMENT == "mxfp4" or ELEMENT == "nvfp4":
+            value *= E2M1_UNIT
+        if scales is not None:
+            value *= read_scale(tl.load(scales + group), ELEMENT)[:, :, None]
+        value = tl.reshape(value, (BLOCK_N, BLOCK))
+        if channel_scales is not None:
+            value *= tl.load(channel_scales + channel).to(tl.float32)
+        k = tl.max_contiguous(_column(word, plane, PLANE), 8)[None, :]
+        tl.store(out + channel.to(tl.int64) * K + k, saturated(value, out.dtype.element_ty), k < K)

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from tensorcast.kernels.device.codes import encode, symmetric_scale
 from tensorcast.kernels.device.common import apply_gain, await_inputs, rounded
 
 
@@ -35,9 +36,18 @@ def rotate(
     return tl.where(turned, result, own).to(dtype)
 
 
+@triton.jit
+def _quantized(heads, scales, live, dtype: tl.constexpr):
+    """`ops.cache.cache_write`'s codes. Each head's scale is stored."""
+    heads = heads.to(tl.float32)
+    scale = symmetric_scale(tl.max(tl.abs(heads), 1, keep_dims=True), 1.0, "int8" if dtype == tl.int8 else "fp8", False)
+    tl.store(scales, scale, live)
+    return encode(tl.div_rn(heads, scale), dtype)
+
+
 @triton.jit(do_not_specialize=["tokens", "capacity"])
 def rope_kernel(
-    q, k, v, cos, sin, q_weight, k_weight, q_out, k_out, v_out, positions,
+    q, k, v, cos, sin, q_weight, k_weight, q_out, k_out, v_out, positions, k_scales, v_scales,
     q_b, q_h, q_t, k_b, k_h, k_t, v_b, v_h, v_t, table_b, table_h, table_t,
     k_out_b, k_out_h, k_out_t, v_out_b, v_out_h, v_out_t, q_heads, k_heads, tokens, capacity, eps, offset,
     D: tl.constexpr, DV: tl.constexpr, ROTARY: tl.constexpr, TABLE: tl.constexpr, INTERLEAVED: tl.constexpr,
@@ -58,11 +68,11 @@ def rope_kernel(
     cols = tl.arange(0, BLOCK_D)[None, :]
     await_inputs(PDL)
     if block < q_blocks:
-        y = rotate(
+        turned = rotate(
             q + b * q_b + head * q_h + t * q_t, head < q_heads, cos + table, sin + table, q_weight, eps, offset,
             D, BLOCK_D, ROTARY, TABLE, INTERLEAVED, NORM, ROUND_FIRST,
         )  # fmt: skip
-        tl.store(q_out + ((b * q_heads + head) * tokens + t) * D + cols, y, (head < q_heads) & (cols < D))
+        tl.store(q_out + ((b * q_heads + head) * tokens + t) * D + cols, turned, (head < q_heads) & (cols < D))
     elif k is not None:
         live = head < k_heads
         y = rotate(
@@ -72,10 +82,14 @@ def rope_kernel(
         slot = t
         if positions is not None:
             v_cols = tl.arange(0, triton.next_power_of_2(DV))[None, :]
-            values = tl.load(v + b * v_b + head * v_h + t * v_t + v_cols, live & (v_cols < DV))
+            values = tl.load(v + b * v_b + head * v_h + t * v_t + v_cols, live & (v_cols < DV), 0.0)
             slot = tl.load(positions) + t if CONSECUTIVE else tl.load(positions + t)
             inside = (slot >= 0) & (slot < capacity)
             tl.device_assert(inside, "the KV cache is full")
             live = head < tl.where(inside, k_heads, 0)
+            if k_scales is not None:
+                index = (b * k_heads + head) * capacity + slot
+                y = _quantized(y, k_scales + index, live, k_out.dtype.element_ty)
+                values = _quantized(values, v_scales + index, live, v_out.dtype.element_ty)
             tl.store(v_out + b * v_out_b + head * v_out_h + slot * v_out_t + v_cols, values, live & (v_cols < DV))
         tl.store(k_out + b * k_out_b + head * k_out_h + slot * k_out_t + cols, y, live & (cols < D))

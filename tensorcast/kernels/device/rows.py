@@ -3,16 +3,8 @@
 import triton
 import triton.language as tl
 
-from tensorcast.kernels.device.common import (
-    FP8_MAX,
-    MIN_AMAX,
-    activate,
-    apply_gain,
-    await_inputs,
-    decode,
-    encode_fp8,
-    rounded,
-)
+from tensorcast.kernels.device.codes import MIN_SCALE, encode, power_below, round_code, symmetric_scale
+from tensorcast.kernels.device.common import activate, apply_gain, await_inputs, rounded
 
 
 @triton.jit
@@ -37,19 +29,71 @@ def _affine(n, weight, bias, offset, cols, WIDTH: tl.constexpr, ROUND_FIRST: tl.
 
 
 @triton.jit
-def _magnitude(value, live):
-    return tl.max(tl.where(live, tl.abs(value), 0.0), 1, keep_dims=True)
+def _highest(a, b):
+    return tl.maximum(tl.max(a, 1, keep_dims=True), tl.max(b, 1, keep_dims=True))
+
+
+@triton.jit
+def _token_scale(a, b, given, given_zero, ELEMENT: tl.constexpr, GROUP: tl.constexpr, ZEROS: tl.constexpr, POW2: tl.constexpr):
+    """Each row's scale and zero point. With groups, it is the scale that theirs are relative to."""
+    zero = 0.0
+    if given is not None:
+        scale = tl.load(given) + tl.zeros((a.shape[0], 1), tl.float32)
+        if given_zero is not None:
+            zero = tl.load(given_zero)
+    elif ZEROS:
+        high, low = tl.maximum(_highest(a, b), 0.0), -tl.maximum(_highest(-a, -b), 0.0)
+        scale = symmetric_scale(high * 0.5 - low * 0.5, 1.0, ELEMENT, POW2)
+        zero = round_code((-128.0 if ELEMENT == "int8" else -8.0) - tl.div_rn(low, scale), ELEMENT)
+    else:
+        amax = _highest(tl.abs(a), tl.abs(b))
+        if ELEMENT == "nvfp4":
+            scale = tl.div_rn(1.0, tl.div_rn(2688.0, tl.maximum(amax, 2688.0 * MIN_SCALE)))
+        elif GROUP:
+            scale = tl.maximum(power_below(amax, 0), MIN_SCALE)
+        else:
+            scale = symmetric_scale(amax, 1.0, ELEMENT, POW2)
+    return scale, zero
+
+
+@triton.jit
+def _quantized(
+    x, scale, zero, scales, live, dtype: tl.constexpr, FIRST: tl.constexpr, WIDTH: tl.constexpr, ELEMENT: tl.constexpr,
+    GROUP: tl.constexpr, POW2: tl.constexpr,
+):  # fmt: skip
+    """The codes of columns x from FIRST on. Bytes with groups put their scales in the rows `scales`; see `ops.quantize`."""
+    WIDE: tl.constexpr = dtype.primitive_bitwidth > 8
+    shape: tl.constexpr = x.shape
+    own = scale
+    if GROUP:
+        x = tl.reshape(x, (shape[0], shape[1] // GROUP, GROUP))
+        found = symmetric_scale(tl.max(tl.abs(x), 2), scale, ELEMENT, POW2)
+        own = (found * scale if ELEMENT == "nvfp4" else found)[:, :, None]
+        if not WIDE:
+            group = FIRST // GROUP + tl.arange(0, shape[1] // GROUP)[None, :]
+            tl.store(scales + group, found, live & (group * GROUP < WIDTH))
+    # Inputs of few bits often fall exactly between two integer or FP4 codes, so there the quotient must be exact.
+    y = x / own if ELEMENT == "fp8" else tl.div_rn(x, own) + zero
+    if not WIDE:
+        y = encode(y, dtype)
+    elif GROUP:
+        y = round_code(y, ELEMENT) * (found if ELEMENT == "nvfp4" else tl.div_rn(found, scale))[:, :, None]
+    else:
+        y = round_code(y, ELEMENT) - zero
+    return tl.reshape(y, shape)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def row_kernel(
-    x, other, weight, bias, out, total, scales, rows, x_stride, other_stride, eps, offset,
+    x, other, weight, bias, out, total, scales, given, given_zero, rows, x_stride, other_stride, eps, offset,
     WIDTH: tl.constexpr, COMBINE: tl.constexpr, NORM: tl.constexpr, ROUND_FIRST: tl.constexpr, ACT: tl.constexpr,
+    ELEMENT: tl.constexpr, GROUP: tl.constexpr, ZEROS: tl.constexpr, POW2: tl.constexpr, SCALES: tl.constexpr,
     ROWS: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """One pass over [rows, WIDTH]: v = x, r(x + other) or r(act x) other; y = act(r(norm v)); FP8 of r(y) if `scales`.
+    """One pass over [rows, WIDTH]: v = x, r(x + other) or r(act x) other; y = act(r(norm v)); then r(y) quantized.
 
     A row is held as two tiles of HEAD and TAIL columns, so a width such as 320 wastes no lanes. Sums are fp32.
+    With an ELEMENT, a row has SCALES scales, unless a static one is `given`.
     """
     dtype: tl.constexpr = x.dtype.element_ty
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
@@ -80,11 +124,15 @@ def row_kernel(
             b = activate(rounded(b, dtype), ACT, dtype)
 
     if scales is not None:
-        a, b = rounded(a, dtype), rounded(b, dtype)
-        scale = tl.maximum(tl.maximum(_magnitude(a, a_live), _magnitude(b, b_live)), MIN_AMAX) / FP8_MAX
-        tl.store(scales + row, scale, row < rows)
-        a = encode_fp8(a / scale, out.dtype.element_ty)
-        b = encode_fp8(b / scale, out.dtype.element_ty)
+        codes: tl.constexpr = out.dtype.element_ty
+        a, b = tl.where(a_live, rounded(a, dtype), 0.0), tl.where(b_live, rounded(b, dtype), 0.0)
+        scale, zero = _token_scale(a, b, given, given_zero, ELEMENT, GROUP, ZEROS, POW2)
+        scales += row * SCALES
+        if not GROUP or codes == dtype:
+            tl.store(scales, scale, row < rows)
+        a = _quantized(a, scale, zero, scales, row < rows, codes, 0, WIDTH, ELEMENT, GROUP, POW2)
+        if TAIL:
+            b = _quantized(b, scale, zero, scales, row < rows, codes, HEAD, WIDTH, ELEMENT, GROUP, POW2)
     tl.store(out + row * WIDTH + a_cols, a, a_live)
     if TAIL:
         tl.store(out + row * WIDTH + b_cols, b, b_live)
@@ -108,14 +156,3 @@ def epilogue_kernel(
     if residual is not None:
         y = rounded(y, dtype) + tl.load(residual + row * residual_stride + cols, live).to(tl.float32)
     tl.store(out + row * width + cols, y, live)
-
-
-@triton.jit
-def dequantize_kernel(codes, scales, out, width, stride, BLOCK: tl.constexpr, PDL: tl.constexpr):
-    """out = r(codes scales), for FP8 codes [rows, width] with one scale a row."""
-    blocks = tl.cdiv(width, BLOCK)
-    row = (tl.program_id(0) // blocks).to(tl.int64)
-    cols = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    await_inputs(PDL)
-    value = decode(tl.load(codes + row * stride + cols, cols < width)).to(tl.float32) * tl.load(scales + row)
-    tl.store(out + row * width + cols, value, cols < width)

@@ -1,0 +1,88 @@
+"""Quantized formats as data, and the schemes that users can name. Nothing here imports torch."""
+
+import functools
+from typing import NamedTuple
+
+ELEMENTS = {"fp8": 8, "int8": 8, "int4": 4, "mxfp4": 4, "nvfp4": 4}  # bits
+
+
+class Format(NamedTuple):
+    """How a matrix is rounded. A tile of `rows` by `group` elements shares a scale; 0 stands for the whole axis.
+
+    Ops take a format as its text, such as "int4 1x128 zeros". The empty text is no quantization.
+    """
+
+    element: str = ""
+    rows: int = 1
+    group: int = 0
+    zeros: bool = False  # each scale comes with a zero point
+    pow2: bool = False  # scales are raised to powers of two
+    wide: bool = False  # for activations: the codes are held in the working type, and a token has one scale
+    scale_type: str = ""  # for a checkpoint's weights: the dtype that its scales are kept in
+
+    def __str__(self) -> str:
+        flags = [name for name in ("zeros", "pow2", "wide") if getattr(self, name)]
+        return " ".join([self.element, f"{self.rows}x{self.group}", *flags, self.scale_type]).strip() if self.element else ""
+
+    @property
+    def nibbles(self) -> bool:
+        return ELEMENTS.get(self.element) == 4
+
+
+@functools.cache
+def parse_format(text: str) -> Format:
+    if not text:
+        return Format()
+    element, tile, *flags = text.split()
+    rows, group = map(int, tile.split("x"))
+    scale_type = next((flag for flag in flags if "float" in flag), "")
+    return Format(element, rows, group, "zeros" in flags, "pow2" in flags, "wide" in flags, scale_type)
+
+
+class Scheme(NamedTuple):
+    """What is done to one linear."""
+
+    weights: Format
+    activations: Format = Format()
+    static: int | None = None  # activations use a stored scale; sibling linears with equal numbers have equal scales
+    ordered: bool = False  # the weight's columns are stored in another order, which the input must follow
+    head: str = ""  # "residual" or "refined": the second step of an output head
+
+    @property
+    def inputs(self) -> Format:
+        """The activations' format as kernels take it. Only 8-bit codes of the weights' own kind stay 8 bits wide."""
+        native = self.weights.element == self.activations.element in ("fp8", "int8")
+        wide = self.activations.element and (not native or self.activations.zeros or self.weights.zeros)
+        return self.activations._replace(wide=bool(wide))
+
+    @property
+    def name(self) -> str:
+        kind = self.weights.element, self.activations.element, self.weights.rows > 1 and bool(self.activations.element)
+        named = (n for n, s in SCHEMES.items() if kind == (s.weights.element, s.activations.element, s.weights.rows > 1))
+        return next(named, f"{self.weights.element} weights with {self.activations.element} activations")
+
+
+FP8, INT8, INT4 = Format("fp8"), Format("int8"), Format("int4", group=128)
+MXFP4, NVFP4 = Format("mxfp4", group=32), Format("nvfp4", group=16)
+SCHEMES = {
+    "w8a16": Scheme(INT8),
+    "w8a8": Scheme(INT8, INT8),
+    "w4a16": Scheme(INT4),
+    "w4a8": Scheme(INT4, INT8),
+    "fp8": Scheme(FP8, FP8),
+    "fp8_w8a16": Scheme(FP8),
+    "fp8_block": Scheme(Format("fp8", 128, 128), Format("fp8", 1, 128)),
+    "mxfp4": Scheme(MXFP4, MXFP4),
+    "mxfp4_w4a16": Scheme(MXFP4),
+    "nvfp4": Scheme(NVFP4, NVFP4),
+    "nvfp4_w4a16": Scheme(NVFP4),
+}
+HEADS = {
+    "row": Scheme(FP8),
+    "block": Scheme(Format("fp8", 1, 128, scale_type="float32")),
+    "residual": Scheme(FP8, head="residual"),
+    "refined": Scheme(Format("fp8", 1, 128, scale_type="float32"), head="refined"),
+}
+REMAINDER = Format("int4", group=128, scale_type="float32")  # what a residual head keeps of its FP8 part's error
+REFINED_LOGITS = 128
+KV_CACHES = {"fp8": FP8, "int8": INT8}

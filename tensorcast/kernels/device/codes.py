@@ -1,0 +1,148 @@
+"""Reading and writing quantized codes inside kernels. `ops.codes` has the layouts and the reference arithmetic."""
+
+import triton
+import triton.language as tl
+
+from tensorcast.ops import codes
+
+MIN_SCALE = tl.constexpr(codes.MIN_SCALE)
+E2M1_UNIT = tl.constexpr(2.0**126)  # `unpack` gives FP4 values divided by this
+
+
+@triton.jit
+def _as_float(bits):
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def decode(w):
+    """Stored values in a floating type. Unsigned bytes are E4M3 codes on a GPU that cannot convert them."""
+    if w.dtype == tl.uint8:
+        bits = w.to(tl.uint16)
+        value = (((bits & 0x7F) << 7) | ((bits & 0x80) << 8)).to(tl.float16, bitcast=True) * 256.0
+        w = tl.where((bits & 0x7F) == 0x7F, float("nan"), value).to(tl.float16)
+    elif w.dtype == tl.float8e4nv:
+        w = w.to(tl.float16)
+    elif w.dtype == tl.int8:  # into the mantissa of 1.5 * 2^23, which is faster than the conversion instruction
+        w = _as_float(w.to(tl.int32) + 0x4B400000) - 12582912.0
+    return w
+
+
+@triton.jit
+def unpack(w, zero, PLANE: tl.constexpr, ELEMENT: tl.constexpr):
+    """code - zero in fp32, for one plane of nibbles or for whole codes. FP4 values come divided by E2M1_UNIT."""
+    if ELEMENT == "int4":  # a nibble stays where it is, under the exponent that makes its lowest bit worth 1
+        nibble = w.to(tl.uint16, bitcast=True).to(tl.int32) & (15 << 4 * PLANE)
+        value = _as_float(nibble | (150 - 4 * PLANE) << 23) - (zero + (8.0 + (1 << 23 - 4 * PLANE)))
+    elif ELEMENT == "mxfp4" or ELEMENT == "nvfp4":  # one product puts the sign at bit 31 and the rest at bits 24 to 22
+        nibble = w.to(tl.uint16, bitcast=True).to(tl.int32) & (15 << 4 * PLANE)
+        value = _as_float(nibble * (65 << 22 - 4 * PLANE) & -0x7E400000)
+    else:
+        value = decode(w).to(tl.float32) - zero
+    return value
+
+
+@triton.jit
+def read_scale(scale, ELEMENT: tl.constexpr):
+    return _as_float(scale.to(tl.int32) << 23) if ELEMENT == "mxfp4" else decode(scale).to(tl.float32)
+
+
+@triton.jit
+def _per_group(table, start, K: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr):
+    """The entries of rows `table` [N, 1] for WIDTH columns from `start`, which WIDTH divides."""
+    lane = tl.arange(0, WIDTH)[None, :]
+    if GROUP % WIDTH == 0:
+        value = tl.load(table + tl.minimum(start, K - 1) // GROUP)
+    else:
+        value = tl.load(table + tl.minimum(start + lane, K - 1) // GROUP)
+    return value
+
+
+@triton.jit
+def weight_tile(
+    w, scales, zeros, row, start,
+    K: tl.constexpr, WIDTH: tl.constexpr, PLANE: tl.constexpr, ELEMENT: tl.constexpr, GROUP: tl.constexpr,
+):  # fmt: skip
+    """r((code - zero) * group's scale) for one plane of the words w [N, WIDTH], whose tile starts at column `start`.
+
+    `row` is each channel's offset in the tables of scales and zeros.
+    """
+    if GROUP % (4 * WIDTH) != 0:  # otherwise the planes share one load of their scale
+        start += PLANE * WIDTH
+    zero = 0.0
+    if zeros is not None:
+        zero = decode(_per_group(zeros + row, start, K, WIDTH, GROUP))
+    value = unpack(w, zero, PLANE, ELEMENT)
+    if ELEMENT == "mxfp4" or ELEMENT == "nvfp4":
+        value *= E2M1_UNIT
+    if scales is not None:
+        if 2 * GROUP == WIDTH:
+            first = read_scale(_per_group(scales + row, start, K, GROUP, GROUP), ELEMENT)
+            second = read_scale(_per_group(scales + row, start + GROUP, K, GROUP, GROUP), ELEMENT)
+            value *= tl.where(tl.arange(0, WIDTH)[None, :] < GROUP, first, second)
+        else:
+            value *= read_scale(_per_group(scales + row, start, K, WIDTH, GROUP), ELEMENT)
+    return value
+
+
+@triton.jit
+def saturated(value, dtype: tl.constexpr):
+    """A dequantized value may exceed the largest original by half a code, and fp16 has no room for that."""
+    if dtype == tl.float16:
+        value = tl.clamp(value, -65504.0, 65504.0, tl.PropagateNan.ALL)
+    return value.to(dtype)
+
+
+@triton.jit
+def power_below(x, CARRY: tl.constexpr):
+    return _as_float((x.to(tl.int32, bitcast=True) + CARRY) & 0x7F800000)
+
+
+@triton.jit
+def _round_to_step(x, step):
+    """To the nearest multiple of a power of two, ties to even: the sum has no lower bits to keep."""
+    shift = step * 12582912.0
+    return (x + shift) - shift
+
+
+@triton.jit
+def round_code(y, ELEMENT: tl.constexpr):
+    """The nearest code's value, saturating."""
+    if ELEMENT == "int8":
+        y = _round_to_step(tl.clamp(y, -128.0, 127.0), 1.0)
+    elif ELEMENT == "int4":
+        y = _round_to_step(tl.clamp(y, -8.0, 7.0), 1.0)
+    elif ELEMENT == "fp8":
+        y = tl.clamp(y, -448.0, 448.0, tl.PropagateNan.ALL)
+        y = _round_to_step(y, power_below(tl.maximum(tl.abs(y), 0.015625), 0) * 0.125)
+    else:
+        y = tl.clamp(y, -6.0, 6.0)
+        y = _round_to_step(y, power_below(tl.maximum(tl.abs(y), 1.0), 0) * 0.5)
+    return y
+
+
+@triton.jit
+def encode(y, dtype: tl.constexpr):
+    """Scaled fp32 values as 8-bit codes of `dtype`."""
+    if dtype == tl.int8:
+        result = (tl.clamp(y, -128.0, 127.0) + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+    elif dtype == tl.uint8:
+        bits = (round_code(y, "fp8") * 0.00390625).to(tl.float16).to(tl.uint16, bitcast=True)
+        result = ((bits >> 7) & 0x7F | (bits >> 8) & 0x80).to(tl.uint8)
+    else:
+        result = y.to(dtype)
+    return result
+
+
+@triton.jit
+def symmetric_scale(amax, outer, ELEMENT: tl.constexpr, POW2: tl.constexpr):
+    """`ops.codes.find_scales`, without zero points."""
+    if ELEMENT == "mxfp4":
+        scale = tl.clamp(power_below(amax, 1 << 21) * 0.25, 1.1754943508222875e-38, 4.253529586511731e37)
+    elif ELEMENT == "nvfp4":
+        scale = round_code(tl.maximum(tl.div_rn(amax, 6.0 * outer), 0.001953125), "fp8")
+    else:
+        limit: tl.constexpr = 448.0 if ELEMENT == "fp8" else 127.5 if ELEMENT == "int8" else 7.5
+        scale = tl.maximum(tl.div_rn(amax, limit), MIN_SCALE)
+        scale = tl.where(amax == 0, 1.0, power_below(scale, (1 << 23) - 1) if POW2 else scale)
+    return scale
