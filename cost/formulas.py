@@ -9,13 +9,20 @@ import torch
 from torch.fx import Node
 
 from tensorcast import ops
+from tensorcast.formats import parse_format
 from tensorcast.graph.aliasing import root_of, written_by
 from tensorcast.graph.nodes import aten, expression, is_op, is_pointwise, named_args, same, tensors_in, val
+from tensorcast.ops.codes import FP8
 from tensorcast.ops.linear import FEW_TOKENS
-from tensorcast.ops.quantize import FP8
+from tensorcast.weights.recipes import is_step, read_recipe
 
 # How many tokens a static cache holds already. That is a tensor's value, so the graph has no size for it.
 CONTEXT = sympy.Symbol("context", integer=True, nonnegative=True)
+# The matrix unit for each pair of weights and activations. Any other pair is dequantized to the working type.
+UNITS = {
+    ("fp8", "fp8"): "fp8", ("int8", "int8"): "int8", ("int4", "int8"): "int8", ("mxfp4", "mxfp4"): "fp4",
+    ("nvfp4", "nvfp4"): "fp4",
+}  # fmt: skip
 
 
 class Work(NamedTuple):
@@ -104,18 +111,20 @@ def _linear(node: Any) -> Work:
     x, weights, itemsize = call["x"], call.get("weights") or [call["weight"]], call["dtype"].itemsize
     tokens, channels = _size(*val(x).shape[:-1]), sum(expression(val(weight).shape[0]) for weight in weights)
     held = node_bytes(x) if call.get("kind", "none") != "none" else 0
-    if call["x_scale"] is None and val(weights[0]).dtype == FP8:
-        held += node_bytes(*weights) * itemsize
+    elements = parse_format(call["format"]).element, parse_format(call["x_format"]).element
+    unit = UNITS.get(elements) or ("fp32" if itemsize >= 4 else "bf16")
+    if elements[0] and elements not in UNITS:
+        held += channels * expression(val(x).shape[-1]) * itemsize
     if call.get("gated") or call.get("activation", "none") != "none":
         held += tokens * channels * itemsize
     held = sympy.Piecewise((0, tokens <= FEW_TOKENS), (held, True))
     flops = 2 * tokens * channels * expression(val(x).shape[-1])
-    return Work(_stream(node).bytes, flops, _unit(x), side_bytes=2 * held, scratch=held)
+    return Work(_stream(node).bytes, flops, unit, side_bytes=2 * held, scratch=held)
 
 
 def is_cached(node: Node) -> bool:
     root = root_of(node)
-    return bool(root.meta.get("written") or any(source.meta.get("role") == "cache" for source in root.all_input_nodes))
+    return bool((read_recipe(root)[0] if is_step(root) else root).meta.get("written"))
 
 
 def _attention(node: Any) -> Work:
@@ -129,13 +138,19 @@ def _attention(node: Any) -> Work:
     seen = sympy.Min(tokens, live)
     pairs = tokens * live - seen * (seen - 1) / 2 if causal else tokens * keys
     flops = 2 * _size(*val(q).shape[:-2]) * pairs * (expression(val(q).shape[-1]) + expression(val(v).shape[-1]))
-    read = node_bytes(k, v) * live / keys if keys != 0 else 0
+    read = node_bytes(k, v, *node.args[8:]) * live / keys if keys != 0 else 0
     return Work(node_bytes(q, node) + read, flops, _unit(q))
 
 
 def _rope_and_write(node: Any) -> Work:
     call = named_args(node)
     return Work(2 * node_bytes(call["q"], call["k"], call["v"]) + node_bytes(call["cos"], call["sin"]))
+
+
+def _refinement(node: Any) -> Work:
+    logits, x, weight, _, count = node.args
+    rows = _size(*val(x).shape) * sympy.Min(count, expression(val(weight).shape[0]))
+    return Work(node_bytes(node, logits, x) + rows * val(weight).itemsize, 2 * rows, _unit(x))
 
 
 def _write(node: Node) -> Work:
@@ -160,7 +175,7 @@ def _packets(names: str) -> list[Any]:
 STREAMS = [
     ops.norm.rms_norm, ops.norm.layer_norm, ops.norm.norm_activation, ops.norm.norm_quantize, ops.norm.add_norm,
     ops.norm.add_norm_quantize, ops.activation.gated_activation, ops.activation.gated_quantize,
-    ops.quantize.dynamic_quantize_fp8, ops.rope.rope, ops.rope.qk_rope, ops.attention.mask_spans,
+    *ops.quantize.QUANTIZERS, ops.rope.rope, ops.rope.qk_rope, ops.attention.mask_spans,
     *_packets(
         "sort argsort topk cumsum cumprod histc bincount searchsorted bucketize multinomial _foreach_add_ scatter "
         "scatter_add scatter_reduce index_add index_copy index_put masked_scatter _assert_async _assert_tensor_metadata"
@@ -176,7 +191,9 @@ FORMULAS: dict[Any, Callable[[Any], Work]] = {
     aten._grouped_mm: _grouped_product,
     aten.scaled_dot_product_attention: _attention,
     ops.attention.attention: _attention,
-    ops.linear.fp8_linear: _linear,
+    **dict.fromkeys(ops.linear.QUANTIZED_LINEARS.values(), _linear),
+    ops.linear.refine_logits: _refinement,
+    ops.cache.cache_write: _write,
     ops.linear.fused_linear: _linear,
     ops.rope.qk_rope_cache: _rope_and_write,
     ops.collectives.all_reduce: _all_reduce,

@@ -104,8 +104,12 @@ def _notes(program: Program, options: Options) -> Iterator[str]:
     gpu = options.hardware
     if options.engine != "tensorcast":
         yield f"A roofline is the same for every engine, so {options.engine} is priced as tensorcast is."
-    if gpu.fp8 is None and any(node.meta["cost"].work.unit == "fp8" for node, _ in program.walk()):
-        yield f"The {gpu.name} has no FP8 matrix unit, so FP8 products are priced at its bf16 rate."
+    works = {(node.meta["cost"].work.unit, "wide" in str(node.args[7:9])) for node, _ in program.walk()}
+    for unit, unpacked in sorted(works):
+        if getattr(gpu, unit) is None:
+            yield f"The {gpu.name} has no {unit.upper()} matrix unit, so those products are unpacked and priced as bf16."
+        elif unpacked and unit in ("fp4", "int8"):
+            yield f"Products are priced on the {unit.upper()} unit. tensorcast's own kernels unpack them to 16 bits."
     if options.ranks > gpu.gpus_per_node:
         link = (
             "its datasheet rate, which nothing here has measured" if gpu.link_between_nodes else "the rate within one"

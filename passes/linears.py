@@ -1,38 +1,52 @@
 """Reads and writes linear layers of any format, and tells output heads and routers from the rest."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
+from tensorcast.formats import parse_format
 from tensorcast.graph.aliasing import aliased_input, weight_source
 from tensorcast.graph.nodes import alike, args_of, aten, is_op, is_pointwise, same, val
 from tensorcast.graph.rewrite import emit
-from tensorcast.ops.linear import fp8_linear
+from tensorcast.ops.linear import QUANTIZED_LINEARS
 
 
 class Linear(NamedTuple):
+    """The arguments of a quantized linear, but for its result type."""
+
     x: Any
     x_scale: Any
     weight: Any
-    scale: Any
-    bias: Any
+    scale: Any = None
+    zero: Any = None
+    outer: Any = None
+    bias: Any = None
+    format: str = ""
+    x_format: str = ""
 
 
 def read_linear(node: Any) -> Linear | None:
-    if is_op(node, fp8_linear):
-        return Linear(*node.args[:5])
+    if is_op(node, *QUANTIZED_LINEARS.values()):
+        return Linear(*node.args[:-1])
     if is_op(node, aten.linear.default) and val(node.args[1]).ndim == 2 and val(node).is_floating_point():
         x, weight, bias = node.args
-        return Linear(x, None, weight, None, bias) if bias is None or val(bias).shape == val(weight).shape[:1] else None
+        return Linear(x, None, weight, bias=bias) if bias is None or val(bias).shape == val(weight).shape[:1] else None
     return None
 
 
 def write_linear(like: Node, layer: Linear) -> Node:
     """A linear just before `like`, with its result type."""
-    if layer.scale is None:
+    if not layer.format:
         return emit(like, aten.linear.default, layer.x, layer.weight, layer.bias)
-    return emit(like, fp8_linear, *layer, val(like).dtype)
+    return emit(like, QUANTIZED_LINEARS[parse_format(layer.format).element], *layer, val(like).dtype)
+
+
+def quantize_input(before: Node, quantizer: Any, *args: Any) -> dict[str, Node]:
+    """The fields of a `Linear` that a new quantizer's results fill."""
+    pair = emit(before, quantizer, *args)
+    return {name: emit(before, operator.getitem, pair, index) for index, name in enumerate(Linear._fields[:2])}
 
 
 def weight_bytes(weight: Node) -> int:

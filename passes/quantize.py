@@ -5,15 +5,17 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 
+from tensorcast.formats import REFINED_LOGITS, REMAINDER, Scheme
 from tensorcast.graph.aliasing import is_constant, nodes_between, weight_source, written_by
 from tensorcast.graph.nodes import aten, is_op, is_tensor, val
 from tensorcast.graph.rewrite import emit, substitute
-from tensorcast.ops.quantize import dynamic_quantize_fp8
+from tensorcast.ops.linear import refine_logits
+from tensorcast.ops.quantize import quantizer_for
 from tensorcast.options import QuantConfig
 from tensorcast.passes.context import Context
-from tensorcast.passes.linears import Linear, read_linear, weight_bytes, write_linear
+from tensorcast.passes.linears import Linear, quantize_input, read_linear, weight_bytes, write_linear
+from tensorcast.weights.packed import Packed
 from tensorcast.weights.recipes import pack
-from tensorcast.weights.schemes import SCHEMES
 
 OTHER_PRODUCTS = (
     aten.linear, aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.einsum, aten._grouped_mm, aten.conv1d,
@@ -22,18 +24,19 @@ OTHER_PRODUCTS = (
 
 
 def plan_schemes(graph: Graph, config: QuantConfig) -> None:
+    """A parameter's own module names a linear, unless the parameter is tied and the linear runs in a module of its own."""
     for node in graph.nodes:
         if layer := read_linear(node):
-            source = weight_source(layer.weight)
-            owner = node.meta["module"] or (source.meta["name"].rpartition(".")[0] if source else "")
-            node.meta["scheme"] = config.named_scheme(owner) or (None if node.meta.get("part") else config.scheme)
+            source, module = weight_source(layer.weight), node.meta["module"]
+            owner = source.meta["name"].rpartition(".")[0] if source else ""
+            node.meta["scheme"] = config._scheme_of(
+                owner if owner.startswith(module) else module, node.meta.get("part")
+            )
 
 
 def _objection(node: Node, layer: Linear) -> str | None:
-    if node.meta.get("scheme") is None:
-        return f"the {node.meta.get('part') or 'layer'} is quantized only when QuantConfig.modules names it"
-    if node.meta["scheme"] == "none":
-        return "the QuantConfig leaves it out"
+    if not isinstance(scheme := node.meta.get("scheme", "it was added after schemes were planned"), Scheme):
+        return scheme
     if not weight_source(layer.weight):
         return "its weight is computed or written in the graph"
     if val(layer.weight).itemsize < 2 or 0 in val(layer.weight).shape:
@@ -41,32 +44,54 @@ def _objection(node: Node, layer: Linear) -> str | None:
     return None
 
 
-def _parts(pair: Node, before: Node) -> list[Node]:
-    return [emit(before, operator.getitem, pair, index) for index in range(2)]
+def _packed(node: Node, weight: Node, scheme: Scheme) -> Packed:
+    record = emit(node, pack, weight, *scheme.as_arguments())
+    return Packed._make(
+        None if x is None else emit(node, operator.getitem, record, i) for i, x in enumerate(val(record))
+    )
+
+
+def _input(node: Node, x: Node, scheme: Scheme, record: Packed, made: dict[Any, dict[str, Node]]) -> dict[str, Any]:
+    """An input that several linears share is quantized once."""
+    if record.order is not None:
+        x = emit(node, aten.index_select.default, x, -1, record.order)
+    if not scheme.activations.element:
+        return {"x": x, "x_scale": None}
+    static = scheme.static is not None
+    key = x, scheme.inputs, (scheme.static, node.meta["module"].rpartition(".")[0]) if static else None
+    if key not in made or any(map(written_by, nodes_between(made[key]["x"], node))):
+        arguments = str(scheme.inputs), record.input_scale, record.input_zero
+        made[key] = quantize_input(node, quantizer_for(scheme.inputs, static), x, *arguments)
+    return made[key]
+
+
+def _quantize(node: Node, layer: Linear, scheme: Scheme, made: dict[Any, dict[str, Node]]) -> Node:
+    record = _packed(node, layer.weight, scheme)
+    inputs = _input(node, layer.x, scheme, record, made).values()
+    new = write_linear(node, Linear._make((*inputs, *record[:4], layer.bias, str(scheme.weights), str(scheme.inputs))))
+    new.meta["part"] = node.meta.get("part")
+    if scheme.head == "residual":
+        rest = write_linear(
+            node, Linear(layer.x, None, record.remainder_codes, record.remainder_scales, format=str(REMAINDER))
+        )
+        rest.meta["part"] = new.meta["part"]
+        return emit(node, aten.add.Tensor, new, rest)
+    if scheme.head == "refined":
+        return emit(node, refine_logits, new, layer.x, layer.weight, layer.bias, REFINED_LOGITS)
+    return new
 
 
 def quantize_linears(module: GraphModule, context: Context) -> None:
-    """An input that several linears share is quantized once."""
-    inputs: dict[Node, list[Node]] = {}
+    made: dict[Any, dict[str, Node]] = {}
     for node in list(module.graph.nodes) if context.options.quant else ():
         layer = read_linear(node)
         if layer is None:
             others = node.all_input_nodes if is_op(node, *OTHER_PRODUCTS) else []
-            for weight in (
-                other for other in others if is_tensor(other) and val(other).ndim > 1 and is_constant(other)
-            ):
+            for weight in (x for x in others if is_tensor(x) and val(x).ndim > 1 and is_constant(x)):
                 context.skip(node, "only linears with a 2-D weight are quantized", weight_bytes(weight))
         elif reason := _objection(node, layer):
             context.skip(node, reason, weight_bytes(layer.weight))
         else:
-            scheme = SCHEMES[node.meta["scheme"]]
-            x: list[Any] = [layer.x, None]
-            if scheme.activations:
-                if layer.x not in inputs or any(map(written_by, nodes_between(inputs[layer.x][0], node))):
-                    inputs[layer.x] = _parts(emit(node, dynamic_quantize_fp8, layer.x), node)
-                x = inputs[layer.x]
-            weight = _parts(emit(node, pack, layer.weight, scheme.weights), node)
-            new = write_linear(node, Linear._make((*x, *weight, layer.bias)))
-            new.meta["part"] = node.meta.get("part")
-            substitute(node, new)
-            context.applied[node.meta["scheme"]] += 1
+            scheme = node.meta["scheme"]
+            substitute(node, _quantize(node, layer, scheme, made))
+            context.applied[f"{scheme.head} head" if scheme.head else scheme.name] += 1

@@ -19,6 +19,7 @@ from tensorcast.ops.collectives import join_group, rank_in_group
 from tensorcast.options import Options
 from tensorcast.passes import fuse, recognize
 from tensorcast.passes.quantize import quantize_linears
+from tensorcast.passes.quantize_cache import quantize_caches
 from tensorcast.passes.shard import shard_tensors
 from tensorcast.pipeline import Pass, rewrite, timed
 from tensorcast.report import Report, Skip
@@ -27,6 +28,7 @@ BUILT_IN: list[tuple[str, Pass]] = [
     ("recognize", recognize.recognize_ops),
     ("quantize", quantize_linears),
     ("shard", shard_tensors),
+    ("quantize_cache", quantize_caches),  # only with QuantConfig.kv_cache
     ("fuse", fuse.fuse_ops),
 ]
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -40,11 +42,15 @@ class Backend:
 
     __name__ = "tensorcast"
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, prepared: bool = False) -> None:
         names = [*(name for name, _ in _passes), *recognize.REWRITES, *fuse.REWRITES, "blocks", "kernels", "inductor"]
         for name in options.disable:
             require_choice("pass or rewrite to disable", name, names)
-        self.options = options
+        if options.kv_cache and options.target == "triton" and not prepared:
+            raise TensorcastError(
+                "torch.compile leaves your KV cache in its own type; tensorcast.prepare can quantize it"
+            )
+        self.options, self._prepared = options, prepared
         self.reports: list[Report] = []
 
     def __deepcopy__(self, memo: Any) -> "Backend":
@@ -55,7 +61,7 @@ class Backend:
         self, module: GraphModule, inputs: Sequence[Any], mode: str | None = None, options: Any = None
     ) -> Callable[..., Any]:
         with _torch.refusals_pass_through():
-            backend = Backend(_amended(self.options, mode, options or {}))
+            backend = Backend(_amended(self.options, mode, options or {}), self._prepared)
             compiled, report = backend.compile(module, inputs)
         self.reports.append(report)
         _recent.append(report)
@@ -69,7 +75,8 @@ class Backend:
             if options.target == "triton" and needs_gradients(module):
                 raise Uncapturable("it needs gradients; for inference, call it under torch.no_grad()")
             rank = rank_in_group(options.ranks) if options.target == "triton" else 0
-            return rewrite(module, inputs, _passes, options, rank, report)
+            passes = [entry for entry in _passes if entry[1] is not quantize_caches or options.kv_cache]
+            return rewrite(module, inputs, passes, options, rank, report)
         except Uncapturable as reason:
             if options.repacks_weights and options.target == "triton":
                 raise TensorcastError(f"this graph cannot be quantized or sharded, because {reason}") from reason

@@ -82,7 +82,7 @@ def price_step(config: Any, batch: int, tokens: int, context: int, backend: Any)
     from tensorcast.models import caches, configs
 
     model = configs.build_model(config, "meta")
-    cache = caches.static_cache(model, batch, context + tokens, owned=backend.options.ranks > 1)
+    cache = caches.static_cache(model, batch, context + tokens, owned=backend.options.changes_cache)
     ids = torch.zeros((batch, tokens), dtype=torch.long, device="meta")
     kwargs = {caches.cache_keyword(model): cache, "use_cache": True, "logits_to_keep": 1}
     return _price(model, (ids,), kwargs, backend, context)

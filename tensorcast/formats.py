@@ -1,7 +1,7 @@
 """Quantized formats as data, and the schemes that users can name. Nothing here imports torch."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 ELEMENTS = {"fp8": 8, "int8": 8, "int4": 4, "mxfp4": 4, "nvfp4": 4}  # bits
 
@@ -22,7 +22,11 @@ class Format(NamedTuple):
 
     def __str__(self) -> str:
         flags = [name for name in ("zeros", "pow2", "wide") if getattr(self, name)]
-        return " ".join([self.element, f"{self.rows}x{self.group}", *flags, self.scale_type]).strip() if self.element else ""
+        return (
+            " ".join([self.element, f"{self.rows}x{self.group}", *flags, self.scale_type]).strip()
+            if self.element
+            else ""
+        )
 
     @property
     def nibbles(self) -> bool:
@@ -48,6 +52,14 @@ class Scheme(NamedTuple):
     ordered: bool = False  # the weight's columns are stored in another order, which the input must follow
     head: str = ""  # "residual" or "refined": the second step of an output head
 
+    def as_arguments(self) -> tuple[Any, ...]:
+        """In the plain values that a graph can hold."""
+        return str(self.weights), str(self.activations), *self[2:]
+
+    @classmethod
+    def from_arguments(cls, weights: str, activations: str, *rest: Any) -> "Scheme":
+        return cls(parse_format(weights), parse_format(activations), *rest)
+
     @property
     def inputs(self) -> Format:
         """The activations' format as kernels take it. Only 8-bit codes of the weights' own kind stay 8 bits wide."""
@@ -58,7 +70,9 @@ class Scheme(NamedTuple):
     @property
     def name(self) -> str:
         kind = self.weights.element, self.activations.element, self.weights.rows > 1 and bool(self.activations.element)
-        named = (n for n, s in SCHEMES.items() if kind == (s.weights.element, s.activations.element, s.weights.rows > 1))
+        named = (
+            n for n, s in SCHEMES.items() if kind == (s.weights.element, s.activations.element, s.weights.rows > 1)
+        )
         return next(named, f"{self.weights.element} weights with {self.activations.element} activations")
 
 

@@ -2,15 +2,23 @@
 
 import fnmatch
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
 from tensorcast.cost.hardware import Hardware, find_hardware
 from tensorcast.errors import TensorcastError, require_choice, require_count
-from tensorcast.weights.schemes import SCHEMES
+from tensorcast.formats import HEADS, KV_CACHES, SCHEMES, Format, Scheme
 
 ENGINES = ("tensorcast", "vllm", "sglang", "trtllm")
+GRANULARITIES = ("tensor", "channel", "group", "block")
+# The fields of a QuantConfig that adjust a scheme, and the schemes that they apply to. The FP4 formats fix their groups.
+ADJUSTABLE: dict[str, Callable[[Scheme], bool]] = {
+    "granularity": lambda scheme: "fp4" not in scheme.weights.element,
+    "group_size": lambda scheme: "fp4" not in scheme.weights.element,
+    "symmetric": lambda scheme: scheme.weights.element.startswith("int"),
+    "static": lambda scheme: scheme.activations.element in ("fp8", "int8", "nvfp4"),
+}
 
 
 def _names(what: str, value: Any) -> tuple[str, ...]:
@@ -28,36 +36,77 @@ def _require_type(what: str, value: object, kind: Any, wanted: str) -> None:
 
 def glob_matches(glob: str, module: str) -> bool:
     """A glob names a module, and with it everything inside that module."""
+    if not any(special in glob for special in "*?["):  # a checkpoint names thousands of modules one by one
+        return module == glob or module.startswith(f"{glob}.")
     return fnmatch.fnmatchcase(module, glob) or fnmatch.fnmatchcase(module, f"{glob}.*")
 
 
 @dataclass(frozen=True)
 class QuantConfig:
-    """`scheme` for every linear, but the first match in `modules` (glob to scheme) wins, and `exclude` wins over both.
-
-    The output head and routers are quantized only when `modules` matches them.
-    """
+    """`scheme` for every linear but the output head and routers. docs/quantization.md describes the fields."""
 
     scheme: str = "none"
+    _: KW_ONLY
     modules: Any = ()
     exclude: Any = ()
+    granularity: str | None = None
+    group_size: int | None = None
+    symmetric: bool = True
+    static: bool = False
+    head: str | None = None
+    kv_cache: str | None = None
 
     def __post_init__(self) -> None:
         _require_type("modules", self.modules, (Mapping, tuple), "a dict from module globs to schemes")
         object.__setattr__(self, "modules", tuple(dict(self.modules).items()))
         object.__setattr__(self, "exclude", _names("exclude", self.exclude))
         _names("the keys of modules", self.globs)
-        for scheme in (self.scheme, *(scheme for _, scheme in self.modules)):
-            require_choice("quantization scheme", scheme, [*SCHEMES, "none"])
+        names = [self.scheme, *(value for _, value in self.modules if not isinstance(value, QuantConfig | Scheme))]
+        for name in names:
+            require_choice("quantization scheme", name, [*SCHEMES, "none"])
+        for field, choices in {"granularity": GRANULARITIES, "head": [*HEADS, *SCHEMES], "kv_cache": KV_CACHES}.items():
+            if getattr(self, field) is not None:
+                require_choice(field, getattr(self, field), choices)
+        if self.group_size is not None:
+            require_count("group_size", self.group_size, 2)
+            if self.granularity in ("tensor", "channel"):
+                raise TensorcastError(f"granularity={self.granularity!r} has no groups; leave out group_size")
+        for field, applies in ADJUSTABLE.items():
+            if field in ("symmetric", "static"):
+                _require_type(field, getattr(self, field), bool, "True or False")
+            takers = [name for name, scheme in SCHEMES.items() if applies(scheme)]
+            if getattr(self, field) != getattr(QuantConfig, field) and not {*names, self.head} & set(takers):
+                raise TensorcastError(f"{field} would change nothing here; it applies to {', '.join(takers)}")
 
     @property
     def globs(self) -> list[str]:
         return [*(glob for glob, _ in self.modules), *self.exclude]
 
-    def named_scheme(self, module: str) -> str | None:
-        """The scheme that a glob gives this module, if one matches."""
+    def _adjusted(self, named: Any) -> Scheme | None:
+        if isinstance(named, QuantConfig):
+            return named._adjusted(named.scheme)
+        if named not in SCHEMES:
+            return None if named == "none" else named
+        scheme = SCHEMES[named]
+        weights, inputs = scheme.weights, scheme.activations
+        if ADJUSTABLE["granularity"](scheme) and (self.granularity or self.group_size):
+            size = self.group_size or weights.group or 128
+            tiles = {"tensor": (0, 0), "channel": (1, 0), "group": (1, size), "block": (size, size)}
+            weights = Format(weights.element, *tiles[self.granularity or ("block" if weights.rows > 1 else "group")])
+        weights = weights._replace(zeros=not self.symmetric and ADJUSTABLE["symmetric"](scheme))
+        if not (self.static and ADJUSTABLE["static"](scheme)):
+            return Scheme(weights, inputs)
+        return Scheme(weights, inputs if inputs.element == "nvfp4" else Format(inputs.element, 0, 0), static=0)
+
+    def _scheme_of(self, module: str, part: str | None) -> Scheme | str:
+        """A linear's scheme, or the reason that it has none."""
         rules = [*((glob, "none") for glob in self.exclude), *self.modules]
-        return next((scheme for glob, scheme in rules if glob_matches(glob, module)), None)
+        named = next((scheme for glob, scheme in rules if glob_matches(glob, module)), None)
+        if named is None and part == "head" and self.head:
+            named = HEADS.get(self.head, self.head)
+        if named is None and part:
+            return f"the {part} is quantized only when QuantConfig.{'head' if part == 'head' else 'modules'} says so"
+        return self._adjusted(named or self.scheme) or "the QuantConfig leaves it out"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,6 +195,15 @@ class Options:
     def ranks(self) -> int:
         """The size of a tensor-parallel group."""
         return self.parallel.tensor_parallel_size
+
+    @property
+    def kv_cache(self) -> str | None:
+        return self.quant and self.quant.kv_cache
+
+    @property
+    def changes_cache(self) -> bool:
+        """Whether a rank's KV cache differs from the one that the model sees."""
+        return self.ranks > 1 or bool(self.kv_cache)
 
     @property
     def repacks_weights(self) -> bool:

@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import nn
 
-from tensorcast.ops.quantize import to_fp8_rows
+from tensorcast.ops.quantize import quantize_rows
 
 ROOT = Path(__file__).parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -58,7 +58,7 @@ def greedy(model, ids, mask=None, tokens=6, **settings):
 
 
 def through_fp8(x):
-    codes, scales = to_fp8_rows(x)
+    codes, scales = quantize_rows(x, "fp8 1x0")
     return (codes.float() * scales).to(x.dtype)
 
 

@@ -9,6 +9,7 @@ from tensorcast.graph.aliasing import storages, written_storages
 from tensorcast.graph.nodes import args_of, aten, is_last_axis, is_op, is_tensor, item_of, same, sole_user, val
 from tensorcast.graph.rewrite import emit, replace
 from tensorcast.ops.attention import attention, mask_spans
+from tensorcast.ops.cache import cache_write
 from tensorcast.ops.norm import Norm
 from tensorcast.ops.rope import qk_rope, qk_rope_cache, rope
 from tensorcast.passes.fuse.rows import private_norm
@@ -42,7 +43,14 @@ def _unnormed(x: Any, source: Any) -> Node:
 
 
 def _is_written_out(node: Node) -> bool:
-    return is_op(sole_user(node), aten.index_copy_)
+    return _read_write(sole_user(node)) is not None
+
+
+def _read_write(node: Any) -> tuple[Any, ...] | None:
+    """For a write into a cache's token axis: the new rows, the cache, its scales and the positions."""
+    if is_op(node, aten.index_copy_) and node.args[1] in (2, -2):
+        return node.args[3], node.args[0], None, node.args[2]
+    return node.args if is_op(node, cache_write) else None
 
 
 def fuse_qk_rope(node: Node) -> Node | None:
@@ -77,16 +85,17 @@ def fuse_cache_write(node: Node) -> Node | None:
     if q is None or k is None or not _is_written_out(k):
         return None
     k_write = sole_user(k)
-    k_cache, dim, positions, _ = k_write.args
-    others = [user for user in positions.users if user is not k_write and is_op(user, aten.index_copy_)]
+    _, k_cache, k_scales, positions = _read_write(k_write)  # type: ignore[misc]
+    others = [user for user in positions.users if user is not k_write and user.target is k_write.target]
     v_write = min((user for user in others if user > node), default=None)
-    if v_write is None or k_cache is k or dim not in (2, -2) or v_write.args[1:3] != (dim, positions):
+    found = _read_write(v_write)
+    if v_write is None or found is None or k_cache is k or found[3] is not positions:
         return None
-    v_cache, _, _, v = v_write.args
+    v, v_cache, v_scales, _ = found
     fits = val(v).ndim == 4 and all(map(same, val(v).shape[:3], val(k).shape[:3])) and val(v).dtype == val(k).dtype
     if not fits or val(positions).ndim != 1 or not same(val(k_cache).shape[2], val(v_cache).shape[2]):
         return None
-    extra = v, k_cache, v_cache, _first_position(positions)
+    extra = v, k_cache, v_cache, _first_position(positions), k_scales, v_scales
     return replace(q, qk_rope_cache, *node.args, *extra, writes=[k_write, v_write])
 
 

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
+from tensorcast.formats import parse_format
 from tensorcast.graph.aliasing import is_constant
 from tensorcast.graph.nodes import alike, args_of, aten, both_orders, is_op, item_of, last_axis_slice, sole_user, val
-from tensorcast.graph.rewrite import replace
+from tensorcast.graph.rewrite import Declined, replace
 from tensorcast.ops.activation import gated_activation
 from tensorcast.ops.linear import MAX_WEIGHTS, fused_linear
 from tensorcast.ops.norm import Norm
@@ -24,7 +25,11 @@ class Fused(NamedTuple):
     x_scale: Any
     weights: list[Any]
     scales: list[Any]
+    zeros: list[Any]
+    outers: list[Any]
     biases: list[Any]
+    format: str
+    x_format: str
     norm: Norm = Norm()
     activation: str = "none"
     gated: bool = False
@@ -36,7 +41,7 @@ class Fused(NamedTuple):
 
 
 def _read_fused(node: Any) -> Fused:
-    return Fused._make((*node.args[:5], Norm(*node.args[5:11]), *node.args[11:14]))
+    return Fused._make((*node.args[:9], Norm(*node.args[9:15]), *node.args[15:18]))
 
 
 def _read(node: Any) -> Fused | None:
@@ -46,11 +51,11 @@ def _read(node: Any) -> Fused | None:
     layer = read_linear(node)
     if layer is None or not is_constant(layer.weight):
         return None
-    return Fused(layer.x, layer.x_scale, [layer.weight], [layer.scale], [layer.bias])
+    return Fused(layer.x, layer.x_scale, *([part] for part in layer[2:7]), layer.format, layer.x_format)  # type: ignore[call-arg, misc, arg-type]
 
 
 def _write(olds: Sequence[Node], fused: Fused) -> Node:
-    return replace(olds, fused_linear, *fused[:5], *fused.norm, *fused[6:], val(olds[0]).dtype)
+    return replace(olds, fused_linear, *fused[:9], *fused.norm, *fused[10:], val(olds[0]).dtype)
 
 
 def _side_by_side(nodes: Sequence[Node]) -> Fused | None:
@@ -59,11 +64,11 @@ def _side_by_side(nodes: Sequence[Node]) -> Fused | None:
     if None in layers:
         return None
     kinds = {
-        (f.x, f.x_scale, val(f.weights[0]).dtype, f.biases[0] is None, val(n).dtype)
+        (f.x, f.x_scale, val(f.weights[0]).dtype, f.format, f.biases[0] is None, val(n).dtype)
         for f, n in zip(layers, nodes, strict=True)
     }
-    operands = [[item for fused in layers for item in fused[field]] for field in (2, 3, 4)]
-    return Fused(*layers[0][:2], *operands) if len(kinds) == 1 else None
+    operands = [[item for fused in layers for item in fused[field]] for field in range(2, 7)]
+    return Fused(*layers[0][:2], *operands, *layers[0][7:9]) if len(kinds) == 1 else None
 
 
 def _halves_of(gate: Node, up: Node) -> Node | None:
@@ -83,6 +88,8 @@ def fuse_gate(node: Node) -> Node | None:
         return None
     packed = _halves_of(gate, up)
     fused = _side_by_side([packed] if packed else [gate, up])
+    if fused and packed and val(gate).shape[-1] % max(parse_format(fused.format).rows, 1):
+        raise Declined("a tile of scales straddles its gate and up halves")
     return fused and _write([node], fused._replace(activation=name, gated=True))
 
 

@@ -44,14 +44,18 @@ def _results(node: Node) -> Any:
 
 
 def fuse_norm_quantize(node: Node) -> Node | None:
-    if is_op(node, quantize.dynamic_quantize_fp8) and (found := private_norm(source := args_of(node)[0])):
-        return _results(node) and replace(_results(node), norm.norm_quantize, source.args[0], *found)
+    if is_op(node, *quantize.QUANTIZERS) and (found := private_norm(source := args_of(node)[0])):
+        return _results(node) and replace(_results(node), norm.norm_quantize, source.args[0], *found, *node.args[1:])
     return None
 
 
 def fuse_gated_quantize(node: Node) -> Node | None:
-    if is_op(node, quantize.dynamic_quantize_fp8) and is_op(source := args_of(node)[0], activation.gated_activation):
-        return sole_user(source) and _results(node) and replace(_results(node), activation.gated_quantize, *source.args)
+    if is_op(node, *quantize.QUANTIZERS) and is_op(source := args_of(node)[0], activation.gated_activation):
+        return (
+            sole_user(source)
+            and _results(node)
+            and replace(_results(node), activation.gated_quantize, *source.args, *node.args[1:])
+        )
     return None
 
 

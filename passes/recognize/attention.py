@@ -58,7 +58,7 @@ def _build(node: Node, q: Node, k: Node, v: Node, mask: Any, scale: Any, causal:
         while val(mask).ndim < 4:
             mask = emit(node, aten.unsqueeze.default, mask, 0)
     scale = int(val(q).shape[-1]) ** -0.5 if scale is None else float(scale)
-    return replace(node, attention, q, k, v, mask, None, scale, causal, softcap)
+    return replace(node, attention, q, k, v, mask, None, scale, causal, softcap, None, None)
 
 
 def _scaled(node: Any, chain: list[Node]) -> tuple[Any, float]:

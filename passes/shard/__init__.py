@@ -1,6 +1,5 @@
 """Tensor parallelism: rewrites a graph into one rank's part of a plan. Collectives follow from the placements."""
 
-import operator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,16 +7,17 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from tensorcast.errors import TensorcastError
+from tensorcast.formats import parse_format
 from tensorcast.graph.aliasing import is_constant, root_of, weight_source
 from tensorcast.graph.nodes import args_of, aten, inputs_of, is_op, is_tensor, val
 from tensorcast.graph.rewrite import emit, evaluate, substitute
 from tensorcast.ops.collectives import all_gather, all_reduce
-from tensorcast.ops.quantize import dynamic_quantize_fp8
+from tensorcast.ops.quantize import QUANTIZERS
 from tensorcast.passes.context import Context
-from tensorcast.passes.linears import Linear, read_linear, weight_bytes, write_linear
+from tensorcast.passes.linears import Linear, quantize_input, read_linear, weight_bytes, write_linear
 from tensorcast.passes.shard.placement import PARTIAL, Split, locate
 from tensorcast.passes.shard.plan import Plan, plan_sharding, unquantized_input
-from tensorcast.weights.recipes import Runs, take
+from tensorcast.weights.recipes import Runs, take, take_nibbles
 
 LARGE_WEIGHT = 2**20  # bytes; a larger weight that stays whole is named in the report
 
@@ -77,6 +77,8 @@ class Rank:
             node.update_arg(1, [size if dim == split.dim else n for dim, n in enumerate(args_of(node)[1])])
         elif is_op(node, aten.slice) and args_of(node)[1] % val(node).ndim == split.dim:
             node.args = (node.args[0], split.dim, 0, size, 1)
+        elif (layer := read_linear(node)) and (format := parse_format(layer.format)).rows > 1:
+            node.update_arg(Linear._fields.index("format"), str(format._replace(rows=split.tiles(0, format.rows)[1])))
         node.meta.pop("pinned", None)
         node.meta["placement"] = split
         evaluate(node)
@@ -89,16 +91,27 @@ class Rank:
         for user in local.users:
             self.plan.needs[user][local] = self.plan.needs[user].pop(cache)
 
+    def _columns(self, node: Node, layer: Linear, split: Split) -> Linear:
+        """This rank's columns of a weight, with the scales and zero points of their groups."""
+        format, runs = parse_format(layer.format), split.runs[self.context.rank]
+        weight = (
+            emit(node, take_nibbles, layer.weight, runs)
+            if format.nibbles
+            else self.part_of(layer.weight, split.on(1), node)
+        )
+        if not format.group:
+            return layer._replace(weight=weight)
+        tiles, group = split.tiles(1, format.group)
+        scale, zero = (table and self.part_of(table, tiles, node) for table in (layer.scale, layer.zero))
+        return layer._replace(weight=weight, scale=scale, zero=zero, format=str(format._replace(group=group)))
+
     def sum_over_ranks(self, node: Node, layer: Linear) -> None:
         """The bias is added once, after the sum."""
         split = self.plan.rows[node]
-        x: list[Any] = [self.part_of(unquantized_input(layer), split, node), None]
-        if layer.x_scale is not None:
-            pair = emit(node, dynamic_quantize_fp8, x[0])
-            x = [emit(node, operator.getitem, pair, index) for index in range(2)]
-        partial = write_linear(
-            node, Linear(x[0], x[1], self.part_of(layer.weight, split.on(1), node), layer.scale, None)
-        )
+        x = self.part_of(unquantized_input(layer), split, node)
+        quantizer = layer.x_scale and layer.x.args[0]
+        inputs: Any = quantize_input(node, quantizer.target, x, *quantizer.args[1:]) if quantizer else {"x": x}
+        partial = write_linear(node, self._columns(node, layer, split)._replace(bias=None, **inputs))
         partial.meta["placement"] = PARTIAL
         total = emit(node, all_reduce, partial, len(split.runs))
         substitute(node, total if layer.bias is None else emit(node, aten.add.Tensor, total, layer.bias))
@@ -108,7 +121,7 @@ class Rank:
 def _only_feeds_sums(node: Node, plan: Plan) -> bool:
     """A quantizer whose linears will each quantize their own part."""
     readers = [reader for item in node.users for reader in item.users]
-    return is_op(node, dynamic_quantize_fp8) and all(reader in plan.rows for reader in readers)
+    return is_op(node, *QUANTIZERS) and all(reader in plan.rows for reader in readers)
 
 
 def shard_tensors(module: GraphModule, context: Context) -> None:

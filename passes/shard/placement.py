@@ -1,6 +1,7 @@
 """How the ranks of a group share a value, and the arithmetic of runs along an axis."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -68,6 +69,18 @@ class Split:
 
     def moved(self, dim: int, edge: Callable[[int], int]) -> "Split":
         return Split(dim, tuple(merged((edge(start), edge(stop)) for start, stop in runs) for runs in self.runs))
+
+    def tiles(self, dim: int, tile: int) -> tuple["Split", int]:
+        """For scales of `tile` indices each: the ones that each rank needs, and how many indices each then covers.
+
+        Where a cut goes through a tile, tiles get smaller and a scale is repeated.
+        """
+        if tile == 1:
+            return self.on(dim), 1
+        edges = [edge for runs in self.runs for edge in list(itertools.chain(*runs))[:-1]]
+        unit = math.gcd(tile, *edges)
+        needed = ((i // tile for start, stop in runs for i in range(start, stop, unit)) for runs in self.runs)
+        return Split(dim, tuple(merged((i, i + 1) for i in own) for own in needed)), unit
 
     @property
     def sizes(self) -> list[int]:

@@ -11,10 +11,11 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from tensorcast.errors import TensorcastError
+from tensorcast.formats import parse_format
 from tensorcast.graph.aliasing import storages, weight_source, written_by, written_storages
 from tensorcast.graph.nodes import args_of, aten, is_op, val
 from tensorcast.ops.attention import attention
-from tensorcast.ops.quantize import dynamic_quantize_fp8
+from tensorcast.ops.quantize import QUANTIZERS
 from tensorcast.passes.linears import Linear, read_linear
 from tensorcast.passes.shard.placement import Misaligned, Split, locate, union
 from tensorcast.passes.shard.rules import needs_of
@@ -77,7 +78,7 @@ def _follow(start: Node, first: Split, row: Node, plan: Plan, written: set[int])
 
 def _code_readers(node: Node) -> list[Node]:
     """Two steps on: from a quantizer to the linears that read its codes."""
-    quantizes = is_op(node, dynamic_quantize_fp8)
+    quantizes = is_op(node, *QUANTIZERS)
     return [second for first in node.users for second in first.users] if quantizes else []
 
 
@@ -90,15 +91,21 @@ def _rooted(region: Plan) -> Plan:
     return kept if any(map(read_linear, kept.held)) else Plan()
 
 
-def _cuts(dim: int, size: int, ranks: int) -> list[Split]:
+def _cuts(dim: int, size: int, ranks: int, group: int = 0) -> list[Split]:
     """Ways to cut an axis into whole units, the best balanced and aligned first."""
     units = [unit for unit in range(1, size // ranks + 1) if size % unit == 0]
     cuts = dict.fromkeys(Split.even(dim, size, ranks, unit) for unit in units)
-    return sorted(cuts, key=lambda cut: max(cut.sizes) * (1.05 if any(n % ALIGNMENT for n in cut.sizes) else 1))
+
+    def slowest(cut: Split) -> float:
+        ragged = sum(any(n % unit for n in cut.sizes[:-1]) for unit in (ALIGNMENT, group or ALIGNMENT))
+        return max(cut.sizes) * (1 + 0.025 * ragged)
+
+    return sorted(cuts, key=slowest)
 
 
 def _pair_up(row: Node, x: Node, ranks: int, plan: Plan, written: set[int]) -> tuple[Split, Plan] | None:
-    for cut in _cuts(val(x).ndim - 1, val(x).shape[-1], ranks):
+    group = parse_format(layer.format).group if (layer := read_linear(row)) else 0
+    for cut in _cuts(val(x).ndim - 1, val(x).shape[-1], ranks, group):
         try:
             return cut, _follow(x, cut, row, plan, written)
         except Misaligned:
@@ -127,7 +134,7 @@ def plan_sharding(graph: Graph, ranks: int) -> Plan:
             plan.held |= region.held
             plan.needs |= region.needs
     for node, layer in layers:
-        (rows, width), last = val(layer.weight).shape, val(node).ndim - 1
+        rows, width, last = val(layer.weight).shape[0], val(layer.x).shape[-1], val(node).ndim - 1
         if node in plan.held or node in plan.rows:
             continue
         if rows >= ranks:

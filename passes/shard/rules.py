@@ -11,6 +11,7 @@ from typing import Any
 from torch.fx import Node
 
 from tensorcast import ops
+from tensorcast.formats import parse_format
 from tensorcast.graph.nodes import args_of, aten, is_pointwise, is_tensor, same, val
 from tensorcast.passes.linears import read_linear
 from tensorcast.passes.shard.placement import Misaligned, Split, indices, merged
@@ -89,7 +90,13 @@ def _linear(node: Node, split: Split) -> Needs | None:
     layer = read_linear(node)
     if layer is None or split.dim != val(node).ndim - 1:
         return None
-    return [(rows, split.on(0)) for rows in (layer.weight, layer.scale, layer.bias) if rows is not None]
+    tiles, _ = split.tiles(0, max(parse_format(layer.format).rows, 1)) if layer.format else (None, 0)
+    needs = [
+        *((x, split.on(0)) for x in (layer.weight, layer.outer, layer.bias)),
+        (layer.scale, tiles),
+        (layer.zero, tiles),
+    ]
+    return [(x, part) for x, part in needs if x is not None and part is not None]
 
 
 def _attention(node: Any, split: Split) -> Needs | None:
@@ -111,7 +118,7 @@ def _cache_write(node: Any, split: Split) -> Needs | None:
 
 
 def _whole(node: Node, split: Split) -> None:
-    """Made by a later pass or by this one, or handled together with the linear that follows it."""
+    """Needs its inputs whole, is made by a later pass or this one, or is handled with the linear that follows it."""
 
 
 RULES: dict[Any, Rule] = {
@@ -129,7 +136,7 @@ RULES: dict[Any, Rule] = {
     aten.matmul.default: _all_but_last(2),
     aten.index_copy_.default: _cache_write,
     aten.linear.default: _linear,
-    ops.linear.fp8_linear: _linear,
+    **dict.fromkeys(ops.linear.QUANTIZED_LINEARS.values(), _linear),
     ops.norm.rms_norm: _all_but_last(1),
     ops.norm.layer_norm: _all_but_last(1),
     ops.rope.rope: _all_but_last(1),
@@ -137,10 +144,10 @@ RULES: dict[Any, Rule] = {
     ops.activation.gated_activation: _pointwise,
     **dict.fromkeys(
         [
-            ops.quantize.dynamic_quantize_fp8, ops.collectives.all_reduce, ops.collectives.all_gather,
+            *ops.quantize.QUANTIZERS, ops.collectives.all_reduce, ops.collectives.all_gather,
             ops.norm.norm_activation, ops.norm.norm_quantize, ops.norm.add_norm, ops.norm.add_norm_quantize,
             ops.activation.gated_quantize, ops.linear.fused_linear, ops.rope.qk_rope, ops.rope.qk_rope_cache,
-            ops.attention.mask_spans,
+            ops.attention.mask_spans, ops.cache.cache_write, ops.linear.refine_logits,
         ],
         _whole,
     ),

@@ -29,8 +29,8 @@ def written_by(node: Node) -> list[Node]:
     return [target for target in tree_leaves(targets) if isinstance(target, Node)]
 
 
-def _reaches(placeholder: Node, written: set[int]) -> bool:
-    return bool(storages(placeholder, *filter(is_step, placeholder.users)) & written)
+def _reaches(source: Node, written: set[int]) -> bool:
+    return bool(storages(source) & written) or any(_reaches(step, written) for step in filter(is_step, source.users))
 
 
 def written_storages(graph: Graph) -> set[int]:

@@ -65,7 +65,11 @@ def _variant(scheme: Scheme, group: int | None, zeros: bool) -> Scheme:
     weights = scheme.weights
     if group is None or not (weights.element.startswith("int") or scheme == FORMATS["fp8_w8a16"]):
         return scheme
-    return scheme._replace(weights=weights._replace(group=group, zeros=zeros and not scheme.activations.element and weights.element != "fp8"))
+    return scheme._replace(
+        weights=weights._replace(
+            group=group, zeros=zeros and not scheme.activations.element and weights.element != "fp8"
+        )
+    )
 
 
 def _fused_linear(draw: Source) -> Cases:
@@ -115,13 +119,18 @@ def _quantizer(op: Op, draw: Source) -> Cases:
     for text, static in QUANTIZED:
         if ops.quantize.quantizer_for(parse_format(text), static) is op:
             yield from ((x, *_quantizer_arguments(draw, text, static)) for x, _, _ in draw.rows())
-            yield torch.cat([draw(1, 64) * 0, draw(1, 64) * 1e-6, draw(1, 64) * 1e4]), *_quantizer_arguments(draw, text, static)
+            yield (
+                torch.cat([draw(1, 64) * 0, draw(1, 64) * 1e-6, draw(1, 64) * 1e4]),
+                *_quantizer_arguments(draw, text, static),
+            )
 
 
 def _then_quantized(cases: Callable[[Source], Cases], first: int) -> Callable[[Source], Cases]:
     def extended(draw: Source) -> Cases:
         formats = itertools.islice(itertools.cycle(QUANTIZED), first, None, 2)
-        return ((*args, *_quantizer_arguments(draw, *format)) for args, format in zip(cases(draw), formats, strict=False))
+        return (
+            (*args, *_quantizer_arguments(draw, *format)) for args, format in zip(cases(draw), formats, strict=False)
+        )
 
     return extended
 
@@ -132,7 +141,11 @@ def _cache(draw: Source, element: str, *shape: int) -> tuple[Tensor, Tensor | No
 
 def _cache_write(draw: Source) -> Cases:
     for element in "fp8", "int8":
-        yield draw(2, 2, 3, 48).transpose(1, 2), *_cache(draw, element, 2, 3, 9, 48), torch.tensor([7, 2], device=draw.device)
+        yield (
+            draw(2, 2, 3, 48).transpose(1, 2),
+            *_cache(draw, element, 2, 3, 9, 48),
+            torch.tensor([7, 2], device=draw.device),
+        )
 
 
 def _qk_rope(draw: Source) -> Cases:
@@ -209,7 +222,9 @@ CASES: dict[Op, Callable[[Source], Cases]] = {
     **{op: functools.partial(_quantizer, op) for op in ops.quantize.QUANTIZERS},
     ops.cache.cache_write: _cache_write,
     ops.activation.gated_activation: lambda draw: ((x, y, name) for x, y, _, name in _with_activations(draw)),
-    ops.activation.gated_quantize: _then_quantized(lambda draw: ((x, y, name) for x, y, _, name in _with_activations(draw)), 3),
+    ops.activation.gated_quantize: _then_quantized(
+        lambda draw: ((x, y, name) for x, y, _, name in _with_activations(draw)), 3
+    ),
     ops.linear.fused_linear: _fused_linear,
     **dict.fromkeys(ops.linear.QUANTIZED_LINEARS.values(), _lone_linear),
     ops.linear.refine_logits: _refine_logits,

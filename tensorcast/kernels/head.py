@@ -25,7 +25,9 @@ def _select(keys: Tensor, logits: Tensor, count: int, chunk: int) -> Tensor:
     count = min(count, total)
     chosen = allocate(keys, (tokens, count * chunk))
     grid = tokens, cdiv(total, BLOCK)
-    launch(select_kernel, grid, keys, logits, chosen, total, size, count, CHUNK=chunk, BLOCK=BLOCK, SCAN=1024, num_warps=8)
+    launch(
+        select_kernel, grid, keys, logits, chosen, total, size, count, CHUNK=chunk, BLOCK=BLOCK, SCAN=1024, num_warps=8
+    )
     return chosen
 
 

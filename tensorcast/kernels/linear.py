@@ -11,7 +11,7 @@ from tensorcast.formats import Format, parse_format
 from tensorcast.kernels import rows, tuning
 from tensorcast.kernels.device.linear import dequantize_kernel, gemm_kernel, gemv_kernel, reduce_kernel
 from tensorcast.kernels.launch import INTERPRETER, Gpu, allocate, as_rows, dense, gpu_of, launch
-from tensorcast.kernels.registry import FORMATS, Call, register
+from tensorcast.kernels.registry import FORMATS, MATRIX_UNITS, Call, register
 from tensorcast.ops import codes
 from tensorcast.ops.linear import FEW_TOKENS, GEMV_TOKENS, MAX_WEIGHTS, QUANTIZED_LINEARS, fused_linear, output_widths
 from tensorcast.ops.norm import Norm
@@ -67,11 +67,15 @@ def _kernel(name: str, formats: Sequence[str] = tuple(FORMATS), **fields: Any) -
             activation, gated, residual, dtype = rest[13:]
             residual = None if residual is None else residual.reshape(-1, residual.shape[-1]).contiguous()
             slots = [_slot(format, *operands) for operands in zip(*rest[:5], strict=True)]
-            problem = Problem(as_rows(x), dense(x_scale), slots, format, x_format, norm, activation, gated, residual, dtype)
+            problem = Problem(
+                as_rows(x), dense(x_scale), slots, format, x_format, norm, activation, gated, residual, dtype
+            )
             return [y.view(*x.shape[:-1], y.shape[-1]) for y in solve(problem)]
 
         def lone(x: Tensor, x_scale: Any, *rest: Any) -> Tensor:
-            return fused(x, x_scale, *([part] for part in rest[:5]), *rest[5:7], *Norm(), "none", False, None, rest[7])[0]
+            return fused(x, x_scale, *([part] for part in rest[:5]), *rest[5:7], *Norm(), "none", False, None, rest[7])[
+                0
+            ]
 
         register(fused_linear, name, formats=tuple(formats), **fields)(fused)
         for element, op in QUANTIZED_LINEARS.items():
@@ -103,7 +107,13 @@ def _irregular_input(call: Call, gpu: Gpu) -> str | None:
 def _layout(format: Format, weight: Tensor, k: int) -> dict[str, Any]:
     words = weight.shape[1]
     tile = {"ROWS": max(format.rows, 1), "GROUP": format.group or k}
-    return {"K": k, "WORDS": words, "ELEMENT": format.element, "PLANE": format.nibbles * codes.plane_width(words), **tile}
+    return {
+        "K": k,
+        "WORDS": words,
+        "ELEMENT": format.element,
+        "PLANE": format.nibbles * codes.plane_width(words),
+        **tile,
+    }
 
 
 def _arguments(p: Problem) -> tuple[list[Tensor], list[Any], list[Any], dict[str, Any]]:
@@ -143,7 +153,7 @@ def gemv(p: Problem) -> list[Tensor]:
 
 def _is_native(p: Problem, gpu: Gpu) -> bool:
     """Whether 8-bit codes can meet in the matrix unit."""
-    has_unit = p.format.element == "int8" or gpu.capability >= 89
+    has_unit = gpu.capability >= MATRIX_UNITS.get(p.format.element, 0)
     return p.x.itemsize == 1 and has_unit and p.format.group % 32 == 0
 
 
@@ -153,7 +163,9 @@ def gemm(p: Problem) -> list[Tensor]:
     (tokens, k), first, gpu = p.x.shape, p.slots[0].weight, gpu_of(p.x)
     native, layout = _is_native(p, gpu), _layout(p.format, first, k)
     block_m = min(max(next_power_of_2(tokens), 16), tuning.MAX_BLOCK_M)
-    shape = tuning.GemmShape(tokens, block_m, p.channels, k, first.itemsize, p.x.itemsize, p.dtype.itemsize, native, p.gated)
+    shape = tuning.GemmShape(
+        tokens, block_m, p.channels, k, first.itemsize, p.x.itemsize, p.dtype.itemsize, native, p.gated
+    )
     setting = tuning.gemm(shape, p.format, p.x_group, gpu)
     # Inside the kernel the gain meets values that are not yet normalized, which fp16 has no range for.
     if p.norm.kind != "rms" or setting.splits > 1 or tokens > NORM_IN_GEMM or p.dtype == torch.float16:
@@ -192,7 +204,7 @@ def dequantize(slot: Slot, format: Format, k: int, dtype: torch.dtype) -> Tensor
 def _takes_scaled_mm(p: Problem) -> bool:
     plain = p.x.dtype == codes.FP8 and not p.x_group and p.slots[0].group_scales is None and p.dtype == torch.bfloat16
     aligned = all(s.weight.is_contiguous() and len(s.weight) % 16 == 0 and s.weight.shape[1] % 16 == 0 for s in p.slots)
-    return plain and aligned and p.x.is_cuda and gpu_of(p.x).capability >= 89
+    return plain and aligned and p.x.is_cuda and gpu_of(p.x).capability >= MATRIX_UNITS["fp8"]
 
 
 def _library_product(p: Problem, slot: Slot, addend: Tensor | None) -> Tensor:

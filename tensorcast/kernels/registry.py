@@ -15,6 +15,7 @@ from tensorcast.ops.library import Op
 ANY_TOKENS = range(2**62)
 WORKING_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 FORMATS = {"none": Scheme(Format()), **SCHEMES}
+MATRIX_UNITS = {"fp8": 89, "mxfp4": 100, "nvfp4": 100}  # the first capability that has one
 Call = dict[str, Any]  # an op's arguments by name; its tensors may be fake
 
 
@@ -61,8 +62,21 @@ def format_of(call: Call) -> str:
     if inputs.element and not inputs.wide:
         tiled = weights.group or weights.rows > 1 or inputs.group
         return "w8a8" if weights.element == "int8" else "fp8_block" if tiled else "fp8"
-    kinds = {(s.weights.element, s.inputs.wide): name for name, s in SCHEMES.items() if s.inputs.wide or not s.inputs.element}
+    kinds = {
+        (s.weights.element, s.inputs.wide): name for name, s in SCHEMES.items() if s.inputs.wide or not s.inputs.element
+    }
     return kinds.get((weights.element, inputs.wide)) or kinds[weights.element, False]
+
+
+def unpacking(call: Call, gpu: Gpu) -> str:
+    """For a linear whose codes do not meet in a matrix unit of their own kind: what happens instead."""
+    if "x_format" not in call or not call["format"]:
+        return ""
+    weights, inputs = parse_format(call["format"]), parse_format(call["x_format"])
+    lacks = inputs.element == weights.element and gpu.capability < MATRIX_UNITS.get(weights.element, 0)
+    if inputs.element and not inputs.wide and not lacks:
+        return ""
+    return f"{weights.element} is unpacked to the working type{', as this GPU has no matrix unit for it' * lacks}"
 
 
 def objection(kernel: Kernel, call: Call, gpu: Gpu, admit: Collection[str] = ()) -> str | None:

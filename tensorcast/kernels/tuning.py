@@ -136,7 +136,9 @@ def gemm(shape: GemmShape, format: Format, x_group: int, gpu: Gpu) -> Gemm:
         found = found._replace(block_n=INTERPRETED_ROWS)
     rows = found.block_n * (1 + shape.gated)
     longest = next_power_of_2(gpu.shared_memory // (3 * (rows + shape.block_m) * wide) + 1) // 2
-    block_k = max(min(found.block_k if wide <= 2 else 64, next_power_of_2(shape.k), longest), 128 if format.nibbles else 32)
+    block_k = max(
+        min(found.block_k if wide <= 2 else 64, next_power_of_2(shape.k), longest), 128 if format.nibbles else 32
+    )
     if not format.nibbles:  # a step should stay within one group
         block_k = math.gcd(block_k, x_group, 0 if format.group % 32 else format.group)
     stage = block_k * (rows * shape.itemsize // (1 + 3 * format.nibbles) + shape.block_m * shape.x_itemsize)

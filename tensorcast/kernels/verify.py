@@ -97,7 +97,9 @@ def _error(kernel: Kernel, args: Any, dtype: torch.dtype) -> float:
     """Products are held to fp64. Codes and spans depend on the working type's own rounding, so they are held to it."""
     call = describe(kernel.op, args)
     quantizes = "format" in call and "x_format" not in call
-    exact = not (quantizes or kernel.op._opname == "mask_spans" or call.get("k_cache", call.get("codes", args[0])).dtype in BYTES)
+    exact = not (
+        quantizes or kernel.op._opname == "mask_spans" or call.get("k_cache", call.get("codes", args[0])).dtype in BYTES
+    )
     given = _widened(list(args), torch.float64) if exact or "x_format" in call else copy.deepcopy(args)
     expected = _results(kernel, BODIES[kernel.op](*given), given)
     with poisoned_outputs():

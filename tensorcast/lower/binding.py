@@ -34,10 +34,13 @@ def bind_weights(module: GraphModule) -> Callable[[Sequence[Any]], list[Tensor]]
     erase_dead(node for results in found.values() for nodes in results.values() for node in nodes)
     module.recompile()
     binding = Binding({positions[source]: list(found[source]) for source in weights})
-    cuts = [(positions[source], recipe) for source in caches for recipe in found[source]]
+    cuts = [(positions[source], list(found[source])) for source in caches]
     if not cuts:
         return binding
-    return lambda inputs: [*binding(inputs), *(local_cache(inputs[position], recipe) for position, recipe in cuts)]
+    return lambda inputs: [
+        *binding(inputs),
+        *(t for place, recipes in cuts for t in local_cache(inputs[place], recipes)),
+    ]
 
 
 def check_stand_ins(graph: Graph, inputs: Sequence[Any]) -> None:

@@ -30,10 +30,9 @@ def _candidates(node: Node, options: Options) -> tuple[list[Any], str]:
     objections = {
         kernel: registry.objection(kernel, call, gpu, options.admit) for kernel in KERNELS.get(node.target, [])
     }
-    declined = "; ".join(f"not {kernel.name}: {reason}" for kernel, reason in objections.items() if reason)
-    return [
-        kernel for kernel, reason in objections.items() if not reason
-    ], declined if objections else "it has no kernel"
+    notes = [registry.unpacking(call, gpu), *(f"not {kernel.name}: {why}" for kernel, why in objections.items() if why)]
+    usable = [kernel for kernel, why in objections.items() if not why]
+    return usable, "; ".join(filter(None, notes)) if objections else "it has no kernel"
 
 
 def _by_tokens(kernels: Sequence[Any], body: Callable[..., Any]) -> Callable[..., Any]:

@@ -60,7 +60,7 @@ def prepare_cache(model: Any, settings: Any, kwargs: dict[str, Any], mode: Any, 
     for name, cache in kwargs.items() if plain and settings.cache_implementation is None else ():
         fresh = type(cache) is DynamicCache and id(cache) not in before
         if fresh and all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers):
-            owned = model._tensorcast.whole and model._tensorcast.options.ranks > 1
+            owned = model._tensorcast.whole and model._tensorcast.options.changes_cache
             kwargs[name] = static_cache(model, batch * settings.num_return_sequences, _rounded_up(length), owned)
     return result
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import nn
 
 from tensorcast.errors import TensorcastError
-from tensorcast.options import Options, glob_matches
+from tensorcast.options import Options, QuantConfig, glob_matches
 from tensorcast.report import Report
 
 
@@ -18,7 +18,8 @@ def check_globs(model: nn.Module, options: Options) -> None:
 
 
 def check_effect(reports: Sequence[Report], options: Options) -> None:
-    for stage, asked in {"quantize": options.quant, "shard": options.ranks > 1}.items():
+    weights = options.quant and options.quant != QuantConfig(kv_cache=options.kv_cache)
+    for stage, asked in {"quantize": weights, "shard": options.ranks > 1}.items():
         if asked and stage not in options.disable and not any(report.applied.get(stage) for report in reports):
             reasons = dict.fromkeys(skip.reason for report in reports for skip in report.skipped if skip.stage == stage)
             raise TensorcastError(

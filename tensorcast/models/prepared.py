@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from tensorcast import _torch
-from tensorcast.backend import Backend, get_backend
+from tensorcast.backend import Backend
 from tensorcast.cost.memory import resident_forms
 from tensorcast.errors import TensorcastError, first_line
 from tensorcast.models.checks import check_effect, check_globs
@@ -36,7 +36,7 @@ class Prepared:
 
     def __init__(self, model: nn.Module, forward: Callable[..., Any], options: Options) -> None:
         self.model, self.__wrapped__, self.options = model, forward, options
-        self.backend = Backend(options)
+        self.backend = Backend(options, prepared=True)
         self.slots: list[Slot] = []
         self.planned = not options.repacks_weights
         self.whole = False  # whether it is known to be one graph, which may then read stand-ins
@@ -136,7 +136,7 @@ def prepare(model: Any, *, example_inputs: Sequence[Any] | None = None, **option
         raise TensorcastError(
             f"prepare takes a torch.nn.Module, not a {type(model).__name__}; torch.compile takes functions"
         )
-    settings = get_backend(**options).options
+    settings = Options.parse(options)
     if settings.target != "triton":
         raise TensorcastError("a prepared model runs; to price one, use tensorcast.estimate or estimate_step")
     if any(tensor.is_meta for tensor in model.parameters()):

@@ -36,7 +36,9 @@ def power_below(x: Tensor, carry: int = 0) -> Tensor:
 def in_groups(x: Tensor, group: int) -> Tensor:
     """[..., K] as fp32 [..., groups, group]. A short last group is padded with zeros."""
     group = group or x.shape[-1]
-    return (F.pad(x.float(), (0, -x.shape[-1] % group)) if x.shape[-1] % group else x.float()).unflatten(-1, (-1, group))
+    return (F.pad(x.float(), (0, -x.shape[-1] % group)) if x.shape[-1] % group else x.float()).unflatten(
+        -1, (-1, group)
+    )
 
 
 def outer_scale(amax: Tensor) -> Tensor:
@@ -44,7 +46,9 @@ def outer_scale(amax: Tensor) -> Tensor:
     return (torch.full_like(amax, 448 * 6) / amax.clamp(min=448 * 6 * MIN_SCALE)).reciprocal()
 
 
-def find_scales(low: Tensor, high: Tensor, format: Format, dtype: torch.dtype = torch.float32, outer: Tensor | None = None) -> Scales:
+def find_scales(
+    low: Tensor, high: Tensor, format: Format, dtype: torch.dtype = torch.float32, outer: Tensor | None = None
+) -> Scales:
     """fp32 scales, already rounded to the type that stores them, for tiles whose fp32 values span [low, high]."""
     low, high, limit = low.clamp(max=0), high.clamp(min=0), LIMITS[format.element]
     amax = torch.maximum(-low, high)
@@ -59,7 +63,9 @@ def find_scales(low: Tensor, high: Tensor, format: Format, dtype: torch.dtype = 
     if dtype == torch.float16:  # subnormal scales are coarse, and rounding one down would clip
         scales = torch.where(exact < 2.0**-14, (exact * 2.0**24).ceil() / 2.0**24, scales)
     scales = torch.where(amax == 0, 1.0, scales)
-    return Scales(scales, (-limit - 0.5 - low / scales).clamp(-limit - 0.5, limit - 0.5).round() if format.zeros else None)
+    return Scales(
+        scales, (-limit - 0.5 - low / scales).clamp(-limit - 0.5, limit - 0.5).round() if format.zeros else None
+    )
 
 
 def find_codes(x: Tensor, found: Scales, element: str) -> Tensor:
@@ -90,7 +96,12 @@ def pack_nibbles(nibbles: Tensor) -> Tensor:
     """
     words = packed_width(nibbles.shape[1])
     planes = F.pad(nibbles, (0, 4 * words - nibbles.shape[1])).unflatten(1, (-1, 2, 2, plane_width(words)))
-    return (planes[:, :, :, 0] | planes[:, :, :, 1] << 4).transpose(2, 3).reshape(len(nibbles), 2 * words).view(torch.int16)
+    return (
+        (planes[:, :, :, 0] | planes[:, :, :, 1] << 4)
+        .transpose(2, 3)
+        .reshape(len(nibbles), 2 * words)
+        .view(torch.int16)
+    )
 
 
 def unpack_nibbles(words: Tensor, width: int) -> Tensor:
@@ -105,7 +116,10 @@ def store_codes(values: Tensor, element: str) -> Tensor:
     if element == "int4":
         return pack_nibbles((values + 8).to(torch.uint8))
     size = values.abs()
-    return pack_nibbles(torch.minimum(torch.minimum(2 * size, size + 2), size / 2 + 4).to(torch.uint8) | values.signbit().to(torch.uint8) << 3)
+    return pack_nibbles(
+        torch.minimum(torch.minimum(2 * size, size + 2), size / 2 + 4).to(torch.uint8)
+        | values.signbit().to(torch.uint8) << 3
+    )
 
 
 def read_codes(codes: Tensor, element: str, width: int) -> Tensor:
@@ -133,7 +147,9 @@ def spread(scales: Tensor, format: Format, rows: int, width: int) -> Tensor:
     return scales.repeat_interleave(format.group, -1)[..., :width] if format.group else scales
 
 
-def dequantize(codes: Tensor, scales: Tensor, zeros: Tensor | None, outer: Tensor | None, format: Format, width: int) -> Tensor:
+def dequantize(
+    codes: Tensor, scales: Tensor, zeros: Tensor | None, outer: Tensor | None, format: Format, width: int
+) -> Tensor:
     """A stored weight's values, in fp32."""
     values = read_codes(codes, format.element, width)
     if zeros is not None:

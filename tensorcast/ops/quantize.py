@@ -26,7 +26,9 @@ def _scales_of(groups: Tensor, format: Format, scale: Tensor | None, zero: Tenso
     return codes.find_scales(low, high, format, outer=scale)
 
 
-def quantize_rows(x: Tensor, text: str, scale: Tensor | None = None, zero: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def quantize_rows(
+    x: Tensor, text: str, scale: Tensor | None = None, zero: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """A `scale`, and its `zero`, are static. For NVFP4 that is the outer scale, which is otherwise found for each token."""
     format = parse_format(text)
     groups = codes.in_groups(x, format.group)
@@ -56,7 +58,9 @@ def like_last_three(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 
 
 def _quantizer(name: str, default: str) -> Op:
-    def body(x: Tensor, format: str = default, scale: Tensor | None = None, zero: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def body(
+        x: Tensor, format: str = default, scale: Tensor | None = None, zero: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         return quantize_rows(x, format, scale, zero)
 
     body.__name__ = name

@@ -15,8 +15,8 @@ from tensorcast.weights.recipes import Recipe, cook
 class OwnedCache:
     """What lies behind one stand-in. The first graph that uses the cache decides how it is cut."""
 
-    buffer: Tensor | None = None
-    recipe: Recipe | None = None
+    buffers: Sequence[Tensor] = ()  # the cache, or its codes and their scales
+    recipes: Sequence[Recipe] = ()
 
     @staticmethod
     def of(tensor: Any) -> "OwnedCache | None":
@@ -28,15 +28,15 @@ class OwnedCache:
         return stand_in
 
 
-def local_cache(stand_in: Tensor, recipe: Recipe) -> Tensor:
+def local_cache(stand_in: Tensor, recipes: Sequence[Recipe]) -> Sequence[Tensor]:
     owned = OwnedCache.of(stand_in)
     if owned is None:
         raise TensorcastError("this graph was compiled for a cache that prepare() owns, and got another tensor")
-    if owned.buffer is None:
-        owned.buffer, owned.recipe = cook(stand_in, [recipe])[0].contiguous(), recipe
-    if owned.recipe != recipe:
+    if not owned.buffers:
+        owned.buffers, owned.recipes = cook(stand_in, recipes), recipes
+    if owned.recipes != recipes:
         raise TensorcastError("two graphs of this model cut its KV cache differently; pass a cache of your own")
-    return owned.buffer
+    return owned.buffers
 
 
 def hollow(shape: Sequence[int], like: Tensor, fill: float) -> Tensor:

@@ -5,30 +5,44 @@ the store runs them once.
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from tensorcast.ops.quantize import to_fp8_rows
+from tensorcast.errors import TensorcastError
+from tensorcast.formats import Scheme
+from tensorcast.ops.codes import CODE_TYPES, pack_nibbles, unpack_nibbles
+from tensorcast.weights import packed
 
 Runs = tuple[tuple[int, int], ...]  # (start, stop) ranges along one axis
-PACKERS: dict[str, Callable[[Tensor], tuple[Tensor, ...]]] = {"fp8": to_fp8_rows}
 
 
-def pack(weight: Tensor, format: str) -> tuple[Tensor, ...]:
-    """Codes and scales."""
-    return PACKERS[format](weight)
+def pack(weight: Tensor, *scheme: Any) -> tuple[Any, ...]:
+    """The fields of `packed.Packed`, for the scheme with these arguments."""
+    return tuple(packed.pack(weight, Scheme.from_arguments(*scheme)))
 
 
 def take(source: Tensor, dim: int, runs: Runs) -> Tensor:
     """A dense copy of some runs of an axis."""
     out = source.new_empty((*source.shape[:dim], sum(stop - start for start, stop in runs), *source.shape[dim + 1 :]))
-    for part, (start, stop) in zip(out.split([stop - start for start, stop in runs], dim), runs, strict=True):
-        part.copy_(source.narrow(dim, start, stop - start))
+    if not hasattr(source, "fake_mode"):
+        for part, (start, stop) in zip(out.split([stop - start for start, stop in runs], dim), runs, strict=True):
+            part.copy_(source.narrow(dim, start, stop - start))
     return out
+
+
+def take_nibbles(words: Tensor, runs: Runs) -> Tensor:
+    """`take`, of the columns of four-bit codes."""
+    return pack_nibbles(take(unpack_nibbles(words, 4 * words.shape[1]), 1, runs))
+
+
+def blank(cache: Tensor, element: str) -> Tensor:
+    """An empty cache's codes of this kind, or without one, its scales."""
+    shape = cache.shape if element else (*cache.shape[:-1], 1)
+    return cache.new_zeros(shape, dtype=CODE_TYPES.get(element, torch.float32))
 
 
 class Step(NamedTuple):
@@ -42,7 +56,7 @@ Recipe = tuple[Step, ...]
 def is_step(node: Node) -> bool:
     if node.target is operator.getitem:
         return node.all_input_nodes[0].target is pack
-    return node.target is pack or node.target is take
+    return any(node.target is step for step in (pack, take, take_nibbles, blank))
 
 
 def _frozen(value: Any) -> Any:
@@ -69,12 +83,25 @@ def recipe_results(graph: Graph) -> dict[Node, dict[Recipe, list[Node]]]:
     return found
 
 
-def cook(source: Tensor, recipes: Sequence[Recipe]) -> list[Tensor]:
-    """Run recipes on one source. Steps that they share run once."""
+def _packed(source: Tensor, step: Step, given: Mapping[str, Any]) -> tuple[Any, ...]:
+    if Scheme.from_arguments(*step.args).static is not None and "input_scale" not in given:
+        raise TensorcastError("static activations need calibrating; use tensorcast.prepare with example_inputs")
+    return packed.Packed(**given) if "codes" in given else packed.Packed(*pack(source, *step.args))._replace(**given)
+
+
+def cook(source: Tensor, recipes: Sequence[Recipe], given: Mapping[str, Any] | None = None) -> list[Tensor]:
+    """Run recipes on one source. Steps that they share run once.
+
+    `given` holds fields of the packed record that do not follow from the source: static input scales, or all of a
+    checkpoint's. With codes there, the source's values are never read.
+    """
     made: dict[Recipe, Any] = {(): source}
     with torch.inference_mode(False), torch.no_grad():
         for recipe in recipes:
             for count, step in enumerate(recipe, 1):
                 if recipe[:count] not in made:
-                    made[recipe[:count]] = step.function(made[recipe[: count - 1]], *step.args)
+                    last = made[recipe[: count - 1]]
+                    made[recipe[:count]] = (
+                        _packed(last, step, given or {}) if step.function is pack else step.function(last, *step.args)
+                    )
     return [made[recipe] for recipe in recipes]

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,7 @@ class Entry:
     stamp: tuple[int, int]
     made: dict[Recipe, Tensor] = field(default_factory=dict)
     released: str | None = None
+    given: dict[str, Any] = field(default_factory=dict)  # static input scales
 
 
 _entries: Any = WeakIdKeyDictionary()
@@ -44,7 +45,7 @@ def repack(key: Tensor, values: Tensor) -> None:
         if entry is not None and entry.form != _form(key):
             del _entries[key]
         elif entry is not None:
-            for buffer, fresh in zip(entry.made.values(), cook(values, list(entry.made)), strict=True):
+            for buffer, fresh in zip(entry.made.values(), cook(values, list(entry.made), entry.given), strict=True):
                 buffer.copy_(fresh)
             entry.stamp = _stamp(key)
 
@@ -58,14 +59,30 @@ def fetch(source: Tensor, recipes: Sequence[Recipe]) -> list[Tensor]:
         if missing := [recipe for recipe in recipes if recipe not in entry.made]:
             if entry.released:
                 raise needs_original(entry.released)
-            entry.made.update(zip(missing, cook(source, missing), strict=True))
+            entry.made.update(zip(missing, cook(source, missing, entry.given), strict=True))
         return [entry.made[recipe] for recipe in recipes]
+
+
+def give(source: Tensor, given: Mapping[str, Any], recipes: Sequence[Recipe] = ()) -> None:
+    """Supply fields of `source`'s packed record, and run `recipes` on them. Only the input scales are kept."""
+    with _lock:
+        made = dict(zip(recipes, cook(source, recipes, given), strict=True))
+        kept = {name: value for name, value in given.items() if name.startswith("input_")}
+        _entries[source] = Entry(_form(source), _stamp(source), made, given=kept)
+
+
+def results_of(source: Tensor) -> dict[Recipe, Tensor]:
+    """All that has been made from `source`, brought up to date."""
+    with _lock:
+        recipes = list(_entries[source].made) if source in _entries else []
+        return dict(zip(recipes, fetch(source, recipes), strict=True))
 
 
 def hand_over(source: Tensor, stand_in: Tensor, name: str) -> None:
     """Keep `source`'s results under `stand_in`, so that `source` can be freed."""
     with _lock:
-        _entries[stand_in] = Entry(_form(stand_in), _stamp(stand_in), _entries.pop(source).made, name)
+        entry = _entries.pop(source)
+        _entries[stand_in] = Entry(_form(stand_in), _stamp(stand_in), entry.made, name, entry.given)
 
 
 def released_name(tensor: Tensor) -> str | None:

@@ -6,7 +6,7 @@ import triton.language as tl
 from tensorcast.ops import codes
 
 MIN_SCALE = tl.constexpr(codes.MIN_SCALE)
-E2M1_UNIT = tl.constexpr(2.0**126)  # `unpack` gives FP4 values divided by this
+E2M1_UNIT = tl.constexpr(2.0**126)
 
 
 @triton.jit
@@ -29,14 +29,31 @@ def decode(w):
 
 
 @triton.jit
+def unpack_small(w, PLANE: tl.constexpr, ELEMENT: tl.constexpr):
+    """Codes as fp32 in the fewest instructions, for one plane of nibbles or for whole codes.
+
+    An integer's stored bits, with their offset, are read as a subnormal number, and so count units of 2^-149. An FP4
+    value is divided by E2M1_UNIT.
+    """
+    if ELEMENT == "int8":
+        value = _as_float(w.to(tl.int32) + 128)
+    elif ELEMENT == "" or ELEMENT == "fp8":
+        value = decode(w).to(tl.float32)
+    else:
+        nibble = w.to(tl.uint16, bitcast=True).to(tl.int32) & (15 << 4 * PLANE)
+        # One product puts FP4's sign at bit 31 and the rest at bits 24 to 22.
+        value = _as_float(nibble if ELEMENT == "int4" else nibble * (65 << 22 - 4 * PLANE) & -0x7E400000)
+    return value
+
+
+@triton.jit
 def unpack(w, zero, PLANE: tl.constexpr, ELEMENT: tl.constexpr):
-    """code - zero in fp32, for one plane of nibbles or for whole codes. FP4 values come divided by E2M1_UNIT."""
+    """code - zero in fp32."""
     if ELEMENT == "int4":  # a nibble stays where it is, under the exponent that makes its lowest bit worth 1
-        nibble = w.to(tl.uint16, bitcast=True).to(tl.int32) & (15 << 4 * PLANE)
-        value = _as_float(nibble | (150 - 4 * PLANE) << 23) - (zero + (8.0 + (1 << 23 - 4 * PLANE)))
-    elif ELEMENT == "mxfp4" or ELEMENT == "nvfp4":  # one product puts the sign at bit 31 and the rest at bits 24 to 22
-        nibble = w.to(tl.uint16, bitcast=True).to(tl.int32) & (15 << 4 * PLANE)
-        value = _as_float(nibble * (65 << 22 - 4 * PLANE) & -0x7E400000)
+        bits = unpack_small(w, PLANE, ELEMENT).to(tl.int32, bitcast=True)
+        value = _as_float(bits + ((150 - 4 * PLANE) << 23)) - (zero + (8.0 + (1 << 23 - 4 * PLANE)))
+    elif ELEMENT == "mxfp4" or ELEMENT == "nvfp4":
+        value = unpack_small(w, PLANE, ELEMENT) * E2M1_UNIT
     else:
         value = decode(w).to(tl.float32) - zero
     return value
@@ -73,8 +90,6 @@ def weight_tile(
     if zeros is not None:
         zero = decode(_per_group(zeros + row, start, K, WIDTH, GROUP))
     value = unpack(w, zero, PLANE, ELEMENT)
-    if ELEMENT == "mxfp4" or ELEMENT == "nvfp4":
-        value *= E2M1_UNIT
     if scales is not None:
         if 2 * GROUP == WIDTH:
             first = read_scale(_per_group(scales + row, start, K, GROUP, GROUP), ELEMENT)

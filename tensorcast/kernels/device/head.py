@@ -32,7 +32,16 @@ def maxima_kernel(logits, out, maxima, size, chunks, CHUNK: tl.constexpr, BLOCK:
 
 @triton.jit
 def select_kernel(
-    keys, logits, chosen, total, size, count, CHUNK: tl.constexpr, BLOCK: tl.constexpr, SCAN: tl.constexpr, PDL: tl.constexpr
+    keys,
+    logits,
+    chosen,
+    total,
+    size,
+    count,
+    CHUNK: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SCAN: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     """Each of the highest `count` of a token's `total` keys writes, at its rank, the keys of the CHUNK logits around it."""
     token = tl.program_id(0).to(tl.int64)
@@ -52,7 +61,18 @@ def select_kernel(
 
 @triton.jit
 def refine_kernel(
-    chosen, x, weight, bias, out, size, count, x_stride, w_stride, K: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+    chosen,
+    x,
+    weight,
+    bias,
+    out,
+    size,
+    count,
+    x_stride,
+    w_stride,
+    K: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     """out[id] = r(x . weight[id] + bias[id]) for each chosen key's id, summed in fp32."""
     token = tl.program_id(0).to(tl.int64)
@@ -61,7 +81,9 @@ def refine_kernel(
     sums = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, K, BLOCK):
         k = start + tl.arange(0, BLOCK)
-        sums += tl.load(x + token * x_stride + k, k < K, 0.0).to(tl.float32) * tl.load(weight + row * w_stride + k, k < K, 0.0).to(tl.float32)
+        sums += tl.load(x + token * x_stride + k, k < K, 0.0).to(tl.float32) * tl.load(
+            weight + row * w_stride + k, k < K, 0.0
+        ).to(tl.float32)
     total = tl.sum(sums)
     if bias is not None:
         total += tl.load(bias + row).to(tl.float32)

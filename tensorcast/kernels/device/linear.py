@@ -9,10 +9,10 @@ terms. Then y = r(r(act r(sum + bias)) r(up)) + residual.
 import triton
 import triton.language as tl
 
-from tensorcast.kernels.device.codes import E2M1_UNIT, decode, read_scale, saturated, unpack, weight_tile
+from tensorcast.kernels.device.codes import decode, read_scale, saturated, unpack, unpack_small, weight_tile
 from tensorcast.kernels.device.common import activate, await_inputs, rounded
 
-HALF_UNIT = tl.constexpr(2.0**63)  # the input and the sum each make up for half of `unpack`'s factor on FP4 values
+LIFT = tl.constexpr(2.0**63)  # keeps products with tiny codes normal, for inputs from 2^-40 to 2^64
 
 
 @triton.jit
@@ -74,34 +74,52 @@ def _column(word, plane, PLANE: tl.constexpr):
 
 
 @triton.jit
+def _group_of_runs(start, plane, K: tl.constexpr, BLOCK: tl.constexpr, PLANE: tl.constexpr, GROUP: tl.constexpr):
+    return tl.minimum(_column(start + 8 * tl.arange(0, BLOCK // 8), plane, PLANE), K - 1)[None, :] // GROUP
+
+
+@triton.jit
+def _load_by_run(table, index):
+    """Loading it flat gives each entry to the thread that holds its run."""
+    return tl.reshape(tl.load(table + tl.ravel(index)), index.shape)
+
+
+@triton.constexpr_function
+def _unit(plane, element):
+    """What is left of `unpack_small`'s factor, when the input has been multiplied by LIFT."""
+    return {"int4": 2.0 ** (86 - 4 * plane), "int8": 2.0**86, "mxfp4": 2.0**63, "nvfp4": 2.0**63}.get(element, 1.0)
+
+
+@triton.jit
 def _fetch(
     w, scales, zeros, row, start, K: tl.constexpr, WORDS: tl.constexpr, BLOCK: tl.constexpr, PLANE: tl.constexpr,
     GROUP: tl.constexpr,
 ):  # fmt: skip
-    """BLOCK words of each row from `start`, then scales and zero points: for each run of 8, in each plane that differs."""
+    """BLOCK words of each row from `start`, then scales and zero points for each run of 8, in each plane that differs."""
     word = start + tl.max_contiguous(tl.arange(0, BLOCK), 8)[None, :]
-    run = start + 8 * tl.arange(0, BLOCK // 8)[None, :]
     found_scales, found_zeros = (), ()
     for plane in tl.static_range(4 if PLANE and GROUP % (4 * PLANE) else 1):
-        group = row + tl.minimum(_column(run, plane, PLANE), K - 1) // GROUP
+        group = row + _group_of_runs(start, plane, K, BLOCK, PLANE, GROUP)
         if scales is not None:
-            found_scales += (tl.load(scales + group, run < WORDS, 0.0),)
+            found_scales += (_load_by_run(scales, group),)
         if zeros is not None:
-            found_zeros += (tl.load(zeros + group, run < WORDS, 0),)
+            found_zeros += (_load_by_run(zeros, group),)
     return _stream(w + word, word < WORDS), found_scales, found_zeros
 
 
 @triton.jit
-def _accumulate(total, fetched, values, ELEMENT: tl.constexpr):
-    """A thread sums each of its runs of 8, and only then applies the group's scale."""
+def _accumulate(total, fetched, values, value_sums, ELEMENT: tl.constexpr):
+    """A thread sums each of its runs of 8, and only then applies the group's zero point and scale."""
     w, scales, zeros = fetched
     w = tl.reshape(w, (total.shape[0], total.shape[1], 8))
     part = tl.zeros_like(total)
     for plane in tl.static_range(len(values)):
-        zero = 0.0
-        if len(zeros) > 0:
-            zero = decode(zeros[plane % len(zeros)])[:, :, None]
-        sums = tl.sum(unpack(w, zero, plane, ELEMENT) * values[plane], 2)
+        sums = tl.sum(unpack_small(w, plane, ELEMENT) * values[plane], 2) * _unit(plane, ELEMENT)
+        if ELEMENT == "int4" or ELEMENT == "int8":
+            zero = 8.0 if ELEMENT == "int4" else 128.0
+            if len(zeros) > 0:
+                zero += decode(zeros[plane % len(zeros)])
+            sums -= zero * value_sums[plane]
         if len(scales) > 1:
             total += sums * read_scale(scales[plane], ELEMENT)
         else:
@@ -125,10 +143,9 @@ def gemv_kernel(
 
     Threads hold equal runs of x and of the weights, so they exchange nothing inside the loop.
     """
-    FP4: tl.constexpr = ELEMENT == "mxfp4" or ELEMENT == "nvfp4"
     slot, channels, width = _locate(tl.program_id(0), n0, n1, n2, BLOCK_N, SLOTS)
     rows = tl.minimum(channels, width - 1)[:, None]
-    row = rows // ROWS * triton.cdiv(K, GROUP)
+    row = (tl.min(rows, 0, keep_dims=True) if ROWS % BLOCK_N == 0 else rows) // ROWS * triton.cdiv(K, GROUP)
     rows = rows.to(tl.int64) * w_stride
     weights = _pick(slot, w0, w1, w2) + rows
     if g0 is not None:
@@ -159,9 +176,10 @@ def gemv_kernel(
             next_w = _fetch(weights, g0, z0, row, start + BLOCK, K, WORDS, BLOCK, PLANE, GROUP)
             if GATED:
                 next_u = _fetch(w1 + rows, g1, z1, row, start + BLOCK, K, WORDS, BLOCK, PLANE, GROUP)
-        values = ()
+        values, sums = (), ()
         for plane in tl.static_range(4 if PLANE else 1):
-            k = tl.max_contiguous(_column(start + tl.arange(0, BLOCK), plane, PLANE), 8)[None, :]
+            lane = tl.arange(0, BLOCK) if PLANE else tl.max_contiguous(tl.arange(0, BLOCK), 8)
+            k = _column(start + lane, plane, PLANE)[None, :]
             value = decode(tl.load(x + k, k < K, 0.0)).to(tl.float32)
             if NORM == "rms":
                 squares += tl.sum(tl.reshape(value * value, (1, BLOCK // 8, 8)), 2)
@@ -171,14 +189,14 @@ def gemv_kernel(
                 value *= tl.load(norm_weight + k, k < K, 0.0).to(tl.float32) + offset
             if norm_bias is not None:
                 value += tl.load(norm_bias + k, k < K, 0.0).to(tl.float32)
-            value = tl.reshape(value * HALF_UNIT if FP4 else value, (1, BLOCK // 8, 8))
+            value = tl.reshape(value, (1, BLOCK // 8, 8))
             if X_GROUP:
-                run = _column(start + 8 * tl.arange(0, BLOCK // 8), plane, PLANE)[None, :]
-                value *= tl.load(x_scale + run // X_GROUP, run < K, 0.0)[:, :, None]
-            values += (value,)
-        total = _accumulate(total, w, values, ELEMENT)
+                value *= _load_by_run(x_scale, _group_of_runs(start, plane, K, BLOCK, PLANE, X_GROUP))[:, :, None]
+            sums += (tl.sum(value, 2),)
+            values += (value if ELEMENT == "" or ELEMENT == "fp8" else value * LIFT,)
+        total = _accumulate(total, w, values, sums, ELEMENT)
         if GATED:
-            up = _accumulate(up, u, values, ELEMENT)
+            up = _accumulate(up, u, values, sums, ELEMENT)
         w, u = next_w, next_u
 
     factor = 1.0
@@ -186,9 +204,8 @@ def gemv_kernel(
         factor = tl.rsqrt(tl.sum(squares, 1) / K + eps)
     if x_scale is not None and not X_GROUP:
         factor *= tl.load(x_scale)
-    unit: tl.constexpr = HALF_UNIT if FP4 else 1.0
     _finish(
-        tl.sum(total, 1) * unit * factor, tl.sum(up, 1) * unit * factor, slot, channels, width, 0, True,
+        tl.sum(total, 1) * factor, tl.sum(up, 1) * factor, slot, channels, width, 0, True,
         s0, s1, s2, b0, b1, b2, o0, o1, o2, residual, ACT, GATED,
     )  # fmt: skip
 
@@ -277,9 +294,13 @@ def gemm_kernel(
                     if norm_weight is not None:
                         gain = tl.load(norm_weight + k, k < K, 0.0).to(tl.float32) + offset
                         value = (wide * gain[:, None]).to(dtype)
-                total = _multiply(total, w, value, x_factor, g0, z0, row, start, dtype, K, WIDTH, plane, ELEMENT, GROUP, NATIVE)
+                total = _multiply(
+                    total, w, value, x_factor, g0, z0, row, start, dtype, K, WIDTH, plane, ELEMENT, GROUP, NATIVE
+                )
                 if GATED:
-                    up = _multiply(up, u, value, x_factor, g1, z1, row, start, dtype, K, WIDTH, plane, ELEMENT, GROUP, NATIVE)
+                    up = _multiply(
+                        up, u, value, x_factor, g1, z1, row, start, dtype, K, WIDTH, plane, ELEMENT, GROUP, NATIVE
+                    )
 
     if NORM == "rms":
         factor = tl.rsqrt(tl.sum(squares, 0, keep_dims=True) / K + eps)
@@ -343,7 +364,7 @@ def dequantize_kernel(
     channel = tl.minimum(tl.program_id(0) // blocks * BLOCK_N + tl.arange(0, BLOCK_N), channels - 1)[:, None]
     start = tl.program_id(0) % blocks * BLOCK
     row = channel // ROWS * triton.cdiv(K, GROUP)
-    word = start + tl.max_contiguous(tl.arange(0, BLOCK), 8)
+    word = start + (tl.arange(0, BLOCK) if PLANE else tl.max_contiguous(tl.arange(0, BLOCK), 8))
     await_inputs(PDL)
     codes = _stream(w + channel.to(tl.int64) * w_stride + word[None, :], word[None, :] < WORDS)
     codes = tl.reshape(codes, (BLOCK_N, BLOCK // RUN, RUN))
@@ -352,14 +373,12 @@ def dequantize_kernel(
         group = row + tl.minimum(run, K - 1) // GROUP
         zero = 0.0
         if zeros is not None:
-            zero = decode(tl.load(zeros + group))[:, :, None]
+            zero = decode(_load_by_run(zeros, group))[:, :, None]
         value = unpack(codes, zero, plane, ELEMENT)
-        if ELEMENT == "mxfp4" or ELEMENT == "nvfp4":
-            value *= E2M1_UNIT
         if scales is not None:
-            value *= read_scale(tl.load(scales + group), ELEMENT)[:, :, None]
+            value *= read_scale(_load_by_run(scales, group), ELEMENT)[:, :, None]
         value = tl.reshape(value, (BLOCK_N, BLOCK))
         if channel_scales is not None:
             value *= tl.load(channel_scales + channel).to(tl.float32)
-        k = tl.max_contiguous(_column(word, plane, PLANE), 8)[None, :]
+        k = _column(word, plane, PLANE)[None, :]
         tl.store(out + channel.to(tl.int64) * K + k, saturated(value, out.dtype.element_ty), k < K)

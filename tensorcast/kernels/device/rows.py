@@ -34,7 +34,9 @@ def _highest(a, b):
 
 
 @triton.jit
-def _token_scale(a, b, given, given_zero, ELEMENT: tl.constexpr, GROUP: tl.constexpr, ZEROS: tl.constexpr, POW2: tl.constexpr):
+def _token_scale(
+    a, b, given, given_zero, ELEMENT: tl.constexpr, GROUP: tl.constexpr, ZEROS: tl.constexpr, POW2: tl.constexpr
+):
     """Each row's scale and zero point. With groups, it is the scale that theirs are relative to."""
     zero = 0.0
     if given is not None:
