@@ -6,8 +6,8 @@ from typing import Any
 from torch.fx import Graph, GraphModule, Node
 
 from tensorcast.formats import REFINED_LOGITS, REMAINDER, Scheme
-from tensorcast.graph.aliasing import is_constant, nodes_between, weight_source, written_by
-from tensorcast.graph.nodes import aten, is_op, is_tensor, val
+from tensorcast.graph.aliasing import is_constant, is_free, nodes_between, weight_source, written_by
+from tensorcast.graph.nodes import aten, is_op, is_pointwise, is_tensor, val
 from tensorcast.graph.rewrite import emit, substitute
 from tensorcast.ops.linear import refine_logits
 from tensorcast.ops.quantize import quantizer_for
@@ -17,11 +17,6 @@ from tensorcast.passes.linears import Linear, quantize_input, read_linear, weigh
 from tensorcast.weights.packed import Packed
 from tensorcast.weights.recipes import pack
 
-OTHER_PRODUCTS = (
-    aten.linear, aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.einsum, aten._grouped_mm, aten.conv1d,
-    aten.conv2d, aten.conv3d,
-)  # fmt: skip
-
 
 def plan_schemes(graph: Graph, config: QuantConfig) -> None:
     """A parameter's own module names a linear, unless the parameter is tied and the linear runs in a module of its own."""
@@ -29,6 +24,8 @@ def plan_schemes(graph: Graph, config: QuantConfig) -> None:
         if layer := read_linear(node):
             source, module = weight_source(layer.weight), node.meta["module"]
             owner = source.meta["name"].rpartition(".")[0] if source else ""
+            if source and source.meta.get("owned"):
+                module = owner = source.meta["head"] or owner
             node.meta["scheme"] = config._scheme_of(
                 owner if owner.startswith(module) else module, node.meta.get("part")
             )
@@ -86,7 +83,8 @@ def quantize_linears(module: GraphModule, context: Context) -> None:
     for node in list(module.graph.nodes) if context.options.quant else ():
         layer = read_linear(node)
         if layer is None:
-            others = node.all_input_nodes if is_op(node, *OTHER_PRODUCTS) else []
+            light = is_free(node) or is_pointwise(node) or is_op(node, aten.embedding, aten.index, aten.cat)
+            others = [] if light else node.all_input_nodes
             for weight in (x for x in others if is_tensor(x) and val(x).ndim > 1 and is_constant(x)):
                 context.skip(node, "only linears with a 2-D weight are quantized", weight_bytes(weight))
         elif reason := _objection(node, layer):

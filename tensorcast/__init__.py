@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tensorcast.backend import get_backend, register_pass, reports, unregister_pass
+    from tensorcast.checkpoints.load import load
+    from tensorcast.checkpoints.save import save
     from tensorcast.cost.hardware import Hardware
     from tensorcast.cost.results import Estimate, Runtime
     from tensorcast.errors import TensorcastError
@@ -29,14 +31,18 @@ __all__ = [
     "estimate",
     "estimate_step",
     "get_backend",
+    "load",
     "prepare",
     "refresh",
     "register_pass",
     "reports",
+    "save",
     "unregister_pass",
 ]
 _HOMES = {
     "backend": ("get_backend", "register_pass", "reports", "unregister_pass"),
+    "checkpoints.load": ("load",),
+    "checkpoints.save": ("save",),
     "cost.hardware": ("Hardware",),
     "cost.results": ("Estimate", "Runtime"),
     "errors": ("TensorcastError",),

@@ -15,8 +15,9 @@ from torch._dynamo.exc import (
     Unsupported,
     UserError,
 )
+from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.symbolic_convert import TensorifyState
-from torch._guards import detect_fake_mode
+from torch._guards import CompileContext, detect_fake_mode
 from torch._inductor.exc import InductorError
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode, fake_tensor_tls, unset_fake_temporarily
@@ -28,6 +29,8 @@ from tensorcast.errors import TensorcastError
 __all__ = ["BackendCompilerFailed", "OpOverload", "tree_leaves", "tree_map", "unset_fake_temporarily"]
 
 InductorFailure = InductorError
+RecompileLimit = torch._dynamo.exc.FailOnRecompileLimitHit
+FLOAT_VALUES = 5  # compiles of a function in which its floats are constants
 GraphBreak = (Unsupported, UserError)
 MODE_SWITCHES = {
     torch._C._set_grad_enabled: "grad",
@@ -107,16 +110,29 @@ def faking(mode: Any) -> Iterator[None]:
         yield
 
 
+def _compiles_so_far() -> int:
+    found = CompileContext.current_compile_id()
+    return (found and found.frame_compile_id) or 0
+
+
+def guard_identity(placeholder: Node) -> None:
+    """Have Dynamo compile again for another tensor in this input."""
+    install_guard(placeholder._dynamo_source.make_guard(GuardBuilder.ID_MATCH))  # type: ignore[attr-defined]
+
+
 def specialize_floats(module: GraphModule) -> None:
-    """Where Dynamo made a Python float an input, have it capture again with the float a guarded constant."""
+    """Where Dynamo made a Python float an input, have it capture again with the float a guarded constant.
+
+    Patterns need constants. But a float that keeps changing stays an input, or it would use up Dynamo's recompiles.
+    """
     memos = [
         getattr(node.meta.get("example_value"), "item_memo", None) for node in module.graph.find_nodes(op="placeholder")
     ]
     names = [getattr(memo.node._expr, "name", None) for memo in memos if isinstance(memo, torch.SymFloat)]
     fresh = [name for name in names if name and not TensorifyState.should_specialize(name)]
-    for name in fresh:
-        TensorifyState.specialize(name)
-    if fresh:
+    if fresh and _compiles_so_far() < FLOAT_VALUES:
+        for name in fresh:
+            TensorifyState.specialize(name)
         raise TensorifyScalarRestartAnalysis
 
 

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from torch import nn
 from torch.fx import GraphModule
 
 from tensorcast import _torch
@@ -42,15 +43,15 @@ class Backend:
 
     __name__ = "tensorcast"
 
-    def __init__(self, options: Options, prepared: bool = False) -> None:
+    def __init__(self, options: Options, owner: nn.Module | None = None) -> None:
         names = [*(name for name, _ in _passes), *recognize.REWRITES, *fuse.REWRITES, "blocks", "kernels", "inductor"]
         for name in options.disable:
             require_choice("pass or rewrite to disable", name, names)
-        if options.kv_cache and options.target == "triton" and not prepared:
+        if options.kv_cache and options.target == "triton" and owner is None:
             raise TensorcastError(
                 "torch.compile leaves your KV cache in its own type; tensorcast.prepare can quantize it"
             )
-        self.options, self._prepared = options, prepared
+        self.options, self.owner = options, owner  # the whole model, where we have it
         self.reports: list[Report] = []
 
     def __deepcopy__(self, memo: Any) -> "Backend":
@@ -61,7 +62,7 @@ class Backend:
         self, module: GraphModule, inputs: Sequence[Any], mode: str | None = None, options: Any = None
     ) -> Callable[..., Any]:
         with _torch.refusals_pass_through():
-            backend = Backend(_amended(self.options, mode, options or {}), self._prepared)
+            backend = Backend(_amended(self.options, mode, options or {}), self.owner)
             compiled, report = backend.compile(module, inputs)
         self.reports.append(report)
         _recent.append(report)
@@ -76,7 +77,7 @@ class Backend:
                 raise Uncapturable("it needs gradients; for inference, call it under torch.no_grad()")
             rank = rank_in_group(options.ranks) if options.target == "triton" else 0
             passes = [entry for entry in _passes if entry[1] is not quantize_caches or options.kv_cache]
-            return rewrite(module, inputs, passes, options, rank, report)
+            return rewrite(module, inputs, passes, options, rank, report, self.owner)
         except Uncapturable as reason:
             if options.repacks_weights and options.target == "triton":
                 raise TensorcastError(f"this graph cannot be quantized or sharded, because {reason}") from reason

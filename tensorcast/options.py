@@ -53,7 +53,7 @@ class QuantConfig:
     group_size: int | None = None
     symmetric: bool = True
     static: bool = False
-    head: str | None = None
+    head: Any = None
     kv_cache: str | None = None
 
     def __post_init__(self) -> None:
@@ -65,7 +65,7 @@ class QuantConfig:
         for name in names:
             require_choice("quantization scheme", name, [*SCHEMES, "none"])
         for field, choices in {"granularity": GRANULARITIES, "head": [*HEADS, *SCHEMES], "kv_cache": KV_CACHES}.items():
-            if getattr(self, field) is not None:
+            if not isinstance(getattr(self, field), Scheme | None):
                 require_choice(field, getattr(self, field), choices)
         if self.group_size is not None:
             require_count("group_size", self.group_size, 2)
@@ -81,6 +81,10 @@ class QuantConfig:
     @property
     def globs(self) -> list[str]:
         return [*(glob for glob, _ in self.modules), *self.exclude]
+
+    @property
+    def needs_calibration(self) -> bool:
+        return self.static or any(isinstance(value, QuantConfig) and value.static for _, value in self.modules)
 
     def _adjusted(self, named: Any) -> Scheme | None:
         if isinstance(named, QuantConfig):

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from torch import nn
 from torch.fx import GraphModule
 
 from tensorcast import _torch
@@ -32,6 +33,19 @@ def timed(report: Report, stage: str) -> Iterator[None]:
         yield
     finally:
         report.seconds[stage] = report.seconds.get(stage, 0) + time.perf_counter() - start
+
+
+def _name_by_owner(top: GraphModule, source: GraphModule, inputs: Sequence[Any], owner: Any, options: Options) -> None:
+    """After a graph break, paths start at the resumed frame, and one graph may serve many modules. Identity holds."""
+    names = {id(parameter): name for name, parameter in owner.named_parameters()}
+    head = owner.get_output_embeddings() if hasattr(owner, "get_output_embeddings") else None
+    head_name = next((name for name, module in owner.named_modules() if module is head), None)
+    for node, original, real in zip(inputs_of(top.graph), inputs_of(source.graph), inputs, strict=True):
+        if id(real) in names:
+            if options.quant and options.quant.globs and real.ndim == 2 and node.meta["name"] != names[id(real)]:
+                _torch.guard_identity(original)
+            node.meta |= {"name": names[id(real)], "head": head_name if real is getattr(head, "weight", None) else None}
+            node.meta["owned"] = True
 
 
 def _outline(top: GraphModule, options: Options) -> Program:
@@ -66,11 +80,13 @@ def _run_pass(name: str, run: Pass, program: Program, options: Options, rank: in
 
 def rewrite(
     module: GraphModule, inputs: Sequence[Any], passes: Sequence[tuple[str, Pass]], options: Options, rank: int,
-    report: Report,
+    report: Report, owner: nn.Module | None,
 ) -> Program:  # fmt: skip
     mode = _torch.fake_mode_of(inputs)
     with timed(report, "capture"):
         top = capture(module, inputs, mode)
+        if owner is not None:
+            _name_by_owner(top, module, inputs, owner, options)
         with _torch.faking(mode):
             program = _outline(top, options)
     report.blocks = [len(program.calls(name)) for name in program.blocks]

@@ -6,6 +6,7 @@ A node's `meta` holds:
     module     the path of the module that made it
     role       for an input: "parameter", "buffer" (it has a fixed address), "cache" (`prepare` owns it) or "input"
     name       for an input: the name that its owner knows it by
+    owned      for a parameter: whether that name comes from the whole model; `head` then names the head that it is
     written    for an input: whether the graph writes to it
     pinned     the captured value, where someone can observe its layout
     scheme     for a linear: the quantization planned for it

@@ -33,7 +33,10 @@ def bind_weights(module: GraphModule) -> Callable[[Sequence[Any]], list[Tensor]]
         _lift(graph, found[source], source)
     erase_dead(node for results in found.values() for nodes in results.values() for node in nodes)
     module.recompile()
-    binding = Binding({positions[source]: list(found[source]) for source in weights})
+    binding = Binding(
+        {positions[source]: list(found[source]) for source in weights},
+        [positions[x] for x in weights if x.meta["role"] == "input"],
+    )
     cuts = [(positions[source], list(found[source])) for source in caches]
     if not cuts:
         return binding

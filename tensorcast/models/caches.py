@@ -26,7 +26,7 @@ def _allocate(cache: Any, model: Any, batch: int, owned: bool) -> None:
         if isinstance(layer, StaticLayer):
             layer.batch_size = batch
             layer.keys, layer.values = (
-                OwnedCache.adopt(hollow((batch, *t.shape[1:]), t, 0)) for t in (layer.keys, layer.values)
+                OwnedCache().attach(hollow((batch, *t.shape[1:]), t, torch.nan)) for t in (layer.keys, layer.values)
             )
 
 
@@ -41,7 +41,30 @@ def static_cache(model: Any, batch: int, capacity: int, owned: bool = False) -> 
             cache.layers[index] = StaticLayer(max_cache_len=capacity)
     with torch.inference_mode(False):
         _allocate(cache, model, batch, owned)
+    cache._tensorcast_grows = True
     return cache
+
+
+def _longer(tensor: Any, capacity: int) -> Any:
+    def padded(buffer: Any) -> Any:
+        longer = buffer.new_zeros((*buffer.shape[:2], capacity, buffer.shape[3]))
+        longer[:, :, : buffer.shape[2]] = buffer
+        return longer
+
+    owned = OwnedCache.of(tensor)
+    if owned is None:
+        return padded(tensor)
+    stand_in = hollow((*tensor.shape[:2], capacity, tensor.shape[3]), tensor, torch.nan)
+    return OwnedCache(list(map(padded, owned.buffers)), owned.recipes).attach(stand_in)
+
+
+def _grow(cache: Any, capacity: int) -> None:
+    """A cache that `generate` returned may come back to continue a longer text."""
+    for layer in cache.layers:
+        if layer.max_cache_len < capacity and layer.is_initialized:
+            with torch.inference_mode(False):
+                layer.keys, layer.values = _longer(layer.keys, capacity), _longer(layer.values, capacity)
+            layer.max_cache_len = capacity
 
 
 def _rounded_up(length: int) -> int:
@@ -52,6 +75,9 @@ def _rounded_up(length: int) -> int:
 
 def prepare_cache(model: Any, settings: Any, kwargs: dict[str, Any], mode: Any, batch: int, length: int) -> Any:
     """Stands in for `_prepare_cache_for_generation`. A cache that the caller gave or named is left alone."""
+    for given in kwargs.values():
+        if getattr(given, "_tensorcast_grows", False):
+            _grow(given, _rounded_up(length))
     before = set(map(id, kwargs.values()))
     result = type(model)._prepare_cache_for_generation(model, settings, kwargs, mode, batch, length)
     plain = mode in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE) and not getattr(

@@ -16,6 +16,7 @@ from tensorcast import _torch
 from tensorcast.backend import Backend
 from tensorcast.cost.memory import resident_forms
 from tensorcast.errors import TensorcastError, first_line
+from tensorcast.models.calibration import calibrate
 from tensorcast.models.checks import check_effect, check_globs
 from tensorcast.ops.collectives import join_group
 from tensorcast.options import Options
@@ -24,7 +25,7 @@ from tensorcast.weights import store
 from tensorcast.weights.recipes import Recipe
 from tensorcast.weights.released import Released, Slot, release, standing_in
 
-_more_graphs = _torch.recompile_limit(64)  # prefill and decode, for one sequence or more, with fixed or dynamic sizes
+_more_graphs = _torch.recompile_limit(256)  # prefill and decode at several sizes; after a graph break, each layer
 
 
 class _Planned(_torch.PassesThroughDynamo):
@@ -36,7 +37,7 @@ class Prepared:
 
     def __init__(self, model: nn.Module, forward: Callable[..., Any], options: Options) -> None:
         self.model, self.__wrapped__, self.options = model, forward, options
-        self.backend = Backend(options, prepared=True)
+        self.backend = Backend(options, owner=model)
         self.slots: list[Slot] = []
         self.planned = not options.repacks_weights
         self.whole = False  # whether it is known to be one graph, which may then read stand-ins
@@ -79,19 +80,27 @@ class Prepared:
             self.note = f"they stay beside the packed ones, because the model is not one graph: {first_line(error)}"
         return found
 
-    def plan(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    def find_recipes(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, list[Recipe]]:
         recipes = {}
         if getattr(getattr(self.model, "config", None), "is_encoder_decoder", False):
             self.note = "they stay beside the packed ones, because generate runs the encoder uncompiled, on them"
         else:
+            _install_output_hooks(self.model)
             with torch.no_grad():
                 recipes = self._trial(args, kwargs)
         if self.options.ranks > 1:
             join_group(self.options.parallel.world_size, list(self.model.parameters()))
         gc.collect()  # the trial's frames hold the originals
-        self.slots, self.planned = release(self.model, recipes), True
+        return recipes
+
+    def release(self, recipes: dict[str, list[Recipe]]) -> None:
+        self.slots += release(self.model, recipes)
         if self.slots:
             self.model._apply = types.MethodType(_refuse_conversion, self.model)  # type: ignore[method-assign]
+
+    def plan(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.release(self.find_recipes(args, kwargs))
+        self.planned = True
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -107,9 +116,29 @@ class Prepared:
                     f"this call is not one graph ({first_line(error)}), so it needs the weights that prepare() freed; "
                     "torch.compile(backend='tensorcast') keeps them"
                 ) from error
+            except _torch.RecompileLimit as error:
+                raise TensorcastError(
+                    "this model keeps compiling; pass changing numbers as tensors, not as Python values"
+                ) from error
             if first:
                 check_effect(self.backend.reports, self.options)
             return result
+
+
+def _install_output_hooks(model: nn.Module) -> None:
+    """transformers adds these at the first request for hidden states, which would then not be one graph."""
+    for module in model.modules():
+        if getattr(module, "_can_record_outputs", None):
+            from transformers.utils.output_capturing import maybe_install_capturing_hooks
+
+            maybe_install_capturing_hooks(module)
+
+
+def _repack_unversioned(model: nn.Module, _: Any) -> None:
+    """After `load_state_dict`. Torch counts no writes to tensors that were made in inference mode."""
+    for parameter in model.parameters():
+        if not isinstance(parameter, Released) and parameter.is_inference():
+            store.repack(parameter, parameter)
 
 
 def _refuse_conversion(model: Any, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -120,10 +149,30 @@ def _refuse_conversion(model: Any, convert: Callable[[Tensor], Tensor], recurse:
     return model
 
 
-def _example(model: Any) -> tuple[Any, ...] | None:
+def example_inputs_of(model: Any) -> tuple[Any, ...] | None:
     takes_ids = getattr(model, "main_input_name", None) == "input_ids" and hasattr(model, "device")
     first = next(iter(inspect.signature(model.forward).parameters), None)
     return (torch.zeros((2, 3), dtype=torch.long, device=model.device),) if takes_ids and first == "input_ids" else None
+
+
+def check_options(options: dict[str, Any]) -> Options:
+    settings = Options.parse(options)
+    if settings.target != "triton":
+        raise TensorcastError("a prepared model runs; to price one, use tensorcast.estimate or estimate_step")
+    return settings
+
+
+def install(prepared: Prepared) -> Any:
+    model: Any = prepared.model
+    if not hasattr(model, "_tensorcast"):
+        model.register_load_state_dict_post_hook(_repack_unversioned)
+    model.forward = model._tensorcast = prepared
+    if hasattr(model, "_prepare_cache_for_generation"):
+        from tensorcast.models import caches
+
+        model._prepare_cache_for_generation = types.MethodType(caches.prepare_cache, model)
+        model._valid_auto_compile_criteria = types.MethodType(caches.never_compile, model)
+    return model
 
 
 def prepare(model: Any, *, example_inputs: Sequence[Any] | None = None, **options: Any) -> Any:
@@ -136,26 +185,22 @@ def prepare(model: Any, *, example_inputs: Sequence[Any] | None = None, **option
         raise TensorcastError(
             f"prepare takes a torch.nn.Module, not a {type(model).__name__}; torch.compile takes functions"
         )
-    settings = Options.parse(options)
-    if settings.target != "triton":
-        raise TensorcastError("a prepared model runs; to price one, use tensorcast.estimate or estimate_step")
+    settings = check_options(options)
     if any(tensor.is_meta for tensor in model.parameters()):
         raise TensorcastError(
             "this model's weights are on the meta device, or an earlier prepare() freed them; load it again"
         )
-    check_globs(model, settings)
     earlier = getattr(model, "_tensorcast", None)
     prepared = Prepared(model, earlier.__wrapped__ if earlier else model.forward, settings)
-    example = (example_inputs,) if isinstance(example_inputs, Tensor) else example_inputs or _example(model)
-    if example is not None and not prepared.planned:
+    example = (example_inputs,) if isinstance(example_inputs, Tensor) else example_inputs
+    check_globs(model, settings)
+    if settings.quant and settings.quant.needs_calibration:
+        if not example:
+            raise TensorcastError("static activations are calibrated on example_inputs; pass some typical ones")
+        calibrate(model, prepared.__wrapped__, example, settings.quant)
+    if not prepared.planned and (example := example or example_inputs_of(model)):
         prepared.plan(example, {})
-    model.forward = model._tensorcast = prepared  # type: ignore[assignment]
-    if hasattr(model, "_prepare_cache_for_generation"):
-        from tensorcast.models import caches
-
-        model._prepare_cache_for_generation = types.MethodType(caches.prepare_cache, model)  # type: ignore[assignment]
-        model._valid_auto_compile_criteria = types.MethodType(caches.never_compile, model)  # type: ignore[assignment]
-    return model
+    return install(prepared)
 
 
 def refresh(model: nn.Module | Tensor) -> None:

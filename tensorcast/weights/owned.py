@@ -22,9 +22,8 @@ class OwnedCache:
     def of(tensor: Any) -> "OwnedCache | None":
         return getattr(tensor, "_tensorcast_cache", None)
 
-    @classmethod
-    def adopt(cls, stand_in: Tensor) -> Tensor:
-        stand_in._tensorcast_cache = cls()  # type: ignore[attr-defined]
+    def attach(self, stand_in: Tensor) -> Tensor:
+        stand_in._tensorcast_cache = self  # type: ignore[attr-defined]
         return stand_in
 
 
@@ -33,7 +32,7 @@ def local_cache(stand_in: Tensor, recipes: Sequence[Recipe]) -> Sequence[Tensor]
     if owned is None:
         raise TensorcastError("this graph was compiled for a cache that prepare() owns, and got another tensor")
     if not owned.buffers:
-        owned.buffers, owned.recipes = cook(stand_in, recipes), recipes
+        owned.buffers, owned.recipes = [buffer.zero_() for buffer in cook(stand_in, recipes)], recipes
     if owned.recipes != recipes:
         raise TensorcastError("two graphs of this model cut its KV cache differently; pass a cache of your own")
     return owned.buffers

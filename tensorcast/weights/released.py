@@ -66,12 +66,19 @@ class Slot:
             state[prefix + self.name] = self.shown
 
 
+def owners_of(model: nn.Module) -> dict[int, list[tuple[Any, str]]]:
+    """Where each parameter is held, by its id. A tied one is held in several places."""
+    owners: dict[int, list[tuple[Any, str]]] = {}
+    for module in model.modules():
+        for name, parameter in module._parameters.items():
+            if parameter is not None:
+                owners.setdefault(id(parameter), []).append((module, name))
+    return owners
+
+
 def release(model: nn.Module, recipes: dict[str, list[Recipe]]) -> list[Slot]:
     """Pack and free the named weights one at a time, so that the model is never held twice."""
-    owners: dict[int, list[tuple[nn.Module, str]]] = {}
-    for module in model.modules():
-        for name in module._parameters:
-            owners.setdefault(id(module._parameters[name]), []).append((module, name))
+    owners = owners_of(model)
     slots = []
     for label, wanted in recipes.items():
         original = model.get_parameter(label)

@@ -12,7 +12,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tensorcast._torch import version_of
 from tensorcast.errors import TensorcastError
-from tensorcast.weights.recipes import Recipe, cook
+from tensorcast.formats import Scheme
+from tensorcast.weights.packed import Packed
+from tensorcast.weights.recipes import Recipe, cook, pack
 
 
 @dataclass
@@ -23,7 +25,7 @@ class Entry:
     stamp: tuple[int, int]
     made: dict[Recipe, Tensor] = field(default_factory=dict)
     released: str | None = None
-    given: dict[str, Any] = field(default_factory=dict)  # static input scales
+    given: dict[str, Any] = field(default_factory=dict)  # fields of the packed record; see `cook`
 
 
 _entries: Any = WeakIdKeyDictionary()
@@ -38,6 +40,10 @@ def _stamp(source: Tensor) -> tuple[int, int]:
     return source.data_ptr(), version_of(source)
 
 
+def _input_scales(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in given.items() if name.startswith("input_")}
+
+
 def repack(key: Tensor, values: Tensor) -> None:
     """Remake `key`'s results from `values`, in the same buffers, so that recorded CUDA graphs stay valid."""
     with _lock, torch.no_grad():
@@ -45,6 +51,7 @@ def repack(key: Tensor, values: Tensor) -> None:
         if entry is not None and entry.form != _form(key):
             del _entries[key]
         elif entry is not None:
+            entry.given = _input_scales(entry.given)
             for buffer, fresh in zip(entry.made.values(), cook(values, list(entry.made), entry.given), strict=True):
                 buffer.copy_(fresh)
             entry.stamp = _stamp(key)
@@ -64,18 +71,24 @@ def fetch(source: Tensor, recipes: Sequence[Recipe]) -> list[Tensor]:
 
 
 def give(source: Tensor, given: Mapping[str, Any], recipes: Sequence[Recipe] = ()) -> None:
-    """Supply fields of `source`'s packed record, and run `recipes` on them. Only the input scales are kept."""
+    """Supply fields of `source`'s packed record, until it changes. With `recipes`, only their results are kept."""
     with _lock:
         made = dict(zip(recipes, cook(source, recipes, given), strict=True))
-        kept = {name: value for name, value in given.items() if name.startswith("input_")}
-        _entries[source] = Entry(_form(source), _stamp(source), made, given=kept)
+        _entries[source] = Entry(
+            _form(source), _stamp(source), made, given=_input_scales(given) if made else dict(given)
+        )
 
 
-def results_of(source: Tensor) -> dict[Recipe, Tensor]:
-    """All that has been made from `source`, brought up to date."""
+def packed_of(source: Tensor) -> tuple[Scheme, Packed] | None:
+    """How `source` was last quantized, and the unsharded record."""
     with _lock:
-        recipes = list(_entries[source].made) if source in _entries else []
-        return dict(zip(recipes, fetch(source, recipes), strict=True))
+        entry = _entries.get(source)
+        recipes = [r for r in entry.made if len(r) > 1 and r[-2].function is pack] if entry else []
+        if not recipes:
+            return None
+        recipes = [recipe for recipe in recipes if recipe[-2] == recipes[-1][-2]]
+        fields = {Packed._fields[r[-1].args[0]]: made for r, made in zip(recipes, fetch(source, recipes), strict=True)}
+        return Scheme.from_arguments(*recipes[-1][-2].args), Packed(**(_input_scales(entry.given) | fields))
 
 
 def hand_over(source: Tensor, stand_in: Tensor, name: str) -> None:
@@ -100,12 +113,16 @@ def needs_original(name: str) -> TensorcastError:
 class Binding:
     """Supplies one graph's derived inputs. Each call checks the sources' identity, address and version."""
 
-    def __init__(self, recipes: dict[int, list[Recipe]]) -> None:
+    def __init__(self, recipes: dict[int, list[Recipe]], unversioned: Sequence[int] = ()) -> None:
         self.recipes = recipes  # by the source's position among the graph's inputs
+        self.unversioned = unversioned  # plain inputs: if torch counts no writes to one, it is packed at every call
         self.last: list[tuple[Any, list[Tensor], list[Any]]] = []
 
     def __call__(self, inputs: Sequence[Any]) -> list[Tensor]:
         sources = [inputs[position] for position in self.recipes]
+        for source in (inputs[position] for position in self.unversioned):
+            if source.is_inference():
+                repack(source, source)
         stamps = list(map(id, sources)), list(map(Tensor.data_ptr, sources)), list(map(version_of, sources))
         for seen, results, _ in self.last:
             if seen == stamps:

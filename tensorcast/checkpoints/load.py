@@ -1,0 +1,160 @@
+"""`load`: captures a model whose weights are still hollow, and then fills them one tensor at a time."""
+
+import dataclasses
+import os
+import warnings
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from tensorcast.checkpoints import plan
+from tensorcast.checkpoints.names import rename_tensors
+from tensorcast.checkpoints.readers import FLOAT_TYPES, Layer
+from tensorcast.checkpoints.tensors import Tensors, find_file
+from tensorcast.errors import TensorcastError, first_line, require_choice
+from tensorcast.files import read_json
+from tensorcast.formats import Scheme
+from tensorcast.models.checks import check_globs
+from tensorcast.models.configs import build_model, find_config
+from tensorcast.models.prepared import Prepared, check_options, example_inputs_of, install, prepare
+from tensorcast.options import Options
+from tensorcast.weights import store
+from tensorcast.weights.owned import hollow
+from tensorcast.weights.packed import Packed
+from tensorcast.weights.recipes import Recipe
+from tensorcast.weights.released import owners_of
+
+DTYPES = ("bfloat16", "float16", "float32")
+
+
+def _working_type(dtype: Any, default: torch.dtype) -> torch.dtype:
+    name = str(default if dtype in (None, "auto") else dtype).removeprefix("torch.")
+    require_choice("dtype", name, DTYPES)
+    return getattr(torch, name)
+
+
+def _device(device: Any) -> torch.device:
+    try:
+        return torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise TensorcastError(f"cannot use the device {device!r}: {first_line(error)}") from error
+
+
+def _hollow_model(config: Any, device: torch.device) -> Any:
+    """Buffers such as RoPE's frequencies are real. Each parameter has its shape over one element."""
+    model = build_model(config, "meta")
+    for module in model.modules():
+        module._is_hf_initialized = False
+        module._buffers |= {n: torch.empty_like(b, device=device) for n, b in module._buffers.items() if b is not None}
+    model.initialize_weights()
+    for owners in owners_of(model).values():
+        old = owners[0][0]._parameters[owners[0][1]]
+        new = nn.Parameter(hollow(old.shape, torch.empty(0, dtype=old.dtype, device=device), torch.nan), False)
+        for module, name in owners:
+            module._parameters[name] = new
+    return model
+
+
+def _stored_name(tensors: Tensors, names: list[str]) -> str:
+    """A tied parameter may be stored under any of its names."""
+    name = next((name for name in names if name in tensors), names[0])
+    if tensors.entry(name).dtype not in FLOAT_TYPES:
+        raise tensors.problem(name, f"is {tensors.entry(name).dtype}, but only linears are read quantized")
+    return name
+
+
+def _fill(parameter: nn.Parameter, layer: Layer, scheme: Scheme, recipes: list[Recipe] | None) -> None:
+    """A weight that the model also reads as it is gets its dequantized values."""
+    record = layer.record(scheme, parameter)
+    if not recipes:
+        values = Packed(**record).dequantize(scheme.weights, layer.shape[1]).to(parameter.dtype)
+        parameter.data = values if isinstance(layer.owner, nn.Linear) else values.t().contiguous()
+    store.give(parameter, record, recipes or ())
+
+
+def _read_weights(prepared: Prepared, tensors: Tensors, layers: dict[str, Layer], schemes: dict[str, Scheme]) -> None:
+    model = prepared.model
+    names: dict[int, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(id(parameter), []).append(name)
+    plain = {
+        own[0]: _stored_name(tensors, own) for own in names.values() if own[0].removesuffix(".weight") not in layers
+    }
+    recipes = prepared.find_recipes(example_inputs_of(model) or (), {}) if prepared.options.repacks_weights else {}
+    for name, *_ in names.values():
+        parameter, module = model.get_parameter(name), name.removesuffix(".weight")
+        if name in plain:
+            parameter.data = tensors.read(plain[name], *parameter.shape, dtype=parameter.dtype, device=parameter.device)
+        else:
+            _fill(parameter, layers[module], schemes[module], recipes.get(name))
+        if name in recipes:
+            prepared.release({name: recipes[name]})
+    for name, buffer in model.named_buffers():
+        if name in tensors and name in model.state_dict():
+            buffer.copy_(tensors.read(name, *buffer.shape))
+    prepared.planned = True
+
+
+def _through_transformers(name: str, config: Any, device: torch.device, options: dict[str, Any]) -> Any:
+    warnings.warn(f"{name} stores tensors that the model merges, so transformers loads it whole first", stacklevel=3)
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=config.dtype, use_safetensors=True, trust_remote_code=False
+        )
+    except Exception as error:
+        raise TensorcastError(f"transformers cannot load {name}: {first_line(error)[:240]}") from error
+    return prepare(model.to(device).eval(), **options)
+
+
+def load(model: str | os.PathLike[str], *, dtype: Any = None, device: Any = None, **options: Any) -> Any:
+    """A prepared causal language model from a Hub id or a folder of safetensors. Takes the backend's options.
+
+    16-bit weights are quantized as `quant` says while they are read, and a quantized checkpoint keeps its codes. The
+    defaults are the checkpoint's dtype, and the GPU if there is one.
+    """
+    settings, device = check_options(options), _device(device)
+    if not isinstance(model, str | os.PathLike):
+        raise TensorcastError(f"load takes a Hub id or a folder, not a {type(model).__name__}; prepare takes a model")
+    if settings.quant and settings.quant.needs_calibration:
+        raise TensorcastError(
+            "static activations need calibrating; load the model without quant, then prepare it with example_inputs"
+        )
+    name = os.path.expanduser(os.fspath(model))
+    name = os.path.dirname(os.path.abspath(name)) if os.path.isfile(name) else name
+    config = find_config(name, built_in=False)
+    origin = os.path.join(name, "config.json")
+    config.dtype, own = _working_type(dtype, config.dtype), plan.own_section(config, origin)
+    declared = vars(config).pop("quantization_config", None)
+    vars(config).pop("tensorcast", None)
+    tensors, built = Tensors(name), _hollow_model(config, device)
+    if not rename_tensors(tensors, built):
+        if declared:
+            raise TensorcastError(
+                f"{tensors.label} has quantized experts or other tensors that the model merges; those are not read"
+            )
+        return _through_transformers(name, config, device, options)
+    layers = plan.find_layers(built, tensors, declared, origin)
+    schemes = plan.stored_schemes(layers, own)
+    if (layers or (own and settings.quant is None)) and options.get("quant") != "none":
+        settings = dataclasses.replace(settings, quant=plan.combine(schemes, own, settings.quant))
+    _note_cache_scales(declared, settings)
+    check_globs(built, settings)
+    prepared = Prepared(built, built.forward, settings)
+    with torch.no_grad():
+        _read_weights(prepared, tensors, layers, schemes)
+    built.name_or_path = name
+    if path := find_file(name, "generation_config.json"):
+        try:
+            built.generation_config = transformers.GenerationConfig.from_dict(read_json(path, "generation config"))
+        except (TypeError, ValueError) as error:
+            raise TensorcastError(f"{path} is not valid: {first_line(error)}") from error
+    return install(prepared)
+
+
+def _note_cache_scales(declared: Any, settings: Options) -> None:
+    if declared and (declared.get("kv_cache_quant_algo") or declared.get("kv_cache_scheme")) and not settings.kv_cache:
+        warnings.warn(
+            "this checkpoint's KV cache scales are not used; QuantConfig(kv_cache='fp8') finds its own", stacklevel=3
+        )

@@ -1,0 +1,99 @@
+"""The QuantConfig that a checkpoint or its config stands for, under what the user asks for besides."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from tensorcast.checkpoints.readers import Layer, is_quantized
+from tensorcast.checkpoints.schemes import Config, config_group, declared_scheme, is_left_out
+from tensorcast.checkpoints.tensors import Tensors
+from tensorcast.errors import TensorcastError
+from tensorcast.formats import SCHEMES, Scheme
+from tensorcast.options import QuantConfig
+
+FORMAT_VERSION = 1
+
+
+def linears_of(model: nn.Module) -> Iterator[tuple[str, tuple[int, int]]]:
+    """Each linear's name and its [N, K]."""
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear | Conv1D):
+            rows, width = module.weight.shape
+            yield name, (rows, width) if isinstance(module, nn.Linear) else (width, rows)
+
+
+def own_section(config: Any, origin: object) -> Config:
+    """What `save` adds to config.json for the things that compressed-tensors has no words for."""
+    own = getattr(config, "tensorcast", None)
+    if own is not None and not (isinstance(own, dict) and own.get("version") == FORMAT_VERSION):
+        found = own.get("version") if isinstance(own, dict) else own
+        raise TensorcastError(f"{origin} has format version {found!r}; this release reads version {FORMAT_VERSION}")
+    return own or {}
+
+
+def find_layers(model: nn.Module, tensors: Tensors, declared: Config | None, origin: object) -> dict[str, Layer]:
+    """The tensors say which linears are quantized, and the config says how."""
+    layers = {}
+    for name, shape in linears_of(model):
+        found = declared_scheme(declared, name, origin) if declared else None
+        if is_quantized(tensors, name):
+            if declared is None or found is None:
+                raise TensorcastError(f"{tensors.label} holds quantized weights for {name}, but {origin} declares none")
+            layers[name] = Layer(tensors, declared, name, model.get_submodule(name), shape, found)
+    return layers
+
+
+def stored_schemes(layers: dict[str, Layer], own: Config) -> dict[str, Scheme]:
+    """Siblings whose static scales are equal get one number, so that their input is quantized once."""
+    schemes, seen = {}, dict[str, list[Any]]()
+    for name, layer in layers.items():
+        scheme, group = layer.scheme(), config_group(layer.config, name)
+        if exact := group and own.get("schemes", {}).get(group[0]):
+            scheme = Scheme.from_arguments(*exact)
+        if scheme.static is not None:
+            values, known = (
+                [x.item() for x in layer.input_scales().values()],
+                seen.setdefault(name.rpartition(".")[0], []),
+            )
+            known += [] if values in known else [values]
+            scheme = scheme._replace(static=known.index(values))
+        schemes[name] = scheme
+    return schemes
+
+
+def combine(schemes: dict[str, Scheme], own: Config, asked: QuantConfig | None) -> QuantConfig:
+    """A user may add a head policy or a KV cache type, or name a scheme of the same weights to change the activations."""
+    asked = asked or QuantConfig()
+    if asked != QuantConfig(asked.scheme, head=asked.head, kv_cache=asked.kv_cache):
+        raise TensorcastError(
+            "a quantized checkpoint keeps its codes; a QuantConfig may set only head and kv_cache for it"
+        )
+    if wanted := SCHEMES.get(asked.scheme):
+        if not any(scheme.weights.element == wanted.weights.element for scheme in schemes.values()):
+            names = ", ".join(dict.fromkeys(scheme.name for scheme in schemes.values()))
+            raise TensorcastError(
+                f"this checkpoint is {names}, and is never quantized again; leave out quant, or pass 'none' to dequantize it"
+            )
+        schemes = {name: _with_activations(scheme, wanted) for name, scheme in schemes.items()}
+    head = asked.head or (own.get("head") and Scheme.from_arguments(*own["head"]))
+    return QuantConfig(modules=schemes, head=head, kv_cache=asked.kv_cache or own.get("kv_cache"))
+
+
+def _with_activations(scheme: Scheme, wanted: Scheme) -> Scheme:
+    same_weights = scheme.weights.element == wanted.weights.element and not scheme.head
+    changes = same_weights and scheme.activations.element != wanted.activations.element
+    return scheme._replace(activations=wanted.activations, static=None) if changes else scheme
+
+
+def declared_quant(model: Any, origin: object, asked: QuantConfig | None) -> QuantConfig:
+    """For an estimate, which has the config alone."""
+    declared, own = model.config.quantization_config, own_section(model.config, origin)
+    head = next((name for name, module in model.named_modules() if module is model.get_output_embeddings()), None)
+    found = {name: declared_scheme(declared, name, origin) for name, _ in linears_of(model)}
+    schemes = {name: x.scheme for name, x in found.items() if x and not is_left_out(declared, name, name == head)}
+    cache = declared.get("kv_cache_quant_algo") or declared.get("kv_cache_scheme")
+    config = combine(schemes, own, asked)
+    return dataclasses.replace(config, kv_cache=config.kv_cache or ("fp8" if cache else None))

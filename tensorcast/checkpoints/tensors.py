@@ -1,0 +1,99 @@
+"""A folder or Hub repository of safetensors files. A file is open only while one tensor is read from it."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors
+import torch
+import transformers
+from torch import Tensor
+
+from tensorcast.errors import TensorcastError, first_line
+from tensorcast.files import read_json
+
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+EXTRA = "tensorcast.extra"  # safetensors too, under a name that other readers pass over
+
+
+def find_file(model: str, name: str) -> Path | None:
+    """A model's file, in any letter case, fetched first if the model is on the Hub."""
+    if os.path.isdir(model):
+        return next((path for path in sorted(Path(model).iterdir()) if path.name.lower() == name.lower()), None)
+    try:
+        found = transformers.utils.cached_file(model, name, _raise_exceptions_for_missing_entries=False)
+    except Exception as error:
+        raise TensorcastError(
+            f"{model!r} is no folder, and the Hub did not give its {name}: {first_line(error)[:160]}"
+        ) from error
+    return Path(found) if found else None
+
+
+class Entry(NamedTuple):
+    path: Path
+    key: str
+    shape: tuple[int, ...]
+    dtype: str  # as safetensors names it: "BF16", "F8_E4M3", "I32"
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            yield file
+    except (safetensors.SafetensorError, OSError) as error:
+        raise TensorcastError(f"{path} is truncated, damaged or unreadable: {first_line(error)}") from error
+
+
+def _files(model: str) -> tuple[Path, list[Path]]:
+    """The file that stands for the checkpoint in messages, and those that hold its tensors."""
+    if single := find_file(model, WEIGHTS):
+        return single, [single]
+    if index := find_file(model, INDEX):
+        listed = read_json(index, "index").get("weight_map")
+        if not isinstance(listed, dict) or not all(isinstance(n, str) and n == Path(n).name for n in listed.values()):
+            raise TensorcastError(f"{index} needs a weight_map from tensors to files in its own folder")
+        shards = {name: find_file(model, name) for name in dict.fromkeys(listed.values())}
+        if missing := [name for name, path in shards.items() if path is None]:
+            raise TensorcastError(f"{index} lists {missing[0]}, which is missing")
+        return index, list(filter(None, shards.values()))
+    found = (
+        sorted(p for p in Path(model).iterdir() if p.suffix.lower() == ".safetensors") if os.path.isdir(model) else []
+    )
+    if not found:
+        raise TensorcastError(f"{model} has no {WEIGHTS} or {INDEX}; pickled weights are never read")
+    return found[0], found
+
+
+class Tensors:
+    """`entries` is keyed by the model's names for the tensors, which start as the checkpoint's own."""
+
+    def __init__(self, model: str) -> None:
+        self.label, paths = _files(model)
+        self.entries: dict[str, Entry] = {}
+        for path in filter(None, (*paths, find_file(model, EXTRA))):
+            with _opened(path) as file:
+                for key in file.keys():  # noqa: SIM118
+                    part = file.get_slice(key)
+                    self.entries[key] = Entry(path, key, tuple(part.get_shape()), part.get_dtype())
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.entries
+
+    def entry(self, name: str) -> Entry:
+        if name not in self.entries:
+            raise TensorcastError(f"{self.label} lacks the tensor {name}")
+        return self.entries[name]
+
+    def problem(self, name: str, cause: str) -> TensorcastError:
+        return TensorcastError(f"{self.entry(name).key} in {self.entry(name).path} {cause}")
+
+    def read(self, name: str, *shape: int, dtype: torch.dtype | None = None, device: Any = "cpu") -> Tensor:
+        """A tensor in memory of its own. Axes of size 1 may be missing from the stored shape."""
+        entry = self.entry(name)
+        if [size for size in entry.shape if size != 1] != [size for size in shape if size != 1]:
+            raise self.problem(name, f"has shape {list(entry.shape)}, where the config implies {list(shape)}")
+        with _opened(entry.path) as file:
+            return file.get_tensor(entry.key).reshape(shape).to(device, dtype, copy=True)

@@ -1,0 +1,39 @@
+"""Finds static activation scales, from the largest input that each linear meets on some examples."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tensorcast.formats import Scheme
+from tensorcast.ops import codes
+from tensorcast.options import QuantConfig
+from tensorcast.weights import store
+
+
+def calibrate(model: nn.Module, forward: Callable[..., Any], inputs: Sequence[Any], config: QuantConfig) -> None:
+    peaks: dict[str, Tensor] = {}
+
+    def watch(name: str) -> Callable[..., None]:
+        def hook(_: nn.Module, args: tuple[Any, ...]) -> None:
+            if args and args[0].is_floating_point() and args[0].numel():
+                peak = args[0].abs().amax().float().reshape(1)
+                peaks[name] = torch.maximum(peak, peaks.get(name, peak))
+
+        return hook
+
+    with contextlib.ExitStack() as hooks, torch.no_grad():
+        for name, module in model.named_modules():
+            if getattr(getattr(module, "weight", None), "ndim", 0) == 2:
+                hooks.enter_context(module.register_forward_pre_hook(watch(name)))
+        forward(*inputs)
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    for name, peak in peaks.items():
+        module: Any = model.get_submodule(name)
+        scheme = config._scheme_of(name, "head" if module is head else None)
+        if isinstance(scheme, Scheme) and scheme.static is not None:
+            fp4 = scheme.activations.element == "nvfp4"
+            scale = codes.outer_scale(peak) if fp4 else codes.find_scales(-peak, peak, scheme.activations).scales
+            store.give(module.weight, {"input_scale": scale})
