@@ -86,10 +86,10 @@ def gemv_variants(scheme: str) -> Iterator[tuple[Any, ...]]:
 
 def gemm_variants(scheme: str, tokens: int = 32) -> Iterator[tuple[Any, ...]]:
     for name, (widths, _, role) in LINEARS.items():
-        for n, k, splits in itertools.product((16, 32, 64, 128), (128, 256), (1, 2, 4, 8)):
+        for n, k, splits in itertools.product((16, 32, 64, 128), (128, 256), (1, 2, 3, 4, 8)):
             programs = sum(widths) // (n << (role == "gate")) * splits
             if 96 <= programs <= 800 and (n > 16 or sum(widths) < 4096):
-                yield (name, tokens, scheme), tuning.Gemm(n, k, splits, 8 if n == 128 else 4, 4 if k == 256 else 6)
+                yield (name, tokens, scheme), tuning.Gemm(n, k, splits, 8 if n == 128 else 4, 3 if k == 256 else 5)
 
 
 def wide_variants(scheme: str) -> Iterator[tuple[Any, ...]]:

@@ -141,9 +141,11 @@ def gemv(p: Problem) -> list[Tensor]:
     outs, weights, finish, settings = _arguments(p)
     k, first = p.x.shape[1], p.slots[0].weight
     setting = tuning.gemv(p.channels, k, first.itemsize, p.format, gpu_of(p.x))
+    if p.format.nibbles:
+        weights[:MAX_WEIGHTS] = [weight.view(torch.int32) for weight in weights[:MAX_WEIGHTS]]
     launch(
         gemv_kernel, (_blocks(outs, setting.block_n),),
-        p.x, p.x_scale, *weights, *finish, first.stride(0), p.residual,
+        p.x, p.x_scale, *weights, *finish, weights[0].stride(0), p.residual,
         dense(p.norm.weight), dense(p.norm.bias), p.norm.eps, p.norm.offset,
         X_GROUP=p.x_group, NORM=p.norm.kind, BLOCK_N=setting.block_n, BLOCK=setting.block_k // (1 + 3 * p.format.nibbles),
         num_warps=setting.warps, num_stages=1, **_layout(p.format, first, k), **settings,
@@ -168,7 +170,13 @@ def gemm(p: Problem) -> list[Tensor]:
     )
     setting = tuning.gemm(shape, p.format, p.x_group, gpu)
     # Inside the kernel the gain meets values that are not yet normalized, which fp16 has no range for.
-    if p.norm.kind != "rms" or setting.splits > 1 or tokens > NORM_IN_GEMM or p.dtype == torch.float16:
+    if (
+        p.norm.kind != "rms"
+        or p.format.nibbles
+        or setting.splits > 1
+        or tokens > NORM_IN_GEMM
+        or p.dtype == torch.float16
+    ):
         p = _normalized(p)
     blocks = _blocks(outs, setting.block_n)
     settings |= {"BLOCK_M": block_m, "BLOCK_N": setting.block_n, "SPLITS": setting.splits}

@@ -69,9 +69,10 @@ GEMV = [
     ((1, 1024, ANY), Gemv(4, 512, 2)),
     ((1, 2048, 2048), Gemv(2, 2048, 1)),
     ((1, 4096, 2048), Gemv(2, 2048, 8)),
-    ((1, 4096, 4096), Gemv(4, 1024, 2)),
-    ((1, 4096, 8192), Gemv(4, 2048, 2)),
-    ((1, ANY, ANY), Gemv(2, 4096, 4)),
+    ((1, 4096, 4096), Gemv(2, 2048, 2)),
+    ((1, 4096, 8192), Gemv(8, 1024, 4)),
+    ((1, 4096, ANY), Gemv(2, 2048, 4)),
+    ((1, ANY, ANY), Gemv(4, 4096, 8)),
     ((ANY, 1024, 4096), Gemv(8, 1024, 2)),
     ((ANY, 1024, 16384), Gemv(4, 512, 2)),
     ((ANY, 1024, ANY), Gemv(8, 512, 2)),
@@ -90,9 +91,21 @@ GEMM = [
     ((ANY, ANY, 4096), Gemm(32, 256, 1, 4, 5)),
     ((ANY, ANY, ANY), Gemm(64, 128, 1, 4, 5)),
 ]
-GEMV_NIBBLES = [((ANY, ANY), Gemv(4, 2048, 2))]  # (K, channels)
-GEMM_NIBBLES = [((ANY, 8192), Gemm(64, 128, 4, 4, 4)), ((ANY, ANY), Gemm(64, 128, 1, 4, 4))]  # (K, channels)
-WIDE_GEMM = Gemm(128, 128, 1, 8, 4)
+# (K, channels)
+GEMV_INT4 = [((4096, 4096), Gemv(8, 4096, 4)), ((4096, 8192), Gemv(8, 2048, 2)), ((ANY, ANY), Gemv(4, 2048, 2))]
+GEMV_FP4 = [
+    ((4096, 4096), Gemv(2, 4096, 1)),
+    ((4096, 8192), Gemv(8, 2048, 2)),
+    ((4096, ANY), Gemv(4, 4096, 4)),
+    ((ANY, ANY), Gemv(2, 4096, 2)),
+]
+GEMM_NIBBLES = [((ANY, 8192), Gemm(64, 256, 4, 4, 4)), ((ANY, ANY), Gemm(64, 256, 1, 4, 4))]
+GEMM_NATIVE = [
+    ((ANY, 2048), Gemm(32, 128, 4, 4, 6)),
+    ((ANY, 4096), Gemm(64, 128, 2, 4, 6)),
+    ((ANY, ANY), Gemm(64, 128, 1, 4, 6)),
+]
+WIDE_GEMM = {False: Gemm(128, 128, 1, 8, 5), True: Gemm(64, 128, 1, 4, 3)}  # by whether it is gated
 MAX_BLOCK_M = 128
 INTERPRETED_ROWS = 64  # the interpreter pays for each program, whatever its size
 # (bytes of a key and its value,)
@@ -117,16 +130,19 @@ def rows(count: int, width: int, gpu: Gpu) -> Rows:
 
 
 def gemv(channels: int, k: int, itemsize: int, format: Format, gpu: Gpu) -> Gemv:
-    found = _look_up(GEMV_NIBBLES, k, channels) if format.nibbles else _look_up(GEMV, itemsize, k, channels)
+    nibbles = GEMV_INT4 if format.element == "int4" else GEMV_FP4
+    found = _look_up(nibbles, k, channels) if format.nibbles else _look_up(GEMV, itemsize, k, channels)
     block_n = INTERPRETED_ROWS if gpu == INTERPRETER else found.block_n
     return Gemv(block_n, min(found.block_k, max(next_power_of_2(k), 128)), found.warps)
 
 
 def _gemm_row(shape: GemmShape, format: Format) -> Gemm:
     if shape.tokens > FEW_TOKENS:
-        return WIDE_GEMM._replace(block_n=WIDE_GEMM.block_n >> shape.gated)
+        return WIDE_GEMM[shape.gated]
     sizes = shape.k, shape.channels
-    return _look_up(GEMM_NIBBLES, *sizes) if format.nibbles else _look_up(GEMM, shape.itemsize, *sizes)
+    if format.nibbles or shape.native:
+        return _look_up(GEMM_NATIVE if shape.native else GEMM_NIBBLES, *sizes)
+    return _look_up(GEMM, shape.itemsize, *sizes)
 
 
 def gemm(shape: GemmShape, format: Format, x_group: int, gpu: Gpu) -> Gemm:

@@ -6,6 +6,7 @@ import triton.language as tl
 from tensorcast.ops import codes
 
 MIN_SCALE = tl.constexpr(codes.MIN_SCALE)
+HAS_PTX = tl.constexpr(not triton.knobs.runtime.interpret)
 E2M1_UNIT = tl.constexpr(2.0**126)
 
 
@@ -47,6 +48,18 @@ def unpack_small(w, PLANE: tl.constexpr, ELEMENT: tl.constexpr):
 
 
 @triton.jit
+def unpack_pairs(w, PLANE: tl.constexpr, ELEMENT: tl.constexpr):
+    """`unpack_small` of the low and of the high word in each int32, which share some of its instructions."""
+    if ELEMENT == "int4":
+        low, high = w & (15 << 4 * PLANE), (w >> 16) & (15 << 4 * PLANE)
+    else:
+        SHIFT: tl.constexpr = 4 * (PLANE % 2)
+        both = (w >> 8 * (PLANE // 2)) & (0x000F000F << SHIFT)
+        low, high = both * (65 << 22 - SHIFT) & -0x7E400000, both * (65 << 6 - SHIFT) & -0x7E400000
+    return _as_float(low), _as_float(high)
+
+
+@triton.jit
 def unpack(w, zero, PLANE: tl.constexpr, ELEMENT: tl.constexpr):
     """code - zero in fp32."""
     if ELEMENT == "int4":  # a nibble stays where it is, under the exponent that makes its lowest bit worth 1
@@ -65,38 +78,68 @@ def read_scale(scale, ELEMENT: tl.constexpr):
 
 
 @triton.jit
-def _per_group(table, start, K: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr):
-    """The entries of rows `table` [N, 1] for WIDTH columns from `start`, which WIDTH divides."""
-    lane = tl.arange(0, WIDTH)[None, :]
-    if GROUP % WIDTH == 0:
-        value = tl.load(table + tl.minimum(start, K - 1) // GROUP)
-    else:
-        value = tl.load(table + tl.minimum(start + lane, K - 1) // GROUP)
-    return value
+def column(word, plane, PLANE: tl.constexpr):
+    """The column of a word's nibble in one plane, for tiles of PLANE words. Without those, a word is a column."""
+    if PLANE:
+        word = word // PLANE * (4 * PLANE) + word % PLANE + plane * PLANE
+    return word
 
 
 @triton.jit
-def weight_tile(
-    w, scales, zeros, row, start,
-    K: tl.constexpr, WIDTH: tl.constexpr, PLANE: tl.constexpr, ELEMENT: tl.constexpr, GROUP: tl.constexpr,
-):  # fmt: skip
-    """r((code - zero) * group's scale) for one plane of the words w [N, WIDTH], whose tile starts at column `start`.
+def per_group(table, start, plane, K: tl.constexpr, WIDTH: tl.constexpr, PLANE: tl.constexpr, GROUP: tl.constexpr):
+    """Entries of the rows `table` [N, 1], for one plane of WIDTH words from `start`. A few are selected, not gathered."""
+    lane = tl.arange(0, WIDTH)[None, :]
+    RUN: tl.constexpr = min(PLANE if PLANE else WIDTH, GROUP & -GROUP)  # words that surely share a group
+    if GROUP == K:
+        value = tl.load(table)
+    elif 4 * RUN >= WIDTH:
+        value = tl.load(table + tl.minimum(column(start, plane, PLANE), K - 1) // GROUP)
+        for run in tl.static_range(1, WIDTH // RUN):
+            later = tl.load(table + tl.minimum(column(start + run * RUN, plane, PLANE), K - 1) // GROUP)
+            value = tl.where(lane < run * RUN, value, later)
+    else:
+        value = tl.load(table + tl.minimum(column(start + lane, plane, PLANE), K - 1) // GROUP)
+    return value
 
-    `row` is each channel's offset in the tables of scales and zeros.
-    """
-    if GROUP % (4 * WIDTH) != 0:  # otherwise the planes share one load of their scale
-        start += PLANE * WIDTH
-    zero = 0.0
-    if zeros is not None:
-        zero = decode(_per_group(zeros + row, start, K, WIDTH, GROUP))
-    value = unpack(w, zero, PLANE, ELEMENT)
-    if scales is not None:
-        if 2 * GROUP == WIDTH:
-            first = read_scale(_per_group(scales + row, start, K, GROUP, GROUP), ELEMENT)
-            second = read_scale(_per_group(scales + row, start + GROUP, K, GROUP, GROUP), ELEMENT)
-            value *= tl.where(tl.arange(0, WIDTH)[None, :] < GROUP, first, second)
-        else:
-            value *= read_scale(_per_group(scales + row, start, K, WIDTH, GROUP), ELEMENT)
+
+@triton.constexpr_function
+def _pair_code(element, plane, half):
+    """PTX for two nibbles at once: $0 = (nibbles of $1 as floats, times or minus $2) * $3. Each step but the last is exact."""
+    kind, one, base = ("f16x2", 0x3C003C00, 0x64006400) if half else ("bf16x2", 0x3F803F80, 0x43004300)
+    if element == "int4":  # a nibble goes into the mantissa of 128, or in fp16 of 1024
+        exact = f"lop3.b32 t, t, 0x000F000F, {base}, 0xEA; mov.b32 c, {one}; fma.rn.{kind} t, t, c, $2;"
+    else:
+        exact = (
+            f"and.b32 t, t, 0x000F000F; mul.lo.u32 t, t, 0x1040; and.b32 t, t, 0x81C081C0; fma.rn.{kind} t, t, $2, z;"
+        )
+    limit = "mov.b32 c, 0x7BFF7BFF; min.f16x2 t, t, c; mov.b32 c, 0xFBFFFBFF; max.f16x2 t, t, c;" if half else ""
+    start = f".reg .b32 t, c, z; mov.b32 z, 0x80008000; shr.u32 t, $1, {4 * plane};"
+    return f"{{ {start} {exact} fma.rn.{kind} t, t, $3, z; {limit} mov.b32 $0, t; }}"
+
+
+@triton.jit
+def weight_tile(w, scale, zero, dtype: tl.constexpr, PLANE: tl.constexpr, ELEMENT: tl.constexpr):
+    """r((code - zero) * scale) for one plane of the words w. Both tables are optional, and as they are stored."""
+    zero = 0.0 if zero is None else decode(zero)
+    FP4: tl.constexpr = ELEMENT == "mxfp4" or ELEMENT == "nvfp4"
+    if scale is None:
+        value = saturated(unpack(w, zero, PLANE, ELEMENT), dtype)
+    elif (
+        HAS_PTX
+        and dtype != tl.float32
+        and (dtype == tl.bfloat16 if FP4 else ELEMENT == "int4" and scale.dtype == dtype)
+    ):
+        other = E2M1_UNIT if FP4 else -(zero + (1032.0 if dtype == tl.float16 else 136.0))
+        operands = [
+            w,
+            (other + tl.zeros((1, 1), tl.float32)).to(dtype),
+            read_scale(scale, ELEMENT).to(dtype) if FP4 else scale,
+        ]
+        value = tl.inline_asm_elementwise(
+            _pair_code(ELEMENT, PLANE, dtype == tl.float16), "=r,r,r,r", operands, operands[1].dtype, True, 2
+        )
+    else:
+        value = saturated(unpack(w, zero, PLANE, ELEMENT) * read_scale(scale, ELEMENT), dtype)
     return value
 
 

@@ -9,10 +9,18 @@ terms. Then y = r(r(act r(sum + bias)) r(up)) + residual.
 import triton
 import triton.language as tl
 
-from tensorcast.kernels.device.codes import decode, read_scale, saturated, unpack, unpack_small, weight_tile
+from tensorcast.kernels.device.codes import (
+    column,
+    decode,
+    per_group,
+    read_scale,
+    saturated,
+    unpack,
+    unpack_pairs,
+    unpack_small,
+    weight_tile,
+)
 from tensorcast.kernels.device.common import activate, await_inputs, rounded
-
-LIFT = tl.constexpr(2.0**63)  # keeps products with tiny codes normal, for inputs from 2^-40 to 2^64
 
 
 @triton.jit
@@ -67,15 +75,8 @@ def _stream(pointers, live):
 
 
 @triton.jit
-def _column(word, plane, PLANE: tl.constexpr):
-    if PLANE:
-        word = word // PLANE * (4 * PLANE) + word % PLANE + plane * PLANE
-    return word
-
-
-@triton.jit
 def _group_of_runs(start, plane, K: tl.constexpr, BLOCK: tl.constexpr, PLANE: tl.constexpr, GROUP: tl.constexpr):
-    return tl.minimum(_column(start + 8 * tl.arange(0, BLOCK // 8), plane, PLANE), K - 1)[None, :] // GROUP
+    return tl.minimum(column(start + 8 * tl.arange(0, BLOCK // 8), plane, PLANE), K - 1)[None, :] // GROUP
 
 
 @triton.jit
@@ -86,7 +87,10 @@ def _load_by_run(table, index):
 
 @triton.constexpr_function
 def _unit(plane, element):
-    """What is left of `unpack_small`'s factor, when the input has been multiplied by LIFT."""
+    """What is left of `unpack_small`'s factor, when the input has been lifted by 2^63.
+
+    That keeps products with such tiny codes normal, for inputs from 2^-40 to 2^48.
+    """
     return {"int4": 2.0 ** (86 - 4 * plane), "int8": 2.0**86, "mxfp4": 2.0**63, "nvfp4": 2.0**63}.get(element, 1.0)
 
 
@@ -96,7 +100,8 @@ def _fetch(
     GROUP: tl.constexpr,
 ):  # fmt: skip
     """BLOCK words of each row from `start`, then scales and zero points for each run of 8, in each plane that differs."""
-    word = start + tl.max_contiguous(tl.arange(0, BLOCK), 8)[None, :]
+    PAIRED: tl.constexpr = 2 if PLANE else 1  # words of nibbles are read in pairs, as int32
+    word = start // PAIRED + tl.max_contiguous(tl.arange(0, BLOCK // PAIRED), 8 // PAIRED)[None, :]
     found_scales, found_zeros = (), ()
     for plane in tl.static_range(4 if PLANE and GROUP % (4 * PLANE) else 1):
         group = row + _group_of_runs(start, plane, K, BLOCK, PLANE, GROUP)
@@ -104,17 +109,24 @@ def _fetch(
             found_scales += (_load_by_run(scales, group),)
         if zeros is not None:
             found_zeros += (_load_by_run(zeros, group),)
-    return _stream(w + word, word < WORDS), found_scales, found_zeros
+    return _stream(w + word, word < WORDS // PAIRED), found_scales, found_zeros
 
 
 @triton.jit
 def _accumulate(total, fetched, values, value_sums, ELEMENT: tl.constexpr):
     """A thread sums each of its runs of 8, and only then applies the group's zero point and scale."""
     w, scales, zeros = fetched
-    w = tl.reshape(w, (total.shape[0], total.shape[1], 8))
+    w = tl.reshape(w, (total.shape[0], total.shape[1], 4 if len(values) > 1 else 8))
     part = tl.zeros_like(total)
     for plane in tl.static_range(len(values)):
-        sums = tl.sum(unpack_small(w, plane, ELEMENT) * values[plane], 2) * _unit(plane, ELEMENT)
+        if len(values) > 1:
+            low, high = unpack_pairs(w, plane, ELEMENT)
+            even, odd = tl.split(tl.reshape(values[plane], (1, total.shape[1], 4, 2)))
+            sums = tl.sum(low * even, 2) + tl.sum(high * odd, 2)
+        else:
+            sums = tl.sum(unpack_small(w, plane, ELEMENT) * values[plane], 2)
+        if ELEMENT != "nvfp4":  # whose scales are too tame to make a product underflow, so its sum is corrected last
+            sums *= _unit(plane, ELEMENT)
         if ELEMENT == "int4" or ELEMENT == "int8":
             zero = 8.0 if ELEMENT == "int4" else 128.0
             if len(zeros) > 0:
@@ -158,6 +170,7 @@ def gemv_kernel(
         u = _fetch(w1 + rows, g1, z1, row, 0, K, WORDS, BLOCK, PLANE, GROUP)
     await_inputs(PDL)
 
+    lift: tl.constexpr = 1.0 if ELEMENT == "" or ELEMENT == "fp8" else 2.0**63
     mean = 0.0
     inverse = 1.0
     if NORM == "layer":
@@ -179,21 +192,23 @@ def gemv_kernel(
         values, sums = (), ()
         for plane in tl.static_range(4 if PLANE else 1):
             lane = tl.arange(0, BLOCK) if PLANE else tl.max_contiguous(tl.arange(0, BLOCK), 8)
-            k = _column(start + lane, plane, PLANE)[None, :]
+            k = column(start + lane, plane, PLANE)[None, :]
             value = decode(tl.load(x + k, k < K, 0.0)).to(tl.float32)
             if NORM == "rms":
                 squares += tl.sum(tl.reshape(value * value, (1, BLOCK // 8, 8)), 2)
             elif NORM == "layer":
                 value = (value - mean) * inverse
             if norm_weight is not None:
-                value *= tl.load(norm_weight + k, k < K, 0.0).to(tl.float32) + offset
+                value *= tl.load(norm_weight + k, k < K, 0.0).to(tl.float32) * lift + offset * lift
+            else:
+                value *= lift
             if norm_bias is not None:
-                value += tl.load(norm_bias + k, k < K, 0.0).to(tl.float32)
+                value += tl.load(norm_bias + k, k < K, 0.0).to(tl.float32) * lift
             value = tl.reshape(value, (1, BLOCK // 8, 8))
             if X_GROUP:
                 value *= _load_by_run(x_scale, _group_of_runs(start, plane, K, BLOCK, PLANE, X_GROUP))[:, :, None]
-            sums += (tl.sum(value, 2),)
-            values += (value if ELEMENT == "" or ELEMENT == "fp8" else value * LIFT,)
+            sums += (tl.sum(value, 2) * (1 / lift),)
+            values += (value,)
         total = _accumulate(total, w, values, sums, ELEMENT)
         if GATED:
             up = _accumulate(up, u, values, sums, ELEMENT)
@@ -204,6 +219,8 @@ def gemv_kernel(
         factor = tl.rsqrt(tl.sum(squares, 1) / K + eps)
     if x_scale is not None and not X_GROUP:
         factor *= tl.load(x_scale)
+    if ELEMENT == "nvfp4":
+        total, up = total * _unit(0, ELEMENT), up * _unit(0, ELEMENT)
     _finish(
         tl.sum(total, 1) * factor, tl.sum(up, 1) * factor, slot, channels, width, 0, True,
         s0, s1, s2, b0, b1, b2, o0, o1, o2, residual, ACT, GATED,
@@ -211,25 +228,41 @@ def gemv_kernel(
 
 
 @triton.jit
+def _tables(scales, zeros, row, start, K: tl.constexpr, WIDTH: tl.constexpr, PLANE: tl.constexpr, GROUP: tl.constexpr):
+    """The scales and the zero points of WIDTH words from `start`, in each plane that differs."""
+    found_scales, found_zeros = (), ()
+    for plane in tl.static_range(4 if PLANE and GROUP % (4 * PLANE) else 1):
+        if scales is not None:
+            found_scales += (per_group(scales + row, start, plane, K, WIDTH, PLANE, GROUP),)
+        if zeros is not None:
+            found_zeros += (per_group(zeros + row, start, plane, K, WIDTH, PLANE, GROUP),)
+    return found_scales, found_zeros
+
+
+@triton.jit
 def _multiply(
-    total, w, value, x_factor, scales, zeros, row, start, dtype: tl.constexpr,
-    K: tl.constexpr, WIDTH: tl.constexpr, PLANE: tl.constexpr, ELEMENT: tl.constexpr, GROUP: tl.constexpr,
-    NATIVE: tl.constexpr,
+    total, w, value, x_factor, tables, dtype: tl.constexpr, WIDTH: tl.constexpr, PLANE: tl.constexpr,
+    ELEMENT: tl.constexpr, NATIVE: tl.constexpr,
 ):  # fmt: skip
     """total + w value. If NATIVE, 8-bit codes meet in the matrix unit and the step lies within one group of each."""
+    scale, zero = None, None
+    if len(tables[0]) > 0:
+        scale = tables[0][PLANE % len(tables[0])]
+    if len(tables[1]) > 0:
+        zero = tables[1][PLANE % len(tables[1])]
     if not NATIVE:
         if ELEMENT != "":
-            w = saturated(weight_tile(w, scales, zeros, row, start, K, WIDTH, PLANE, ELEMENT, GROUP), dtype)
+            w = weight_tile(w, scale, zero, dtype, PLANE, ELEMENT)
         total = tl.dot(w, value, total, input_precision="ieee")
-    elif scales is None and x_factor is None and ELEMENT == "fp8":
+    elif scale is None and x_factor is None and ELEMENT == "fp8":
         # Hopper sums FP8 products imprecisely, so it must hand its sums over to fp32 often.
         total = tl.dot(w, value, total, max_num_imprecise_acc=min(WIDTH, 128))
     else:
         factor = 1.0
         if x_factor is not None:
             factor = x_factor
-        if scales is not None:
-            factor *= tl.load(scales + row + tl.minimum(start, K - 1) // GROUP).to(tl.float32)
+        if scale is not None:
+            factor *= scale.to(tl.float32)
         total += tl.dot(w, value).to(tl.float32) * factor
     return total
 
@@ -249,8 +282,8 @@ def gemm_kernel(
     and the tokens fit one block.
     """
     dtype: tl.constexpr = o0.dtype.element_ty
-    WIDTH: tl.constexpr = PLANE if PLANE else BLOCK_K  # the columns of one product
     PLANES: tl.constexpr = 4 if PLANE else 1
+    WIDTH: tl.constexpr = BLOCK_K // PLANES  # the words of a step, and so the columns of one product
     token_blocks = tl.cdiv(tokens, BLOCK_M)
     slot, channels, width = _locate(tl.program_id(0) // token_blocks, n0, n1, n2, BLOCK_N, SLOTS)
     token = (tl.program_id(0) % token_blocks * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[None, :]
@@ -264,43 +297,46 @@ def gemm_kernel(
     if z0 is not None:
         z0 = _pick(slot, z0, z1, z2)
     steps: tl.constexpr = triton.cdiv(K, BLOCK_K * SPLITS)
-    first = tl.program_id(1) * (steps * BLOCK_K)
+    first = tl.program_id(1) * (steps * WIDTH)
+    tables = _tables(g0, z0, row, first, K, WIDTH, PLANE, GROUP)
+    up_tables = tables
+    if GATED:
+        up_tables = _tables(g1, z1, row, first, K, WIDTH, PLANE, GROUP)
     await_inputs(PDL)
 
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     up = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     squares = tl.zeros((WIDTH, BLOCK_M), tl.float32)
     for step in range(steps):
-        for tile in tl.static_range(BLOCK_K // (PLANES * WIDTH)):
-            start = first + step * BLOCK_K + tile * PLANES * WIDTH
-            word = (tl.multiple_of(start // PLANES, WIDTH) + tl.arange(0, WIDTH))[None, :]
-            w = _stream(weights + word, word < WORDS)
-            u = w
+        start = first + step * WIDTH
+        word = start + tl.arange(0, WIDTH)
+        w = _stream(weights + word[None, :], word[None, :] < WORDS)
+        u = w
+        # The tables are too narrow for the compiler's pipeline, so they are loaded a step ahead by hand.
+        next_tables, next_up_tables = _tables(g0, z0, row, start + WIDTH, K, WIDTH, PLANE, GROUP), up_tables
+        if GATED:
+            u = _stream(w1 + rows + word[None, :], word[None, :] < WORDS)
+            next_up_tables = _tables(g1, z1, row, start + WIDTH, K, WIDTH, PLANE, GROUP)
+        for plane in tl.static_range(PLANES):
+            k = column(word, plane, PLANE)
+            value = tl.load(x + token * x_stride + k[:, None], live & (k[:, None] < K), 0.0)
+            x_factor = None
+            if X_GROUP:
+                group = tl.minimum(start, K - 1) // X_GROUP
+                x_factor = tl.load(x_scale + token * triton.cdiv(K, X_GROUP) + group, live, 0.0)
+            if not NATIVE and value.dtype != dtype:
+                value = decode(value).to(tl.float32)
+                value = saturated(value * x_factor if X_GROUP else value, dtype)
+            if NORM == "rms":
+                wide = value.to(tl.float32)
+                squares += wide * wide
+                if norm_weight is not None:
+                    gain = tl.load(norm_weight + k, k < K, 0.0).to(tl.float32) + offset
+                    value = (wide * gain[:, None]).to(dtype)
+            total = _multiply(total, w, value, x_factor, tables, dtype, WIDTH, plane, ELEMENT, NATIVE)
             if GATED:
-                u = _stream(w1 + rows + word, word < WORDS)
-            for plane in tl.static_range(PLANES):
-                k = start + plane * WIDTH + tl.arange(0, WIDTH)
-                value = tl.load(x + token * x_stride + k[:, None], live & (k[:, None] < K), 0.0)
-                x_factor = None
-                if X_GROUP:
-                    group = tl.minimum(start, K - 1) // X_GROUP
-                    x_factor = tl.load(x_scale + token * triton.cdiv(K, X_GROUP) + group, live, 0.0)
-                if not NATIVE and value.dtype != dtype:
-                    value = decode(value).to(tl.float32)
-                    value = saturated(value * x_factor if X_GROUP else value, dtype)
-                if NORM == "rms":
-                    wide = value.to(tl.float32)
-                    squares += wide * wide
-                    if norm_weight is not None:
-                        gain = tl.load(norm_weight + k, k < K, 0.0).to(tl.float32) + offset
-                        value = (wide * gain[:, None]).to(dtype)
-                total = _multiply(
-                    total, w, value, x_factor, g0, z0, row, start, dtype, K, WIDTH, plane, ELEMENT, GROUP, NATIVE
-                )
-                if GATED:
-                    up = _multiply(
-                        up, u, value, x_factor, g1, z1, row, start, dtype, K, WIDTH, plane, ELEMENT, GROUP, NATIVE
-                    )
+                up = _multiply(up, u, value, x_factor, up_tables, dtype, WIDTH, plane, ELEMENT, NATIVE)
+        tables, up_tables = next_tables, next_up_tables
 
     if NORM == "rms":
         factor = tl.rsqrt(tl.sum(squares, 0, keep_dims=True) / K + eps)
@@ -369,7 +405,7 @@ def dequantize_kernel(
     codes = _stream(w + channel.to(tl.int64) * w_stride + word[None, :], word[None, :] < WORDS)
     codes = tl.reshape(codes, (BLOCK_N, BLOCK // RUN, RUN))
     for plane in tl.static_range(4 if PLANE else 1):
-        run = _column(start + RUN * tl.arange(0, BLOCK // RUN), plane, PLANE)[None, :]
+        run = column(start + RUN * tl.arange(0, BLOCK // RUN), plane, PLANE)[None, :]
         group = row + tl.minimum(run, K - 1) // GROUP
         zero = 0.0
         if zeros is not None:
@@ -380,5 +416,5 @@ def dequantize_kernel(
         value = tl.reshape(value, (BLOCK_N, BLOCK))
         if channel_scales is not None:
             value *= tl.load(channel_scales + channel).to(tl.float32)
-        k = _column(word, plane, PLANE)[None, :]
+        k = column(word, plane, PLANE)[None, :]
         tl.store(out + channel.to(tl.int64) * K + k, saturated(value, out.dtype.element_ty), k < K)
