@@ -16,7 +16,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from tensorcast.graph.aliasing import storages
-from tensorcast.graph.nodes import alike, aten, is_op, symbol_inputs, symbols_in, tensors_in, val
+from tensorcast.graph.nodes import alike, aten, is_op, sole_user, symbol_inputs, symbols_in, tensors_in, val
 from tensorcast.graph.rewrite import emit
 
 PRODUCTS = aten.linear, aten.matmul, aten.addmm, aten.mm, aten.bmm, aten.conv1d, aten.conv2d, aten._grouped_mm
@@ -31,9 +31,14 @@ class Stretch:
     signature: Any  # equal for stretches that are the same block; unique for one that cannot be a block
 
 
+def _is_sum(node: Any) -> bool:
+    return is_op(node, aten.add.Tensor) and len(node.all_input_nodes) == 2 and alike(*node.all_input_nodes)
+
+
 def _segments(graph: Graph) -> list[list[Node]]:
-    """Runs of nodes that end in a residual sum: x + f(x), with a matrix product inside f."""
+    """Runs of nodes that end in a residual sum: x + f(x) and any further terms, with a matrix product inside f."""
     ancestors: dict[Node, int] = {}  # sets of nodes, as bits
+    unfinished: dict[Node, list[int]] = {}  # the terms of sums that only feed another sum
     products, segments, current = 0, [], []
     for index, node in enumerate(graph.nodes):
         ancestors[node] = 1 << index
@@ -42,11 +47,14 @@ def _segments(graph: Graph) -> list[list[Node]]:
         products |= is_op(node, *PRODUCTS) << index
         if node.op == "call_function":
             current.append(node)
-        if is_op(node, aten.add.Tensor) and len(node.all_input_nodes) == 2 and alike(*node.all_input_nodes):
-            stream, branch = sorted(ancestors[source] for source in node.all_input_nodes)
-            if stream & branch == stream and branch & ~stream & products:
-                segments.append(current)
-                current = []
+        if not _is_sum(node):
+            continue
+        terms = [term for source in node.all_input_nodes for term in unfinished.get(source, [ancestors[source]])]
+        if _is_sum(sole_user(node)):
+            unfinished[node] = terms
+        elif any(x & f == x and f & ~x & products for x, f in itertools.combinations(sorted(terms), 2)):
+            segments.append(current)
+            current = []
     return segments
 
 

@@ -12,7 +12,7 @@ from tensorcast.graph.aliasing import aliased_input, is_constant, nodes_between,
 from tensorcast.graph.nodes import args_of, aten, is_op, is_tensor, same, same_layout, same_shape, sole_user, val
 from tensorcast.graph.rewrite import eliminate_dead_code, emit, substitute
 from tensorcast.graph.sizes import Sizes
-from tensorcast.graph.writes import defer_counters, fold_constants, mark_written_inputs, simplify_writes
+from tensorcast.graph.writes import copy_by_index, defer_counters, fold_constants, mark_written_inputs, simplify_writes
 
 RESHAPES = (
     aten.view.default, aten._unsafe_view, aten.reshape, aten.view_as, aten.reshape_as, aten.flatten.using_ints,
@@ -88,12 +88,16 @@ def _cat(node: Node, _: Sizes) -> Node | None:
     kept = [part for part in parts if not same(val(part).numel(), 0)]
     if not kept or any(val(part).dtype != val(node).dtype for part in kept):
         return None
+    part = kept[0]
     if len(kept) > 1:
-        return emit(node, aten.cat.default, kept, dim)
-    (part,) = kept
-    if part.op == "call_function" and sole_user(part) and not aliased_input(part):
+        new = emit(node, aten.cat.default, kept, dim)
+    elif (
+        part.op == "call_function" and sole_user(part) and not aliased_input(part) and same_layout(val(part), val(node))
+    ):
         return part
-    return emit(node, aten.clone.default, part, memory_format=torch.contiguous_format)
+    else:
+        new = emit(node, aten.clone.default, part, memory_format=torch.contiguous_format)
+    return new if same_layout(val(new), val(node)) else None  # every part has a say in whether channels come last
 
 
 def _transposed(weight: Node, before: Node) -> Node:
@@ -143,6 +147,7 @@ def normalize(module: GraphModule) -> None:
             sizes.localize(node)
             _respell(node, sizes)
     eliminate_dead_code(graph)
+    copy_by_index(graph, sizes)
     simplify_writes(graph)
     defer_counters(graph, sizes)
     eliminate_dead_code(graph)

@@ -8,25 +8,102 @@ from torch.fx import Graph, GraphModule, Node
 
 from tensorcast._torch import unset_fake_temporarily
 from tensorcast.graph.aliasing import aliased_input, storages, written_by, written_storages
-from tensorcast.graph.nodes import alike, args_of, aten, expression, inputs_of, is_op, is_tensor, sole_user, val
+from tensorcast.graph.nodes import (
+    alike,
+    args_of,
+    aten,
+    expression,
+    inputs_of,
+    is_op,
+    is_tensor,
+    same_layout,
+    same_shape,
+    sole_user,
+    val,
+)
 from tensorcast.graph.rewrite import emit, substitute
 from tensorcast.graph.sizes import Sizes
+
+
+def _next_cast(node: Node) -> Node | None:
+    user = sole_user(node)
+    converts = is_op(user, aten.to, aten._to_copy, aten.detach_) and user.args[0] is node
+    return user if converts and same_layout(val(user), val(node)) else None
 
 
 def fold_constants(module: GraphModule) -> None:
     """`torch.tensor(..., device=...)` is traced as a copy from the host, which a CUDA graph cannot hold."""
     for fresh in module.graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
-        constant, last = args_of(fresh)[0], fresh
-        while is_op(sole_user(last), aten.to, aten._to_copy, aten.detach_):
-            last = sole_user(last)
+        constant, chain = args_of(fresh)[0], [fresh]
+        while cast := _next_cast(chain[-1]):
+            chain.append(cast)
         if constant.op == "get_attr" and sole_user(constant):
+            value, last = getattr(module, constant.target), chain[-1]
             with unset_fake_temporarily():
-                setattr(module, constant.target, getattr(module, constant.target).to(val(last).device, val(last).dtype))
+                for step in chain:  # each cast may round
+                    value = value.to(val(step).device, val(step).dtype)
+            setattr(module, constant.target, value)
             constant.meta["val"] = val(last).new_empty(val(last).shape)
             substitute(last, emit(last, aten.clone.default, constant))
-            while last is not constant:
-                last, erased = args_of(last)[0], last
-                module.graph.erase_node(erased)
+            for step in reversed(chain):
+                module.graph.erase_node(step)
+
+
+def _indexed_axis(node: Node) -> int | None:
+    """The axis along which an `index_put_` overwrites whole slices, as `index_copy_` would."""
+    target, indices, values, accumulate = args_of(node)
+    axes = [axis for axis, index in enumerate(indices) if index is not None]
+    if accumulate or len(axes) != 1:
+        return None
+    (axis,) = axes
+    target, index, values = val(target), val(indices[axis]), val(values)
+    if index.ndim != 1 or index.dtype not in (torch.int32, torch.int64) or not target.is_floating_point():
+        return None
+    if target.itemsize < 2 or values.dtype != target.dtype or not target.device == index.device == values.device:
+        return None
+    slices = *target.shape[:axis], index.shape[0], *target.shape[axis + 1 :]
+    return axis if same_shape((1,) * (target.ndim - values.ndim) + tuple(values.shape), slices) else None
+
+
+def _wrapped(index: Node, size: Any, before: Node, sizes: Sizes) -> Node:
+    if val(index).dtype != torch.int64:
+        index = emit(before, aten.to.dtype, index, torch.int64, False, False, None)
+    from_end = emit(before, aten.add.Tensor, index, sizes.build(size, before))
+    return emit(before, aten.where.self, emit(before, aten.lt.Scalar, index, 0), from_end, index)
+
+
+def _with_leading_ones(values: Any, ndim: int, before: Node) -> Node:
+    """Assignment drops the leading axes of size 1 from its value."""
+    source = values.args[0] if is_op(values, aten.reshape) and aliased_input(values) else values
+    if same_shape(val(source).shape, (1,) * (ndim - val(values).ndim) + tuple(val(values).shape)):
+        return source
+    while val(values).ndim < ndim:
+        values = emit(before, aten.unsqueeze.default, values, 0)
+    return values
+
+
+def copy_by_index(graph: Graph, sizes: Sizes) -> None:
+    """`cache[:, :, positions] = k` as `index_copy_`, which takes no negative positions.
+
+    They are wrapped as soon as they are known, so that all layers share the result and still look alike.
+    """
+    wrapped: dict[Any, Node] = {}
+    writes: list[Node] = []
+    for node in list(graph.nodes):
+        axis = _indexed_axis(node) if is_op(node, aten.index_put_.default) else None
+        if axis is not None and sizes.can_build(size := val(node).shape[axis]):
+            target, indices, values, _ = args_of(node)
+            index = indices[axis]
+            changes = [write for write in writes if storages(*written_by(write)) & storages(index)]
+            known = max([index, *inputs_of(graph), *changes])
+            if (key := (index, known, expression(size))) not in wrapped:
+                wrapped[key] = _wrapped(index, size, known.next, sizes)
+            values = _with_leading_ones(values, val(target).ndim, node)
+            substitute(node, copy := emit(node, aten.index_copy_.default, target, axis, wrapped[key], values))
+            graph.erase_node(node)
+            writes.append(copy)
+        elif written_by(node):
+            writes.append(node)
 
 
 def mark_written_inputs(graph: Graph) -> None:
