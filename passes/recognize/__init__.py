@@ -6,8 +6,8 @@ from tensorcast.passes.context import Context, Rewrite, apply_rewrites
 from tensorcast.passes.recognize import activations, attention, norms, rope
 
 REWRITES: dict[str, Rewrite] = {
+    "layer_norm": norms.recognize_layer_norm,  # first, because one that is written out contains an RMSNorm
     "rms_norm": norms.recognize_rms_norm,
-    "layer_norm": norms.recognize_layer_norm,
     "rope": rope.recognize_rope,
     "attention": attention.recognize_attention,
     "activation": activations.recognize_activation,

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from tensorcast.graph.nodes import (
@@ -16,10 +17,14 @@ from tensorcast.graph.nodes import (
     named_args,
     same,
     same_shape,
+    symbols_in,
     val,
 )
-from tensorcast.graph.rewrite import Declined, emit, replace
+from tensorcast.graph.rewrite import Declined, emit, replace, substitute
 from tensorcast.ops.attention import attention
+
+SYMBOLIC = torch.SymInt, torch.SymFloat
+HIDING = -1e9  # a score this low has no weight beside any real one
 
 
 def _unrepeated(node: Any) -> Node:
@@ -43,11 +48,25 @@ def _unrepeated(node: Any) -> Node:
     return source if same_shape((have[0], *have[2:]), (want[0], *want[2:])) else node
 
 
+def _fixed_scale(scale: Any, q: Node) -> float:
+    """A scale that follows from the head size specializes the graph on that size."""
+    size = val(q).shape[-1]
+    if scale is None:
+        return int(size) ** -0.5
+    if is_tensor(scale) or (isinstance(scale, SYMBOLIC) and scale.node.expr.free_symbols - set(symbols_in(size))):
+        raise Declined("its scale is computed from something other than the head size")
+    if isinstance(scale, SYMBOLIC):
+        int(size)
+    return float(scale)
+
+
 def _build(node: Node, q: Node, k: Node, v: Node, mask: Any, scale: Any, causal: bool, softcap: float) -> Node:
     if any(val(t).ndim != 4 or not same(val(t).shape[0], val(q).shape[0]) for t in (q, k, v)):
         raise Declined("its operands are not [batch, heads, tokens, size] with one batch")
-    if isinstance(scale, Node) or isinstance(causal, Node) or (causal and mask is not None):
-        raise Declined("its scale is computed, or it is causal and also masked")
+    if isinstance(causal, Node) or (causal and mask is not None):
+        raise Declined("whether it is causal is computed, or it is causal and also masked")
+    if same(val(k).shape[2], 0):
+        raise Declined("it has no keys")
     if same(val(_unrepeated(k)).shape[1], val(_unrepeated(v)).shape[1]):
         k, v = _unrepeated(k), _unrepeated(v)
     if not same(val(k).shape[1], val(v).shape[1]) or val(q).shape[1] % val(k).shape[1]:
@@ -57,57 +76,105 @@ def _build(node: Node, q: Node, k: Node, v: Node, mask: Any, scale: Any, causal:
             raise Declined("its mask does not have an entry for each key")
         while val(mask).ndim < 4:
             mask = emit(node, aten.unsqueeze.default, mask, 0)
-    scale = int(val(q).shape[-1]) ** -0.5 if scale is None else float(scale)
+    scale = _fixed_scale(val(scale), q)
     return replace(node, attention, q, k, v, mask, None, scale, causal, softcap)
 
 
-def _scaled(node: Any, chain: list[Node]) -> tuple[Any, float]:
-    """Peel constant factors and casts."""
-    factor = 1.0
-    while is_op(node, aten.to.dtype) or (is_op(node, aten.mul.Tensor, aten.div.Tensor) and is_number(node.args[1])):
+def _scaled(node: Any, chain: list[Node]) -> tuple[Any, Any]:
+    """Peel casts, and factors that are constants or follow from sizes."""
+    factor: Any = 1.0
+    while is_op(node, aten.to.dtype, aten.mul.Tensor, aten.div.Tensor):
+        by = val(node.args[1])
         if is_op(node, aten.to.dtype):
             if not val(node).is_floating_point() or val(node).itemsize < 2:
                 break
-        elif not node.args[1]:
-            break
+        elif isinstance(by, SYMBOLIC) or (is_number(by) and by):
+            factor = factor * by if is_op(node, aten.mul) else factor / by
         else:
-            factor = factor * node.args[1] if is_op(node, aten.mul) else factor / node.args[1]
+            break
         chain.append(node)
         node = node.args[0]
     return node, factor
 
 
-def _scores(node: Any, chain: list[Node]) -> tuple[Node, Node, float, float] | None:
+def _subscripts(node: Any) -> list[tuple[Node, str, Node, str, str]]:
+    """An einsum of two 4-D operands over one axis, either way round: each with its letters, then the result's."""
+    if not is_op(node, aten.einsum) or len(node.args[1]) != 2 or "->" not in node.args[0]:
+        return []
+    terms = node.args[0].replace(" ", "").replace("->", ",").split(",")
+    a, b, out = (term.replace("...", "0123"[len(term) - 3 :]) for term in terms)
+    x, y = node.args[1]
+    if any(val(t).ndim != 4 for t in (x, y, node)) or any(len(set(term)) != 4 for term in (a, b, out)):
+        return []
+    summed = list(set(a + b) - set(out))
+    if len(summed) != 1 or summed[0] not in set(a) & set(b):
+        return []
+    whole = same(val(x).shape[a.index(summed[0])], val(y).shape[b.index(summed[0])])
+    return [(x, a, y, b, out), (y, b, x, a, out)] if whole else []
+
+
+def _arranged(x: Node, have: str, want: str, before: Node) -> Node:
+    order = [have.index(letter) for letter in want]
+    moved = [axis for axis, source in enumerate(order) if axis != source]
+    if len(moved) == 2:
+        return emit(before, aten.transpose.int, x, *moved)
+    return emit(before, aten.permute.default, x, order) if moved else x
+
+
+def _queries_and_keys(node: Any) -> tuple[Node, Node] | None:
+    for q, q_axes, k, k_axes, out in _subscripts(node):
+        (size,) = set(q_axes) - set(out)
+        queries, keys = out[:3] + size, out[:2] + out[3] + size
+        if set(q_axes) == set(queries) and set(k_axes) == set(keys):
+            return _arranged(q, q_axes, queries, node), _arranged(k, k_axes, keys, node)
+    if not is_op(node, aten.matmul) or not is_op(turned := node.args[1], aten.transpose, aten.mT):
+        return None
+    if is_op(turned, aten.transpose) and {dim % val(turned).ndim - val(turned).ndim for dim in turned.args[1:]} != {
+        -1,
+        -2,
+    }:
+        return None
+    return node.args[0], turned.args[0]
+
+
+def _scores(node: Any, chain: list[Node]) -> tuple[Node, Node, Any, float] | None:
     """For cap tanh(q k^T scale / cap), or without the cap: q, k, scale and cap."""
     node, scale = _scaled(node, chain)
     softcap = 0.0
-    if is_op(node, aten.tanh) and scale > 0:
+    if is_op(node, aten.tanh) and is_number(scale) and scale > 0:
         chain.append(node)
         softcap, (node, inner) = scale, _scaled(node.args[0], chain)
         scale = softcap * inner
-    if not is_op(node, aten.matmul) or not is_op(keys := node.args[1], aten.transpose, aten.mT):
-        return None
-    if is_op(keys, aten.transpose) and {dim % val(keys).ndim - val(keys).ndim for dim in keys.args[1:]} != {-1, -2}:
-        return None
     chain.append(node)
-    return node.args[0], keys.args[0], scale, softcap
+    return (*found, scale, softcap) if (found := _queries_and_keys(node)) else None
+
+
+def _mask_of_fill(hidden: Node, fill: Any, dtype: torch.dtype, before: Node) -> Node:
+    """A finite fill weighs the keys of a wholly hidden row alike. So does adding a number that swallows any score."""
+    if fill == -math.inf:
+        return emit(before, aten.logical_not.default, hidden)
+    if not is_number(fill) or not torch.finfo(dtype).min < HIDING >= fill:
+        raise Declined("its mask fills in a value that is computed, above -1e9 or in fp16; -inf would work")
+    return emit(before, aten.mul.Tensor, emit(before, aten.to.dtype, hidden, dtype), torch.finfo(dtype).min)
 
 
 def _written_out(node: Node) -> Node | None:
     weights, v = args_of(node)
     outer: list[Node] = []
     softmax, factor = _scaled(weights, outer)
-    if factor != 1 or not is_op(softmax, aten.softmax.int) or not is_last_axis(softmax, softmax.args[1]):
+    if not is_op(softmax, aten.softmax.int) or not is_last_axis(softmax, softmax.args[1]):
         return None
+    if not is_number(factor) or factor != 1:
+        raise Declined("its weights are scaled after the softmax")
     outer.append(softmax)
     masked = softmax.args[0]
     while is_op(masked, aten.to.dtype) and val(masked).itemsize >= 4:
         outer.append(masked)
         masked = masked.args[0]
-    readings = [(masked, None)]
+    readings: list[tuple[Any, Any]] = [(masked, None)]
     if is_op(masked, aten.add.Tensor):
         readings = [(scores, mask) for scores, mask in both_orders(masked) if is_tensor(mask)]
-    elif is_op(masked, aten.masked_fill.Scalar) and masked.args[2] == -math.inf:
+    elif is_op(masked, aten.masked_fill):
         readings = [masked.args[:2]]
     for scores, mask in readings:
         chain = [*outer, masked]
@@ -119,14 +186,32 @@ def _written_out(node: Node) -> Node | None:
         if not same_shape(val(masked).shape, val(scores).shape) or len({val(t).dtype for t in (q, k, v)}) > 1:
             raise Declined("its mask broadcasts the scores, or its operands differ in type")
         if is_op(masked, aten.masked_fill):
-            mask = emit(node, aten.logical_not.default, mask)
+            mask = _mask_of_fill(mask, masked.args[2], val(q).dtype, node)
         elif mask is not None and val(mask).dtype != val(q).dtype:
             raise Declined("its mask and its operands differ in type")
         return _build(node, q, k, v, mask, scale, False, softcap)
     raise Declined("a softmax feeds a matrix product, but not from scaled, capped and masked q k^T")
 
 
+def _as_matmul(node: Node) -> Node | None:
+    """Respell an einsum of a softmax and values, whose axes may come in any order."""
+    for weights, axes, v, v_axes, out in _subscripts(node):
+        if (
+            is_op(_scaled(weights, [])[0], aten.softmax.int)
+            and axes[3] not in out
+            and len(rest := set(out) - set(axes)) == 1
+        ):
+            (size,) = rest
+            if set(v_axes) == set(values := axes[:2] + axes[3] + size):
+                product = emit(node, aten.matmul.default, weights, _arranged(v, v_axes, values, node))
+                substitute(node, _arranged(product, axes[:3] + size, out, node))
+                node.graph.erase_node(node)
+                return product
+    return None
+
+
 def recognize_attention(node: Node) -> Node | None:
+    node = _as_matmul(node) or node
     if is_op(node, aten.matmul.default):
         return _written_out(node)
     if not is_op(node, aten.scaled_dot_product_attention.default):

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from parameterized import parameterized
 
+import tensorcast as tc
 from tensorcast.testing import assert_matches_eager, assert_op_counts, compile_and_report
 
 
@@ -130,3 +131,139 @@ def test_a_written_out_gelu_is_known_by_its_values(cubic, found):
         lambda x: 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + cubic * x**3))), torch.randn(4, 8)
     )
     assert report.count("aten.gelu") == found
+
+
+def centred(x):
+    return x - x.mean(-1, keepdim=True)
+
+
+def test_rms_norm_in_another_order_or_from_a_length():
+    def norms(x, w):
+        return (
+            w * x * inverse_rms(x),
+            x * torch.rsqrt(x.pow(2).mean(-1) + 1e-6).unsqueeze(-1) * w,
+            x * torch.rsqrt(x.pow(2).mean(-1)[..., None] + 1e-6) * w,
+            x * torch.rsqrt(x.norm(dim=-1, keepdim=True) ** 2 / 8 + 1e-6) * w,
+            x / (x.norm(2, dim=-1, keepdim=True) * 8**-0.5) * w,
+        )
+
+    assert assert_matches_eager(norms, torch.randn(8, 8), torch.randn(8)).ops() == ["tensorcast.rms_norm"] * 5
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x: x / (x.norm(dim=-1, keepdim=True) * 0.5 + 0.1), "outside the root"),
+        (lambda x: x / (x.pow(2).mean(-1, keepdim=True).sqrt() + 0.1), "outside the root"),
+        (lambda x: F.normalize(x, dim=-1), "outside the root"),
+        (lambda x: x * torch.rsqrt(x.pow(2).mean(0) + 1e-6).unsqueeze(-1), "last axis"),
+        (lambda x: x.t() * x * inverse_rms(x), "no gain"),
+        (lambda x: centred(x) / torch.sqrt(x.var(-1, keepdim=True) + 1e-5), "unbiased"),
+    ],
+)
+def test_a_near_miss_of_a_norm_is_reported(function, reason):
+    report = assert_matches_eager(function, torch.randn(4, 4))
+    assert_op_counts(report, {"tensorcast.rms_norm": 0, "tensorcast.layer_norm": 0})
+    assert reason in report.skipped[0].reason
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_written_out_layer_norm_is_one_op(dtype):
+    def norms(x, w, b):
+        y = x.float()
+        mean = y.mean(-1, keepdim=True)
+        squares = (y - mean).pow(2).mean(-1, keepdim=True)
+        return (
+            (w.float() * ((y - mean) * torch.rsqrt(squares + 1e-5))).to(x.dtype),
+            (centred(y) / torch.sqrt(y.var(-1, keepdim=True, unbiased=False) + 0.1) * w + b).to(x.dtype),
+            (w * centred(y) / torch.sqrt(y.var(-1, keepdim=True, correction=0) + 0.1) + b).to(x.dtype),
+        )
+
+    report = assert_matches_eager(norms, *(torch.randn(shape).to(dtype) for shape in ((4, 8), 8, 8)))
+    assert report.ops() == ["tensorcast.layer_norm"] * 3
+
+
+def member_by_member(x, table):
+    x, table = x.reshape(*x.shape[:-1], -1, 2), table.view(1, x.shape[1], 1, -1, 2)
+    real = x[..., 0] * table[..., 0] - x[..., 1] * table[..., 1]
+    return torch.stack([real, x[..., 1] * table[..., 0] + x[..., 0] * table[..., 1]], -1).flatten(3)
+
+
+def as_complex(x, table):
+    numbers = torch.view_as_complex(x.reshape(*x.shape[:-1], -1, 2))
+    return torch.view_as_real(numbers * torch.view_as_complex(table)[:, None]).flatten(3)
+
+
+@pytest.mark.parametrize(
+    ("turn", "batch", "dynamic"), [(member_by_member, 1, False), (member_by_member, 2, True), (as_complex, 2, False)]
+)
+def test_rope_over_pairs_fuses_with_an_assignment_to_the_cache(turn, batch, dynamic):
+    def step(q, k, v, table, keys, values, positions):
+        q, k, v = (t.transpose(1, 2) for t in (turn(q, table), turn(k, table), v))
+        keys[:, :, positions], values[:, :, positions] = k, v
+        return F.scaled_dot_product_attention(q, keys, values, enable_gqa=True)
+
+    heads, caches = [torch.randn(batch, 3, n, 16) for n in (4, 2, 2)], [torch.zeros(batch, 2, 7, 16) for _ in "kv"]
+    report = assert_matches_eager(
+        step, *heads, torch.randn(3, 8, 2), *caches, torch.tensor([0, 1, -1]), dynamic=dynamic
+    )
+    assert_op_counts(report, {"tensorcast.qk_rope_cache": 1, "aten.stack": 0, "aten.index_put_": 0})
+
+
+def test_the_first_keys_of_a_growing_cache_are_not_copied():
+    def step(q, k, cos, sin, empty):
+        q, k = (halves(t.transpose(1, 2), cos, sin) for t in (q, k))
+        k = torch.cat([empty, k], -2)
+        return F.scaled_dot_product_attention(q, k, k).sum(), k
+
+    args = *torch.randn(2, 2, 5, 3, 8), *torch.randn(2, 5, 8), torch.empty(0)
+    report = assert_matches_eager(step, *args)
+    assert_op_counts(report, {"tensorcast.qk_rope": 1, "tensorcast.attention": 1, "aten.clone": 0, "aten.cat": 0})
+
+
+@pytest.mark.parametrize(("fill", "found"), [(-1e9, 1), (torch.finfo(torch.float32).min, 1), (-5.0, 0)])
+def test_a_finite_fill_weighs_a_wholly_hidden_row_evenly(fill, found, device):
+    def attend(q, k, v, hidden):
+        return (q @ k.mT).masked_fill(hidden, fill).softmax(-1) @ v
+
+    q, k, v = torch.randn(3, 2, 2, 5, 8, device=device)
+    q[:, :, 0] *= 100
+    report = assert_matches_eager(attend, q, k, v, torch.ones(5, 5, dtype=torch.bool, device=device).triu())
+    assert report.count("tensorcast.attention") == found
+    assert found or "-inf would work" in report.skipped[0].reason
+
+
+@pytest.mark.parametrize(("axis", "found"), [(-1, 1), (-2, 0)])
+def test_a_scale_may_follow_from_the_head_size_but_not_from_the_tokens(axis, found):
+    def attend(q, k):
+        return ((q @ k.mT) * (1 / math.sqrt(k.size(axis)))).softmax(-1) @ k
+
+    backend = tc.get_backend()
+    compiled = torch.compile(attend, backend=backend, dynamic=True)
+    for tokens, size in (5, 8), (7, 8), (7, 4):
+        q, k = (torch.randn(2, 3, tokens, size) for _ in "qk")
+        torch.testing.assert_close(compiled(q, k), attend(q, k))
+    assert [report.count("tensorcast.attention") for report in backend.reports] == [found] * (1 + found)
+
+
+@pytest.mark.parametrize(
+    ("scores", "values", "found"),
+    [
+        ("bhtd,bhsd->bhts", "bhts,bhsd->bhtd", 1),
+        ("bthd,bshd->bhts", "bhts,bshd->bthd", 1),
+        ("...td,...sd->...st", "...ts,...sd->...td", 1),
+        ("bhtd,bhsd->bhts", "bhst,bhsd->bhtd", 0),
+    ],
+)
+def test_attention_as_einsums(scores, values, found):
+    def attend(q, k, v):
+        return torch.einsum(values, torch.einsum(scores, q, k).softmax(-1), v)
+
+    report = assert_matches_eager(attend, *torch.randn(3, 4, 4, 4, 4))
+    assert_op_counts(report, {"tensorcast.attention": found, "aten.einsum": 2 - 2 * found})
+
+
+def test_attention_without_keys_is_left_alone():
+    args = torch.randn(1, 2, 3, 8), torch.randn(1, 2, 0, 8), torch.ones(3, 0, dtype=torch.bool)
+    report = assert_matches_eager(lambda q, k, mask: F.scaled_dot_product_attention(q, k, k, mask), *args)
+    assert report.count("tensorcast.attention") == 0 and "no keys" in report.skipped[0].reason
