@@ -90,6 +90,7 @@ class Estimate:
     def __init__(self) -> None:
         self.hardware: Hardware | None = None
         self.notes: list[str] = []  # what the figures assume or leave out
+        self.unpriced_ops: list[str] = []  # ops that ran outside every graph
         self._events: list[Event] = []
         self._resident: dict[str, dict[Any, int]] = {"weights": {}, "kv_cache": {}}
         self._returned_cache = 0
@@ -113,7 +114,7 @@ class Estimate:
 
     @property
     def complete(self) -> bool:
-        return not self.unknown_ops
+        return not self.unknown_ops and not self.unpriced_ops
 
     @property
     def memory(self) -> Memory:
@@ -161,7 +162,7 @@ class Estimate:
         return trace
 
     def to_dict(self) -> dict[str, Any]:
-        names = "latency_s", "flops", "bytes", "complete", "unknown_ops", "notes"
+        names = "latency_s", "flops", "bytes", "complete", "unknown_ops", "unpriced_ops", "notes"
         parts = {"memory": dataclasses.asdict(self.memory), "ops": [dataclasses.asdict(op) for op in self.ops]}
         return {name: getattr(self, name) for name in names} | parts
 
@@ -176,8 +177,10 @@ class Estimate:
             f"(weights {show_bytes(memory.weights)}, KV cache {show_bytes(memory.kv_cache)}, "
             f"activations {show_bytes(memory.activations)})",
         ]
-        if not self.complete:
+        if self.unknown_ops:
             lines.append(f"Incomplete: no formula for {', '.join(self.unknown_ops)}")
+        if self.unpriced_ops:
+            lines.append(f"Incomplete: no price for {', '.join(self.unpriced_ops)}")
         return "\n".join([*lines, *self.notes])
 
 

@@ -79,10 +79,19 @@ def find_config(model: Any, layers: int | None = None) -> Any:
         name for name in stored if name not in fields and isinstance(getattr(type(config), name, None), int)
     ]:
         raise TensorcastError(f"this {kind} config lacks {', '.join(missing)}, and a model's size is never guessed")
+    _check_heads(config)
     config.dtype = config.dtype or whole.dtype or torch.bfloat16
     if declared := fields.get("quantization_config"):
         config.quantization_config = declared
     return config if layers is None else _first_layers(config, layers)
+
+
+def _check_heads(config: Any) -> None:
+    heads, shared = (vars(config).get(name) for name in ("num_attention_heads", "num_key_value_heads"))
+    if isinstance(heads, int) and isinstance(shared, int) and (shared < 1 or heads % shared):
+        raise TensorcastError(
+            f"num_key_value_heads is {shared}, and it must divide num_attention_heads, which is {heads}"
+        )
 
 
 def _first_layers(config: Any, layers: int) -> Any:

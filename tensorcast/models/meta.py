@@ -19,6 +19,29 @@ class _WithoutData(TorchFunctionMode):
         return nn.Parameter(twin, False) if isinstance(args[0], Released) else twin
 
 
+def _is_meta(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return any(_is_meta(item) for item in value)
+    return isinstance(value, Tensor) and value.is_meta
+
+
+def _on_meta(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)([_on_meta(item) for item in value])
+    return value.to("meta") if isinstance(value, Tensor) and not value.is_meta else value
+
+
+class MetaOperands(TorchFunctionMode):
+    """Moves host tensors to the meta ones that they meet. Older Dynamo makes some there despite the default device."""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        alone = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)  # as in reading `is_meta` itself
+        if not alone and _is_meta([*args, *kwargs.values()]):
+            args, kwargs = _on_meta(args), {name: _on_meta(value) for name, value in kwargs.items()}
+        return func(*args, **kwargs)
+
+
 def _has_tensors(value: Any) -> bool:
     if isinstance(value, list | tuple | dict):
         return any(

@@ -168,3 +168,52 @@ def test_what_an_estimate_leaves_out_is_in_its_notes():
         "DeepSeek-V3.1", layers=4, context=8, parallel=tc.ParallelConfig(tensor_parallel_size=2), **H100
     )
     assert "declares fp8" in str(found) and "The shard pass left" in str(found)
+
+
+def test_work_outside_the_graphs_is_named_and_marks_the_estimate_incomplete():
+    layer = nn.Linear(8, 8)
+
+    def in_a_loop(x):
+        for _ in range(2):
+            x = x @ x
+            print(end="")
+        return x
+
+    def between_graphs(x):
+        x = layer(x)
+        print(end="")
+        return layer(x.t())
+
+    looped, recurrent, split = (
+        tc.estimate(f, torch.ones(8, 8), **H100) for f in (in_a_loop, nn.GRU(8, 8), between_graphs)
+    )
+    assert (looped.complete, looped.unpriced_ops) == (False, ["aten.mm"])
+    assert "aten.mm x 2" in looped.notes[0] and "Incomplete" in str(looped)
+    assert not recurrent.complete
+    assert (split.complete, split.flops) == (True, 2 * 2 * 8**3)
+
+
+def test_a_tensor_made_without_a_device_joins_the_inputs():
+    found = tc.estimate(lambda x: (x + torch.arange(8)) @ torch.ones(8, 2), torch.ones(4, 8), **H100)
+    assert (found.complete, found.flops) == (True, 2 * 4 * 8 * 2)
+    assert tc.estimate(lambda x: x * sum(torch.arange(3).tolist()), torch.ones(4), **H100).bytes
+
+
+def test_a_refusal_is_one_line_that_names_the_cause():
+    def picky(x):
+        raise ValueError("too few rows\nand more")
+
+    for function, cause in (
+        (picky, "too few rows"),
+        (lambda x: x @ x, "same reduction dim"),
+        (lambda x: int(x.sum()), "real inputs"),
+    ):
+        with pytest.raises(tc.TensorcastError, match=cause) as refusal:
+            tc.estimate(function, torch.ones(4, 8), **H100)
+        assert "\n" not in str(refusal.value)
+
+
+def test_a_cut_that_drops_a_kind_of_layer_says_how_many_to_keep():
+    config = tiny_config("qwen3_5_text", layer_types=["linear_attention", "full_attention"])
+    with pytest.raises(tc.TensorcastError, match="keeps no full_attention layer, and layers=2 would"):
+        tc.estimate_step(config, layers=1, **H100)

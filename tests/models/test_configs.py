@@ -58,3 +58,8 @@ def test_a_bad_config_is_refused(text, message, tmp_path):
     (tmp_path / "config.json").write_text(text)
     with pytest.raises(tc.TensorcastError, match=message):
         find_config(tmp_path)
+
+
+def test_key_heads_must_divide_query_heads():
+    with pytest.raises(tc.TensorcastError, match="num_key_value_heads is 3"):
+        find_config(tiny_config(num_key_value_heads=3))
