@@ -35,6 +35,8 @@ def fill_defaults(node: Node) -> None:
 def _nothing(node: Node, _: Sizes) -> Node | None:
     if is_op(node, aten.dropout, aten.feature_dropout) and not (node.args[1] and node.args[2]):
         return args_of(node)[0]
+    if is_op(node, aten.detach_) and args_of(node)[0].op == "get_attr":
+        return args_of(node)[0]  # a constant on meta, whose fake values do not share their storage
     if not is_op(node, *MAYBE_NOTHING):
         return None
     source, result = args_of(node)[0], val(node)

@@ -196,6 +196,7 @@ def test_work_outside_the_graphs_is_named_and_marks_the_estimate_incomplete():
 def test_a_tensor_made_without_a_device_joins_the_inputs():
     found = tc.estimate(lambda x: (x + torch.arange(8)) @ torch.ones(8, 2), torch.ones(4, 8), **H100)
     assert (found.complete, found.flops) == (True, 2 * 4 * 8 * 2)
+    assert tc.estimate(lambda x: x + torch.tensor([1.0, 2.0]), torch.ones(2), **H100).complete
     assert tc.estimate(lambda x: x * sum(torch.arange(3).tolist()), torch.ones(4), **H100).bytes
 
 
