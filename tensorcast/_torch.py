@@ -22,11 +22,19 @@ from torch._inductor.exc import InductorError
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode, fake_tensor_tls, unset_fake_temporarily
 from torch.fx import GraphModule, Node
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from tensorcast.errors import TensorcastError
 
-__all__ = ["BackendCompilerFailed", "OpOverload", "tree_leaves", "tree_map", "unset_fake_temporarily"]
+__all__ = [
+    "BackendCompilerFailed",
+    "OpOverload",
+    "TorchDispatchMode",
+    "tree_leaves",
+    "tree_map",
+    "unset_fake_temporarily",
+]
 
 InductorFailure = InductorError
 RecompileLimit = torch._dynamo.exc.FailOnRecompileLimitHit

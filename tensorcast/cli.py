@@ -67,13 +67,13 @@ def _explain(args: argparse.Namespace) -> int:
     from tensorcast.models.configs import find_config
 
     estimates.check_step(args.batch, args.tokens, args.context)
-    backend = tc.get_backend(**options)
-    estimates.price_step(find_config(args.model, args.layers), args.batch, args.tokens, args.context, backend)
+    config = find_config(args.model, args.layers)
+    _, reports = estimates.price_step(config, args.batch, args.tokens, args.context, options)
     if args.json:
-        parts = [{"applied": r.applied, "skipped": list(map(dataclasses.asdict, r.skipped))} for r in backend.reports]
+        parts = [{"applied": r.applied, "skipped": list(map(dataclasses.asdict, r.skipped))} for r in reports]
         print(json.dumps(parts, indent=2))
     else:
-        print(*backend.reports, f"Each stage's graph is in {args.dump_dir}", sep="\n\n")
+        print(*reports, f"Each stage's graph is in {args.dump_dir}", sep="\n\n")
     return 0
 
 

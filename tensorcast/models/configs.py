@@ -10,11 +10,13 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from tensorcast.checkpoints.tensors import find_file
 from tensorcast.errors import TensorcastError, first_line, require_count
 from tensorcast.files import read_json
 from tensorcast.models import catalog
 
 MAX_LAYERS = 1024
+SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 DIMENSIONS = "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "vocab_size"
 
 
@@ -29,15 +31,35 @@ def _download(name: str) -> Path:
         ) from error
 
 
-def _fields_of(model: str | os.PathLike[str]) -> dict[str, Any]:
-    name, path = os.fspath(model), Path(model).expanduser()
+def _config_path(name: str) -> Path | None:
+    """The config of a model on this machine."""
+    path = Path(name).expanduser()
     if os.path.isdir(path):
-        return read_json(
-            next((p for p in path.iterdir() if p.name.lower() == "config.json"), path / "config.json"), "config"
-        )
-    if os.path.exists(path) or name.lower().endswith(".json") or os.path.isabs(path) or name.startswith("."):
-        return read_json(path, "config")
-    return catalog.look_up(name) or read_json(_download(name), "config")
+        return find_file(str(path), "config.json") or path / "config.json"
+    local = os.path.exists(path) or name.lower().endswith(".json") or os.path.isabs(path) or name.startswith(".")
+    return path if local else None
+
+
+def _fields_of(model: str | os.PathLike[str], built_in: bool) -> dict[str, Any]:
+    """With the quantization that ModelOpt, AutoGPTQ or AutoAWQ may declare in a file of their own."""
+    name = os.fspath(model)
+    path = _config_path(name)
+    if path is None and built_in and (known := catalog.look_up(name)):
+        return known
+    fields = read_json(path or _download(name), "config")
+    text = fields.get("text_config")
+    declared = fields.get("quantization_config") or (
+        text.get("quantization_config") if isinstance(text, dict) else None
+    )
+    if declared is not None and not isinstance(declared, dict):
+        raise TensorcastError(f"the quantization_config of {name} must be a JSON object")
+    beside = name if path is None else str(path.parent) if path.name.lower() == "config.json" else None
+    for file, method in SIDE_FILES.items():
+        if beside and (not declared or declared.get("quant_method") == method) and (side := find_file(beside, file)):
+            own = read_json(side, "quantization config")
+            nested = own.get("quantization")
+            declared = {"quant_method": method, **(nested if isinstance(nested, dict) else own), **(declared or {})}
+    return fields | ({"quantization_config": declared} if declared else {})
 
 
 def _model_type(fields: dict[str, Any]) -> str:
@@ -54,12 +76,12 @@ def _model_type(fields: dict[str, Any]) -> str:
     )
 
 
-def find_config(model: Any, layers: int | None = None) -> Any:
+def find_config(model: Any, layers: int | None = None, built_in: bool = True) -> Any:
     """The config of a model's language part, cut to its first `layers` if that is given."""
     if isinstance(model, transformers.PreTrainedConfig):
         fields = model.to_dict()
     elif isinstance(model, str | os.PathLike):
-        fields = _fields_of(model)
+        fields = _fields_of(model, built_in)
     else:
         raise TensorcastError(f"a model is a Hub id, a folder, a config.json or a transformers config, not {model!r}")
     kind = _model_type(fields)
@@ -79,10 +101,19 @@ def find_config(model: Any, layers: int | None = None) -> Any:
         name for name in stored if name not in fields and isinstance(getattr(type(config), name, None), int)
     ]:
         raise TensorcastError(f"this {kind} config lacks {', '.join(missing)}, and a model's size is never guessed")
+    _check_heads(config)
     config.dtype = config.dtype or whole.dtype or torch.bfloat16
     if declared := fields.get("quantization_config"):
         config.quantization_config = declared
     return config if layers is None else _first_layers(config, layers)
+
+
+def _check_heads(config: Any) -> None:
+    heads, shared = (vars(config).get(name) for name in ("num_attention_heads", "num_key_value_heads"))
+    if isinstance(heads, int) and isinstance(shared, int) and (shared < 1 or heads % shared):
+        raise TensorcastError(
+            f"num_key_value_heads is {shared}, and it must divide num_attention_heads, which is {heads}"
+        )
 
 
 def _first_layers(config: Any, layers: int) -> Any:
@@ -111,16 +142,9 @@ def build_model(config: Any, device: str | torch.device) -> Any:
         raise TensorcastError(f"{problem}: {first_line(error)[:200]}") from error
 
 
-def load_pretrained(name: str, dtype: torch.dtype | str) -> tuple[Any, Any]:
-    """A model with its safetensors weights, on the CPU, and its tokenizer."""
+def load_tokenizer(name: str) -> Any:
     name = os.path.dirname(os.path.abspath(name)) if os.path.isfile(name) else name
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, use_safetensors=True, trust_remote_code=False
-        )
+        return transformers.AutoTokenizer.from_pretrained(os.path.expanduser(name), trust_remote_code=False)
     except Exception as error:
-        raise TensorcastError(
-            f"cannot load the weights and tokenizer of {name!r}: {first_line(error)[:240]}"
-        ) from error
-    return model.eval(), tokenizer
+        raise TensorcastError(f"cannot load the tokenizer of {name!r}: {first_line(error)[:240]}") from error

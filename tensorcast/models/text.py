@@ -5,13 +5,18 @@ from typing import Any
 
 import torch
 
+from tensorcast.checkpoints.load import load
 from tensorcast.errors import TensorcastError
-from tensorcast.models.configs import load_pretrained
-from tensorcast.models.prepared import prepare
+from tensorcast.models.configs import load_tokenizer
 from tensorcast.ops.collectives import join_group
 
 
-def _device() -> torch.device:
+def working_type(device: torch.device) -> torch.dtype | None:
+    """The checkpoint's own on a GPU. Most CPUs are faster in fp32."""
+    return None if device.type == "cuda" else torch.float32
+
+
+def own_device() -> torch.device:
     """This rank's GPU, or the CPU where there are too few GPUs for the ranks."""
     if torch.cuda.device_count() < int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
         return torch.device("cpu")
@@ -23,10 +28,10 @@ def generate_text(
     name: str, prompt: str, batch: int, max_new_tokens: int, chat: bool, options: dict[str, Any]
 ) -> tuple[list[str], list[list[int]]]:
     """Each sequence's new text, and its new token ids."""
-    device = _device()
+    device = own_device()
     if options["parallel"].world_size > 1:
         join_group(options["parallel"].world_size, [torch.empty(0, device=device)])
-    model, tokenizer = load_pretrained(name, "auto" if device.type == "cuda" else torch.float32)
+    model, tokenizer = load(name, dtype=working_type(device), device=device, **options), load_tokenizer(name)
     chat = chat and bool(tokenizer.chat_template)
     if chat:
         prompt = tokenizer.apply_chat_template(
@@ -40,7 +45,6 @@ def generate_text(
         raise TensorcastError(
             f"{length} prompt tokens and {max_new_tokens} new ones exceed the model's {limit} positions"
         )
-    model = prepare(model.to(device), **options)
     new = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_new_tokens, do_sample=False)[
         :, length:
     ]

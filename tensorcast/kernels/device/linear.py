@@ -228,42 +228,26 @@ def gemv_kernel(
 
 
 @triton.jit
-def _tables(scales, zeros, row, start, K: tl.constexpr, WIDTH: tl.constexpr, PLANE: tl.constexpr, GROUP: tl.constexpr):
-    """The scales and the zero points of WIDTH words from `start`, in each plane that differs."""
-    found_scales, found_zeros = (), ()
-    for plane in tl.static_range(4 if PLANE and GROUP % (4 * PLANE) else 1):
-        if scales is not None:
-            found_scales += (per_group(scales + row, start, plane, K, WIDTH, PLANE, GROUP),)
-        if zeros is not None:
-            found_zeros += (per_group(zeros + row, start, plane, K, WIDTH, PLANE, GROUP),)
-    return found_scales, found_zeros
-
-
-@triton.jit
 def _multiply(
-    total, w, value, x_factor, tables, dtype: tl.constexpr, WIDTH: tl.constexpr, PLANE: tl.constexpr,
-    ELEMENT: tl.constexpr, NATIVE: tl.constexpr,
+    total, w, value, scales, zeros, row, start, dtype: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr,
+    INDEX: tl.constexpr, PLANE: tl.constexpr, ELEMENT: tl.constexpr, GROUP: tl.constexpr, NATIVE: tl.constexpr,
 ):  # fmt: skip
-    """total + w value. If NATIVE, 8-bit codes meet in the matrix unit and the step lies within one group of each."""
-    scale, zero = None, None
-    if len(tables[0]) > 0:
-        scale = tables[0][PLANE % len(tables[0])]
-    if len(tables[1]) > 0:
-        zero = tables[1][PLANE % len(tables[1])]
-    if not NATIVE:
-        if ELEMENT != "":
-            w = weight_tile(w, scale, zero, dtype, PLANE, ELEMENT)
-        total = tl.dot(w, value, total, input_precision="ieee")
-    elif scale is None and x_factor is None and ELEMENT == "fp8":
+    """total + w value, for the plane INDEX of the words w. If NATIVE, 8-bit codes meet in the matrix unit."""
+    if NATIVE and ELEMENT == "fp8":
         # Hopper sums FP8 products imprecisely, so it must hand its sums over to fp32 often.
         total = tl.dot(w, value, total, max_num_imprecise_acc=min(WIDTH, 128))
+    elif NATIVE:
+        total += tl.dot(w, value).to(tl.float32)
     else:
-        factor = 1.0
-        if x_factor is not None:
-            factor = x_factor
-        if scale is not None:
-            factor *= scale.to(tl.float32)
-        total += tl.dot(w, value).to(tl.float32) * factor
+        shared: tl.constexpr = 0 if PLANE and GROUP % (4 * PLANE) == 0 else INDEX  # then planes share their loads
+        scale, zero = None, None
+        if scales is not None:
+            scale = per_group(scales + row, start, shared, K, WIDTH, PLANE, GROUP)
+        if zeros is not None:
+            zero = per_group(zeros + row, start, shared, K, WIDTH, PLANE, GROUP)
+        if ELEMENT != "":
+            w = weight_tile(w, scale, zero, dtype, INDEX, ELEMENT)
+        total = tl.dot(w, value, total, input_precision="ieee")
     return total
 
 
@@ -298,10 +282,9 @@ def gemm_kernel(
         z0 = _pick(slot, z0, z1, z2)
     steps: tl.constexpr = triton.cdiv(K, BLOCK_K * SPLITS)
     first = tl.program_id(1) * (steps * WIDTH)
-    tables = _tables(g0, z0, row, first, K, WIDTH, PLANE, GROUP)
-    up_tables = tables
-    if GATED:
-        up_tables = _tables(g1, z1, row, first, K, WIDTH, PLANE, GROUP)
+    # Where a step lies within one group, its sum is scaled, and not its terms.
+    LATE: tl.constexpr = g0 is not None and GROUP % BLOCK_K == 0 and ELEMENT != "mxfp4" and ELEMENT != "nvfp4"
+    STEPWISE: tl.constexpr = LATE or (NATIVE and X_GROUP > 0)
     await_inputs(PDL)
 
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
@@ -312,31 +295,44 @@ def gemm_kernel(
         word = start + tl.arange(0, WIDTH)
         w = _stream(weights + word[None, :], word[None, :] < WORDS)
         u = w
-        # The tables are too narrow for the compiler's pipeline, so they are loaded a step ahead by hand.
-        next_tables, next_up_tables = _tables(g0, z0, row, start + WIDTH, K, WIDTH, PLANE, GROUP), up_tables
         if GATED:
             u = _stream(w1 + rows + word[None, :], word[None, :] < WORDS)
-            next_up_tables = _tables(g1, z1, row, start + WIDTH, K, WIDTH, PLANE, GROUP)
+        begin = tl.minimum(start * PLANES, K - 1)
+        x_factor = 1.0
+        if X_GROUP:
+            x_factor = tl.load(x_scale + token * triton.cdiv(K, X_GROUP) + begin // X_GROUP, live, 0.0)
+        weight = x_factor if NATIVE else 1.0
+        up_weight = weight
+        if LATE:
+            weight *= tl.load(g0 + row + begin // GROUP).to(tl.float32)
+            if GATED:
+                up_weight *= tl.load(g1 + row + begin // GROUP).to(tl.float32)
+        part, up_part = total, up
+        if STEPWISE:
+            part, up_part = tl.zeros_like(total), tl.zeros_like(up)
         for plane in tl.static_range(PLANES):
             k = column(word, plane, PLANE)
             value = tl.load(x + token * x_stride + k[:, None], live & (k[:, None] < K), 0.0)
-            x_factor = None
-            if X_GROUP:
-                group = tl.minimum(start, K - 1) // X_GROUP
-                x_factor = tl.load(x_scale + token * triton.cdiv(K, X_GROUP) + group, live, 0.0)
             if not NATIVE and value.dtype != dtype:
-                value = decode(value).to(tl.float32)
-                value = saturated(value * x_factor if X_GROUP else value, dtype)
+                value = saturated(decode(value).to(tl.float32) * x_factor, dtype)
             if NORM == "rms":
                 wide = value.to(tl.float32)
                 squares += wide * wide
                 if norm_weight is not None:
                     gain = tl.load(norm_weight + k, k < K, 0.0).to(tl.float32) + offset
                     value = (wide * gain[:, None]).to(dtype)
-            total = _multiply(total, w, value, x_factor, tables, dtype, WIDTH, plane, ELEMENT, NATIVE)
+            part = _multiply(
+                part, w, value, None if LATE else g0, z0, row, start, dtype, K, WIDTH, plane, PLANE, ELEMENT, GROUP, NATIVE
+            )  # fmt: skip
             if GATED:
-                up = _multiply(up, u, value, x_factor, up_tables, dtype, WIDTH, plane, ELEMENT, NATIVE)
-        tables, up_tables = next_tables, next_up_tables
+                up_part = _multiply(
+                    up_part, u, value, None if LATE else g1, z1, row, start, dtype, K, WIDTH, plane, PLANE, ELEMENT, GROUP,
+                    NATIVE,
+                )  # fmt: skip
+        if STEPWISE:
+            total, up = total + part * weight, up + up_part * up_weight
+        else:
+            total, up = part, up_part
 
     if NORM == "rms":
         factor = tl.rsqrt(tl.sum(squares, 0, keep_dims=True) / K + eps)
