@@ -1,27 +1,53 @@
-"""The figures of docs/performance.md, in one run on one 80 GB GPU. Usage: python benchmarks/targets.py [CASE ...]"""
+"""The figures of docs/performance.md. Usage: python benchmarks/targets.py [GROUP ...]
+
+The cases of a group are measured in one run, and fill an 80 GB GPU.
+"""
 
 import sys
 
 from tabulate import tabulate
 
 from tensorcast.bench.compare import Case, compare, show_results
+from tensorcast.bench.linears import compare_linears
 from tensorcast.bench.norm import WIDTHS, compare_norm
 
-JOBS = {
-    "decode": (Case("Qwen/Qwen3-8B"), ["eager", "inductor", "tuned"]),
-    "batch": (Case("Qwen/Qwen3-8B", batch=32), ["eager", "inductor"]),
-    "prefill": (Case("Qwen/Qwen3-8B", tokens=2048, context=0), ["eager", "inductor"]),
-    "small": (Case("Qwen/Qwen3-0.6B"), ["eager", "inductor", "tuned"]),
-    "fp8": (Case("Qwen/Qwen3-8B", quant="fp8_w8a16"), []),
+LARGE, SMALL = "Qwen/Qwen3-8B", "Qwen/Qwen3-0.6B"
+PREFILL = {"tokens": 2048, "context": 0}
+MODELS = {
+    "bf16": [
+        (Case(LARGE), ["eager", "inductor", "tuned"]),
+        (Case(LARGE, batch=32), ["inductor"]),
+        (Case(SMALL), ["eager", "inductor", "tuned"]),
+        (Case(LARGE, **PREFILL), ["eager", "inductor"]),
+        (Case(LARGE, **PREFILL, quant="fp8"), []),
+        (Case(LARGE, **PREFILL, quant="w4a16"), []),
+        (Case(LARGE, quant="fp8_w8a16"), []),
+    ],
+    "decode": [
+        (Case(LARGE, quant=name), [])
+        for name in ("w8a16", "w8a8", "fp8", "fp8_block", "w4a16", "mxfp4_w4a16", "nvfp4_w4a16")
+    ],
+    "prefill": [
+        (Case(LARGE, **PREFILL, quant=name), []) for name in (None, "w8a16", "fp8_w8a16", "mxfp4_w4a16", "nvfp4_w4a16")
+    ],
+}
+LINEARS = {
+    "layer, 1 token": (1, ["cublas", "torch_int4", "w4a16"]),
+    "layer, 32 tokens": (32, ["cublas", "w4a16", "w4a8", "fp8"]),
+    "head, 1 token": (1, ["cublas", "none", "refined"], True),
 }
 
 
 def main() -> None:
-    wanted = sys.argv[1:] or [*JOBS, "norm"]
-    for result in compare([JOBS[name] for name in wanted if name != "norm"]):
-        print(show_results(result), end="\n\n", flush=True)
-    if "norm" in wanted:
-        print(tabulate(map(compare_norm, WIDTHS), "keys", floatfmt=".3g"))
+    for group in sys.argv[1:] or [*MODELS, "norm", "linears"]:
+        if group == "norm":
+            print(tabulate(map(compare_norm, WIDTHS), "keys", floatfmt=".3g"), flush=True)
+        elif group == "linears":
+            for name, args in LINEARS.items():
+                times = compare_linears(*args)
+                print(f"{name}, us:", *(f"{who} {seconds * 1e6:.1f}" for who, seconds in times.items()), flush=True)
+        else:
+            print(*map(show_results, compare(MODELS[group])), sep="\n\n", end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

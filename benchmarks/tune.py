@@ -85,11 +85,13 @@ def gemv_variants(scheme: str) -> Iterator[tuple[Any, ...]]:
 
 
 def gemm_variants(scheme: str, tokens: int = 32) -> Iterator[tuple[Any, ...]]:
+    steps = [(128, 3), (128, 6)] if FORMATS[scheme].weights.nibbles else [(128, 5), (256, 4)]
+    tiles = [(16, 4), (32, 4), (64, 4), (128, 4), (128, 8)]
     for name, (widths, _, role) in LINEARS.items():
-        for n, k, splits in itertools.product((16, 32, 64, 128), (128, 256), (1, 2, 3, 4, 8)):
+        for (n, warps), (k, stages), splits in itertools.product(tiles, steps, (1, 2, 3, 4, 6, 8)):
             programs = sum(widths) // (n << (role == "gate")) * splits
-            if 96 <= programs <= 800 and (n > 16 or sum(widths) < 4096):
-                yield (name, tokens, scheme), tuning.Gemm(n, k, splits, 8 if n == 128 else 4, 3 if k == 256 else 5)
+            if 96 <= programs <= 800 and (n > 32 or sum(widths) < 4096 or splits == 1):
+                yield (name, tokens, scheme), tuning.Gemm(n, k, splits, warps, stages)
 
 
 def wide_variants(scheme: str) -> Iterator[tuple[Any, ...]]:

@@ -6,12 +6,14 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 import tensorcast as tc
 from tensorcast.errors import TensorcastError, require_count
-from tensorcast.files import write_text
-from tensorcast.options import ENGINES, Options, ParallelConfig
+from tensorcast.files import read_text, write_text
+from tensorcast.formats import HEADS, KV_CACHES, SCHEMES
+from tensorcast.options import ENGINES, Options, ParallelConfig, QuantConfig
 
 MODEL_HELP = "a Hub id, a folder or a config.json"
 NORM_BENCH = "rmsnorm-gelu"
@@ -25,14 +27,20 @@ PARALLEL_FLAGS = {
 }
 
 
+def _quant(args: argparse.Namespace) -> Any:
+    """A bare name stays a name, because "none" differs from no choice where a checkpoint is quantized."""
+    fields = {"group_size": args.group_size, "head": args.head, "exclude": args.exclude}
+    fields["kv_cache"] = None if args.kv_dtype == "auto" else args.kv_dtype
+    given = {name: value for name, value in fields.items() if value is not None}
+    return QuantConfig(args.quant or "none", **given) if given else args.quant
+
+
 def _options(args: argparse.Namespace, **more: Any) -> dict[str, Any]:
     """The backend's options, checked before anything slow begins."""
     require_count("--batch", args.batch)
-    if args.kv_dtype != "auto":
-        raise TensorcastError(f"--kv-dtype {args.kv_dtype} is not supported; auto, the model's own type, works")
     sizes = {name: getattr(args, name) for name in (*PARALLEL_FLAGS.values(), "embedding_parallel")}
     options = {
-        "quant": args.quant,
+        "quant": _quant(args),
         "parallel": ParallelConfig(**{k: v for k, v in sizes.items() if v is not None}),
     } | more
     Options.parse(options)
@@ -92,10 +100,49 @@ def _bench(args: argparse.Namespace) -> int:
         print(json.dumps(rows, indent=2) if args.json else tabulate(rows, "keys", floatfmt=".3g"))
         return int(any("speedup" not in row for row in rows))
     context = (1024 if args.tokens == 1 else 0) if args.context is None else args.context
-    case = Case(args.model, args.batch, args.tokens, context, None if args.quant == "none" else args.quant, args.layers)
+    case = Case(
+        args.model,
+        args.batch,
+        args.tokens,
+        context,
+        Options(quant=options["quant"]).quant and options["quant"],
+        args.layers,
+    )
     (result,) = compare([(case, [peer for peer in args.peers.split(",") if peer not in ("", "none")])])
-    print(json.dumps(result, indent=2) if args.json else show_results(result))
+    print(json.dumps(result, indent=2, default=str) if args.json else show_results(result))
     return int("error" in result["contenders"]["tensorcast"])
+
+
+def _quality(args: argparse.Namespace) -> int:
+    options, text = Options(quant=_quant(args)), read_text(Path(args.text))
+    for flag, value, least in (
+        ("--window", args.window, 2),
+        ("--max-tokens", args.max_tokens, 2),
+        ("--worst", args.worst, 0),
+    ):
+        require_count(flag, value, least)
+    if options.quant is None and args.reference is None:
+        raise TensorcastError("name a scheme with --quant, or give a quantized checkpoint and its --reference")
+    from tensorcast.models.text import judge_text
+
+    found = judge_text(args.model, args.reference, text, args.window, args.max_tokens, options.quant)
+    found = dataclasses.replace(found, layers=found.layers[: args.worst])
+    print(
+        json.dumps(dataclasses.asdict(found) | {"layers": [x._asdict() for x in found.layers]}, indent=2)
+        if args.json
+        else found
+    )
+    return 0
+
+
+def _quantize(args: argparse.Namespace) -> int:
+    quant = _quant(args)
+    if quant is None:
+        raise TensorcastError(f"name a scheme with --quant: {', '.join(SCHEMES)}")
+    Options(quant=quant)
+    tc.save(tc.load(args.model, quant=quant), args.folder)
+    print(json.dumps({"folder": args.folder}) if args.json else f"Wrote {args.folder}")
+    return 0
 
 
 def _verify(args: argparse.Namespace) -> int:
@@ -108,7 +155,7 @@ def _verify(args: argparse.Namespace) -> int:
         from tensorcast.kernels.verify import verify_all
     except ModuleNotFoundError as error:
         raise TensorcastError(f"kernels need {error.name}, which is not installed") from error
-    verdicts = verify_all(args.op)
+    verdicts = verify_all(args.op or ())
     rows = [dataclasses.asdict(verdict) | {"status": verdict.status} for verdict in verdicts]
     print(json.dumps(rows, indent=2) if args.json else tabulate(rows, "keys", floatfmt=".2f"))
     return int(not all(verdict.passed for verdict in verdicts))
@@ -119,11 +166,20 @@ class _Parser(argparse.ArgumentParser):
         raise TensorcastError(f"{message} (see {self.prog} --help)")
 
 
+def _add_quantization(group: Any) -> None:
+    group.add_argument("--quant", type=str.lower, metavar="S", help=f"{', '.join(SCHEMES)} or none")
+    group.add_argument("--group-size", type=int, metavar="N", help="weights that share a scale")
+    group.add_argument("--head", type=str.lower, metavar="P", help=f"quantize the output head: {', '.join(HEADS)}")
+    group.add_argument("--exclude", action="append", metavar="GLOB", help="modules to leave unquantized; may repeat")
+    group.add_argument(
+        "--kv-dtype", type=str.lower, default="auto", choices=("auto", *KV_CACHES), help="the KV cache's type"
+    )
+
+
 def _add_layout(parser: argparse.ArgumentParser) -> None:
     layout = parser.add_argument_group("layout")
     layout.add_argument("--batch", type=int, default=1, metavar="N", help="sequences for each attention group")
-    layout.add_argument("--quant", metavar="S", help="fp8, fp8_w8a16 or none")
-    layout.add_argument("--kv-dtype", default="auto", metavar="D", help="the KV cache's type")
+    _add_quantization(layout)
     for flag, name in PARALLEL_FLAGS.items():
         layout.add_argument(flag, dest=name, type=int, metavar="N", help=name.replace("_", " "))
     layout.add_argument("--embedding-parallel", choices=("col", "row"))
@@ -146,7 +202,7 @@ def _parser() -> argparse.ArgumentParser:
         added.add_argument("--json", action="store_true", help="print JSON and nothing else")
         if run is not _verify:
             added.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-            _add_layout(added)
+            _add_quantization(added) if run in (_quality, _quantize) else _add_layout(added)
         return added
 
     generate = command(_generate, "answer a prompt greedily through the backend, on the GPU if there is one")
@@ -168,8 +224,18 @@ def _parser() -> argparse.ArgumentParser:
     bench.epilog = f"MODEL may also be {NORM_BENCH}, for that fusion alone."
     _add_step(bench, None)
     bench.add_argument("--peers", default="eager,inductor,tuned", help="any of eager, inductor and tuned, or none")
+    quality = command(_quality, "what quantization costs on your text: perplexity, KL divergence and the worst layers")
+    quality.add_argument("text", metavar="TEXT", help="a text file")
+    quality.add_argument(
+        "--reference", metavar="MODEL", help="the unquantized model, when MODEL is a quantized checkpoint"
+    )
+    quality.add_argument("--window", type=int, default=512, metavar="N", help="tokens in each forward pass")
+    quality.add_argument("--max-tokens", type=int, default=8192, metavar="N", help="of the text's start")
+    quality.add_argument("--worst", type=int, default=10, metavar="N", help="layers to list")
+    quantize = command(_quantize, "write a quantized checkpoint in the compressed-tensors format")
+    quantize.add_argument("folder", metavar="FOLDER")
     verify = command(_verify, "every kernel against its reference, on the GPU or in Triton's interpreter")
-    verify.add_argument("--op", help="only this op's kernels")
+    verify.add_argument("--op", action="append", help="only this op's kernels; may repeat")
     return parser
 
 

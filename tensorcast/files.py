@@ -1,5 +1,6 @@
 """Reads and writes the small files that users bring and ask for."""
 
+import codecs
 import json
 import os
 from pathlib import Path
@@ -9,6 +10,12 @@ from tensorcast.errors import TensorcastError
 
 MAX_BYTES = 16 * 2**20
 MAX_DEPTH = 32
+MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
 
 
 def _too_deep(value: Any) -> bool:
@@ -18,17 +25,22 @@ def _too_deep(value: Any) -> bool:
     return any(isinstance(x, dict | list) for x in level)
 
 
+def _read(path: Path, what: str) -> bytes:
+    try:
+        with path.expanduser().open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise TensorcastError(f"cannot read the {what} {path}: {error.strerror}") from error
+    if len(data) > MAX_BYTES:
+        raise TensorcastError(f"the {what} {path} is larger than {MAX_BYTES // 2**20} MiB")
+    return data
+
+
 def read_json(path: Path, what: str) -> dict[str, Any]:
     """A JSON object in UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     too_deep = TensorcastError(f"the {what} {path} is nested more than {MAX_DEPTH} levels deep")
     try:
-        with path.expanduser().open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise TensorcastError(f"the {what} {path} is larger than {MAX_BYTES // 2**20} MiB")
-        value = json.loads(data)
-    except OSError as error:
-        raise TensorcastError(f"cannot read the {what} {path}: {error.strerror}") from error
+        value = json.loads(_read(path, what))
     except RecursionError as error:
         raise too_deep from error
     except ValueError as error:
@@ -38,6 +50,16 @@ def read_json(path: Path, what: str) -> dict[str, Any]:
     if _too_deep(value):
         raise too_deep
     return value
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or UTF-16 or UTF-32 with a byte order mark. Line ends become newlines."""
+    data = _read(path, "text")
+    try:
+        text = data.decode(next((name for mark, name in MARKS.items() if data.startswith(mark)), "utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise TensorcastError(f"{path} is not UTF-8 (byte {error.start}); save it as UTF-8") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:

@@ -1,7 +1,6 @@
 """Times cases against their peers. Contenders share one copy of the weights, compile side by side, and run in turn."""
 
 import contextlib
-import dataclasses
 import multiprocessing.connection
 import sys
 from collections.abc import Iterator, Sequence
@@ -17,6 +16,7 @@ from tensorcast.cost.results import show_bytes, show_seconds
 from tensorcast.errors import TensorcastError, first_line, require_choice
 from tensorcast.estimates import check_step, estimate_step
 from tensorcast.models.configs import build_model, find_config
+from tensorcast.options import Options
 
 # The shares of the datasheet's rates that the best kernels reach, from an H100: streaming, cuBLAS and attention.
 STREAM, PRODUCT, ATTENTION = 3.05 / 3.35, 731 / 989, 500 / 989
@@ -34,9 +34,9 @@ def _bounds(case: Case, lookup_bytes: int) -> dict[str, Any]:
     gpu = next((profile for name, profile in PROFILES.items() if name in device), None)
     if gpu is None:
         return {"error": "this GPU has no profile"}
-    found = estimate_step(**dataclasses.asdict(case), hardware=gpu)
+    found = estimate_step(**vars(case) | {"quant": case.quant or "none"}, hardware=gpu)
     attention = sum(op.flops for op in found.ops if "attention" in op.name)
-    rate = (case.quant == "fp8" and gpu.fp8) or gpu.bf16
+    rate = (case.quant in ("fp8", "fp8_block", "w8a8") and gpu.fp8) or gpu.bf16
     compute = (found.flops - attention) / (PRODUCT * rate) + attention / (ATTENTION * gpu.bf16)
     read = found.memory.weights - lookup_bytes + found.memory.kv_cache
     return {"predicted_s": found.latency_s, "floor_s": max(read / (STREAM * gpu.bandwidth), compute)}
@@ -114,6 +114,8 @@ def compare(jobs: Sequence[tuple[Case, Sequence[str]]]) -> list[dict[str, Any]]:
         check_step(case.batch, case.tokens, case.context)
         for peer in peers:
             require_choice("peer", peer, list(CONTENDERS)[1:])
+        if Options(quant=case.quant).kv_cache:
+            raise TensorcastError("bench goes through torch.compile, which keeps the KV cache in its own type")
     require_gpu()
     configs = {(case.model, case.layers): find_config(case.model, case.layers) for case, _ in jobs}
     keys = [(case, name) for case, peers in jobs for name in dict.fromkeys(("bounds", "tensorcast", *peers))]
@@ -137,9 +139,7 @@ def compare(jobs: Sequence[tuple[Case, Sequence[str]]]) -> list[dict[str, Any]]:
             own = [key for key in keys if key[0] == case and key[1] != "bounds"]
             rows = {key[1]: _finish(ready[key], pipes[key], exact[case], weights) for key in own}
             bounds = {"predicted_s": None, "floor_s": None} | ready[case, "bounds"]
-            results.append(
-                {**dataclasses.asdict(case), "gpu": torch.cuda.get_device_name(), **bounds, "contenders": rows}
-            )
+            results.append({**vars(case), "gpu": torch.cuda.get_device_name(), **bounds, "contenders": rows})
         return results
 
 

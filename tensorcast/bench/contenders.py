@@ -22,7 +22,7 @@ class Case:
     batch: int = 1
     tokens: int = 1
     context: int = 1024  # 0 runs without a cache
-    quant: str | None = None
+    quant: Any = None
     layers: int | None = None
 
 

@@ -21,9 +21,9 @@ from tensorcast.checkpoints.plan import FORMAT_VERSION, linears_of
 from tensorcast.checkpoints.tensors import EXTRA, INDEX, WEIGHTS
 from tensorcast.errors import TensorcastError, first_line
 from tensorcast.formats import ELEMENTS, Format, Scheme
+from tensorcast.models.prepared import packed_weight
 from tensorcast.ops.codes import unpack_nibbles
 from tensorcast.weights.packed import Packed
-from tensorcast.weights.store import packed_of
 
 SHARD_BYTES = 2 * 2**30
 OLD_WEIGHTS = re.compile(rf"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|{EXTRA}", re.IGNORECASE)
@@ -110,12 +110,11 @@ def _stored(record: Packed, scheme: Scheme, width: int, module: str) -> dict[str
 
 def _records(model: Any) -> dict[str, tuple[Scheme, Packed, int]]:
     """A head whose original is still there is saved as that, and quantized again by `load`."""
-    prepared, found = model._tensorcast, {}
-    stand_ins = {id(slot.shown): slot.stand_in for slot in prepared.slots}
+    found = {}
     for name, (_, width) in linears_of(model):
         module = model.get_submodule(name)
-        kept_head = module is model.get_output_embeddings() and id(module.weight) not in stand_ins
-        pair = packed_of(stand_ins.get(id(module.weight), module.weight))
+        kept_head = module is model.get_output_embeddings() and not module.weight.is_meta
+        pair = packed_weight(model, name)
         if pair is None or kept_head:
             continue
         if pair[0].ordered:

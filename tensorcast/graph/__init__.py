@@ -14,5 +14,6 @@ A node's `meta` holds:
     placement  how ranks share it, once sharded
     absorbed   the names of the ops that it replaced
     shared     whether it is computed once for all the blocks that have the same inputs
+    op         once lowered, the op that a kernel stands for
     cost       its price, under the cost target
 """

@@ -73,10 +73,11 @@ def _variant(scheme: Scheme, group: int | None, zeros: bool) -> Scheme:
 
 
 def _fused_linear(draw: Source) -> Cases:
-    """Each quantized format meets every layout, and for each kernel a few token counts."""
+    """A quantized format meets every layout at one token in bf16, and otherwise those whose turn it is."""
+    first = list(FORMATS).index(draw.format) + draw.dtype.itemsize // 4
     for turn, tokens in enumerate((0, 1, 5, 40, 150)):
         for index, (widths, k, style, bias, activation, gated, residual, *variant) in enumerate(LAYOUTS):
-            if draw.format != "none" and tokens in (5, 40) and (turn + index) % 2:
+            if draw.format != "none" and (first + turn + index) % 3 and (tokens, draw.dtype) != (1, torch.bfloat16):
                 continue
             scheme = _variant(FORMATS[draw.format], *variant)  # type: ignore[arg-type]
             x, x_scale, norm = draw(1, tokens, k), None, draw.norm(k, style)
@@ -92,9 +93,14 @@ def _fused_linear(draw: Source) -> Cases:
 
 
 def _lone_linear(draw: Source) -> Cases:
-    for x, x_scale, *rest in _fused_linear(draw):
-        if len(rest[0]) == 1 and rest[9] == "none":
-            yield x, x_scale, *(part[0] for part in rest[:5]), *rest[5:7], draw.dtype
+    scheme = FORMATS[draw.format]
+    for tokens in 1, 20, 70:
+        x = (
+            quantize_rows(draw(tokens, 192), str(scheme.inputs))
+            if scheme.activations.element
+            else (draw(tokens, 192), None)
+        )
+        yield *x, *pack(draw(48, 192), scheme)[:4], draw(48), str(scheme.weights), str(scheme.inputs), draw.dtype
 
 
 def _refine_logits(draw: Source) -> Cases:

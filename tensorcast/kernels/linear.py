@@ -42,6 +42,7 @@ class Problem(NamedTuple):
     gated: bool
     residual: Tensor | None
     dtype: torch.dtype
+    donated: bool  # the residual may be overwritten
 
     @property
     def x_group(self) -> int:
@@ -65,10 +66,11 @@ def _kernel(name: str, formats: Sequence[str] = tuple(FORMATS), **fields: Any) -
         def fused(x: Tensor, x_scale: Any, *rest: Any) -> list[Tensor]:
             format, x_format, norm = parse_format(rest[5]), parse_format(rest[6]), Norm(*rest[7:13])
             activation, gated, residual, dtype = rest[13:]
+            donated = getattr(residual, "_tensorcast_donated", False)
             residual = None if residual is None else residual.reshape(-1, residual.shape[-1]).contiguous()
             slots = [_slot(format, *operands) for operands in zip(*rest[:5], strict=True)]
             problem = Problem(
-                as_rows(x), dense(x_scale), slots, format, x_format, norm, activation, gated, residual, dtype
+                as_rows(x), dense(x_scale), slots, format, x_format, norm, activation, gated, residual, dtype, donated
             )
             return [y.view(*x.shape[:-1], y.shape[-1]) for y in solve(problem)]
 
@@ -220,6 +222,8 @@ def _library_product(p: Problem, slot: Slot, addend: Tensor | None) -> Tensor:
         scales = p.x_scale.view(-1, 1), slot.channel_scales.view(1, -1).float()
         return torch._scaled_mm(p.x.contiguous(), slot.weight.t(), *scales, bias=addend, out_dtype=p.dtype)
     weight = dequantize(slot, p.format, p.x.shape[1], p.dtype) if p.format.element else slot.weight
+    if p.donated and addend is p.residual:
+        return p.residual.addmm_(p.x, weight.t())  # type: ignore[union-attr]
     return torch.mm(p.x, weight.t()) if addend is None else torch.addmm(addend, p.x, weight.t())
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -128,20 +128,20 @@ def verify_kernel(kernel: Kernel, device: torch.device) -> Iterator[Verdict]:
         )
 
 
-def verify_all(op: str | None = None) -> list[Verdict]:
-    if op is not None:
+def verify_all(ops: Collection[str] = ()) -> list[Verdict]:
+    for op in ops:
         require_choice("op", op, dict.fromkeys(kernel.op._opname for kernel in all_kernels()))
     device = torch.device("cpu" if INTERPRETED else "cuda")
-    return [
-        found for kernel in all_kernels() if op in (None, kernel.op._opname) for found in verify_kernel(kernel, device)
-    ]
+    kernels = (kernel for kernel in all_kernels() if not ops or kernel.op._opname in ops)
+    return [verdict for kernel in kernels for verdict in verify_kernel(kernel, device)]
 
 
-def compile_kernel(kernel: Kernel, gpu: Gpu, dtype: torch.dtype = torch.bfloat16) -> list[Any]:
-    """Build, without a GPU, every variant of a kernel that its cases launch."""
+def compile_kernel(kernel: Kernel, gpu: Gpu, share: tuple[int, int] = (0, 1)) -> list[Any]:
+    """Build, without a GPU, the bf16 variants of a kernel that its cases launch: part i of n for each format, or one."""
     with compiling_for(gpu) as compiled:
-        for format in kernel.formats:
-            for args, declined in _calls(kernel, Source(dtype, format, torch.device("cpu")), gpu):
-                if not declined:
-                    kernel.run(*args)
+        for turn, format in enumerate(kernel.formats, share[0]):
+            found = _calls(kernel, Source(torch.bfloat16, format, torch.device("cpu")), gpu)
+            calls = [args for args, declined in found if not declined and args[0].numel()]
+            for args in calls[turn % min(share[1], len(calls)) :: share[1]]:
+                kernel.run(*args)
     return compiled

@@ -10,6 +10,7 @@ from tensorcast import _torch
 from tensorcast.graph.nodes import inputs_of, is_ours, tensors_in, val
 from tensorcast.graph.program import Program
 from tensorcast.lower.binding import bind_weights, check_stand_ins
+from tensorcast.lower.donation import donate_residuals
 from tensorcast.lower.replay import Replayer, why_not_replayable
 from tensorcast.lower.select import select_kernels
 from tensorcast.lower.stretches import compile_stretches
@@ -39,6 +40,7 @@ def lower(program: Program, inputs: Sequence[Any], options: Options, report: Rep
         report.skipped.append(Skip("lower", "", "", "a Python float keeps changing, so ATen ops run eagerly"))
     flat = _lower_blocks(program, options, report, on_gpu and not changing and "inductor" not in options.disable)
     written = [index for index, node in enumerate(inputs_of(flat.graph)) if node.meta["written"]]
+    donate_residuals(flat.graph)
     derive = bind_weights(flat)
     check_stand_ins(flat.graph, inputs)
     run: Callable[..., Any] = flat.forward

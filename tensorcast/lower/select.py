@@ -54,4 +54,5 @@ def select_kernels(module: GraphModule, options: Options, report: Report) -> Non
         name = ", then ".join(kernel.name for kernel in kernels) or "PyTorch body"
         reasons = [", then ".join(_tokens_served(kernel.tokens) for kernel in kernels), declined]
         report.kernels.append(Choice(op_name(node.target), node.meta["module"], name, "; ".join(filter(None, reasons))))
+        node.meta["op"] = node.target
         node.target = _by_tokens(kernels, BODIES[node.target]) if kernels else BODIES[node.target]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from tensorcast.models.prepared import uninstall
 from tensorcast.weights.released import Released
 
 
@@ -76,6 +77,6 @@ def meta_copies(function: Any, args: Any) -> tuple[Any, Any]:
     for made in memo.values():
         fields = vars(made) if hasattr(made, "__dict__") and not isinstance(made, type) else {}
         fields |= {name: torch.device("meta") for name, value in fields.items() if isinstance(value, torch.device)}
-        if prepared := fields.pop("_tensorcast", None):
-            fields["forward"] = prepared.__wrapped__
+        if "_tensorcast" in fields:
+            uninstall(made)
     return copies

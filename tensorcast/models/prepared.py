@@ -16,12 +16,14 @@ from tensorcast import _torch
 from tensorcast.backend import Backend
 from tensorcast.cost.memory import resident_forms
 from tensorcast.errors import TensorcastError, first_line
+from tensorcast.formats import Scheme
 from tensorcast.models.calibration import calibrate
 from tensorcast.models.checks import check_effect, check_globs
 from tensorcast.ops.collectives import join_group
 from tensorcast.options import Options
 from tensorcast.report import Report, Skip
 from tensorcast.weights import store
+from tensorcast.weights.packed import Packed
 from tensorcast.weights.recipes import Recipe
 from tensorcast.weights.released import Released, Slot, release, standing_in
 
@@ -175,6 +177,14 @@ def install(prepared: Prepared) -> Any:
     return model
 
 
+def uninstall(model: Any) -> Any:
+    """Give a model whose originals are all there its own forward back."""
+    model.forward = vars(model).pop("_tensorcast").__wrapped__
+    for name in "_prepare_cache_for_generation", "_valid_auto_compile_criteria":
+        vars(model).pop(name, None)
+    return model
+
+
 def prepare(model: Any, *, example_inputs: Sequence[Any] | None = None, **options: Any) -> Any:
     """Make the model's `forward` and `generate` run compiled, without gradients. Takes the backend's options.
 
@@ -201,6 +211,13 @@ def prepare(model: Any, *, example_inputs: Sequence[Any] | None = None, **option
     if not prepared.planned and (example := example or example_inputs_of(model)):
         prepared.plan(example, {})
     return install(prepared)
+
+
+def packed_weight(model: Any, module: str) -> tuple[Scheme, Packed] | None:
+    """How a linear is quantized, whether its original has been freed or not."""
+    weight = model.get_submodule(module).weight
+    slots = model._tensorcast.slots if isinstance(weight, Released) else ()
+    return store.packed_of(next((slot.stand_in for slot in slots if slot.shown is weight), weight))
 
 
 def refresh(model: nn.Module | Tensor) -> None:

@@ -1,4 +1,4 @@
-"""From a prompt to text, over transformers' generation loop."""
+"""What the command line does with text: generating it over transformers' loop, and judging quantization on it."""
 
 import os
 from typing import Any
@@ -6,9 +6,13 @@ from typing import Any
 import torch
 
 from tensorcast.checkpoints.load import load
+from tensorcast.checkpoints.plan import linears_of
 from tensorcast.errors import TensorcastError
-from tensorcast.models.configs import load_tokenizer
+from tensorcast.models.configs import find_config, load_tokenizer
+from tensorcast.models.prepared import uninstall
 from tensorcast.ops.collectives import join_group
+from tensorcast.options import Options
+from tensorcast.quality import Quality, logits_of, measure_quality, quantized_twin, windows_of
 
 
 def working_type(device: torch.device) -> torch.dtype | None:
@@ -49,3 +53,19 @@ def generate_text(
         :, length:
     ]
     return tokenizer.batch_decode(new, skip_special_tokens=True), new.tolist()
+
+
+def judge_text(name: str, reference: str | None, text: str, window: int, max_tokens: int, quant: Any) -> Quality:
+    """A model under `quant` against itself unquantized, or a quantized checkpoint against its `reference`."""
+    device, source = own_device(), reference or name
+    if getattr(find_config(source, built_in=False), "quantization_config", None):
+        raise TensorcastError(f"{source} is quantized; name the unquantized model with --reference")
+    ids = load_tokenizer(source)(text[: 64 * max_tokens], return_tensors="pt").input_ids[0, :max_tokens].to(device)
+    exact = uninstall(load(source, dtype=working_type(device), device=device))
+    windows = windows_of(ids, min(window, getattr(exact.config, "max_position_embeddings", None) or window))
+    if reference is None:
+        return measure_quality(exact, quantized_twin(exact, Options(quant=quant), windows), exact, windows)
+    model = load(name, dtype=exact.dtype, device=device, quant=quant)
+    if dict(linears_of(model)) != dict(linears_of(exact)):
+        raise TensorcastError(f"{name} and {reference} are different models: their linears differ in name or shape")
+    return measure_quality(exact, logits_of(model, model, model._tensorcast.options), model, windows)

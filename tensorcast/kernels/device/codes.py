@@ -150,6 +150,18 @@ def power_below(x, CARRY: tl.constexpr):
 
 
 @triton.jit
+def quotient(x, scale):
+    """x / scale as IEEE rounds it. Many elements share a scale, so one inverse and a correction each are cheaper."""
+    if HAS_PTX:
+        inverse = tl.div_rn(1.0, scale)
+        guess = x * inverse
+        result = tl.fma(tl.fma(-guess, scale, x), inverse, guess)
+    else:
+        result = tl.div_rn(x, scale)  # the interpreter's fma rounds twice
+    return result
+
+
+@triton.jit
 def _round_to_step(x, step):
     """To the nearest multiple of a power of two, ties to even: the sum has no lower bits to keep."""
     shift = step * 12582912.0

@@ -282,8 +282,9 @@ def gemm_kernel(
         z0 = _pick(slot, z0, z1, z2)
     steps: tl.constexpr = triton.cdiv(K, BLOCK_K * SPLITS)
     first = tl.program_id(1) * (steps * WIDTH)
+    FP4: tl.constexpr = ELEMENT == "mxfp4" or ELEMENT == "nvfp4"
     # Where a step lies within one group, its sum is scaled, and not its terms.
-    LATE: tl.constexpr = g0 is not None and GROUP % BLOCK_K == 0 and ELEMENT != "mxfp4" and ELEMENT != "nvfp4"
+    LATE: tl.constexpr = g0 is not None and (GROUP % BLOCK_K == 0 or GROUP == K) and not FP4
     STEPWISE: tl.constexpr = LATE or (NATIVE and X_GROUP > 0)
     await_inputs(PDL)
 

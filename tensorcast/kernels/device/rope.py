@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tensorcast.kernels.device.codes import encode, symmetric_scale
+from tensorcast.kernels.device.codes import encode, quotient, symmetric_scale
 from tensorcast.kernels.device.common import apply_gain, await_inputs, rounded
 
 
@@ -42,7 +42,7 @@ def _quantized(heads, scales, live, dtype: tl.constexpr):
     heads = heads.to(tl.float32)
     scale = symmetric_scale(tl.max(tl.abs(heads), 1, keep_dims=True), 1.0, "int8" if dtype == tl.int8 else "fp8", False)
     tl.store(scales, scale, live)
-    return encode(tl.div_rn(heads, scale), dtype)
+    return encode(quotient(heads, scale), dtype)
 
 
 @triton.jit(do_not_specialize=["tokens", "capacity"])

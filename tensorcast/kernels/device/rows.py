@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tensorcast.kernels.device.codes import MIN_SCALE, encode, power_below, round_code, symmetric_scale
+from tensorcast.kernels.device.codes import MIN_SCALE, encode, power_below, quotient, round_code, symmetric_scale
 from tensorcast.kernels.device.common import activate, apply_gain, await_inputs, rounded
 
 
@@ -75,7 +75,7 @@ def _quantized(
             group = FIRST // GROUP + tl.arange(0, shape[1] // GROUP)[None, :]
             tl.store(scales + group, found, live & (group * GROUP < WIDTH))
     # Inputs of few bits often fall exactly between two integer or FP4 codes, so there the quotient must be exact.
-    y = x / own if ELEMENT == "fp8" else tl.div_rn(x, own) + zero
+    y = x / own if ELEMENT == "fp8" else quotient(x, own) + zero
     if not WIDE:
         y = encode(y, dtype)
     elif GROUP:
