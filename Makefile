@@ -18,7 +18,8 @@ lint: $(VENV)/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy tensorcast
 
-$(VENV)/ready: pyproject.toml
+$(VENV)/ready: pyproject.toml tests/checkpoints/writers.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "$(TORCH)" -e ".[dev]"
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/writers -r tests/checkpoints/writers.txt
 	touch $@

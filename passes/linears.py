@@ -87,7 +87,9 @@ def mark_parts(graph: Graph) -> None:
             continue
         rows, width = val(layer.weight).shape
         vocabulary = any(same(rows, size) for size in tables) if tables else attends and _follows_norm(layer.x)
-        if weight_source(layer.weight).meta.get("head") or (vocabulary and (tables or rows > width) and is_last_linear(node) and not _joins_stream(node)):  # type: ignore[union-attr]
+        if weight_source(layer.weight).meta.get("head") or (
+            vocabulary and (tables or rows > width) and is_last_linear(node) and not _joins_stream(node)
+        ):  # type: ignore[union-attr]
             node.meta["part"] = "head"
         elif _reaches(node, lambda user: is_op(user, aten.topk), _is_light) and not is_last_linear(node):
             node.meta["part"] = None if _joins_stream(node) else "router"

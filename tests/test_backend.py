@@ -140,3 +140,11 @@ def test_register_pass_refuses_what_it_cannot_place():
             tc.register_pass(print, **where)
     with pytest.raises(tc.TensorcastError):
         tc.unregister_pass("fuse")
+
+
+def test_a_float_that_keeps_changing_stops_compiling_and_stays_quantized(device):
+    layer, x, backend = nn.Linear(8, 4, device=device), torch.randn(2, 8, device=device), tc.get_backend(quant="fp8")
+    tempered = torch.compile(lambda x, temperature: layer(x) / temperature, backend=backend)
+    results = [tempered(x, 1.5 + step) * (1.5 + step) for step in range(12)]
+    torch.testing.assert_close(results[-1], results[0])
+    assert len(backend.reports) < 8 and sum(report.calls for report in backend.reports) == 12

@@ -75,3 +75,21 @@ def test_bench_checks_and_times_each_contender(capsys):
     rows = json.loads(capsys.readouterr().out)["contenders"]
     assert list(rows) == ["tensorcast", "eager"]
     assert all(row["latency_s"] > 0 and 0 < row["distance"] < 0.05 for row in rows.values())
+
+
+def test_quality_blames_the_quantized_layer_alike_before_and_after_saving(folder, tmp_path, capsys):
+    words = " ".join(f"w{index}" for index in torch.randint(101, (200,)).tolist())
+    (text := tmp_path / "text.txt").write_text(words.replace(" ", "\r\n"), encoding="utf-16")
+    flags = ["--quant", "w4a16", "--exclude", "*.self_attn", "--exclude", "model.layers.0"]
+    assert main(["quantize", folder, str(tmp_path / "small"), *flags]) == 0
+    found = []
+    for model, more in (folder, flags), (str(tmp_path / "small"), ["--reference", folder]):
+        capsys.readouterr()
+        assert main(["quality", model, str(text), "--json", *more]) == 0
+        found.append(json.loads(capsys.readouterr().out))
+    assert found[0]["perplexity"] == pytest.approx(found[1]["perplexity"]) != found[0]["reference_perplexity"]
+    assert found[0]["tokens"] == 199 and 0.5 < found[0]["top1_agreement"] <= 1
+    assert {layer["module"].rpartition(".")[0] for layer in found[1]["layers"]} == {"model.layers.1.mlp"}
+    assert sum(layer["kl_divergence"] for layer in found[0]["layers"]) == pytest.approx(
+        found[0]["kl_divergence"], rel=0.5
+    )

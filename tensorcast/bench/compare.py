@@ -34,7 +34,8 @@ def _bounds(case: Case, lookup_bytes: int) -> dict[str, Any]:
     gpu = next((profile for name, profile in PROFILES.items() if name in device), None)
     if gpu is None:
         return {"error": "this GPU has no profile"}
-    found = estimate_step(**vars(case) | {"quant": case.quant or "none"}, hardware=gpu)
+    fields: Any = vars(case) | {"quant": case.quant or "none"}
+    found = estimate_step(**fields, hardware=gpu)
     attention = sum(op.flops for op in found.ops if "attention" in op.name)
     rate = (case.quant in ("fp8", "fp8_block", "w8a8") and gpu.fp8) or gpu.bf16
     compute = (found.flops - attention) / (PRODUCT * rate) + attention / (ATTENTION * gpu.bf16)

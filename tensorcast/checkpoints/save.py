@@ -152,8 +152,8 @@ def _config(model: Any, records: dict[str, tuple[Scheme, Packed, int]]) -> dict[
         "schemes": {key: kind[0].as_arguments() for key, kind in groups.items()},
     }
     head = next((name for name, module in model.named_modules() if module is model.get_output_embeddings()), "")
-    scheme = quant._scheme_of(head, "head") if quant and head and head not in records else None
-    own |= {"head": scheme.as_arguments() if isinstance(scheme, Scheme) else None, "kv_cache": quant and quant.kv_cache}
+    policy = quant._scheme_of(head, "head") if quant and head and head not in records else None
+    own |= {"head": policy.as_arguments() if isinstance(policy, Scheme) else None, "kv_cache": quant and quant.kv_cache}
     return config | {"tensorcast": own}
 
 

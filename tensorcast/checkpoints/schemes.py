@@ -75,7 +75,7 @@ def _compressed(config: Config, module: str) -> Declared | None:
         return None
     if group.get("output_activations"):
         raise TensorcastError("quantized output_activations are not supported")
-    inputs = group.get("input_activations")
+    inputs: Any = group.get("input_activations")
     activations = _group_format(inputs) if inputs else Format()
     static = bool(inputs) and inputs.get("dynamic") is not True
     if inputs and (

@@ -195,21 +195,21 @@ def _mask_spans(draw: Source) -> Cases:
 
 
 def _attention(draw: Source) -> Cases:
-    for tokens, keys, heads, kv_heads, size, v_size, masking, softcap, *cache in [
-        (1, 300, 8, 2, 128, 128, "window", 0.0),
-        (1, 200, 3, 3, 80, 48, "bias", 0.0),
-        (1, 40, 6, 1, 64, 64, "none", 5.0),
-        (3, 90, 4, 2, 256, 256, "holes", 0.0),
-        (150, 400, 6, 2, 128, 128, "window", 0.0),
-        (140, 140, 5, 5, 64, 64, "causal", 0.0),
-        (70, 230, 4, 2, 32, 32, "additive", 5.0),
-        (40, 100, 2, 1, 8, 8, "bias", 0.0),
+    for tokens, keys, heads, kv_heads, size, v_size, masking, softcap, cache in [
+        (1, 300, 8, 2, 128, 128, "window", 0.0, ""),
+        (1, 200, 3, 3, 80, 48, "bias", 0.0, ""),
+        (1, 40, 6, 1, 64, 64, "none", 5.0, ""),
+        (3, 90, 4, 2, 256, 256, "holes", 0.0, ""),
+        (150, 400, 6, 2, 128, 128, "window", 0.0, ""),
+        (140, 140, 5, 5, 64, 64, "causal", 0.0, ""),
+        (70, 230, 4, 2, 32, 32, "additive", 5.0, ""),
+        (40, 100, 2, 1, 8, 8, "bias", 0.0, ""),
         (1, 300, 8, 2, 128, 128, "window", 0.0, "fp8"),
         (50, 200, 4, 2, 64, 48, "window", 0.0, "int8"),
-        (0, 20, 2, 1, 64, 64, "none", 0.0),
+        (0, 20, 2, 1, 64, 64, "none", 0.0, ""),
     ]:
         q = draw(2, tokens, heads, size).transpose(1, 2)
-        (k, k_scales), (v, v_scales) = (_cache(draw, "".join(cache), 2, kv_heads, keys, n) for n in (size, v_size))
+        (k, k_scales), (v, v_scales) = (_cache(draw, cache, 2, kv_heads, keys, n) for n in (size, v_size))
         mask = _masks(draw, tokens, keys).get(masking)
         yield q, k, v, mask, None, size**-0.5, masking == "causal", softcap, k_scales, v_scales
 

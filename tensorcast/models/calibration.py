@@ -31,9 +31,9 @@ def calibrate(model: nn.Module, forward: Callable[..., Any], inputs: Sequence[An
         forward(*inputs)
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
     for name, peak in peaks.items():
-        module: Any = model.get_submodule(name)
-        scheme = config._scheme_of(name, "head" if module is head else None)
+        linear: Any = model.get_submodule(name)
+        scheme = config._scheme_of(name, "head" if linear is head else None)
         if isinstance(scheme, Scheme) and scheme.static is not None:
             fp4 = scheme.activations.element == "nvfp4"
             scale = codes.outer_scale(peak) if fp4 else codes.find_scales(-peak, peak, scheme.activations).scales
-            store.give(module.weight, {"input_scale": scale})
+            store.give(linear.weight, {"input_scale": scale})

@@ -90,7 +90,7 @@ def pack(weight: Tensor, scheme: Scheme) -> Packed:
         return out
     extremes = [x.float() for x in (weight.amin(), weight.amax())]
     unit = max(format.rows, 1)
-    for rows in row_chunks(*weight.shape, unit):
+    for rows in row_chunks(len(weight), weight.shape[1], unit):
         out.codes[rows], found = _round_rows(weight[rows], format, out.scales.dtype, extremes)
         tiles = slice(rows.start // unit, rows.stop // unit)
         out.scales[tiles] = found.scales.view(torch.int32) >> 23 if format.element == "mxfp4" else found.scales

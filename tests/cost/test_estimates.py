@@ -167,7 +167,7 @@ def test_what_an_estimate_leaves_out_is_in_its_notes():
     found = tc.estimate_step(
         "DeepSeek-V3.1", layers=4, context=8, parallel=tc.ParallelConfig(tensor_parallel_size=2), **H100
     )
-    assert "declares fp8" in str(found) and "The shard pass left" in str(found)
+    assert "quantizes to fp8_block" in str(found) and "The shard pass left" in str(found)
 
 
 def test_work_outside_the_graphs_is_named_and_marks_the_estimate_incomplete():

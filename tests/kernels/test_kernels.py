@@ -19,28 +19,43 @@ from tests.helpers import run_python
 each_kernel = pytest.mark.parametrize("kernel", all_kernels(), ids=lambda kernel: f"{kernel.op._opname}-{kernel.name}")
 
 
-def test_every_kernel_matches_its_body_in_the_interpreter():
-    rows = json.loads(run_python("-m", "tensorcast", "verify", "--json").stdout)
-    passed = {(row["op"], row["kernel"], row["dtype"]) for row in rows if row["status"] == "passed"}
-    assert passed >= {(k.op._opname, k.name, dtype) for k in all_kernels() for dtype in ("float32", "float16")}
+OPS = list(dict.fromkeys(kernel.op._opname for kernel in all_kernels()))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [["fused_linear"], ["attention"], sorted(set(OPS) - {"fused_linear", "attention"})],
+    ids=lambda names: names[0],
+)
+def test_every_kernel_matches_its_body_in_the_interpreter(names):
+    rows = json.loads(run_python("-m", "tensorcast", "verify", "--json", *(f"--op={name}" for name in names)).stdout)
+    passed = {(row["op"], row["kernel"], row["dtype"], row["format"]) for row in rows if row["status"] == "passed"}
+    kernels = [kernel for kernel in all_kernels() if kernel.op._opname in names]
+    assert passed == {
+        (k.op._opname, k.name, t, format) for k in kernels for t in ("float32", "float16") for format in k.formats
+    }
 
 
 def test_a_model_decodes_on_the_kernels_in_the_interpreter():
     chosen = run_python("-m", "tests.scripts.interpreted", TRITON_INTERPRET="1").stdout.splitlines()
-    assert chosen == ["flash", "gemv, then small_gemm, then cublas", "rope", "spans"]
+    assert chosen == ["flash", "gemv, then gemm, then cublas", "rope", "spans"]
 
 
 @pytest.mark.parametrize("capability", TARGETS)
 @each_kernel
 def test_every_kernel_compiles(kernel, capability):
-    binaries = compile_kernel(kernel, TARGETS[capability])
+    binaries = compile_kernel(kernel, TARGETS[capability], (list(TARGETS).index(capability), 5))
     assert binaries and all(binary.asm["cubin"] for binary in binaries)
     assert all(("griddepcontrol.wait" in binary.asm["ptx"]) == (capability >= 90) for binary in binaries)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-@each_kernel
+@pytest.mark.parametrize(
+    "kernel",
+    [dataclasses.replace(k, formats=(format,)) for k in all_kernels() for format in k.formats],
+    ids=lambda kernel: f"{kernel.op._opname}-{kernel.name}-{kernel.formats[0]}",
+)
 def test_every_kernel_matches_its_body_on_the_gpu(kernel, dtype):
     verdicts = list(verify_kernel(dataclasses.replace(kernel, dtypes=(dtype,)), torch.device("cuda")))
     assert verdicts and all(verdict.status == "passed" for verdict in verdicts), verdicts

@@ -138,3 +138,22 @@ def test_peak_memory_is_within_five_percent_of_eagers():
             forward(step, **cache)
         peaks.append(torch.cuda.max_memory_allocated())
     assert peaks[1] <= 1.05 * peaks[0]
+
+
+def test_a_returned_cache_grows_when_the_text_goes_on():
+    model, more = tiny_model(num_hidden_layers=1), torch.randint(2, 101, (1, 300))
+    first = greedy(prepared := tc.prepare(copy.deepcopy(model)), IDS, tokens=2, return_dict_in_generate=True)
+    longer, cache = torch.cat([first.sequences, more], 1), {cache_keyword(model): first[cache_keyword(model)]}
+    assert torch.equal(greedy(prepared, longer, tokens=2, **cache), greedy(model, longer, tokens=2))
+
+
+def test_hidden_states_can_be_asked_for_after_the_weights_are_freed():
+    assert len(tc.prepare(tiny_model(), quant="fp8")(IDS, output_hidden_states=True).hidden_states) == 3
+
+
+def test_load_state_dict_repacks_weights_made_in_inference_mode():
+    with torch.inference_mode():
+        model, other = tc.prepare(Broken(8, 4), quant="fp8_w8a16"), Broken(8, 4)
+        model(x := torch.randn(3, 8))
+        model.load_state_dict(other.state_dict())
+        torch.testing.assert_close(model(x), round_weights(other)(x))

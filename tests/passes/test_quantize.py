@@ -2,23 +2,44 @@ import copy
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+import torch.nn.functional as F
 from torch import nn
 
 import tensorcast as tc
-from tensorcast.ops.quantize import to_fp8_rows
+from tensorcast.formats import SCHEMES
+from tensorcast.models.caches import cache_keyword
+from tensorcast.ops.quantize import quantizer_for
 from tensorcast.testing import assert_op_counts, compile_and_report
-from tests.helpers import CLOSE, randomize, round_weights, through_fp8, tiny_model
+from tensorcast.weights.owned import OwnedCache
+from tensorcast.weights.packed import pack
+from tests.helpers import CLOSE, greedy, padded_batch, randomize, round_weights, through_fp8, tiny_model
+
+IDS = torch.tensor([[5, 9, 2, 77, 30], [8, 1, 99, 4, 4]])
 
 
-def test_weight_only_fp8_equals_eager_on_rounded_weights_and_spares_the_head(device):
-    model, ids = tiny_model().to(device), torch.randint(101, (2, 5), device=device)
-    result, report = compile_and_report(model, ids, quant="fp8_w8a16")
-    torch.testing.assert_close(result.logits, round_weights(copy.deepcopy(model))(ids).logits, **CLOSE)
-    counts = {"tensorcast.fp8_linear": 14, "tensorcast.dynamic_quantize_fp8": 0, "aten.linear": 1}
-    assert_op_counts(report, counts, after="quantize")
-    assert [(s.module, s.weight_bytes) for s in report.skipped if s.stage == "quantize"] == [("lm_head", 101 * 64 * 4)]
+@pytest.mark.parametrize("name", SCHEMES)
+def test_a_scheme_quantizes_every_linear_but_the_head_at_ragged_widths(name, device):
+    model, scheme = tiny_model(hidden_size=72, intermediate_size=200).to(device), SCHEMES[name]
+    result, report = compile_and_report(model, IDS.to(device), quant=name)
+    assert_op_counts(report, {f"tensorcast.{scheme.weights.element}_linear": 14, "aten.linear": 1}, after="quantize")
+    assert [(skip.module, skip.weight_bytes) for skip in report.skipped if skip.stage == "quantize"] == [
+        ("lm_head", 101 * 72 * 4)
+    ]
+    rounded = copy.deepcopy(model)
+    for module in rounded.model.modules():
+        if isinstance(module, nn.Linear):
+            module.weight.data = pack(module.weight, scheme).dequantize(scheme.weights, module.in_features)
+    expected = rounded(IDS.to(device)).logits
+    if not scheme.activations.element:
+        torch.testing.assert_close(result.logits, expected, **CLOSE)
+        return
+    assert_op_counts(report, {quantizer_for(scheme.inputs, False): 8}, after="quantize")
+    assert_op_counts(report, {"tensorcast.norm_quantize": 4, "tensorcast.gated_quantize": 2})
+    assert (
+        0
+        < (result.logits - expected).norm() / expected.norm()
+        < {"int8": 0.02, "fp8": 0.06}.get(scheme.activations.element, 0.25)
+    )
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 7, 90])
@@ -31,30 +52,102 @@ def test_fp8_rounds_each_token_and_each_row_of_the_weight(tokens, device):
     assert_op_counts(report, {"tensorcast.fp8_linear": 1, "tensorcast.dynamic_quantize_fp8": 1}, after="quantize")
 
 
-def test_an_input_that_linears_share_is_quantized_once():
-    _, report = compile_and_report(tiny_model(), torch.randint(101, (2, 5)), quant="fp8")
-    assert_op_counts(report, {"tensorcast.fp8_linear": 14, "tensorcast.dynamic_quantize_fp8": 8}, after="quantize")
+@pytest.mark.parametrize("name", ["w8a8", "w4a16", "nvfp4"])
+def test_fp16_sums_do_not_overflow_and_siblings_keep_their_own_scales(name, device):
+    first, second = (nn.Linear(1024, 1, bias=False).to(device, torch.float16) for _ in range(2))
+    first.weight.fill_(0.5), second.weight.fill_(0.125)
+    results, report = compile_and_report(lambda x: (first(x), second(x)), torch.ones_like(first.weight), quant=name)
+    assert [result.item() for result in results] == pytest.approx([512, 128], rel=0.07 if name == "w4a16" else 0.01)
+    assert report.count("tensorcast.fused_linear") == 1
 
 
 def test_globs_choose_schemes_layer_by_layer():
-    config = tc.QuantConfig("fp8_w8a16", modules={"lm_head": "fp8"}, exclude=["model.layers.1.mlp"])
-    _, report = compile_and_report(tiny_model(num_hidden_layers=3), torch.randint(101, (2, 5)), quant=config)
-    assert report.applied["quantize"] == {"fp8_w8a16": 18, "fp8": 1}
+    modules = {"lm_head": "fp8", "*.o_proj": tc.QuantConfig("w4a16", group_size=16)}
+    config = tc.QuantConfig("fp8_w8a16", modules=modules, exclude=["model.layers.1.mlp"])
+    _, report = compile_and_report(tiny_model(num_hidden_layers=3), IDS, quant=config)
+    assert report.applied["quantize"] == {"fp8_w8a16": 15, "w4a16": 3, "fp8": 1}
     assert {skip.module.rpartition(".")[0] for skip in report.skipped} == {"model.layers.1.mlp"}
 
 
-def test_a_convolution_is_named_as_left_alone():
+class Broken(nn.Linear):
+    def forward(self, x):
+        return super().forward(x if x.sum() > 0 else -x)
+
+
+def test_a_prepared_models_globs_hold_after_graph_breaks():
+    model, x = randomize(nn.Sequential(Broken(8, 8), Broken(8, 8))), torch.randn(3, 8)
+    expected = model[1](round_weights(copy.deepcopy(model[0]))(x))
+    torch.testing.assert_close(tc.prepare(model, quant=tc.QuantConfig("fp8_w8a16", exclude="1"))(x), expected)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"scheme": "mxfp4", "group_size": 64}, "applies to w8a16"),
+        ({"scheme": "fp8", "symmetric": False}, "applies to w8a16"),
+        ({"scheme": "w4a16", "static": True}, "applies to w8a8"),
+        ({"scheme": "w4a16", "group_size": 0}, "at least 2"),
+        ({"head": "best"}, "row, block, residual, refined"),
+        ({"kv_cache": "int4"}, "fp8, int8"),
+    ],
+)
+def test_a_setting_that_cannot_apply_is_refused(fields, message):
+    with pytest.raises(tc.TensorcastError, match=message):
+        tc.QuantConfig(**fields)
+
+
+def test_a_weight_of_another_op_is_named_as_left_alone():
     _, report = compile_and_report(nn.Conv1d(4, 4, 3), torch.randn(1, 4, 8), quant="fp8")
     assert [(skip.op, skip.weight_bytes) for skip in report.skipped] == [("aten.conv1d", 192)]
 
 
-def test_tiny_and_zero_rows_stay_finite():
-    rows = torch.tensor([0, 1e-6, 1]).half()[:, None].expand(3, 32)
-    assert torch.equal(through_fp8(rows), rows)
+def test_an_unversioned_input_used_as_a_weight_is_packed_at_every_call():
+    with torch.inference_mode():
+        product, weight = (
+            torch.compile(lambda x, w: F.linear(x, w), backend=tc.get_backend(quant="fp8")),
+            torch.ones(1, 4),
+        )
+        assert [product(torch.ones(1, 4), weight.mul_(2)).item() for _ in range(2)] == pytest.approx([8, 16])
 
 
-@given(st.integers(1, 9), st.integers(1, 70), st.floats(-20, 20))
-def test_rounding_is_within_half_a_code(rows, width, exponent):
-    x = torch.randn(rows, width, generator=torch.Generator().manual_seed(width)) * 10**exponent
-    _, scales = to_fp8_rows(x)
-    assert ((through_fp8(x) - x).abs() <= torch.maximum(x.abs() / 16, scales / 1024) * 1.001).all()
+def test_a_refined_head_is_exact_on_its_top_logits_and_a_residual_one_is_near(device):
+    model, ids = tiny_model(vocab_size=3000, num_hidden_layers=1).to(device), IDS.to(device)
+    exact = model(ids).logits
+    (refined, report), (residual, other) = (
+        compile_and_report(model, ids, quant=tc.QuantConfig(head=h)) for h in ("refined", "residual")
+    )
+    torch.testing.assert_close(refined.logits.topk(20), exact.topk(20), **CLOSE)
+    assert 0.01 < (refined.logits - exact).norm() / exact.norm() < 0.03
+    assert (residual.logits - exact).norm() / exact.norm() < 0.005
+    assert (report.count("tensorcast.refine_logits"), other.count("tensorcast.int4_linear", after="quantize")) == (1, 1)
+
+
+def test_static_activations_are_calibrated_on_the_examples():
+    layer, x = randomize(nn.Linear(16, 4)), torch.randn(5, 16)
+    config, scale = tc.QuantConfig("fp8", static=True), x.abs().max() / 448
+    with pytest.raises(tc.TensorcastError, match="example_inputs"):
+        tc.prepare(layer, quant=config)
+    expected = F.linear(
+        (2 * x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale, through_fp8(layer.weight), layer.bias
+    )
+    torch.testing.assert_close(tc.prepare(layer, quant=config, example_inputs=[x])(2 * x), expected)
+
+
+@pytest.mark.parametrize(("family", "element", "limit"), [("qwen3", "fp8", 0.05), ("gpt2", "int8", 0.01)])
+def test_a_prepared_models_cache_is_held_in_eight_bits(family, element, limit, device):
+    model, (ids, mask) = tiny_model(family).to(device), padded_batch(device)
+    settings = {"tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    expected = greedy(model, ids, mask, **settings).logits[0]
+    found = greedy(tc.prepare(model, quant=tc.QuantConfig(kv_cache=element)), ids, mask, **settings)
+    assert 1e-4 < (found.logits[0] - expected).norm() / expected.norm() < limit
+    assert [x.itemsize for x in OwnedCache.of(found[cache_keyword(model)].layers[0].keys).buffers] == [1, 4]
+    counts = {"tensorcast.qk_rope_cache": 2} if family == "qwen3" else {"tensorcast.cache_write": 4}
+    assert_op_counts(tc.reports(model)[-1], counts | {"aten.index_copy_": 0})
+
+
+def test_plain_compile_refuses_a_quantized_cache_and_an_estimate_prices_it():
+    config = tc.QuantConfig(kv_cache="fp8")
+    with pytest.raises(tc.TensorcastError, match="prepare"):
+        tc.get_backend(quant=config)
+    found = tc.estimate_step(tiny_model().config, context=9, hardware="h100", quant=config)
+    assert found.complete and found.memory.kv_cache == 10 * 2 * 2 * 2 * (16 + 4)

@@ -5,6 +5,7 @@ import copy
 import torch
 
 import tensorcast as tc
+from tensorcast.testing import assert_matches_eager
 from tests.helpers import CLOSE, greedy, round_weights, tiny_model
 
 if __name__ == "__main__":
@@ -15,4 +16,7 @@ if __name__ == "__main__":
     torch.testing.assert_close(
         greedy(tc.prepare(model, quant="fp8_w8a16"), ids, **settings).logits, expected.logits, **CLOSE
     )
+    many = torch.randint(101, (1, 70))  # enough for cuBLAS, which adds into the residuals that are donated to it
+    plain = tiny_model(attention_bias=False, mlp_bias=False)
+    assert_matches_eager(plain, many, **CLOSE)
     print(*sorted({choice.kernel for choice in tc.reports(model)[-1].kernels}), sep="\n")

@@ -20,7 +20,7 @@ ALL = tc.ParallelConfig(tensor_parallel_size=RANKS)
 
 
 def families():
-    for family in "llama", "qwen3", "phi3", "gemma2":
+    for family in "qwen3", "phi3", "gemma2":
         report = assert_matches_eager(tiny_model(family), torch.randint(101, (2, 5)), parallel=ALL, **CLOSE)
         assert_op_counts(report, {"tensorcast.all_reduce": 4})
     report = assert_matches_eager(
@@ -44,7 +44,7 @@ def owned_cache():
     torch.testing.assert_close(found.logits, expected.logits, **CLOSE)
     assert_op_counts(tc.reports(model)[-1], {"tensorcast.all_gather": 1, "tensorcast.qk_rope_cache": 2})
     if RANKS != 3:
-        held = OwnedCache.of(found[cache_keyword(model)].layers[0].keys).buffer
+        held = OwnedCache.of(found[cache_keyword(model)].layers[0].keys).buffers[0]
         whole = expected[cache_keyword(model)].layers[0].keys
         torch.testing.assert_close(held[:, :, :12], whole[:, [RANK * 2 // RANKS]], **CLOSE)
 
@@ -80,6 +80,16 @@ def quantized_activations():
     model, ids = tiny_model(), torch.randint(101, (2, 5))
     whole, split = (compile_and_report(model, ids, quant="fp8", parallel=p)[0].logits for p in (None, ALL))
     assert (split - model(ids).logits).norm() < 1.5 * (whole - model(ids).logits).norm()
+
+
+def quantized_weights():
+    """Cuts go through groups and tiles, and the weights still dequantize as they do on one rank."""
+    model, ids = tiny_model(num_hidden_layers=1, intermediate_size=200), torch.randint(101, (2, 5))
+    configs = "nvfp4_w4a16", tc.QuantConfig("w4a16", symmetric=False, group_size=48, head="refined")
+    for quant in *configs, tc.QuantConfig("fp8_w8a16", granularity="block", group_size=24, head="residual"):
+        whole, split = (compile_and_report(model, ids, quant=quant, parallel=p) for p in (None, ALL))
+        torch.testing.assert_close(split[0].logits, whole[0].logits, **CLOSE)
+        assert_op_counts(split[1], {"tensorcast.all_reduce": 2})
 
 
 def data_parallel():

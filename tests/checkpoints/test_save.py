@@ -1,0 +1,110 @@
+import json
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+import tensorcast as tc
+from tensorcast.checkpoints import save
+from tensorcast.formats import SCHEMES
+from tensorcast.models.prepared import packed_weight
+from tests.checkpoints import writers
+from tests.checkpoints.test_load import FOREIGN, IDS, assert_same_weights
+from tests.helpers import tiny_model
+
+RAGGED = {"hidden_size": 96, "intermediate_size": 160, "num_hidden_layers": 1}
+CONFIGS = {
+    **{name: name for name in SCHEMES},
+    "mixed": tc.QuantConfig("w4a16", symmetric=False, group_size=64, modules={"*.mlp": "fp8"}, head="residual"),
+    "static": tc.QuantConfig("w8a8", static=True, granularity="tensor", head="refined", kv_cache="fp8"),
+}
+
+
+def stored(model):
+    pairs = {
+        name: packed_weight(model, name) for name, module in model.named_modules() if hasattr(module, "in_features")
+    }
+    return {
+        name: (pair[0], [x if x is None else x.float().tolist() for x in pair[1]])
+        for name, pair in pairs.items()
+        if pair
+    }
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_what_is_saved_comes_back_bit_for_bit_and_opens_in_transformers(name, tmp_path):
+    model = tc.prepare(tiny_model(**RAGGED), quant=CONFIGS[name], example_inputs=[IDS])
+    tc.save(model, tmp_path / "model")
+    loaded = tc.load(tmp_path / "model", device="cpu")
+    if name == "static":
+        assert torch.equal(loaded(IDS).logits, model(IDS).logits)
+        assert loaded._tensorcast.options.kv_cache == "fp8"
+    assert stored(loaded) == stored(model)
+    pytest.importorskip("compressed_tensors")
+    theirs, problems = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model", output_loading_info=True)
+    assert theirs(IDS).logits.isfinite().all() and not any(problems.values())
+    # That library unpacks FP4 into bf16.
+    assert_same_weights(model, theirs, **{"rtol": 2**-7} if "fp4" in name else {})
+
+
+def test_a_version_1_model_opens(tmp_path):
+    model, codes = tiny_model(num_hidden_layers=1), torch.randint(-127, 128, (64, 96), dtype=torch.int8)
+    name, weights = "model.layers.0.mlp.down_proj", {"num_bits": 8, "type": "int", "strategy": "channel"}
+    group = {
+        "targets": [name],
+        "weights": weights,
+        "input_activations": weights | {"strategy": "token", "dynamic": True},
+    }
+    own = {
+        "version": 1,
+        "schemes": {"group_0": ["int8 1x0", "int8 1x0", None, False, ""]},
+        "head": ["fp8 1x0", "", None, False, ""],
+        "kv_cache": "int8",
+    }
+    declared = {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
+    (tmp_path / "config.json").write_text(
+        json.dumps(model.config.to_dict() | {"quantization_config": declared, "tensorcast": own})
+    )
+    tensors = model.state_dict() | {f"{name}.weight": codes, f"{name}.weight_scale": torch.ones(64, 1)}
+    safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
+    loaded = tc.load(tmp_path, device="cpu")
+    assert torch.equal(packed_weight(loaded, name)[1].codes, codes)
+    assert [packed_weight(loaded, own)[0].name for own in (name, "lm_head")] == ["w8a8", "fp8_w8a16"]
+
+
+def test_a_failed_save_changes_nothing_and_a_second_one_keeps_other_files(tmp_path, monkeypatch):
+    model, folder = tc.prepare(tiny_model(num_hidden_layers=1), quant="w8a16"), tmp_path / "model"
+    monkeypatch.setattr(save, "SHARD_BYTES", 30000)
+    tc.save(model, folder)
+    assert stored(tc.load(folder, device="cpu")) == stored(model)
+    (folder / "notes").mkdir()
+    (folder / "notes" / "mine.txt").write_text("keep")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+    assert folder / "model.safetensors.index.json" in before
+
+    def full(*_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(save, "_write_tokenizer", full)
+    with pytest.raises(tc.TensorcastError, match="No space"):
+        tc.save(model, folder)
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
+    monkeypatch.undo()
+    tc.save(model, folder)
+    assert {path.name for path in tmp_path.rglob("*.*")} == {
+        "config.json",
+        "generation_config.json",
+        "model.safetensors",
+        "mine.txt",
+    }
+
+
+def test_awq_converts_and_act_order_is_refused(tmp_path):
+    expected = writers.write_checkpoint(tmp_path, *FOREIGN["awq"])
+    tc.save(tc.load(tmp_path), tmp_path / "converted")
+    assert_same_weights(tc.load(tmp_path / "converted"), expected)
+    writers.write_checkpoint(tmp_path, *FOREIGN["gptq act-order"])
+    with pytest.raises(tc.TensorcastError, match="act-order"):
+        tc.save(tc.load(tmp_path), tmp_path / "refused")
+    assert not (tmp_path / "refused").exists()

@@ -1,0 +1,67 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tensorcast.formats import HEADS, SCHEMES, Format, Scheme, parse_format
+from tensorcast.ops import codes
+from tensorcast.ops.quantize import quantize_rows
+from tensorcast.weights.packed import pack
+from tensorcast.weights.recipes import take_nibbles
+
+WEIGHTS = sorted(
+    {*(scheme.weights for scheme in SCHEMES.values()), Format("int4", 1, 24, True), Format("int8", 0, 0, True)}
+)
+WORST = {"fp8": 1 / 16, "int8": 1 / 200, "int4": 1 / 13, "mxfp4": 1 / 4, "nvfp4": 1 / 5}  # of the largest magnitude
+
+
+def through(weight, format):
+    return pack(weight, Scheme(format)).dequantize(format, weight.shape[1])
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_rounding_equals_compressed_tensors(name):
+    references = pytest.importorskip("tests.references")
+    (weights, activations), x = references.arguments(name, 128), torch.randn(200, 320)
+    torch.testing.assert_close(through(x, SCHEMES[name].weights), references.rounded(x, weights), rtol=1e-6, atol=0)
+    if activations:
+        values, scales = quantize_rows(x[:1], str(SCHEMES[name].inputs))
+        scales = scales if scales.shape[-1] == 1 else codes.spread(scales, SCHEMES[name].inputs, 1, 320)
+        torch.testing.assert_close(values.float() * scales, references.rounded(x[:1], activations), rtol=1e-6, atol=0)
+
+
+def test_fp4_ties_go_to_the_even_code():
+    x = torch.tensor([[0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, -6]])
+    assert through(x, SCHEMES["mxfp4"].weights).tolist() == [[0, 1, 1, 2, 2, 4, 4, -6]]
+
+
+@settings(max_examples=150)
+@given(st.sampled_from(WEIGHTS), st.integers(1, 140), st.integers(1, 300), st.floats(-28, 37))
+def test_any_shape_and_magnitude_comes_back_finite_and_near(format, rows, width, exponent):
+    x = torch.randn(rows, width, generator=torch.Generator().manual_seed(width)) * 10**exponent
+    assert (through(x, format) - x).abs().max() <= WORST[format.element] * x.abs().max()
+    assert parse_format(str(format)) == format
+
+
+@pytest.mark.parametrize("format", WEIGHTS, ids=str)
+@pytest.mark.parametrize("value", [0, 1e-6, 1, 65504])
+def test_fp16_rows_of_zeros_tiny_and_huge_values(format, value):
+    x = torch.tensor([[0.0], [value]]).half().expand(2, 32)
+    found = through(x, format)
+    assert not found[0].any() and (found[1] - x[1]).abs().max() <= WORST[format.element] * 1.1 * x[1, 0].float()
+
+
+@given(st.integers(1, 400), st.data())
+def test_columns_of_nibbles_can_be_taken_anywhere(width, data):
+    nibbles, start = torch.randint(16, (3, width), dtype=torch.uint8), data.draw(st.integers(0, width - 1))
+    taken = take_nibbles(codes.pack_nibbles(nibbles), ((start, width), (0, 1)))
+    assert torch.equal(
+        codes.unpack_nibbles(taken, width - start + 1), torch.cat([nibbles[:, start:], nibbles[:, :1]], 1)
+    )
+
+
+@pytest.mark.parametrize(("policy", "error"), [("row", 0.026), ("block", 0.026), ("residual", 0.004)])
+def test_head_policies_have_their_error_on_gaussian_weights(policy, error):
+    weight = torch.randn(256, 1024)
+    found = pack(weight, HEADS[policy]).dequantize(HEADS[policy].weights, 1024)
+    assert (found - weight).norm() / weight.norm() == pytest.approx(error, rel=0.15)
