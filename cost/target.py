@@ -107,7 +107,7 @@ def _notes(program: Program, options: Options) -> Iterator[str]:
     works = {(node.meta["cost"].work.unit, "wide" in str(node.args[7:9])) for node, _ in program.walk()}
     for unit, unpacked in sorted(works):
         if getattr(gpu, unit) is None:
-            yield f"The {gpu.name} has no {unit.upper()} matrix unit, so those products are unpacked and priced as bf16."
+            yield f"The {gpu.name} has no {unit.upper()} matrix unit, so those products are priced as bf16."
         elif unpacked and unit in ("fp4", "int8"):
             yield f"Products are priced on the {unit.upper()} unit. tensorcast's own kernels unpack them to 16 bits."
     if options.ranks > gpu.gpus_per_node:

@@ -83,13 +83,12 @@ def mark_parts(graph: Graph) -> None:
     tables = [val(args_of(node)[0]).shape[0] for node in graph.nodes if is_op(node, aten.embedding)]
     attends = any(is_op(node, aten.scaled_dot_product_attention, aten.softmax) for node in graph.nodes)
     for node in graph.nodes:
-        if (layer := read_linear(node)) is None or not weight_source(layer.weight):
+        if (layer := read_linear(node)) is None or (source := weight_source(layer.weight)) is None:
             continue
         rows, width = val(layer.weight).shape
         vocabulary = any(same(rows, size) for size in tables) if tables else attends and _follows_norm(layer.x)
-        if weight_source(layer.weight).meta.get("head") or (
-            vocabulary and (tables or rows > width) and is_last_linear(node) and not _joins_stream(node)
-        ):  # type: ignore[union-attr]
+        widens = vocabulary and (tables or rows > width)
+        if source.meta.get("head") or (widens and is_last_linear(node) and not _joins_stream(node)):
             node.meta["part"] = "head"
         elif _reaches(node, lambda user: is_op(user, aten.topk), _is_light) and not is_last_linear(node):
             node.meta["part"] = None if _joins_stream(node) else "router"

@@ -19,7 +19,7 @@ from tensorcast.weights.recipes import pack
 
 
 def plan_schemes(graph: Graph, config: QuantConfig) -> None:
-    """A parameter's own module names a linear, unless the parameter is tied and the linear runs in a module of its own."""
+    """A parameter's own module names a linear, unless it is tied and the linear runs in another module."""
     for node in graph.nodes:
         if layer := read_linear(node):
             source, module = weight_source(layer.weight), node.meta["module"]

@@ -12,7 +12,7 @@ from tensorcast.formats import HEADS, KV_CACHES, SCHEMES, Format, Scheme
 
 ENGINES = ("tensorcast", "vllm", "sglang", "trtllm")
 GRANULARITIES = ("tensor", "channel", "group", "block")
-# The fields of a QuantConfig that adjust a scheme, and the schemes that they apply to. The FP4 formats fix their groups.
+# The fields of a QuantConfig that adjust a scheme, and the schemes that they apply to. FP4 fixes its groups.
 ADJUSTABLE: dict[str, Callable[[Scheme], bool]] = {
     "granularity": lambda scheme: "fp4" not in scheme.weights.element,
     "group_size": lambda scheme: "fp4" not in scheme.weights.element,

@@ -48,7 +48,7 @@ class Quality:
         change = self.perplexity / self.reference_perplexity - 1
         lines = [
             f"Tokens           {self.tokens}",
-            f"Perplexity       {self.perplexity:.3f}, against {self.reference_perplexity:.3f} unquantized ({change:+.2%})",
+            f"Perplexity       {self.perplexity:.3f}, from {self.reference_perplexity:.3f} ({change:+.2%})",
             f"KL divergence    {self.kl_divergence:.5f} nats a token",
             f"Top-1 agreement  {self.top1_agreement:.2%}",
         ]

@@ -65,7 +65,7 @@ def stored_schemes(layers: dict[str, Layer], own: Config) -> dict[str, Scheme]:
 
 
 def combine(schemes: dict[str, Scheme], own: Config, asked: QuantConfig | None) -> QuantConfig:
-    """A user may add a head policy or a KV cache type, or name a scheme of the same weights to change the activations."""
+    """A user may add a head policy or a KV cache type, or change the activations by naming a like scheme."""
     asked = asked or QuantConfig()
     if asked != QuantConfig(asked.scheme, head=asked.head, kv_cache=asked.kv_cache):
         raise TensorcastError(
@@ -75,7 +75,7 @@ def combine(schemes: dict[str, Scheme], own: Config, asked: QuantConfig | None) 
         if not any(scheme.weights.element == wanted.weights.element for scheme in schemes.values()):
             names = ", ".join(dict.fromkeys(scheme.name for scheme in schemes.values()))
             raise TensorcastError(
-                f"this checkpoint is {names}, and is never quantized again; leave out quant, or pass 'none' to dequantize it"
+                f"this checkpoint is {names}, and is never quantized again; leave out quant, or pass 'none'"
             )
         schemes = {name: _with_activations(scheme, wanted) for name, scheme in schemes.items()}
     head = asked.head or (own.get("head") and Scheme.from_arguments(*own["head"]))

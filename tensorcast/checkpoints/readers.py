@@ -1,4 +1,4 @@
-"""From each family's stored tensors to the packed record. Codes and scales change their layout and never their value."""
+"""From each family's stored tensors to the packed record. Codes and scales change layout, never value."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -83,7 +83,7 @@ class Layer:
         return groups.argsort(stable=True)
 
     def _unpacked(self, name: str, rows: int, count: int, transposed: bool = False) -> Tensor:
-        """Unsigned values [rows, count] from int32 words along the second axis, which are stored `transposed` or not."""
+        """Unsigned values [rows, count] from int32 words along the second axis, stored `transposed` or not."""
         bits = self.declared.bits
         shape = (rows, word_count(count, bits))
         words = self._read(name, *(shape[::-1] if transposed else shape))

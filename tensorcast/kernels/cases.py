@@ -110,9 +110,9 @@ def _refine_logits(draw: Source) -> Cases:
 
 
 QUANTIZED = [  # a format, and whether it has a static scale
-    ("fp8 1x0", False), ("fp8 1x128", False), ("fp8 1x32 pow2 wide", False), ("int8 1x0", False), ("int8 1x0 wide", False),
-    ("int8 1x0 zeros wide", False), ("mxfp4 1x32 wide", False), ("nvfp4 1x16 wide", False), ("nvfp4 1x16 wide", True),
-    ("fp8 0x0", True), ("int8 0x0 zeros wide", True),
+    ("fp8 1x0", False), ("fp8 1x128", False), ("fp8 1x32 pow2 wide", False), ("int8 1x0", False),
+    ("int8 1x0 wide", False), ("int8 1x0 zeros wide", False), ("mxfp4 1x32 wide", False), ("nvfp4 1x16 wide", False),
+    ("nvfp4 1x16 wide", True), ("fp8 0x0", True), ("int8 0x0 zeros wide", True),
 ]  # fmt: skip
 
 

@@ -149,7 +149,8 @@ def gemv(p: Problem) -> list[Tensor]:
         gemv_kernel, (_blocks(outs, setting.block_n),),
         p.x, p.x_scale, *weights, *finish, weights[0].stride(0), p.residual,
         dense(p.norm.weight), dense(p.norm.bias), p.norm.eps, p.norm.offset,
-        X_GROUP=p.x_group, NORM=p.norm.kind, BLOCK_N=setting.block_n, BLOCK=setting.block_k // (1 + 3 * p.format.nibbles),
+        X_GROUP=p.x_group, NORM=p.norm.kind, BLOCK_N=setting.block_n,
+        BLOCK=setting.block_k // (1 + 3 * p.format.nibbles),
         num_warps=setting.warps, num_stages=1, **_layout(p.format, first, k), **settings,
     )  # fmt: skip
     return outs
@@ -206,7 +207,8 @@ def dequantize(slot: Slot, format: Format, k: int, dtype: torch.dtype) -> Tensor
     block_n = tuning.INTERPRETED_ROWS if gpu_of(weight) == INTERPRETER else 2048 // block
     launch(
         dequantize_kernel, (cdiv(len(weight), block_n) * cdiv(weight.shape[1], block),),
-        weight, *slot[1:4], out, len(weight), weight.stride(0), BLOCK_N=block_n, BLOCK=block, **_layout(format, weight, k),
+        weight, *slot[1:4], out, len(weight), weight.stride(0),
+        BLOCK_N=block_n, BLOCK=block, **_layout(format, weight, k),
     )  # fmt: skip
     return out
 

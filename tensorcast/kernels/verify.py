@@ -137,7 +137,7 @@ def verify_all(ops: Collection[str] = ()) -> list[Verdict]:
 
 
 def compile_kernel(kernel: Kernel, gpu: Gpu, share: tuple[int, int] = (0, 1)) -> list[Any]:
-    """Build, without a GPU, the bf16 variants of a kernel that its cases launch: part i of n for each format, or one."""
+    """Build, without a GPU, the bf16 variants that a kernel's cases launch: part i of n for each format, or one."""
     with compiling_for(gpu) as compiled:
         for turn, format in enumerate(kernel.formats, share[0]):
             found = _calls(kernel, Source(torch.bfloat16, format, torch.device("cpu")), gpu)

@@ -9,7 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 from tensorcast.graph.nodes import inputs_of
 from tensorcast.graph.rewrite import erase_dead
 from tensorcast.weights.owned import local_cache
-from tensorcast.weights.recipes import Recipe, recipe_results
+from tensorcast.weights.recipes import Recipe, Step, recipe_results
 from tensorcast.weights.store import Binding, needs_original, released_name
 
 
@@ -27,6 +27,9 @@ def bind_weights(module: GraphModule) -> Callable[[Sequence[Any]], list[Tensor]]
     """Returns the function from the graph's first inputs to the ones added here."""
     graph, found = module.graph, recipe_results(module.graph)
     positions = {node: index for index, node in enumerate(inputs_of(graph))}
+    for source in positions:
+        if source.meta["role"] == "cache" and source not in found:  # no pass changed it, so it is held whole
+            found[source] = {(Step(Tensor.contiguous, ()),): [source]}
     weights = [source for source in found if source.meta["role"] != "cache"]
     caches = [source for source in found if source.meta["role"] == "cache"]
     for source in (*weights, *caches):

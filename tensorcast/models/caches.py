@@ -1,6 +1,7 @@
 """Static KV caches for transformers models, and the hook that gives one to `generate`."""
 
 import inspect
+import weakref
 from typing import Any
 
 import torch
@@ -8,26 +9,50 @@ from transformers import DynamicCache, StaticCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
 from transformers.generation import GenerationMode
 
+from tensorcast.models.meta import meta_copies
 from tensorcast.weights.owned import OwnedCache, hollow
 
 MIN_CAPACITY = 256
+
+_probed: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
 
 def cache_keyword(model: Any) -> str:
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
+def _guessed(model: Any) -> list[Any]:
+    """For a model that needs tensors' values: transformers' reading of the config. Without it, a call allocates."""
+    shape, count = model._get_static_cache_init_shape(), model.config.get_text_config(decoder=True).num_hidden_layers
+    sizes = [size if isinstance(size, list) else [size] * count for size in shape or ()]
+    return [[torch.empty(1, heads, 1, size, device="meta")] * 2 for heads, size in zip(*sizes, strict=True)]
+
+
+def _one_token(model: Any) -> list[Any]:
+    """Each layer's keys and values for one token, from a run on the meta device, because config fields can mislead."""
+    if model not in _probed:
+        try:
+            twin, _ = meta_copies(model, ())
+            cache, twin.config.pad_token_id = DynamicCache(config=twin.config), None  # or it looks for padding
+            with torch.no_grad():
+                twin(
+                    torch.zeros((1, 1), dtype=torch.long, device="meta"), use_cache=True, **{cache_keyword(twin): cache}
+                )
+            _probed[model] = [(getattr(layer, "keys", None), getattr(layer, "values", None)) for layer in cache.layers]
+        except (RuntimeError, NotImplementedError):
+            _probed[model] = _guessed(model)
+    return _probed[model]
+
+
 def _allocate(cache: Any, model: Any, batch: int, owned: bool) -> None:
     """Allocate before the first call, so that the graph takes the buffers as inputs and writes into them."""
-    if (shape := model._get_static_cache_init_shape()) is None:
-        return
-    cache.early_initialization(0 if owned else batch, *shape, model.dtype, model.device)
-    for layer in cache.layers if owned else ():
-        if isinstance(layer, StaticLayer):
-            layer.batch_size = batch
-            layer.keys, layer.values = (
-                OwnedCache().attach(hollow((batch, *t.shape[1:]), t, torch.nan)) for t in (layer.keys, layer.values)
-            )
+    for layer, pair in zip(cache.layers, _one_token(model), strict=False):
+        if isinstance(layer, StaticLayer) and pair[0] is not None:
+            shapes = [(0 if owned else batch, t.shape[1], 0, t.shape[3]) for t in pair]
+            layer.lazy_initialization(*(torch.empty(shape, dtype=model.dtype, device=model.device) for shape in shapes))
+            if owned:
+                stand_ins = (hollow((batch, *t.shape[1:]), t, torch.nan) for t in (layer.keys, layer.values))
+                layer.batch_size, (layer.keys, layer.values) = batch, (OwnedCache().attach(t) for t in stand_ins)
 
 
 def static_cache(model: Any, batch: int, capacity: int, owned: bool = False) -> Any:

@@ -25,9 +25,11 @@ def calibrate(model: nn.Module, forward: Callable[..., Any], inputs: Sequence[An
         return hook
 
     with contextlib.ExitStack() as hooks, torch.no_grad():
-        for name, module in model.named_modules():
-            if getattr(getattr(module, "weight", None), "ndim", 0) == 2:
-                hooks.enter_context(module.register_forward_pre_hook(watch(name)))
+        watched = {name: m for name, m in model.named_modules() if getattr(getattr(m, "weight", None), "ndim", 0) == 2}
+        for name, module in watched.items():
+            hooks.enter_context(module.register_forward_pre_hook(watch(name)))
+        if "" in watched:  # a module's own forward runs none of its hooks
+            watch("")(model, tuple(inputs))
         forward(*inputs)
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
     for name, peak in peaks.items():
@@ -35,5 +37,5 @@ def calibrate(model: nn.Module, forward: Callable[..., Any], inputs: Sequence[An
         scheme = config._scheme_of(name, "head" if linear is head else None)
         if isinstance(scheme, Scheme) and scheme.static is not None:
             fp4 = scheme.activations.element == "nvfp4"
-            scale = codes.outer_scale(peak) if fp4 else codes.find_scales(-peak, peak, scheme.activations).scales
+            scale = 1 / codes.outer_inverse(peak) if fp4 else codes.find_scales(-peak, peak, scheme.activations).scales
             store.give(linear.weight, {"input_scale": scale})

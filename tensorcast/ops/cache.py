@@ -1,4 +1,4 @@
-"""A quantized KV cache: 8-bit codes [B, heads, S, D], and an fp32 scale [B, heads, S, 1] for each head of each token."""
+"""A quantized KV cache: 8-bit codes [B, heads, S, D], and an fp32 scale [B, heads, S, 1] for each head and token."""
 
 import torch
 from torch import Tensor

@@ -16,11 +16,11 @@ EXPONENT = 0x7F800000
 
 
 class Scales(NamedTuple):
-    """x ~ (code - zero) * scale * outer."""
+    """x ~ (code - zero) * scale / inverse. Only NVFP4 has that last, outer scale, which checkpoints store inverted."""
 
     scales: Tensor
     zeros: Tensor | None = None
-    outer: Tensor | None = None
+    inverse: Tensor | None = None
 
 
 def divide(x: Tensor, number: float) -> Tensor:
@@ -41,13 +41,12 @@ def in_groups(x: Tensor, group: int) -> Tensor:
     )
 
 
-def outer_scale(amax: Tensor) -> Tensor:
-    """NVFP4's fp32 scale. It is an inverse, as checkpoints store it, so that saving and loading loses no bit."""
-    return (torch.full_like(amax, 448 * 6) / amax.clamp(min=448 * 6 * MIN_SCALE)).reciprocal()
+def outer_inverse(amax: Tensor) -> Tensor:
+    return 448 * 6 / amax.clamp(min=448 * 6 * MIN_SCALE)
 
 
 def find_scales(
-    low: Tensor, high: Tensor, format: Format, dtype: torch.dtype = torch.float32, outer: Tensor | None = None
+    low: Tensor, high: Tensor, format: Format, dtype: torch.dtype = torch.float32, inverse: Tensor | None = None
 ) -> Scales:
     """fp32 scales, already rounded to the type that stores them, for tiles whose fp32 values span [low, high]."""
     low, high, limit = low.clamp(max=0), high.clamp(min=0), LIMITS[format.element]
@@ -55,8 +54,8 @@ def find_scales(
     if format.element == "mxfp4":  # one power higher where the largest element would round past 6
         return Scales((power_below(amax, 1 << 21) / 4).clamp(2.0**-126, 2.0**125))
     if format.element == "nvfp4":
-        assert outer is not None
-        return Scales((amax / (limit * outer)).clamp(2.0**-9, 448).to(FP8).float(), None, outer)
+        assert inverse is not None
+        return Scales((divide(amax, limit) * inverse).clamp(2.0**-9, 448).to(FP8).float(), None, inverse)
     exact = divide(high / 2 - low / 2 if format.zeros else amax, limit)
     exact = exact.clamp(MIN_SCALE, torch.finfo(torch.float32).max / (limit + 1))
     scales = (power_below(exact, (1 << 23) - 1) if format.pow2 else exact).to(dtype).float()
@@ -71,7 +70,7 @@ def find_scales(
 def find_codes(x: Tensor, found: Scales, element: str) -> Tensor:
     """The nearest codes' values in fp32, saturating, with ties to even."""
     limit = LIMITS[element]
-    y = x / (found.scales if found.outer is None else found.scales * found.outer)
+    y = x / (found.scales if found.inverse is None else found.scales / found.inverse)
     if element == "fp8":
         return y.clamp_(-limit, limit).to(FP8).float()
     if element.startswith("int"):

@@ -22,22 +22,22 @@ def _scales_of(groups: Tensor, format: Format, scale: Tensor | None, zero: Tenso
         low, high = low.amin().expand_as(low), high.amax().expand_as(high)
     if format.element == "nvfp4":
         amax = torch.maximum(-low, high).amax(-2, keepdim=True)
-        scale = codes.outer_scale(amax) if scale is None else scale.float().expand_as(amax)
-    return codes.find_scales(low, high, format, outer=scale)
+        scale = codes.outer_inverse(amax) if scale is None else scale.float().reciprocal().expand_as(amax)
+    return codes.find_scales(low, high, format, inverse=scale)
 
 
 def quantize_rows(
     x: Tensor, text: str, scale: Tensor | None = None, zero: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """A `scale`, and its `zero`, are static. For NVFP4 that is the outer scale, which is otherwise found for each token."""
+    """A `scale`, and its `zero`, are static. For NVFP4 that is the outer scale, otherwise found for each token."""
     format = parse_format(text)
     groups = codes.in_groups(x, format.group)
     found = _scales_of(groups, format, scale, zero)
     values, scales = codes.find_codes(groups, found, format.element), found.scales
     if found.zeros is not None:
         values -= found.zeros
-    if format.wide and found.outer is not None:
-        values, scales = values * scales, found.outer
+    if format.wide and found.inverse is not None:
+        values, scales = values * scales, found.inverse.reciprocal()
     elif format.wide and format.group:  # relative to a power of two, so that fp16 has the range
         scales = codes.power_below(groups.abs().amax((-2, -1), keepdim=True)).clamp(min=codes.MIN_SCALE)
         values = values * found.scales / scales

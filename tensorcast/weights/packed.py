@@ -75,11 +75,11 @@ def _round_rows(part: Tensor, format: Format, dtype: torch.dtype, extremes: Any)
     elif format.rows > 1:
         low, high = (F.pad(x, (0, 0, 0, -len(x) % format.rows)).unflatten(0, (-1, format.rows)) for x in (low, high))
         low, high = low.amin(1), high.amax(1)
-    outer = codes.outer_scale(torch.maximum(-extremes[0], extremes[1]))
-    found = codes.find_scales(low, high, format, dtype, outer)
+    inverse = codes.outer_inverse(torch.maximum(-extremes[0], extremes[1]))
+    found = codes.find_scales(low, high, format, dtype, inverse)
     by_row = format._replace(group=0)
     each = (x if x is None else codes.spread(x, by_row, len(part), 0)[..., None] for x in found[:2])
-    values = codes.find_codes(groups, codes.Scales(next(each), next(each), found.outer), format.element)  # type: ignore[arg-type]
+    values = codes.find_codes(groups, codes.Scales(next(each), next(each), found.inverse), format.element)  # type: ignore[arg-type]
     return codes.store_codes(values.flatten(1)[:, : part.shape[1]], format.element), found
 
 
@@ -96,8 +96,8 @@ def pack(weight: Tensor, scheme: Scheme) -> Packed:
         out.scales[tiles] = found.scales.view(torch.int32) >> 23 if format.element == "mxfp4" else found.scales
         if format.zeros:
             out.zeros[tiles] = found.zeros
-        if found.outer is not None:
-            out.outer[rows] = found.outer
+        if found.inverse is not None:
+            out.outer[rows] = found.inverse.reciprocal()  # inverting this twice more gives it back, bit for bit
         if scheme.head == "residual":
             left = weight[rows] - Packed(out.codes[rows], out.scales[rows]).dequantize(format, weight.shape[1])
             out.remainder_codes[rows], found = _round_rows(left, REMAINDER, torch.float32, extremes)

@@ -147,7 +147,7 @@ def test_an_estimate_uses_the_declared_quantization(tmp_path):
     )
     declared, plain = (tc.estimate_step(tmp_path, hardware="h100", quant=quant) for quant in (None, "none"))
     attention = 128 * 128 * 3
-    assert plain.memory.weights - declared.memory.weights == pytest.approx(attention * (4 - 4.5 / 8), rel=0.02)
+    assert plain.memory.weights - declared.memory.weights == attention * (2 - 4.5 / 8) - 4 * 384 - 2 * 4
     assert "nvfp4" in declared.notes[-1]
 
 

@@ -26,7 +26,10 @@ def stored(model):
         name: packed_weight(model, name) for name, module in model.named_modules() if hasattr(module, "in_features")
     }
     return {
-        name: (pair[0], [x if x is None else x.float().tolist() for x in pair[1]])
+        name: (
+            pair[0]._replace(static=pair[0].static is not None),
+            [x if x is None else x.float().tolist() for x in pair[1]],
+        )
         for name, pair in pairs.items()
         if pair
     }
@@ -42,9 +45,11 @@ def test_what_is_saved_comes_back_bit_for_bit_and_opens_in_transformers(name, tm
         assert loaded._tensorcast.options.kv_cache == "fp8"
     assert stored(loaded) == stored(model)
     pytest.importorskip("compressed_tensors")
-    theirs, problems = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model", output_loading_info=True)
+    dtype = torch.bfloat16 if "fp4" in name else "auto"  # that library unpacks FP4 into bf16, whatever the model's type
+    theirs, problems = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "model", output_loading_info=True, dtype=dtype
+    )
     assert theirs(IDS).logits.isfinite().all() and not any(problems.values())
-    # That library unpacks FP4 into bf16.
     assert_same_weights(model, theirs, **{"rtol": 2**-7} if "fp4" in name else {})
 
 

@@ -1,4 +1,4 @@
-"""Checkpoints as other libraries write them. A writer takes a linear, and gives its tensors and its dequantized weight."""
+"""Checkpoints as other libraries write them. A writer takes a linear, and gives its tensors and its values."""
 
 import json
 import sys

@@ -154,8 +154,8 @@ def attention_kernel(
         skipped = tl.maximum((tl.minimum(tl.min(end), high) - low) // BLOCK_N - skip_from, 0)
         for tile in range(skip_from, skip_from + skipped):
             acc, peak, total = _step(
-                acc, peak, total, query, k, v, k_scales, v_scales, k_s, v_s, None, low + tile * BLOCK_N, high, first, end,
-                scale, softcap, D, DV, BLOCK_N, "none", CAPPED, False,
+                acc, peak, total, query, k, v, k_scales, v_scales, k_s, v_s, None, low + tile * BLOCK_N, high,
+                first, end, scale, softcap, D, DV, BLOCK_N, "none", CAPPED, False,
             )  # fmt: skip
     for tile in tl.range(0, tl.cdiv(high - low, BLOCK_N) - skipped, num_stages=1 if INTERIOR else None):
         start = low + tl.where(tile < skip_from, tile, tile + skipped) * BLOCK_N

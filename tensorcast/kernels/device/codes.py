@@ -87,7 +87,7 @@ def column(word, plane, PLANE: tl.constexpr):
 
 @triton.jit
 def per_group(table, start, plane, K: tl.constexpr, WIDTH: tl.constexpr, PLANE: tl.constexpr, GROUP: tl.constexpr):
-    """Entries of the rows `table` [N, 1], for one plane of WIDTH words from `start`. A few are selected, not gathered."""
+    """Entries of the rows `table` [N, 1], for one plane of WIDTH words from `start`. A few need no gather."""
     lane = tl.arange(0, WIDTH)[None, :]
     RUN: tl.constexpr = min(PLANE if PLANE else WIDTH, GROUP & -GROUP)  # words that surely share a group
     if GROUP == K:
@@ -104,7 +104,7 @@ def per_group(table, start, plane, K: tl.constexpr, WIDTH: tl.constexpr, PLANE: 
 
 @triton.constexpr_function
 def _pair_code(element, plane, half, scaled):
-    """PTX for two nibbles at once: $0 = (the nibbles of $1 as floats, plus or times $2) * $3. Only that product rounds."""
+    """PTX for two nibbles at once: $0 = ($1 as floats, plus or times $2) * $3. Only that product rounds."""
     kind, one, base = ("f16x2", 0x3C003C00, 0x64006400) if half else ("bf16x2", 0x3F803F80, 0x43004300)
     if element == "int4":  # a nibble goes into the mantissa of 128, or in fp16 of 1024
         exact = f"lop3.b32 t, t, 0x000F000F, {base}, 0xEA; mov.b32 c, {one}; fma.rn.{kind} t, t, c, $2;"

@@ -43,7 +43,7 @@ def select_kernel(
     SCAN: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    """Each of the highest `count` of a token's `total` keys writes, at its rank, the keys of the CHUNK logits around it."""
+    """Each of the highest `count` of a token's `total` keys writes the keys of its CHUNK logits, at its rank."""
     token = tl.program_id(0).to(tl.int64)
     keys += token * total
     index = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)

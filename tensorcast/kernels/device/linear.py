@@ -99,7 +99,7 @@ def _fetch(
     w, scales, zeros, row, start, K: tl.constexpr, WORDS: tl.constexpr, BLOCK: tl.constexpr, PLANE: tl.constexpr,
     GROUP: tl.constexpr,
 ):  # fmt: skip
-    """BLOCK words of each row from `start`, then scales and zero points for each run of 8, in each plane that differs."""
+    """BLOCK words of each row from `start`, then scales and zeros for each run of 8, in each plane that differs."""
     PAIRED: tl.constexpr = 2 if PLANE else 1  # words of nibbles are read in pairs, as int32
     word = start // PAIRED + tl.max_contiguous(tl.arange(0, BLOCK // PAIRED), 8 // PAIRED)[None, :]
     found_scales, found_zeros = (), ()
@@ -323,12 +323,13 @@ def gemm_kernel(
                     gain = tl.load(norm_weight + k, k < K, 0.0).to(tl.float32) + offset
                     value = (wide * gain[:, None]).to(dtype)
             part = _multiply(
-                part, w, value, None if LATE else g0, z0, row, start, dtype, K, WIDTH, plane, PLANE, ELEMENT, GROUP, NATIVE
+                part, w, value, None if LATE else g0, z0, row, start, dtype, K, WIDTH, plane, PLANE, ELEMENT, GROUP,
+                NATIVE,
             )  # fmt: skip
             if GATED:
                 up_part = _multiply(
-                    up_part, u, value, None if LATE else g1, z1, row, start, dtype, K, WIDTH, plane, PLANE, ELEMENT, GROUP,
-                    NATIVE,
+                    up_part, u, value, None if LATE else g1, z1, row, start, dtype, K, WIDTH, plane, PLANE, ELEMENT,
+                    GROUP, NATIVE,
                 )  # fmt: skip
         if STEPWISE:
             total, up = total + part * weight, up + up_part * up_weight

@@ -63,7 +63,7 @@ def _quantized(
     x, scale, zero, scales, live, dtype: tl.constexpr, FIRST: tl.constexpr, WIDTH: tl.constexpr, ELEMENT: tl.constexpr,
     GROUP: tl.constexpr, POW2: tl.constexpr,
 ):  # fmt: skip
-    """The codes of columns x from FIRST on. Bytes with groups put their scales in the rows `scales`; see `ops.quantize`."""
+    """The codes of columns x from FIRST on. Bytes with groups put their scales in the rows `scales`."""
     WIDE: tl.constexpr = dtype.primitive_bitwidth > 8
     shape: tl.constexpr = x.shape
     own = scale
