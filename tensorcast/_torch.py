@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -38,6 +39,7 @@ __all__ = [
 
 InductorFailure = InductorError
 RecompileLimit = torch._dynamo.exc.FailOnRecompileLimitHit
+ARITHMETIC = operator.add, operator.sub, operator.mul, operator.truediv
 FLOAT_VALUES = 5  # compiles of a function in which its floats are constants
 GraphBreak = (Unsupported, UserError)
 MODE_SWITCHES = {
@@ -128,20 +130,37 @@ def guard_identity(placeholder: Node) -> None:
     install_guard(placeholder._dynamo_source.make_guard(GuardBuilder.ID_MATCH))  # type: ignore[attr-defined]
 
 
+def _carry(placeholder: Node) -> bool:
+    """Use a float's 0-d tensor in its place, if it only meets floating tensors in plain arithmetic."""
+    items = list(placeholder.users)
+    for item in items:
+        for user in item.users:
+            others = [source.meta.get("example_value") for source in user.all_input_nodes if source is not item]
+            tensors = [x for x in others if isinstance(x, torch.Tensor) and x.is_floating_point() and x.ndim]
+            if item.target != "item" or user.target not in ARITHMETIC or not tensors:
+                return False
+    for item in items:
+        item.replace_all_uses_with(placeholder)
+        item.graph.erase_node(item)
+    return True
+
+
 def specialize_floats(module: GraphModule) -> None:
     """Where Dynamo made a Python float an input, have it capture again with the float a guarded constant.
 
     Patterns need constants. But a float that keeps changing stays an input, or it would use up Dynamo's recompiles.
     """
-    memos = [
-        getattr(node.meta.get("example_value"), "item_memo", None) for node in module.graph.find_nodes(op="placeholder")
-    ]
-    names = [getattr(memo.node._expr, "name", None) for memo in memos if isinstance(memo, torch.SymFloat)]
-    fresh = [name for name in names if name and not TensorifyState.should_specialize(name)]
-    if fresh and _compiles_so_far() < FLOAT_VALUES:
-        for name in fresh:
-            TensorifyState.specialize(name)
+    fresh = []
+    for node in module.graph.find_nodes(op="placeholder"):
+        memo = getattr(node.meta.get("example_value"), "item_memo", None)
+        name = getattr(memo.node._expr, "name", None) if isinstance(memo, torch.SymFloat) else None
+        if name and not TensorifyState.should_specialize(name):
+            fresh += [] if _compiles_so_far() >= FLOAT_VALUES and _carry(node) else [name]
+    for name in fresh:
+        TensorifyState.specialize(name)
+    if fresh:
         raise TensorifyScalarRestartAnalysis
+    TensorifyState.clear()  # or it would hold for every later compile, of any function
 
 
 def source_name(placeholder: Node) -> str:

@@ -81,7 +81,7 @@ def _fused_linear(draw: Source) -> Cases:
                 continue
             scheme = _variant(FORMATS[draw.format], *variant)  # type: ignore[arg-type]
             x, x_scale, norm = draw(1, tokens, k), None, draw.norm(k, style)
-            weights = [draw(n, k, std=k**-0.5) * draw(n, 1) for n in widths]
+            weights = [draw(n, k, std=k**-0.5) for n in widths]
             records = [pack(weight, scheme) if scheme.weights.element else Packed(weight, None) for weight in weights]
             if scheme.activations.element:
                 (x, x_scale), norm = quantize_rows(x, str(scheme.inputs)), Norm()

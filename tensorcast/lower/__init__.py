@@ -35,10 +35,7 @@ def _lower_blocks(program: Program, options: Options, report: Report, inductor: 
 
 def lower(program: Program, inputs: Sequence[Any], options: Options, report: Report) -> Callable[..., Any]:
     on_gpu = _on_gpu([val(node) for node in program.top.graph.nodes])
-    changing = any(isinstance(val(node), torch.SymFloat) for node in program.top.graph.nodes)
-    if on_gpu and changing:
-        report.skipped.append(Skip("lower", "", "", "a Python float keeps changing, so ATen ops run eagerly"))
-    flat = _lower_blocks(program, options, report, on_gpu and not changing and "inductor" not in options.disable)
+    flat = _lower_blocks(program, options, report, on_gpu and "inductor" not in options.disable)
     written = [index for index, node in enumerate(inputs_of(flat.graph)) if node.meta["written"]]
     donate_residuals(flat.graph)
     derive = bind_weights(flat)

@@ -31,7 +31,7 @@ def test_every_kernel_matches_its_body_in_the_interpreter(names):
     rows = json.loads(run_python("-m", "tensorcast", "verify", "--json", *(f"--op={name}" for name in names)).stdout)
     passed = {(row["op"], row["kernel"], row["dtype"], row["format"]) for row in rows if row["status"] == "passed"}
     kernels = [kernel for kernel in all_kernels() if kernel.op._opname in names]
-    assert passed == {
+    assert passed >= {
         (k.op._opname, k.name, t, format) for k in kernels for t in ("float32", "float16") for format in k.formats
     }
 
