@@ -19,6 +19,23 @@ from tensorcast.ops.codes import FP8
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
 
+def _mend_interpreter() -> None:
+    """Triton 3.6 reads a loop's bound by int() of a one-element array, which NumPy refuses from 2.4 on."""
+    from triton.runtime import interpreter
+
+    original = interpreter._patch_lang_tensor
+
+    def patch(tensor: Any, scope: Any) -> None:
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch
+
+
+if INTERPRETED and triton.__version__.startswith("3.6."):
+    _mend_interpreter()
+
+
 @dataclass(frozen=True)
 class Gpu:
     capability: int  # 90 for sm90; 0 for Triton's interpreter

@@ -157,7 +157,9 @@ def gemv(p: Problem) -> list[Tensor]:
 
 
 def _is_native(p: Problem, gpu: Gpu) -> bool:
-    """Whether 8-bit codes can meet in the matrix unit."""
+    """Whether 8-bit codes can meet in the matrix unit. It keeps about 14 bits of an FP8 sum, too few for fp32."""
+    if p.format.element == "fp8" and p.dtype == torch.float32:
+        return False
     has_unit = gpu.capability >= MATRIX_UNITS.get(p.format.element, 0)
     return p.x.itemsize == 1 and has_unit and p.format.group % 32 == 0
 
@@ -198,7 +200,10 @@ def gemm(p: Problem) -> list[Tensor]:
     return outs
 
 
-_kernel("wide_gemm", ("w8a8", "fp8_block"), tokens=range(FEW_TOKENS + 1, 2**62), priority=1, declines=_irregular)(gemm)
+_kernel(
+    "wide_gemm", ("w8a8", "fp8_block"), tokens=range(FEW_TOKENS + 1, 2**62), priority=1, declines=_irregular,
+    dtypes=(torch.bfloat16, torch.float16),
+)(gemm)  # fmt: skip
 
 
 def dequantize(slot: Slot, format: Format, k: int, dtype: torch.dtype) -> Tensor:

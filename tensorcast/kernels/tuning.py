@@ -99,7 +99,12 @@ GEMV_FP4 = [
     ((4096, ANY), Gemv(4, 4096, 4)),
     ((ANY, ANY), Gemv(2, 4096, 2)),
 ]
-GEMM_NIBBLES = [((ANY, 8192), Gemm(64, 128, 4, 4, 4)), ((ANY, ANY), Gemm(64, 128, 2, 4, 4))]
+GEMM_NIBBLES = [
+    ((ANY, 2048), Gemm(64, 128, 4, 4, 6)),
+    ((ANY, 4096), Gemm(64, 128, 2, 4, 6)),
+    ((ANY, 8192), Gemm(64, 128, 4, 4, 6)),
+    ((ANY, ANY), Gemm(64, 128, 1, 4, 6)),
+]
 GEMM_NATIVE = [
     ((ANY, 2048), Gemm(32, 128, 4, 4, 6)),
     ((ANY, 4096), Gemm(64, 128, 2, 4, 6)),

@@ -31,9 +31,8 @@ def test_every_kernel_matches_its_body_in_the_interpreter(names):
     rows = json.loads(run_python("-m", "tensorcast", "verify", "--json", *(f"--op={name}" for name in names)).stdout)
     passed = {(row["op"], row["kernel"], row["dtype"], row["format"]) for row in rows if row["status"] == "passed"}
     kernels = [kernel for kernel in all_kernels() if kernel.op._opname in names]
-    assert passed >= {
-        (k.op._opname, k.name, t, format) for k in kernels for t in ("float32", "float16") for format in k.formats
-    }
+    wanted = [(k, str(dtype).removeprefix("torch.")) for k in kernels for dtype in k.dtypes if dtype != torch.bfloat16]
+    assert passed == {(k.op._opname, k.name, dtype, format) for k, dtype in wanted for format in k.formats}
 
 
 def test_a_model_decodes_on_the_kernels_in_the_interpreter():
@@ -50,14 +49,13 @@ def test_every_kernel_compiles(kernel, capability):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize(
     "kernel",
-    [dataclasses.replace(k, formats=(format,)) for k in all_kernels() for format in k.formats],
-    ids=lambda kernel: f"{kernel.op._opname}-{kernel.name}-{kernel.formats[0]}",
+    [dataclasses.replace(k, formats=(f,), dtypes=(t,)) for k in all_kernels() for f in k.formats for t in k.dtypes],
+    ids=lambda kernel: f"{kernel.op._opname}-{kernel.name}-{kernel.formats[0]}-{kernel.dtypes[0]}",
 )
-def test_every_kernel_matches_its_body_on_the_gpu(kernel, dtype):
-    verdicts = list(verify_kernel(dataclasses.replace(kernel, dtypes=(dtype,)), torch.device("cuda")))
+def test_every_kernel_matches_its_body_on_the_gpu(kernel):
+    verdicts = list(verify_kernel(kernel, torch.device("cuda")))
     assert verdicts and all(verdict.status == "passed" for verdict in verdicts), verdicts
 
 

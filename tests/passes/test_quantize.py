@@ -46,9 +46,7 @@ def test_a_scheme_quantizes_every_linear_but_the_head_at_ragged_widths(name, dev
 def test_fp8_rounds_each_token_and_each_row_of_the_weight(tokens, device):
     layer, x = randomize(nn.Linear(48, 32)).to(device), torch.randn(tokens, 48, device=device)
     result, report = compile_and_report(layer, x, quant="fp8")
-    # Hopper's matrix unit keeps 14 bits of an FP8 sum.
-    close = {"rtol": 2e-3, "atol": 2e-3} if device == "cuda" else {}
-    torch.testing.assert_close(result, through_fp8(x) @ through_fp8(layer.weight).T + layer.bias, **close)
+    torch.testing.assert_close(result, through_fp8(x) @ through_fp8(layer.weight).T + layer.bias)
     assert_op_counts(report, {"tensorcast.fp8_linear": 1, "tensorcast.dynamic_quantize_fp8": 1}, after="quantize")
 
 
