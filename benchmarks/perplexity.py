@@ -1,6 +1,6 @@
 """The quality table of docs/quantization.md: each scheme on SmolLM2-135M, beside compressed-tensors' own rounding.
 
-The text is the language reference that ships with Python. Usage: python benchmarks/perplexity.py [SCHEME ...]
+The text is the language reference that ships with Python. Usage: python -m benchmarks.perplexity [SCHEME ...]
 """
 
 import copy
