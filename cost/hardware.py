@@ -37,7 +37,9 @@ class Hardware:
         for field in fields(self)[1:]:
             value = getattr(self, field.name)
             if field.type is int:
-                require_count(field.name, value)
+                whole = int(value) if isinstance(value, float) and value.is_integer() else value  # as in 80e9
+                require_count(field.name, whole)
+                object.__setattr__(self, field.name, whole)
             elif not (value is None and field.default is None) and not _is_rate(value):
                 raise TensorcastError(f"{field.name} must be a positive number, not {value!r}")
 

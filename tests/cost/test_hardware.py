@@ -6,7 +6,7 @@ import tensorcast as tc
 from tensorcast.cost.hardware import PROFILES, find_hardware
 
 VERSION_1 = {
-    "version": 1, "name": "mine", "memory": 1000, "bandwidth": 1e12, "bf16": 1e14, "fp32": 1e13, "sms": 10, "l2": 100,
+    "version": 1, "name": "mine", "memory": 1e3, "bandwidth": 1e12, "bf16": 1e14, "fp32": 1e13, "sms": 10, "l2": 100,
     "link_in_node": 1e11,
 }  # fmt: skip
 
