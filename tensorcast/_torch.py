@@ -24,7 +24,7 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode, fake_tensor_tls, unset_fake_temporarily
 from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
 from tensorcast.errors import TensorcastError
 
@@ -33,7 +33,6 @@ __all__ = [
     "OpOverload",
     "TorchDispatchMode",
     "tree_leaves",
-    "tree_map",
     "unset_fake_temporarily",
 ]
 
@@ -181,10 +180,10 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def compile_with_inductor(module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
+def compile_with_inductor(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     from torch._inductor.compile_fx import compile_fx
 
-    return compile_fx(module, inputs, config_patches=settings)  # type: ignore[return-value]
+    return compile_fx(module, inputs)  # type: ignore[return-value]
 
 
 def recompile_limit(limit: int) -> Callable[[], contextlib.AbstractContextManager[None]]:
