@@ -32,6 +32,7 @@ LINEARS = {  # widths, K, role
     "8B o": ((4096,), 4096, "residual"),
     "8B gate+up": ((12288, 12288), 4096, "gate"),
     "8B down": ((4096,), 12288, "residual"),
+    "8B plain": ((24576,), 4096, "none"),
     "0.6B qkv": ((2048, 1024, 1024), 1024, "norm"),
     "0.6B o": ((1024,), 2048, "residual"),
     "0.6B gate+up": ((3072, 3072), 1024, "gate"),
@@ -55,7 +56,7 @@ def linear_call(name: str, tokens: int, scheme: str) -> tuple[tuple[Any, ...], i
     (widths, k, role), formats = LINEARS[name], (str(FORMATS[scheme].weights), str(FORMATS[scheme].inputs))
     records = copy.deepcopy(packed_weights(name, scheme))
     x = ops.quantize.quantize_rows(draw(tokens, k), formats[1]) if formats[1] else (draw(tokens, k), None)
-    norm = Norm() if role == "residual" or formats[1] else Norm(draw(k), None, "rms", 1e-6, 0.0, True)
+    norm = Norm() if role in ("residual", "none") or formats[1] else Norm(draw(k), None, "rms", 1e-6, 0.0, True)
     gate = ("silu", True) if role == "gate" else ("none", False)
     residual = draw(tokens, widths[0]) if role == "residual" else None
     operands = list(map(list, zip(*records, strict=True)))[:4]
@@ -85,12 +86,16 @@ def gemv_variants(scheme: str) -> Iterator[tuple[Any, ...]]:
 
 
 def gemm_variants(scheme: str, tokens: int = 32) -> Iterator[tuple[Any, ...]]:
-    steps = [(128, 3), (128, 6)] if FORMATS[scheme].weights.nibbles else [(128, 5), (256, 4)]
-    tiles = [(16, 4), (32, 4), (64, 4), (128, 4), (128, 8)]
+    steps = [(128, 4), (128, 8)] if FORMATS[scheme].weights.nibbles else [(128, 5), (256, 4)]
+    tiles = [(16, 4), (32, 4), (64, 4), (128, 4), (128, 8)][2 * FORMATS[scheme].weights.nibbles :]
     for name, (widths, _, role) in LINEARS.items():
-        for (n, warps), (k, stages), splits in itertools.product(tiles, steps, (1, 2, 3, 4, 6, 8)):
+        for (n, warps), (k, stages), splits in itertools.product(tiles, steps, (1, 2, 4, 8)):
             programs = sum(widths) // (n << (role == "gate")) * splits
-            if 96 <= programs <= 800 and (n > 32 or sum(widths) < 4096 or splits == 1):
+            if (
+                96 <= programs <= 800
+                and not (role == "gate" and (n, warps) == (128, 4))
+                and (n > 32 or sum(widths) < 4096 or splits == 1)
+            ):
                 yield (name, tokens, scheme), tuning.Gemm(n, k, splits, warps, stages)
 
 

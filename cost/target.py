@@ -13,7 +13,8 @@ from tensorcast.cost import memory
 from tensorcast.cost.annotate import annotate
 from tensorcast.cost.formulas import CONTEXT, node_bytes
 from tensorcast.cost.results import Event, Step, open_runtimes
-from tensorcast.graph.nodes import args_of, expression, inputs_of, is_tensor, val
+from tensorcast.formats import parse_format
+from tensorcast.graph.nodes import args_of, expression, inputs_of, is_ours, is_tensor, named_args, val
 from tensorcast.graph.program import Program, module_path
 from tensorcast.options import Options
 from tensorcast.report import Report, Skip
@@ -100,11 +101,15 @@ class Pricer:
         )
 
 
+def _is_unpacked(node: Node) -> bool:
+    return is_ours(node) and parse_format(named_args(node).get("x_format", "")).wide
+
+
 def _notes(program: Program, options: Options) -> Iterator[str]:
     gpu = options.hardware
     if options.engine != "tensorcast":
         yield f"A roofline is the same for every engine, so {options.engine} is priced as tensorcast is."
-    works = {(node.meta["cost"].work.unit, "wide" in str(node.args[7:9])) for node, _ in program.walk()}
+    works = {(node.meta["cost"].work.unit, _is_unpacked(node)) for node, _ in program.walk()}
     for unit, unpacked in sorted(works):
         if getattr(gpu, unit) is None:
             yield f"The {gpu.name} has no {unit.upper()} matrix unit, so those products are priced as bf16."

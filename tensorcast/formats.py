@@ -62,8 +62,9 @@ class Scheme(NamedTuple):
 
     @property
     def inputs(self) -> Format:
-        """The activations' format as kernels take it. Only 8-bit codes of the weights' own kind stay 8 bits wide."""
+        """The activations' format as kernels take it. Codes stay 8 bits wide where a matrix unit can take them."""
         native = self.weights.element == self.activations.element in ("fp8", "int8")
+        native |= (self.weights.element, self.activations.element, self.weights.group % 128) == ("int4", "int8", 0)
         wide = self.activations.element and (not native or self.activations.zeros or self.weights.zeros)
         return self.activations._replace(wide=bool(wide))
 

@@ -138,12 +138,21 @@ def _normalized(p: Problem) -> Problem:
     return p if p.norm.kind == "none" else p._replace(x=rows.run_rows(p.x, p.norm)[0], norm=Norm())
 
 
+def _takes_dp4a(p: Problem) -> bool:
+    plain = p.x.dtype == p.slots[0].weight.dtype == torch.int8 and not p.x_group and p.slots[0].group_scales is None
+    operands = p.x, *(slot.weight for slot in p.slots)
+    aligned = not any(size % 4 for t in operands for size in (t.shape[1], t.stride(0), t.storage_offset()))
+    return plain and aligned and p.slots[0].zeros is None and gpu_of(p.x) != INTERPRETER
+
+
 @_kernel("gemv", tokens=range(1, GEMV_TOKENS + 1), priority=3, declines=_irregular)
 def gemv(p: Problem) -> list[Tensor]:
     outs, weights, finish, settings = _arguments(p)
     k, first = p.x.shape[1], p.slots[0].weight
     setting = tuning.gemv(p.channels, k, first.itemsize, p.format, gpu_of(p.x))
-    if p.format.nibbles:
+    if _takes_dp4a(p):
+        p = p._replace(x=p.x.view(-1).view(torch.int32))
+    if p.format.nibbles or p.x.dtype == torch.int32:
         weights[:MAX_WEIGHTS] = [weight.view(torch.int32) for weight in weights[:MAX_WEIGHTS]]
     launch(
         gemv_kernel, (_blocks(outs, setting.block_n),),
@@ -161,7 +170,7 @@ def _is_native(p: Problem, gpu: Gpu) -> bool:
     if p.format.element == "fp8" and p.dtype == torch.float32:
         return False
     has_unit = gpu.capability >= MATRIX_UNITS.get(p.format.element, 0)
-    return p.x.itemsize == 1 and has_unit and p.format.group % 32 == 0
+    return p.x.itemsize == 1 and has_unit and p.format.group % (128 if p.format.nibbles else 32) == 0
 
 
 @_kernel("gemm", tokens=range(1, FEW_TOKENS + 1), priority=2, declines=_irregular)
@@ -201,7 +210,7 @@ def gemm(p: Problem) -> list[Tensor]:
 
 
 _kernel(
-    "wide_gemm", ("w8a8", "fp8_block"), tokens=range(FEW_TOKENS + 1, 2**62), priority=1, declines=_irregular,
+    "wide_gemm", ("w8a8", "w4a8", "fp8_block"), tokens=range(FEW_TOKENS + 1, 2**62), priority=1, declines=_irregular,
     dtypes=(torch.bfloat16, torch.float16),
 )(gemm)  # fmt: skip
 

@@ -61,7 +61,7 @@ def format_of(call: Call) -> str:
     weights, inputs = parse_format(call["format"]), parse_format(call["x_format"])
     if inputs.element and not inputs.wide:
         tiled = weights.group or weights.rows > 1 or inputs.group
-        return "w8a8" if weights.element == "int8" else "fp8_block" if tiled else "fp8"
+        return {"int8": "w8a8", "int4": "w4a8"}.get(weights.element, "fp8_block" if tiled else "fp8")
     kinds = {
         (s.weights.element, s.inputs.wide): name for name, s in SCHEMES.items() if s.inputs.wide or not s.inputs.element
     }

@@ -101,9 +101,9 @@ GEMV_FP4 = [
 ]
 GEMM_NIBBLES = [
     ((ANY, 2048), Gemm(64, 128, 4, 4, 6)),
-    ((ANY, 4096), Gemm(64, 128, 2, 4, 6)),
-    ((ANY, 8192), Gemm(64, 128, 4, 4, 6)),
-    ((ANY, ANY), Gemm(64, 128, 1, 4, 6)),
+    ((4096, 8192), Gemm(64, 128, 2, 4, 8)),
+    ((ANY, 8192), Gemm(64, 128, 4, 4, 8)),
+    ((ANY, ANY), Gemm(64, 128, 2, 4, 4)),
 ]
 GEMM_NATIVE = [
     ((ANY, 2048), Gemm(32, 128, 4, 4, 6)),
@@ -146,7 +146,7 @@ def _gemm_row(shape: GemmShape, format: Format) -> Gemm:
         return WIDE_GEMM[shape.gated]
     sizes = shape.k, shape.channels
     if format.nibbles or shape.native:
-        return _look_up(GEMM_NATIVE if shape.native else GEMM_NIBBLES, *sizes)
+        return _look_up(GEMM_NIBBLES if format.nibbles else GEMM_NATIVE, *sizes)
     return _look_up(GEMM, shape.itemsize, *sizes)
 
 
@@ -160,7 +160,7 @@ def gemm(shape: GemmShape, format: Format, x_group: int, gpu: Gpu) -> Gemm:
     block_k = max(
         min(found.block_k if wide <= 2 else 64, next_power_of_2(shape.k), longest), 128 if format.nibbles else 32
     )
-    if not format.nibbles:  # a step should stay within one group
+    if shape.native or not format.nibbles:  # a step should stay within one group
         block_k = math.gcd(block_k, x_group, 0 if format.group % 32 else format.group)
     stage = block_k * (rows * shape.itemsize // (1 + 3 * format.nibbles) + shape.block_m * shape.x_itemsize)
     stages = max(min(found.stages, (gpu.shared_memory - block_k * (rows + shape.block_m) * wide) // stage), 1)

@@ -86,57 +86,6 @@ def column(word, plane, PLANE: tl.constexpr):
 
 
 @triton.jit
-def per_group(table, start, plane, K: tl.constexpr, WIDTH: tl.constexpr, PLANE: tl.constexpr, GROUP: tl.constexpr):
-    """Entries of the rows `table` [N, 1], for one plane of WIDTH words from `start`. A few need no gather."""
-    lane = tl.arange(0, WIDTH)[None, :]
-    RUN: tl.constexpr = min(PLANE if PLANE else WIDTH, GROUP & -GROUP)  # words that surely share a group
-    if GROUP == K:
-        value = tl.load(table)
-    elif 4 * RUN >= WIDTH:
-        value = tl.load(table + tl.minimum(column(start, plane, PLANE), K - 1) // GROUP)
-        for run in tl.static_range(1, WIDTH // RUN):
-            later = tl.load(table + tl.minimum(column(start + run * RUN, plane, PLANE), K - 1) // GROUP)
-            value = tl.where(lane < run * RUN, value, later)
-    else:
-        value = tl.load(table + tl.minimum(column(start + lane, plane, PLANE), K - 1) // GROUP)
-    return value
-
-
-@triton.constexpr_function
-def _pair_code(element, plane, half, scaled):
-    """PTX for two nibbles at once: $0 = ($1 as floats, plus or times $2) * $3. Only that product rounds."""
-    kind, one, base = ("f16x2", 0x3C003C00, 0x64006400) if half else ("bf16x2", 0x3F803F80, 0x43004300)
-    if element == "int4":  # a nibble goes into the mantissa of 128, or in fp16 of 1024
-        exact = f"lop3.b32 t, t, 0x000F000F, {base}, 0xEA; mov.b32 c, {one}; fma.rn.{kind} t, t, c, $2;"
-    else:
-        exact = f"and.b32 t, t, 0xF000F; mul.lo.u32 t, t, 0x1040; and.b32 t, t, 0x81C081C0; fma.rn.{kind} t, t, $2, z;"
-    start = f".reg .b32 t, c, z; mov.b32 z, 0x80008000; shr.u32 t, $1, {4 * plane};"
-    return f"{{ {start} {exact} {f'fma.rn.{kind} t, t, $3, z;' if scaled else ''} mov.b32 $0, t; }}"
-
-
-@triton.jit
-def weight_tile(w, scale, zero, dtype: tl.constexpr, PLANE: tl.constexpr, ELEMENT: tl.constexpr):
-    """r((code - zero) * scale) for one plane of the words w. Both tables are optional, and as they are stored."""
-    FP4: tl.constexpr = ELEMENT == "mxfp4" or ELEMENT == "nvfp4"
-    HALF: tl.constexpr = dtype == tl.float16
-    zero = 0.0 if zero is None else decode(zero)
-    if scale is None:
-        paired: tl.constexpr = ELEMENT == "int4" and dtype != tl.float32
-    else:
-        paired: tl.constexpr = dtype == tl.bfloat16 and (FP4 or (ELEMENT == "int4" and scale.dtype == dtype))
-    if HAS_PTX and paired:
-        other = ((E2M1_UNIT if FP4 else -(zero + (1032.0 if HALF else 136.0))) + tl.zeros((1, 1), tl.float32)).to(dtype)
-        factor = other if scale is None else read_scale(scale, ELEMENT).to(dtype) if FP4 else scale
-        code: tl.constexpr = _pair_code(ELEMENT, PLANE, HALF, scale is not None)
-        value = tl.inline_asm_elementwise(code, "=r,r,r,r", [w, other, factor], other.dtype, True, 2)
-    elif scale is None:
-        value = unpack(w, zero, PLANE, ELEMENT).to(dtype)
-    else:
-        value = saturated(unpack(w, zero, PLANE, ELEMENT) * read_scale(scale, ELEMENT), dtype)
-    return value
-
-
-@triton.jit
 def saturated(value, dtype: tl.constexpr):
     """A dequantized value may exceed the largest original by half a code, and fp16 has no room for that."""
     if dtype == tl.float16:

@@ -16,6 +16,15 @@ def await_inputs(PDL: tl.constexpr):
 
 
 @triton.jit
+def prefetch_rows(starts, WIDTH: tl.constexpr):
+    """Ask L2 for rows of WIDTH elements. That is safe before the wait, because L2 sees every later write."""
+    LINE: tl.constexpr = 1024 // starts.dtype.element_ty.primitive_bitwidth
+    offsets = tl.minimum(tl.arange(0, triton.next_power_of_2(triton.cdiv(WIDTH, LINE))) * LINE, WIDTH - 1)
+    code: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+    tl.inline_asm_elementwise(code, "=r,l", [starts[:, None] + offsets[None, :]], tl.int32, False, 1)
+
+
+@triton.jit
 def rounded(x, dtype: tl.constexpr):
     return x.to(dtype).to(tl.float32)
 

@@ -9,18 +9,9 @@ terms. Then y = r(r(act r(sum + bias)) r(up)) + residual.
 import triton
 import triton.language as tl
 
-from tensorcast.kernels.device.codes import (
-    column,
-    decode,
-    per_group,
-    read_scale,
-    saturated,
-    unpack,
-    unpack_pairs,
-    unpack_small,
-    weight_tile,
-)
+from tensorcast.kernels.device.codes import column, decode, read_scale, saturated, unpack, unpack_pairs, unpack_small
 from tensorcast.kernels.device.common import activate, await_inputs, rounded
+from tensorcast.kernels.device.tiles import byte_tile, per_group, weight_tile
 
 
 @triton.jit
@@ -100,8 +91,8 @@ def _fetch(
     GROUP: tl.constexpr,
 ):  # fmt: skip
     """BLOCK words of each row from `start`, then scales and zeros for each run of 8, in each plane that differs."""
-    PAIRED: tl.constexpr = 2 if PLANE else 1  # words of nibbles are read in pairs, as int32
-    word = start // PAIRED + tl.max_contiguous(tl.arange(0, BLOCK // PAIRED), 8 // PAIRED)[None, :]
+    PACK: tl.constexpr = 2 if PLANE else 4 if w.dtype.element_ty == tl.int32 else 1  # the words in one element of w
+    word = start // PACK + tl.max_contiguous(tl.arange(0, BLOCK // PACK), 8 // PACK)[None, :]
     found_scales, found_zeros = (), ()
     for plane in tl.static_range(4 if PLANE and GROUP % (4 * PLANE) else 1):
         group = row + _group_of_runs(start, plane, K, BLOCK, PLANE, GROUP)
@@ -109,7 +100,7 @@ def _fetch(
             found_scales += (_load_by_run(scales, group),)
         if zeros is not None:
             found_zeros += (_load_by_run(zeros, group),)
-    return _stream(w + word, word < WORDS // PAIRED), found_scales, found_zeros
+    return _stream(w + word, word < WORDS // PACK), found_scales, found_zeros
 
 
 @triton.jit
@@ -121,8 +112,7 @@ def _accumulate(total, fetched, values, value_sums, ELEMENT: tl.constexpr):
     for plane in tl.static_range(len(values)):
         if len(values) > 1:
             low, high = unpack_pairs(w, plane, ELEMENT)
-            even, odd = tl.split(tl.reshape(values[plane], (1, total.shape[1], 4, 2)))
-            sums = tl.sum(low * even, 2) + tl.sum(high * odd, 2)
+            sums = tl.sum(tl.interleave(low, high) * values[plane], 2)
         else:
             sums = tl.sum(unpack_small(w, plane, ELEMENT) * values[plane], 2)
         if ELEMENT != "nvfp4":  # whose scales are too tame to make a product underflow, so its sum is corrected last
@@ -141,6 +131,13 @@ def _accumulate(total, fetched, values, value_sums, ELEMENT: tl.constexpr):
     elif len(scales) == 0:
         total += part
     return total
+
+
+@triton.jit
+def _accumulate_bytes(total, w, x):
+    """For int8 weights and inputs that are both read four to an int32."""
+    sums = tl.inline_asm_elementwise("dp4a.s32.s32 $0, $1, $2, 0;", "=r,r,r", [w, x], tl.int32, True, 1)
+    return total + tl.sum(tl.reshape(sums, (total.shape[0], total.shape[1], 2)), 2).to(tl.float32)
 
 
 @triton.jit
@@ -189,29 +186,36 @@ def gemv_kernel(
             next_w = _fetch(weights, g0, z0, row, start + BLOCK, K, WORDS, BLOCK, PLANE, GROUP)
             if GATED:
                 next_u = _fetch(w1 + rows, g1, z1, row, start + BLOCK, K, WORDS, BLOCK, PLANE, GROUP)
-        values, sums = (), ()
-        for plane in tl.static_range(4 if PLANE else 1):
-            lane = tl.arange(0, BLOCK) if PLANE else tl.max_contiguous(tl.arange(0, BLOCK), 8)
-            k = column(start + lane, plane, PLANE)[None, :]
-            value = decode(tl.load(x + k, k < K, 0.0)).to(tl.float32)
-            if NORM == "rms":
-                squares += tl.sum(tl.reshape(value * value, (1, BLOCK // 8, 8)), 2)
-            elif NORM == "layer":
-                value = (value - mean) * inverse
-            if norm_weight is not None:
-                value *= tl.load(norm_weight + k, k < K, 0.0).to(tl.float32) * lift + offset * lift
-            else:
-                value *= lift
-            if norm_bias is not None:
-                value += tl.load(norm_bias + k, k < K, 0.0).to(tl.float32) * lift
-            value = tl.reshape(value, (1, BLOCK // 8, 8))
-            if X_GROUP:
-                value *= _load_by_run(x_scale, _group_of_runs(start, plane, K, BLOCK, PLANE, X_GROUP))[:, :, None]
-            sums += (tl.sum(value, 2) * (1 / lift),)
-            values += (value,)
-        total = _accumulate(total, w, values, sums, ELEMENT)
-        if GATED:
-            up = _accumulate(up, u, values, sums, ELEMENT)
+        if x.dtype.element_ty == tl.int32:
+            quad = start // 4 + tl.max_contiguous(tl.arange(0, BLOCK // 4), 2)[None, :]
+            quads = tl.load(x + quad, quad < K // 4, 0)
+            total = _accumulate_bytes(total, w[0], quads)
+            if GATED:
+                up = _accumulate_bytes(up, u[0], quads)
+        else:
+            values, sums = (), ()
+            for plane in tl.static_range(4 if PLANE else 1):
+                lane = tl.arange(0, BLOCK) if PLANE else tl.max_contiguous(tl.arange(0, BLOCK), 8)
+                k = column(start + lane, plane, PLANE)[None, :]
+                value = decode(tl.load(x + k, k < K, 0.0)).to(tl.float32)
+                if NORM == "rms":
+                    squares += tl.sum(tl.reshape(value * value, (1, BLOCK // 8, 8)), 2)
+                elif NORM == "layer":
+                    value = (value - mean) * inverse
+                if norm_weight is not None:
+                    value *= tl.load(norm_weight + k, k < K, 0.0).to(tl.float32) * lift + offset * lift
+                else:
+                    value *= lift
+                if norm_bias is not None:
+                    value += tl.load(norm_bias + k, k < K, 0.0).to(tl.float32) * lift
+                value = tl.reshape(value, (1, BLOCK // 8, 8))
+                if X_GROUP:
+                    value *= _load_by_run(x_scale, _group_of_runs(start, plane, K, BLOCK, PLANE, X_GROUP))[:, :, None]
+                sums += (tl.sum(value, 2) * (1 / lift),)
+                values += (value,)
+            total = _accumulate(total, w, values, sums, ELEMENT)
+            if GATED:
+                up = _accumulate(up, u, values, sums, ELEMENT)
         w, u = next_w, next_u
 
     factor = 1.0
@@ -229,24 +233,23 @@ def gemv_kernel(
 
 @triton.jit
 def _multiply(
-    total, w, value, scales, zeros, row, start, dtype: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr,
-    INDEX: tl.constexpr, PLANE: tl.constexpr, ELEMENT: tl.constexpr, GROUP: tl.constexpr, NATIVE: tl.constexpr,
+    total, w, value, scales, zeros, row, start, K: tl.constexpr, BLOCK_K: tl.constexpr, PLANE: tl.constexpr,
+    ELEMENT: tl.constexpr, GROUP: tl.constexpr, NATIVE: tl.constexpr,
 ):  # fmt: skip
-    """total + w value, for the plane INDEX of the words w. If NATIVE, 8-bit codes meet in the matrix unit."""
+    """total + w value, for the columns from `start`. If NATIVE, 8-bit codes meet in the matrix unit."""
     if NATIVE and ELEMENT == "fp8":
         # Hopper sums FP8 products imprecisely, so it must hand its sums over to fp32 often.
-        total = tl.dot(w, value, total, max_num_imprecise_acc=min(WIDTH, 128))
+        total = tl.dot(w, value, total, max_num_imprecise_acc=min(BLOCK_K, 128))
     elif NATIVE:
-        total += tl.dot(w, value).to(tl.float32)
+        total += tl.dot(byte_tile(w, PLANE) if PLANE else w, value).to(tl.float32)
     else:
-        shared: tl.constexpr = 0 if PLANE and GROUP % (4 * PLANE) == 0 else INDEX  # then planes share their loads
         scale, zero = None, None
         if scales is not None:
-            scale = per_group(scales + row, start, shared, K, WIDTH, PLANE, GROUP)
+            scale = per_group(scales + row, start, K, BLOCK_K, GROUP)
         if zeros is not None:
-            zero = per_group(zeros + row, start, shared, K, WIDTH, PLANE, GROUP)
+            zero = per_group(zeros + row, start, K, BLOCK_K, GROUP)
         if ELEMENT != "":
-            w = weight_tile(w, scale, zero, dtype, INDEX, ELEMENT)
+            w = weight_tile(w, scale, zero, value.dtype, PLANE, ELEMENT)
         total = tl.dot(w, value, total, input_precision="ieee")
     return total
 
@@ -285,12 +288,13 @@ def gemm_kernel(
     FP4: tl.constexpr = ELEMENT == "mxfp4" or ELEMENT == "nvfp4"
     # Where a step lies within one group, its sum is scaled, and not its terms.
     LATE: tl.constexpr = g0 is not None and (GROUP % BLOCK_K == 0 or GROUP == K) and not FP4
+    tl.static_assert(LATE or g0 is None or not NATIVE, "the matrix unit takes no scales within a step")
     STEPWISE: tl.constexpr = LATE or (NATIVE and X_GROUP > 0)
     await_inputs(PDL)
 
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     up = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    squares = tl.zeros((WIDTH, BLOCK_M), tl.float32)
+    squares = tl.zeros((BLOCK_K, BLOCK_M), tl.float32)
     for step in range(steps):
         start = first + step * WIDTH
         word = start + tl.arange(0, WIDTH)
@@ -298,7 +302,8 @@ def gemm_kernel(
         u = w
         if GATED:
             u = _stream(w1 + rows + word[None, :], word[None, :] < WORDS)
-        begin = tl.minimum(start * PLANES, K - 1)
+        k0 = start * PLANES
+        begin = tl.minimum(k0, K - 1)
         x_factor = 1.0
         if X_GROUP:
             x_factor = tl.load(x_scale + token * triton.cdiv(K, X_GROUP) + begin // X_GROUP, live, 0.0)
@@ -311,26 +316,21 @@ def gemm_kernel(
         part, up_part = total, up
         if STEPWISE:
             part, up_part = tl.zeros_like(total), tl.zeros_like(up)
-        for plane in tl.static_range(PLANES):
-            k = column(word, plane, PLANE)
-            value = tl.load(x + token * x_stride + k[:, None], live & (k[:, None] < K), 0.0)
-            if not NATIVE and value.dtype != dtype:
-                value = saturated(decode(value).to(tl.float32) * x_factor, dtype)
-            if NORM == "rms":
-                wide = value.to(tl.float32)
-                squares += wide * wide
-                if norm_weight is not None:
-                    gain = tl.load(norm_weight + k, k < K, 0.0).to(tl.float32) + offset
-                    value = (wide * gain[:, None]).to(dtype)
-            part = _multiply(
-                part, w, value, None if LATE else g0, z0, row, start, dtype, K, WIDTH, plane, PLANE, ELEMENT, GROUP,
-                NATIVE,
-            )  # fmt: skip
-            if GATED:
-                up_part = _multiply(
-                    up_part, u, value, None if LATE else g1, z1, row, start, dtype, K, WIDTH, plane, PLANE, ELEMENT,
-                    GROUP, NATIVE,
-                )  # fmt: skip
+        k = k0 + tl.arange(0, BLOCK_K)
+        value = tl.load(x + token * x_stride + k[:, None], live & (k[:, None] < K), 0.0)
+        if not NATIVE and value.dtype != dtype:
+            value = saturated(decode(value).to(tl.float32) * x_factor, dtype)
+        if NORM == "rms":
+            wide = value.to(tl.float32)
+            squares += wide * wide
+            if norm_weight is not None:
+                gain = tl.load(norm_weight + k, k < K, 0.0).to(tl.float32) + offset
+                value = (wide * gain[:, None]).to(dtype)
+        part = _multiply(part, w, value, None if LATE else g0, z0, row, k0, K, BLOCK_K, PLANE, ELEMENT, GROUP, NATIVE)
+        if GATED:
+            up_part = _multiply(
+                up_part, u, value, None if LATE else g1, z1, row, k0, K, BLOCK_K, PLANE, ELEMENT, GROUP, NATIVE
+            )
         if STEPWISE:
             total, up = total + part * weight, up + up_part * up_weight
         else:
@@ -342,6 +342,8 @@ def gemm_kernel(
     if x_scale is not None and not X_GROUP:
         factor = tl.load(x_scale + token, live, 0.0)
         total, up = total * factor, up * factor
+    if NATIVE and PLANE:  # `byte_tile`'s factor
+        total, up = total / 16, up / 16
     if SPLITS == 1:
         _finish(
             total, up, slot, channels[:, None], width, token, live,
