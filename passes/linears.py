@@ -1,11 +1,13 @@
 """Reads and writes linear layers of any format, and tells output heads and routers from the rest."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
+from tensorcast._torch import hints
 from tensorcast.formats import parse_format
 from tensorcast.graph.aliasing import aliased_input, weight_source
 from tensorcast.graph.nodes import alike, args_of, aten, is_op, is_pointwise, same, val
@@ -50,8 +52,7 @@ def quantize_input(before: Node, quantizer: Any, *args: Any) -> dict[str, Node]:
 
 
 def weight_bytes(weight: Node) -> int:
-    size = val(weight).numel() * val(weight).itemsize
-    return size if isinstance(size, int) else size.node.hint
+    return math.prod(hints(val(weight).shape)) * val(weight).itemsize
 
 
 def _reaches(node: Node, goal: Callable[[Node], bool], through: Callable[[Node], bool]) -> bool:

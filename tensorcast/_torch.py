@@ -181,9 +181,16 @@ def version_of(tensor: torch.Tensor) -> int:
 
 
 def compile_with_inductor(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """`specialize_floats` has settled every float. Unless it is told so, Inductor has Dynamo start again, for ever."""
     from torch._inductor.compile_fx import compile_fx
 
-    return compile_fx(module, inputs)  # type: ignore[return-value]
+    sizes = fake_mode_of(inputs).shape_env
+    for symbol in sizes.backed_var_to_val if sizes else ():
+        TensorifyState.specialize(str(symbol))
+    try:
+        return compile_fx(module, inputs)  # type: ignore[return-value]
+    finally:
+        TensorifyState.clear()
 
 
 def recompile_limit(limit: int) -> Callable[[], contextlib.AbstractContextManager[None]]:
@@ -213,4 +220,4 @@ def compile_afresh(function: Callable[..., Any], backend: Any, **settings: Any) 
 
 def uncompiled(function: Any) -> Any:
     """What `torch.compile` was given, if it made `function`."""
-    return getattr(function, "_orig_mod", None) or getattr(function, "_torchdynamo_orig_callable", function)
+    return getattr(function, "_orig_mod", getattr(function, "_torchdynamo_orig_callable", function))

@@ -15,6 +15,7 @@ from tensorcast.cost.hardware import PROFILES
 from tensorcast.cost.results import show_bytes, show_seconds
 from tensorcast.errors import TensorcastError, first_line, require_choice
 from tensorcast.estimates import check_step, estimate_step
+from tensorcast.formats import SCHEMES
 from tensorcast.models.configs import build_model, find_config
 from tensorcast.options import Options
 
@@ -90,7 +91,18 @@ def _distance(logits: Any, exact: Any) -> float:
     return float(np.linalg.norm(logits - exact) / np.linalg.norm(exact))
 
 
-def _finish(ready: dict[str, Any], pipe: Any, exact: Any, weight_bytes: int) -> dict[str, Any]:
+def _mistrust(row: dict[str, Any], rounding: float, case: Case) -> str | None:
+    """Quantizing moves a random model's logits so far that only the same graph on other kernels says much."""
+    if not row["distance"] <= max(ERROR_LIMIT * row["baseline_distance"], 1e-5):
+        return f"over {ERROR_LIMIT} times as far from fp32 as PyTorch's"
+    scheme = SCHEMES.get(case.quant)
+    noise = rounding if scheme and not scheme.activations.element else row["baseline_distance"]
+    if case.quant and not row["from_baseline"] <= max(min(ERROR_LIMIT * 2**0.5 * noise, 1), 1e-5):
+        return f"{row['from_baseline']:.0%} from those of the ops' PyTorch bodies"
+    return None
+
+
+def _finish(case: Case, ready: dict[str, Any], pipe: Any, exact: Any, weight_bytes: int) -> dict[str, Any]:
     if "error" in ready:
         return ready
     row = {
@@ -100,10 +112,9 @@ def _finish(ready: dict[str, Any], pipe: Any, exact: Any, weight_bytes: int) -> 
     }
     if "baseline" in ready:
         row["baseline_distance"] = _distance(ready["baseline"], exact)
-        if not row["distance"] <= max(ERROR_LIMIT * row["baseline_distance"], 1e-5):
-            return row | {
-                "error": f"its logits are over {ERROR_LIMIT} times as far from fp32 as PyTorch's, so it is not timed"
-            }
+        row["from_baseline"] = _distance(ready["logits"], ready["baseline"])
+        if reason := _mistrust(row, _distance(ready["eager"], exact), case):
+            return row | {"error": f"its logits are {reason}, so it is not timed"}
     pipe.send("go")
     answer = _receive(pipe)
     return row | (answer if isinstance(answer, dict) else {"latency_s": answer})
@@ -138,7 +149,7 @@ def compare(jobs: Sequence[tuple[Case, Sequence[str]]]) -> list[dict[str, Any]]:
         for case, model in models.items():
             weights = sum(parameter.nbytes for parameter in model.parameters())
             own = [key for key in keys if key[0] == case and key[1] != "bounds"]
-            rows = {key[1]: _finish(ready[key], pipes[key], exact[case], weights) for key in own}
+            rows = {key[1]: _finish(case, ready[key], pipes[key], exact[case], weights) for key in own}
             bounds = {"predicted_s": None, "floor_s": None} | ready[case, "bounds"]
             results.append({**vars(case), "gpu": torch.cuda.get_device_name(), **bounds, "contenders": rows})
         return results
@@ -162,6 +173,8 @@ def show_results(result: dict[str, Any]) -> str:
             )
         else:
             problems.append(f"{name}: {row['error']}")
+        if result["quant"] and "from_baseline" in row:
+            problems.append(f"Our logits are {row['from_baseline']:.2%} from those of the ops' PyTorch bodies.")
     if floor:
         rows += [("floor", show_seconds(floor)), ("prediction", show_seconds(result["predicted_s"]))]
     else:

@@ -127,6 +127,7 @@ def serve(name: str, model: Any, case: Case, pipe: Any) -> None:
         ready = {"logits": logits, "startup_s": time.perf_counter() - start, "peak": torch.cuda.max_memory_allocated()}
         if name == "tensorcast":
             ready["baseline"] = _baseline_logits(model, step, case)
+            ready["eager"] = step.logits(step.through(model))
         torch.cuda.empty_cache()
         pipe.send(ready)
         pipe.recv()

@@ -3,6 +3,7 @@
 import torch
 from torch.fx import Graph, Node
 
+from tensorcast._torch import hints
 from tensorcast.graph.aliasing import aliased_input, root_of, written_by
 from tensorcast.graph.nodes import aten, is_op, is_ours, is_tensor, same_layout, val
 from tensorcast.graph.rewrite import emit, substitute
@@ -25,7 +26,7 @@ def pin_layouts(graph: Graph) -> None:
 
 
 def _outermost_first(tensor: torch.Tensor) -> list[int]:
-    strides = [s if isinstance(s, int) else s.node.hint for s in tensor.stride()]
+    strides = hints(tensor.stride())
     return sorted(range(tensor.ndim), key=lambda dim: -strides[dim])
 
 

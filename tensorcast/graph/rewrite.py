@@ -41,16 +41,14 @@ def has_effect(node: Node) -> bool:
     return schema.is_mutable or not schema.returns or random
 
 
-def erase_dead(nodes: Iterable[Node]) -> list[Node]:
-    """Erase those of the nodes that nothing uses, then whatever only they used. Returns all that went."""
-    pending, erased = list(nodes), []
+def erase_dead(nodes: Iterable[Node]) -> None:
+    """Erase those of the nodes that nothing uses, then whatever only they used."""
+    pending = list(nodes)
     while pending:
         node = pending.pop()
         if not node.users and not node._erased and not has_effect(node):
             pending += node.all_input_nodes
             node.graph.erase_node(node)
-            erased.append(node)
-    return erased
 
 
 def eliminate_dead_code(graph: Graph) -> None:

@@ -1,6 +1,7 @@
 """Replays a graph's kernels from a CUDA graph, once a call's shapes and addresses have been seen before."""
 
 import functools
+import math
 import threading
 import weakref
 from collections import OrderedDict
@@ -88,8 +89,7 @@ def _is_copied(node: Any) -> bool:
     value = val(node)
     if node.meta["role"] != "input" or node.meta["written"] or not _torch.is_dense(value):
         return False
-    size = value.numel() * value.itemsize
-    return (size if isinstance(size, int) else size.node.hint) <= MAX_COPIED_INPUT
+    return math.prod(_torch.hints(value.shape)) * value.itemsize <= MAX_COPIED_INPUT
 
 
 class Replayer:

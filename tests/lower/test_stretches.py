@@ -5,6 +5,7 @@ import torch
 
 import tensorcast as tc
 from tensorcast import _torch, lower
+from tensorcast.testing import assert_matches_eager
 from tests.helpers import greedy, padded_batch, tiny_model
 
 
@@ -22,3 +23,17 @@ def test_ops_between_kernels_are_compiled_in_stretches(family, quant, monkeypatc
     assert torch.equal(
         found, greedy(tc.prepare(tiny_model(family), quant=quant, disable="inductor", cuda_graphs=False), ids, mask)
     )
+
+
+def test_inductor_does_not_restart_a_capture_whose_floats_are_settled(monkeypatch):
+    attempts = []
+
+    def through_aot_autograd(module, inputs):
+        attempts.append(module)
+        assert len(attempts) == 1, "the capture was started again"
+        return torch._dynamo.lookup_backend("aot_eager")(module, inputs)
+
+    monkeypatch.setattr(lower, "_on_gpu", lambda values: True)
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", through_aot_autograd)
+    assert_matches_eager(lambda x, by: (x * by).sin().cos(), torch.randn(3, 5), 0.3, dynamic=True, cuda_graphs=False)
+    assert attempts
