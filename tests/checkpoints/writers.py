@@ -1,9 +1,11 @@
 """Checkpoints as other libraries write them. A writer takes a linear, and gives its tensors and its values."""
 
+import importlib.util
 import json
 import sys
 import types
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -16,9 +18,18 @@ WIDE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32, "num_hidde
 
 
 def library(name):
+    """Skips a test if the library is not installed, and fails it if the library is there but cannot be imported."""
     if (folder := str(Path(sys.prefix) / "writers")) not in sys.path:
         sys.path.append(folder)
-    return pytest.importorskip(name, reason="make installs tests/checkpoints/writers.txt")
+    if importlib.util.find_spec(name.partition(".")[0]) is None:
+        pytest.skip("make installs tests/checkpoints/writers.txt")
+    if not name.startswith("auto_round") or importlib.util.find_spec("datasets"):
+        return importlib.import_module(name)
+    sys.modules["datasets"] = mock.MagicMock()  # AutoRound imports it for calibration, which its packers never do
+    try:
+        return importlib.import_module(name)
+    finally:
+        del sys.modules["datasets"]
 
 
 def write_checkpoint(folder, writer, declared, file="config.json"):
@@ -55,7 +66,7 @@ def gptq(bits, act_order=False):
         layer.bias, layer.scales = None, layer.scales.float()
         groups = (torch.randperm(width) if act_order else torch.arange(width)).int() // 32
         if act_order:
-            layer.g_idx = groups
+            layer.g_idx = groups.repeat(-(-rows // width))  # its forward takes K outputs for each copy
         weight = layer(torch.eye(width)).float().t()
         return {
             "qweight": layer.qweight,
