@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorcast.errors import TensorcastError, require_choice, require_count
-from tensorcast.files import read_json
+from tensorcast.files import read_json, write_text
 
 FORMAT_VERSION = 1
 
@@ -44,7 +44,7 @@ class Hardware:
                 raise TensorcastError(f"{field.name} must be a positive number, not {value!r}")
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        Path(path).write_text(json.dumps({"version": FORMAT_VERSION, **asdict(self)}, indent=2) + "\n")
+        write_text(path, json.dumps({"version": FORMAT_VERSION, **asdict(self)}, indent=2) + "\n")
 
 
 def _is_rate(value: Any) -> bool:

@@ -62,6 +62,12 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def folder_of(model: str | os.PathLike[str]) -> str:
+    """A model's folder, which any of its files may stand for. A Hub id stays as it is."""
+    name = os.path.expanduser(os.fspath(model))
+    return os.path.dirname(os.path.abspath(name)) if os.path.isfile(name) else name
+
+
 def write_text(path: str | os.PathLike[str], text: str) -> None:
     try:
         Path(path).parent.mkdir(parents=True, exist_ok=True)

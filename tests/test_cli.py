@@ -5,7 +5,9 @@ import tokenizers
 import torch
 import transformers
 
+import tensorcast as tc
 from tensorcast.cli import main
+from tensorcast.cost.hardware import find_hardware
 from tests.helpers import greedy, run_python, tiny_model
 
 
@@ -93,3 +95,10 @@ def test_quality_blames_the_quantized_layer_alike_before_and_after_saving(folder
     assert sum(layer["kl_divergence"] for layer in found[0]["layers"]) == pytest.approx(
         found[0]["kl_divergence"], rel=0.5
     )
+
+
+def test_a_profile_is_saved_into_a_new_folder_or_refused(tmp_path):
+    find_hardware("h100").save(path := tmp_path / "new" / "gpu.json")
+    assert find_hardware(path) == find_hardware("h100")
+    with pytest.raises(tc.TensorcastError, match="cannot write"):
+        find_hardware("h100").save(tmp_path)

@@ -14,7 +14,7 @@ from tensorcast.checkpoints.names import rename_tensors
 from tensorcast.checkpoints.readers import FLOAT_TYPES, Layer
 from tensorcast.checkpoints.tensors import Tensors, find_file
 from tensorcast.errors import TensorcastError, first_line, require_choice
-from tensorcast.files import read_json
+from tensorcast.files import folder_of, read_json
 from tensorcast.formats import Scheme
 from tensorcast.models.checks import check_globs
 from tensorcast.models.configs import build_model, find_config
@@ -65,6 +65,16 @@ def _stored_name(tensors: Tensors, names: list[str]) -> str:
     return name
 
 
+def _fill_plain(parameter: nn.Parameter, tensors: Tensors, name: str, recipes: list[Recipe] | None) -> None:
+    """A weight that the model reads through recipes alone stays hollow, and only their results are kept."""
+    values = tensors.read(name, *parameter.shape, dtype=parameter.dtype, device=parameter.device)
+    if recipes:
+        store.fetch(values, recipes)
+        store.hand_over(values, parameter, name)
+    else:
+        parameter.data = values
+
+
 def _fill(parameter: nn.Parameter, layer: Layer, scheme: Scheme, recipes: list[Recipe] | None) -> None:
     """A weight that the model also reads as it is gets its dequantized values."""
     record = layer.record(scheme, parameter)
@@ -86,13 +96,13 @@ def _read_weights(prepared: Prepared, tensors: Tensors, layers: dict[str, Layer]
     for name, *_ in names.values():
         parameter, module = model.get_parameter(name), name.removesuffix(".weight")
         if name in plain:
-            parameter.data = tensors.read(plain[name], *parameter.shape, dtype=parameter.dtype, device=parameter.device)
+            _fill_plain(parameter, tensors, plain[name], recipes.get(name))
         else:
             _fill(parameter, layers[module], schemes[module], recipes.get(name))
-        if name in recipes:
-            prepared.release({name: recipes[name]})
+    persistent = set(model.state_dict())
+    prepared.release(recipes)
     for name, buffer in model.named_buffers():
-        if name in tensors and name in model.state_dict():
+        if name in tensors and name in persistent:
             buffer.copy_(tensors.read(name, *buffer.shape))
     prepared.planned = True
 
@@ -121,8 +131,7 @@ def load(model: str | os.PathLike[str], *, dtype: Any = None, device: Any = None
         raise TensorcastError(
             "static activations need calibrating; load the model without quant, then prepare it with example_inputs"
         )
-    name = os.path.expanduser(os.fspath(model))
-    name = os.path.dirname(os.path.abspath(name)) if os.path.isfile(name) else name
+    name = folder_of(model)
     config = find_config(name, built_in=False)
     origin = os.path.join(name, "config.json")
     config.dtype, own = _working_type(dtype, config.dtype), plan.own_section(config, origin)
