@@ -107,14 +107,24 @@ def _read_weights(prepared: Prepared, tensors: Tensors, layers: dict[str, Layer]
     prepared.planned = True
 
 
-def _through_transformers(name: str, config: Any, device: torch.device, options: dict[str, Any]) -> Any:
+def _through_transformers(name: str, label: object, config: Any, device: torch.device, options: dict[str, Any]) -> Any:
     warnings.warn(f"{name} stores tensors that the model merges, so transformers loads it whole first", stacklevel=3)
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=config.dtype, use_safetensors=True, trust_remote_code=False
+        model, problems = transformers.AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype=config.dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
         )
     except Exception as error:
         raise TensorcastError(f"transformers cannot load {name}: {first_line(error)[:240]}") from error
+    if missing := problems["missing_keys"]:  # transformers fills these with random values
+        raise TensorcastError(f"{label} lacks the tensor {min(missing)}")
+    if mismatched := problems["mismatched_keys"]:
+        key, found, wanted = min(mismatched)
+        raise TensorcastError(f"{label} gives {key} the shape {list(found)}, where the config implies {list(wanted)}")
     return prepare(model.to(device).eval(), **options)
 
 
@@ -143,7 +153,7 @@ def load(model: str | os.PathLike[str], *, dtype: Any = None, device: Any = None
             raise TensorcastError(
                 f"{tensors.label} has quantized experts or other tensors that the model merges; those are not read"
             )
-        return _through_transformers(name, config, device, options)
+        return _through_transformers(name, tensors.label, config, device, options)
     layers = plan.find_layers(built, tensors, declared, origin)
     schemes = plan.stored_schemes(layers, own)
     if (layers or (own and settings.quant is None)) and options.get("quant") != "none":

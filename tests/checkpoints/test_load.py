@@ -178,3 +178,14 @@ def test_buffers_are_those_of_from_pretrained(tmp_path):
     loaded = tc.load(tmp_path, dtype="bfloat16", device="cpu")
     torch.testing.assert_close(dict(loaded.named_buffers()), dict(expected.named_buffers()), rtol=0, atol=0)
     torch.testing.assert_close(loaded.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("lost", "message"),
+    [("self_attn.q_proj", "lacks the tensor .*q_proj"), ("block_sparse_moe.experts.1.w2", "gives .*down_proj the")],
+)
+def test_a_mixture_of_experts_that_lacks_a_tensor_is_refused(lost, message, tmp_path):
+    tiny_model("mixtral", num_local_experts=4, num_hidden_layers=1).save_pretrained(tmp_path)
+    edit_tensors(tmp_path, lambda t: t.pop(f"model.layers.0.{lost}.weight"))
+    with pytest.warns(match="whole"), pytest.raises(tc.TensorcastError, match=f"model.safetensors {message}"):
+        tc.load(tmp_path)
