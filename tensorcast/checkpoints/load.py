@@ -1,8 +1,10 @@
 """`load`: captures a model whose weights are still hollow, and then fills them one tensor at a time."""
 
 import dataclasses
+import math
 import os
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,10 +31,21 @@ from tensorcast.weights.released import owners_of
 DTYPES = ("bfloat16", "float16", "float32")
 
 
-def _working_type(dtype: Any, default: torch.dtype) -> torch.dtype:
+def _working_type(dtype: Any, default: Any) -> torch.dtype:
     name = str(default if dtype in (None, "auto") else dtype).removeprefix("torch.")
     require_choice("dtype", name, DTYPES)
     return getattr(torch, name)
+
+
+def _stored_type(name: str, config: Any, tensors: Tensors) -> Any:
+    """The config's type, or where it names none to work in, that of the largest unquantized tensor."""
+    fields = read_json(find_file(name, "config.json") or Path(name, "config.json"), "config")
+    parts = fields, fields.get("text_config") or {}
+    named = any(part.get(key) for part in parts for key in ("dtype", "torch_dtype"))
+    floats = [entry for entry in tensors.entries.values() if entry.dtype in FLOAT_TYPES]
+    if not floats or (named and str(config.dtype).removeprefix("torch.") in DTYPES):
+        return config.dtype
+    return FLOAT_TYPES[max(floats, key=lambda entry: math.prod(entry.shape)).dtype]
 
 
 def _device(device: Any) -> torch.device:
@@ -143,11 +156,11 @@ def load(model: str | os.PathLike[str], *, dtype: Any = None, device: Any = None
         )
     name = folder_of(model)
     config = find_config(name, built_in=False)
-    origin = os.path.join(name, "config.json")
-    config.dtype, own = _working_type(dtype, config.dtype), plan.own_section(config, origin)
+    origin, tensors = os.path.join(name, "config.json"), Tensors(name)
+    config.dtype, own = _working_type(dtype, _stored_type(name, config, tensors)), plan.own_section(config, origin)
     declared = vars(config).pop("quantization_config", None)
     vars(config).pop("tensorcast", None)
-    tensors, built = Tensors(name), _hollow_model(config, device)
+    built = _hollow_model(config, device)
     if not rename_tensors(tensors, built):
         if declared:
             raise TensorcastError(

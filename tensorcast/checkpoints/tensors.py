@@ -96,4 +96,8 @@ class Tensors:
         if [size for size in entry.shape if size != 1] != [size for size in shape if size != 1]:
             raise self.problem(name, f"has shape {list(entry.shape)}, where the config implies {list(shape)}")
         with _opened(entry.path) as file:
-            return file.get_tensor(entry.key).reshape(shape).to(device, dtype, copy=True)
+            values = file.get_tensor(entry.key).reshape(shape).to(device, dtype, copy=True)
+        narrowed = dtype == torch.float16 and entry.dtype != "F16" and values.numel()
+        if narrowed and torch.stack(values.aminmax()).isinf().any():
+            raise self.problem(name, "holds values beyond float16's range; load it as bfloat16")
+        return values

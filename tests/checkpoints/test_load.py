@@ -189,3 +189,13 @@ def test_a_mixture_of_experts_that_lacks_a_tensor_is_refused(lost, message, tmp_
     edit_tensors(tmp_path, lambda t: t.pop(f"model.layers.0.{lost}.weight"))
     with pytest.warns(match="whole"), pytest.raises(tc.TensorcastError, match=f"model.safetensors {message}"):
         tc.load(tmp_path)
+
+
+def test_the_tensors_give_the_type_that_a_config_leaves_out_and_float16_must_hold_them(tmp_path):
+    tiny_model(num_hidden_layers=1).save_pretrained(tmp_path)
+    for named, expected in (None, torch.float32), ("float8_e4m3fn", torch.float32), ("bfloat16", torch.bfloat16):
+        edit_config(tmp_path, dtype=named)
+        assert tc.load(tmp_path).dtype == expected
+    edit_tensors(tmp_path, lambda t: t["model.norm.weight"][3].fill_(-1e6))
+    with pytest.raises(tc.TensorcastError, match=r"model\.norm\.weight in .* beyond float16"):
+        tc.load(tmp_path, dtype="float16")
