@@ -13,7 +13,7 @@ from torch import nn
 
 from tensorcast.checkpoints import plan
 from tensorcast.checkpoints.names import rename_tensors
-from tensorcast.checkpoints.readers import FLOAT_TYPES, Layer
+from tensorcast.checkpoints.readers import FLOAT_TYPES, Layer, is_quantized
 from tensorcast.checkpoints.tensors import Tensors, find_file
 from tensorcast.errors import TensorcastError, first_line, require_choice
 from tensorcast.files import folder_of, read_json
@@ -68,6 +68,21 @@ def _hollow_model(config: Any, device: torch.device) -> Any:
         for module, name in owners:
             module._parameters[name] = new
     return model
+
+
+def _untie_stored_head(model: Any, tensors: Tensors) -> None:
+    """A config may tie a head that the checkpoint holds quantized, or with values of its own. The tensors decide."""
+    head, table = model.get_output_embeddings(), model.get_input_embeddings()
+    if head is None or head.weight is not table.weight:
+        return
+    names, shape = {module: name for name, module in model.named_modules()}, head.weight.shape
+    keys = [f"{names[module]}.weight" for module in (head, table)]
+    if is_quantized(tensors, names[head]) or (
+        all(key in tensors for key in keys)
+        and not torch.equal(*(tensors.read(key, *shape, dtype=head.weight.dtype) for key in keys))
+    ):
+        head.weight = nn.Parameter(hollow(shape, head.weight, torch.nan), False)
+        model.config.tie_word_embeddings = False
 
 
 def _stored_name(tensors: Tensors, names: list[str]) -> str:
@@ -167,6 +182,7 @@ def load(model: str | os.PathLike[str], *, dtype: Any = None, device: Any = None
                 f"{tensors.label} has quantized experts or other tensors that the model merges; those are not read"
             )
         return _through_transformers(name, tensors.label, config, device, options)
+    _untie_stored_head(built, tensors)
     layers = plan.find_layers(built, tensors, declared, origin)
     schemes = plan.stored_schemes(layers, own)
     if (layers or (own and settings.quant is None)) and options.get("quant") != "none":

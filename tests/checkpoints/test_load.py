@@ -199,3 +199,18 @@ def test_the_tensors_give_the_type_that_a_config_leaves_out_and_float16_must_hol
     edit_tensors(tmp_path, lambda t: t["model.norm.weight"][3].fill_(-1e6))
     with pytest.raises(tc.TensorcastError, match=r"model\.norm\.weight in .* beyond float16"):
         tc.load(tmp_path, dtype="float16")
+
+
+def test_a_stored_head_is_tied_only_if_it_equals_the_embedding(tmp_path):
+    model = tiny_model("qwen3", num_hidden_layers=1)
+    model.save_pretrained(tmp_path)
+    for factor in 1, 2:
+        head = model.lm_head.weight * factor
+        edit_tensors(tmp_path, lambda t, head=head: t.update({"lm_head.weight": head}))
+        loaded = tc.load(tmp_path, device="cpu")
+        assert torch.equal(loaded.lm_head.weight, head)
+        assert (loaded.lm_head.weight is loaded.model.embed_tokens.weight) == (factor == 1)
+    codes = torch.randn(101, 64).to(torch.float8_e4m3fn)
+    edit_tensors(tmp_path, lambda t: t.update({"lm_head.weight": codes, "lm_head.weight_scale_inv": torch.ones(1)}))
+    edit_config(tmp_path, quantization_config={"quant_method": "fp8"})
+    assert torch.equal(packed_weight(tc.load(tmp_path, device="cpu"), "lm_head")[1].codes.float(), codes.float())
