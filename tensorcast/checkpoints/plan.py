@@ -1,6 +1,7 @@
 """The QuantConfig that a checkpoint or its config stands for, under what the user asks for besides."""
 
 import dataclasses
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from tensorcast.checkpoints.readers import Layer, is_quantized
-from tensorcast.checkpoints.schemes import Config, config_group, declared_scheme, is_left_out
+from tensorcast.checkpoints.schemes import Config, config_group, declared_scheme, is_left_out, method_of
 from tensorcast.checkpoints.tensors import Tensors
 from tensorcast.errors import TensorcastError
 from tensorcast.formats import SCHEMES, Scheme
@@ -34,6 +35,14 @@ def own_section(config: Any, origin: object) -> Config:
     return own or {}
 
 
+def _check_unquantized(tensors: Tensors, declared: Config, module: str) -> None:
+    """Scales beside floats mean codes that were cast, except in compressed-tensors, which may keep the originals."""
+    scaled = any(f"{module}.{name}" in tensors for name in ("weight_scale", "weight_scale_inv"))
+    if scaled and method_of(declared) != "compressed-tensors":
+        kind = tensors.entry(f"{module}.weight").dtype
+        raise tensors.problem(f"{module}.weight", f"has scales, but is {kind} and not quantized codes")
+
+
 def find_layers(model: nn.Module, tensors: Tensors, declared: Config | None, origin: object) -> dict[str, Layer]:
     """The tensors say which linears are quantized, and the config says how."""
     layers = {}
@@ -43,6 +52,10 @@ def find_layers(model: nn.Module, tensors: Tensors, declared: Config | None, ori
             if declared is None or found is None:
                 raise TensorcastError(f"{tensors.label} holds quantized weights for {name}, but {origin} declares none")
             layers[name] = Layer(tensors, declared, name, model.get_submodule(name), shape, found)
+        elif declared and found and not is_left_out(declared, name, False):
+            _check_unquantized(tensors, declared, name)
+    if declared and not layers:
+        warnings.warn(f"{origin} declares quantization, but every stored linear is unquantized", stacklevel=3)
     return layers
 
 

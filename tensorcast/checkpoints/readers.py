@@ -61,6 +61,8 @@ class Layer:
 
     def scheme(self) -> Scheme:
         """The declared scheme, corrected by the small tensors: the scales' type, the order and the zero points."""
+        if self._has("pre_quant_scale"):
+            raise self.tensors.problem(f"{self.module}.pre_quant_scale", "scales the input, which is not supported")
         scheme = self.declared.scheme
         weights, kind = scheme.weights, self.tensors.entry(f"{self.module}.{self._scale_name}").dtype
         if weights.group and weights.rows == 1 and "fp4" not in weights.element:
@@ -140,6 +142,8 @@ class Layer:
     def _scales(self, name: str, *shape: int, exponents: bool = False) -> Tensor:
         """In fp32, unless MXFP4's `exponents` are wanted as they are."""
         stored = self._read(name, *shape)
+        if not stored.is_floating_point() and stored.dtype != torch.uint8:
+            raise self.tensors.problem(f"{self.module}.{name}", f"is {stored.dtype}, which is no type for scales")
         stored = stored.view(torch.uint8) if stored.dtype == torch.float8_e8m0fnu else stored
         values = codes.read_scales(stored)
         if not values.isfinite().all():
@@ -167,6 +171,8 @@ class Layer:
         order, step = self._order(), format.group // (self.declared.scheme.weights.group or 1) or 1
         for rows in row_chunks(*self.shape):
             part = stored[rows] if order is None else stored[rows].view(torch.int8)[:, order].view(stored.dtype)
+            if format.element == "fp8" and (part.view(torch.uint8) & 127).max() == 127:  # kernels would read 480
+                raise self.tensors.problem(f"{self.module}.{self._name('weight', 'weight_packed')}", "holds NaN")
             nibbles = part if "fp4" in format.element else part.view(torch.uint8) + 8
             out.codes[rows] = codes.pack_nibbles(nibbles.contiguous()) if format.nibbles else part
         transposed = self._method in ("gptq", "awq")

@@ -34,7 +34,8 @@ def _integers(bits: Any) -> str:
 def _fine_grained(config: Config, _: str) -> Declared:
     require_choice("FP8 kind", str(config.get("fmt") or "e4m3").lower(), ("e4m3", "float8_e4m3fn"))
     block = config.get("weight_block_size")
-    weights = Format("fp8", *(_size("weight_block_size", size) for size in block)) if block else STATIC_FP8  # type: ignore[arg-type]
+    rows, group = (_size("weight_block_size", size) for size in block) if block else (0, 0)
+    weights = Format("fp8", rows, group)
     if str(config.get("activation_scheme")).lower() == "static":
         return Declared(Scheme(weights, STATIC_FP8, static=0))
     return Declared(Scheme(weights, Format("fp8", 1, weights.group, pow2=config.get("scale_fmt") == "ue8m0")))

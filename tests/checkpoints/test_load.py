@@ -104,7 +104,8 @@ def edit_config(folder, **changes):
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
 
 
-SCALE = "model.layers.0.mlp.up_proj.weight_scale_inv"
+CODES = "model.layers.0.self_attn.q_proj.weight"
+SCALE = f"{CODES}_scale_inv"
 DAMAGE = {
     "model.safetensors is truncated": lambda f: (p := f / "model.safetensors").write_bytes(p.read_bytes()[:-9]),
     "model.safetensors lacks the tensor model.norm.weight": lambda f: edit_tensors(
@@ -113,6 +114,13 @@ DAMAGE = {
     f"model.safetensors lacks the tensor {SCALE}": lambda f: edit_tensors(f, lambda t: t.pop(SCALE)),
     "model.safetensors has shape": lambda f: edit_tensors(f, lambda t: t.update({SCALE: torch.ones(3, 3)})),
     "model.safetensors holds NaN": lambda f: edit_tensors(f, lambda t: t[SCALE].fill_(torch.nan)),
+    "model.safetensors is torch.int32": lambda f: edit_tensors(f, lambda t: t.update({SCALE: t[SCALE].int()})),
+    "q_proj.weight in .* holds NaN": lambda f: edit_tensors(f, lambda t: t[CODES].view(torch.uint8)[9, 9].fill_(255)),
+    "q_proj.weight in .* has scales": lambda f: edit_tensors(f, lambda t: t.update({CODES: t[CODES].bfloat16()})),
+    "pre_quant_scale in .* not supported": lambda f: edit_tensors(
+        f, lambda t: t.update({CODES.replace("weight", "pre_quant_scale"): torch.ones(128)})
+    ),
+    "is malformed .*too many": lambda f: edit_config(f, quantization_config=FP8 | {"weight_block_size": [64] * 3}),
     "config.json: unknown quantization method 'hqq'": lambda f: edit_config(
         f, quantization_config={"quant_method": "hqq"}
     ),
@@ -214,3 +222,10 @@ def test_a_stored_head_is_tied_only_if_it_equals_the_embedding(tmp_path):
     edit_tensors(tmp_path, lambda t: t.update({"lm_head.weight": codes, "lm_head.weight_scale_inv": torch.ones(1)}))
     edit_config(tmp_path, quantization_config={"quant_method": "fp8"})
     assert torch.equal(packed_weight(tc.load(tmp_path, device="cpu"), "lm_head")[1].codes.float(), codes.float())
+
+
+def test_declared_quantization_without_codes_gets_a_warning(tmp_path):
+    tiny_model(num_hidden_layers=1).save_pretrained(tmp_path)
+    edit_config(tmp_path, quantization_config=FP8)
+    with pytest.warns(match="every stored linear is unquantized"):
+        tc.load(tmp_path)
