@@ -1,6 +1,7 @@
 """The QuantConfig that a checkpoint or its config stands for, under what the user asks for besides."""
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +13,7 @@ from tensorcast.checkpoints.readers import Layer, is_quantized
 from tensorcast.checkpoints.schemes import Config, config_group, declared_scheme, is_left_out, method_of
 from tensorcast.checkpoints.tensors import Tensors
 from tensorcast.errors import TensorcastError
-from tensorcast.formats import SCHEMES, Scheme
+from tensorcast.formats import SCHEMES, Format, Scheme
 from tensorcast.options import QuantConfig
 
 FORMAT_VERSION = 1
@@ -32,7 +33,13 @@ def own_section(config: Any, origin: object) -> Config:
     if own is not None and not (isinstance(own, dict) and own.get("version") == FORMAT_VERSION):
         found = own.get("version") if isinstance(own, dict) else own
         raise TensorcastError(f"{origin} has format version {found!r}; this release reads version {FORMAT_VERSION}")
-    return own or {}
+    own = own or {}
+    try:
+        schemes = {group: Scheme.from_arguments(*exact) for group, exact in own.get("schemes", {}).items()}
+        head = Scheme.from_arguments(*own["head"]) if own.get("head") else None
+    except (AttributeError, TypeError, ValueError) as error:
+        raise TensorcastError(f"{origin}: its tensorcast section is malformed ({error!r})") from error
+    return own and own | {"schemes": schemes, "head": head}
 
 
 def _check_unquantized(tensors: Tensors, declared: Config, module: str) -> None:
@@ -59,13 +66,29 @@ def find_layers(model: nn.Module, tensors: Tensors, declared: Config | None, ori
     return layers
 
 
+def _is_saved_as(exact: Scheme, declared: Scheme, width: int) -> bool:
+    """Another tool that quantizes a saved model again copies our section, which then describes other tensors."""
+
+    def alike(own: Format, other: Format) -> bool:
+        groups = own.group, math.gcd(own.group, width) if own.group else 0
+        return (own.element, own.rows, own.zeros) == (other.element, other.rows, other.zeros) and other.group in groups
+
+    unsaid = exact.activations.element == "nvfp4" and not declared.activations.element
+    return (
+        alike(exact.weights, declared.weights)
+        and (unsaid or alike(exact.activations, declared.activations))
+        and (exact.static is None) == (declared.static is None)
+    )
+
+
 def stored_schemes(layers: dict[str, Layer], own: Config) -> dict[str, Scheme]:
     """Siblings whose static scales are equal get one number, so that their input is quantized once."""
     schemes, seen = {}, dict[str, list[Any]]()
     for name, layer in layers.items():
         scheme, group = layer.scheme(), config_group(layer.config, name)
-        if exact := group and own.get("schemes", {}).get(group[0]):
-            scheme = Scheme.from_arguments(*exact)
+        exact = own.get("schemes", {}).get(group[0]) if group else None
+        if exact and _is_saved_as(exact, scheme, layer.shape[1]):
+            scheme = exact
         if scheme.static is not None:
             values, known = (
                 [x.item() for x in layer.input_scales().values()],
@@ -91,7 +114,7 @@ def combine(schemes: dict[str, Scheme], own: Config, asked: QuantConfig | None) 
                 f"this checkpoint is {names}, and is never quantized again; leave out quant, or pass 'none'"
             )
         schemes = {name: _with_activations(scheme, wanted) for name, scheme in schemes.items()}
-    head = asked.head or (own.get("head") and Scheme.from_arguments(*own["head"]))
+    head = asked.head or own.get("head")
     return QuantConfig(modules=schemes, head=head, kv_cache=asked.kv_cache or own.get("kv_cache"))
 
 

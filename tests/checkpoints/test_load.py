@@ -129,6 +129,7 @@ DAMAGE = {
     ),
     "config.json declares none": lambda f: edit_config(f, quantization_config=None),
     "config.json has format version 2": lambda f: edit_config(f, tensorcast={"version": 2}),
+    "config.json: its tensorcast section is malformed": lambda f: edit_config(f, tensorcast={"version": 1, "head": 3}),
     "pickled weights are never read": lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"),
 }
 
@@ -229,3 +230,11 @@ def test_declared_quantization_without_codes_gets_a_warning(tmp_path):
     edit_config(tmp_path, quantization_config=FP8)
     with pytest.warns(match="every stored linear is unquantized"):
         tc.load(tmp_path)
+
+
+def test_our_section_is_passed_over_where_another_tool_has_quantized_again(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    expected = writers.write_compressed(tmp_path, INT | GROUPS)
+    (group,) = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["config_groups"]
+    edit_config(tmp_path, tensorcast={"version": 1, "schemes": {group: ["int4 1x128", "", None, False, ""]}})
+    assert_same_weights(tc.load(tmp_path), expected)
