@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import tempfile
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,15 +19,18 @@ from torch import Tensor
 
 from tensorcast.checkpoints.bits import pack_bits
 from tensorcast.checkpoints.plan import FORMAT_VERSION, linears_of
-from tensorcast.checkpoints.tensors import EXTRA, INDEX, WEIGHTS
+from tensorcast.checkpoints.tensors import EXTRA, INDEX, WEIGHTS, has_tokenizer
 from tensorcast.errors import TensorcastError, first_line
 from tensorcast.formats import ELEMENTS, Format, Scheme
+from tensorcast.models.configs import SIDE_FILES
 from tensorcast.models.prepared import packed_weight
 from tensorcast.ops.codes import unpack_nibbles
 from tensorcast.weights.packed import Packed
 
 SHARD_BYTES = 2 * 2**30
-OLD_WEIGHTS = re.compile(rf"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|{EXTRA}", re.IGNORECASE)
+OLD_WEIGHTS = re.compile(  # and the files that describe their quantization
+    "|".join([r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?", EXTRA, *SIDE_FILES]), re.IGNORECASE
+)
 
 
 def _dividing(format: Format, width: int, module: str) -> Format:
@@ -229,13 +233,20 @@ def _carry_over(source: Any, target: Any) -> None:
 def _write_tokenizer(model: Any, folder: Path) -> None:
     """A model that was built here, or came without a tokenizer, has none to copy."""
     source = model.name_or_path
-    if source and (not os.path.isdir(source) or any(Path(source).glob("tokenizer*"))):
-        with contextlib.suppress(OSError, ValueError):
-            transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False).save_pretrained(folder)
+    try:
+        if not source or not has_tokenizer(source):
+            return
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises nothing narrower
+        warnings.warn(f"the model is saved without the tokenizer of {source}: {first_line(error)[:240]}", stacklevel=3)
+    else:
+        tokenizer.save_pretrained(folder)
 
 
 def save(model: Any, folder: str | os.PathLike[str]) -> None:
     """Write a model from `load` or `prepare`, with its codes as they are, for `load`, transformers or vLLM to open."""
+    if not isinstance(folder, str | os.PathLike):
+        raise TensorcastError(f"save takes a folder's path, not {folder!r}")
     prepared, target = getattr(model, "_tensorcast", None), Path(folder).expanduser().resolve()
     if prepared is None or not isinstance(model, transformers.PreTrainedModel):
         raise TensorcastError("save takes a transformers model from tensorcast.load or tensorcast.prepare")
@@ -259,6 +270,8 @@ def save(model: Any, folder: str | os.PathLike[str]) -> None:
             if extra:
                 safetensors.torch.save_file(extra, new / EXTRA)
             (new / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+            for path in new.iterdir():  # safetensors makes files that only their owner can read
+                shutil.copymode(new / "config.json", path)
             if model.can_generate():
                 (new / "generation_config.json").write_text(model.generation_config.to_json_string())
             _write_tokenizer(model, new)

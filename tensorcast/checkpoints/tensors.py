@@ -16,6 +16,7 @@ from tensorcast.files import read_json
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 EXTRA = "tensorcast.extra"  # safetensors too, under a name that other readers pass over
+TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json"
 
 
 def find_file(model: str, name: str) -> Path | None:
@@ -29,6 +30,11 @@ def find_file(model: str, name: str) -> Path | None:
             f"{model!r} is no folder, and the Hub did not give its {name}: {first_line(error)[:160]}"
         ) from error
     return Path(found) if found else None
+
+
+def has_tokenizer(model: str) -> bool:
+    """Without its files, transformers may make a tokenizer that knows no words."""
+    return any(find_file(model, name) for name in TOKENIZER_FILES)
 
 
 class Entry(NamedTuple):

@@ -113,3 +113,16 @@ def test_awq_converts_and_act_order_is_refused(tmp_path):
     with pytest.raises(tc.TensorcastError, match="act-order"):
         tc.save(tc.load(tmp_path), tmp_path / "refused")
     assert not (tmp_path / "refused").exists()
+
+
+def test_saving_drops_old_quantization_files_and_warns_of_a_broken_tokenizer(tmp_path):
+    tiny_model(num_hidden_layers=1).save_pretrained(tmp_path)
+    model = tc.load(tmp_path)
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    (tmp_path / "tokenizer.json").write_text("{}")
+    with pytest.warns(match="saved without the tokenizer"):
+        tc.save(model, tmp_path)
+    assert not (tmp_path / "hf_quant_config.json").exists()
+    assert (tmp_path / "model.safetensors").stat().st_mode == (tmp_path / "config.json").stat().st_mode
+    with pytest.raises(tc.TensorcastError, match="folder's path"):
+        tc.save(model, None)
