@@ -126,7 +126,7 @@ def _quality(args: argparse.Namespace) -> int:
         raise TensorcastError("name a scheme with --quant, or give a quantized checkpoint and its --reference")
     from tensorcast.models.text import judge_text
 
-    found = judge_text(args.model, args.reference, text, args.window, args.max_tokens, options.quant)
+    found = judge_text(args.model, args.reference, text, args.window, args.max_tokens, _quant(args))
     found = dataclasses.replace(found, layers=found.layers[: args.worst])
     print(
         json.dumps(dataclasses.asdict(found) | {"layers": [x._asdict() for x in found.layers]}, indent=2)

@@ -67,6 +67,11 @@ def _log_probabilities(logits: Tensor) -> Tensor:
     return logits[0, :-1].float().log_softmax(-1)
 
 
+def _perplexity(loss: float) -> float:
+    """Kept finite, because JSON has no infinity."""
+    return math.exp(min(loss, 709))
+
+
 def logits_of(model: Any, forward: Callable[..., Any], options: Options) -> Callable[[Tensor], Tensor]:
     """Through a quantized KV cache, if the options have one."""
 
@@ -142,6 +147,11 @@ def measure_quality(
     totals = torch.zeros(4, dtype=torch.float64)
     for ids in windows:
         exact, rough = _log_probabilities(reference(ids, use_cache=False).logits), _log_probabilities(quantized(ids))
+        for which, scores in ("unquantized", exact), ("quantized", rough):
+            if scores.isnan().any():
+                raise TensorcastError(
+                    f"the {which} model's logits are not finite on this text, so it has no perplexity"
+                )
         losses = [-scores.gather(1, ids[0, 1:, None]).sum() for scores in (rough, exact)]
         agreed = (exact.argmax(-1) == rough.argmax(-1)).sum()
         totals += torch.stack([*losses, (exact.exp() * (exact - rough)).sum(), agreed]).cpu()
@@ -150,4 +160,4 @@ def measure_quality(
     pairs = {name: packed_weight(owner, name) for name, _ in linears_of(owner)}
     records = {name: pair for name, pair in pairs.items() if pair and not pair[0].head}
     layers = blame(reference, records, windows[0][:, :BLAME_TOKENS]) if records else []
-    return Quality(count, math.exp(loss), math.exp(exact_loss), divergence, agreement, layers)
+    return Quality(count, _perplexity(loss), _perplexity(exact_loss), divergence, agreement, layers)

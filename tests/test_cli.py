@@ -8,6 +8,7 @@ import transformers
 import tensorcast as tc
 from tensorcast.cli import main
 from tensorcast.cost.hardware import find_hardware
+from tensorcast.quality import measure_quality
 from tests.helpers import greedy, run_python, tiny_model
 
 
@@ -102,3 +103,19 @@ def test_a_profile_is_saved_into_a_new_folder_or_refused(tmp_path):
     assert find_hardware(path) == find_hardware("h100")
     with pytest.raises(tc.TensorcastError, match="cannot write"):
         find_hardware("h100").save(tmp_path)
+
+
+def test_quality_refuses_a_tokenizer_that_is_missing_or_of_another_model(folder, tmp_path, capsys):
+    (text := tmp_path / "text.txt").write_text("w1 w99")
+    tiny_model(vocab_size=50).save_pretrained(folder)
+    tiny_model("qwen2").save_pretrained(tmp_path / "bare")
+    for model, message in (folder, "gives token 99"), (tmp_path / "bare", "has no tokenizer"):
+        assert main(["quality", str(model), str(text), "--quant", "fp8"]) == 2
+        assert message in capsys.readouterr().err
+
+
+def test_a_ruined_model_has_a_finite_perplexity_or_is_refused():
+    model, windows = tiny_model(num_hidden_layers=1), [torch.arange(9)[None]]
+    assert 1e300 < measure_quality(model, lambda ids: model(ids).logits * 1e5, model, windows).perplexity < torch.inf
+    with pytest.raises(tc.TensorcastError, match="the quantized model's logits are not finite"):
+        measure_quality(model, lambda ids: model(ids).logits * torch.inf, model, windows)

@@ -7,7 +7,9 @@ import torch
 
 from tensorcast.checkpoints.load import load
 from tensorcast.checkpoints.plan import linears_of
+from tensorcast.checkpoints.tensors import has_tokenizer
 from tensorcast.errors import TensorcastError
+from tensorcast.files import folder_of
 from tensorcast.models.configs import find_config, load_tokenizer
 from tensorcast.models.prepared import uninstall
 from tensorcast.ops.collectives import join_group
@@ -28,6 +30,18 @@ def own_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
+def _tokenizer_of(name: str) -> Any:
+    if not has_tokenizer(folder := folder_of(name)):
+        raise TensorcastError(f"{folder} has no tokenizer; put the model's tokenizer.json beside its weights")
+    return load_tokenizer(folder)
+
+
+def _check_vocabulary(ids: torch.Tensor, model: Any) -> None:
+    size = model.get_input_embeddings().weight.shape[0]
+    if (ids >= size).any():
+        raise TensorcastError(f"the tokenizer gives token {int(ids.max())}, but {model.name_or_path} has only {size}")
+
+
 def generate_text(
     name: str, prompt: str, batch: int, max_new_tokens: int, chat: bool, options: dict[str, Any]
 ) -> tuple[list[str], list[list[int]]]:
@@ -35,13 +49,14 @@ def generate_text(
     device = own_device()
     if options["parallel"].world_size > 1:
         join_group(options["parallel"].world_size, [torch.empty(0, device=device)])
-    model, tokenizer = load(name, dtype=working_type(device), device=device, **options), load_tokenizer(name)
+    model, tokenizer = load(name, dtype=working_type(device), device=device, **options), _tokenizer_of(name)
     chat = chat and bool(tokenizer.chat_template)
     if chat:
         prompt = tokenizer.apply_chat_template(
             [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
         )
     ids = tokenizer([prompt] * batch, add_special_tokens=not chat, return_tensors="pt").input_ids.to(device)
+    _check_vocabulary(ids, model)
     length, limit = ids.shape[1], getattr(model.config, "max_position_embeddings", None)
     if length == 0:
         raise TensorcastError("the prompt has no tokens")
@@ -60,8 +75,9 @@ def judge_text(name: str, reference: str | None, text: str, window: int, max_tok
     device, source = own_device(), reference or name
     if getattr(find_config(source, built_in=False), "quantization_config", None):
         raise TensorcastError(f"{source} is quantized; name the unquantized model with --reference")
-    ids = load_tokenizer(source)(text[: 64 * max_tokens], return_tensors="pt").input_ids[0, :max_tokens].to(device)
+    ids = _tokenizer_of(source)(text[: 64 * max_tokens], return_tensors="pt").input_ids[0, :max_tokens].to(device)
     exact = uninstall(load(source, dtype=working_type(device), device=device))
+    _check_vocabulary(ids, exact)
     windows = windows_of(ids, min(window, getattr(exact.config, "max_position_embeddings", None) or window))
     if reference is None:
         return measure_quality(exact, quantized_twin(exact, Options(quant=quant), windows), exact, windows)
