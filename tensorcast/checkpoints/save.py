@@ -113,13 +113,13 @@ def _stored(record: Packed, scheme: Scheme, width: int, module: str) -> dict[str
 
 
 def _records(model: Any) -> dict[str, tuple[Scheme, Packed, int]]:
-    """A head whose original is still there is saved as that, and quantized again by `load`."""
+    """A head whose original is still there is saved as that, and quantized again by `load`, unless it is calibrated."""
     found = {}
     for name, (_, width) in linears_of(model):
         module = model.get_submodule(name)
         kept_head = module is model.get_output_embeddings() and not module.weight.is_meta
         pair = packed_weight(model, name)
-        if pair is None or kept_head:
+        if pair is None or (kept_head and pair[0].static is None):
             continue
         if pair[0].ordered:
             raise TensorcastError(f"compressed-tensors has no act-order, which {name} uses; keep its GPTQ checkpoint")
@@ -156,6 +156,8 @@ def _config(model: Any, records: dict[str, tuple[Scheme, Packed, int]]) -> dict[
         "schemes": {key: kind[0].as_arguments() for key, kind in groups.items()},
     }
     head = next((name for name, module in model.named_modules() if module is model.get_output_embeddings()), "")
+    if head in records:
+        config["tie_word_embeddings"] = False
     policy = quant._scheme_of(head, "head") if quant and head and head not in records else None
     own |= {"head": policy.as_arguments() if isinstance(policy, Scheme) else None, "kv_cache": quant and quant.kv_cache}
     return config | {"tensorcast": own}

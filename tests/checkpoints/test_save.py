@@ -126,3 +126,10 @@ def test_saving_drops_old_quantization_files_and_warns_of_a_broken_tokenizer(tmp
     assert (tmp_path / "model.safetensors").stat().st_mode == (tmp_path / "config.json").stat().st_mode
     with pytest.raises(tc.TensorcastError, match="folder's path"):
         tc.save(model, None)
+
+
+def test_a_tied_head_keeps_its_calibration(tmp_path):
+    quant = tc.QuantConfig(head="fp8", static=True)
+    model = tc.prepare(tiny_model("qwen3", num_hidden_layers=1), quant=quant, example_inputs=[IDS])
+    tc.save(model, tmp_path / "model")
+    assert stored(tc.load(tmp_path / "model", device="cpu")) == stored(model) != {}
