@@ -23,7 +23,7 @@ from tensorcast.checkpoints.tensors import EXTRA, INDEX, WEIGHTS, has_tokenizer
 from tensorcast.errors import TensorcastError, first_line
 from tensorcast.formats import ELEMENTS, Format, Scheme
 from tensorcast.models.configs import SIDE_FILES
-from tensorcast.models.prepared import packed_weight
+from tensorcast.models.prepared import example_inputs_of, packed_weight
 from tensorcast.ops.codes import unpack_nibbles
 from tensorcast.weights.packed import Packed
 
@@ -258,6 +258,9 @@ def save(model: Any, folder: str | os.PathLike[str]) -> None:
         raise TensorcastError("this model is quantized at its first call; call it before saving it")
     if target.is_file() or Path.cwd().is_relative_to(target):
         raise TensorcastError(f"{target} is a file or holds the working directory; name a folder for the model alone")
+    quant, head = prepared.options.quant, model.get_output_embeddings()
+    if quant and quant.needs_calibration and head and not head.weight.is_meta and not prepared.backend.reports:
+        model(*example_inputs_of(model) or ())  # a head that keeps its original is packed at the first call
     records = _records(model)
     config = _config(model, records)
     extra = {
