@@ -1,8 +1,10 @@
 """`load`: captures a model whose weights are still hollow, and then fills them one tensor at a time."""
 
 import dataclasses
+import math
 import os
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,10 +13,10 @@ from torch import nn
 
 from tensorcast.checkpoints import plan
 from tensorcast.checkpoints.names import rename_tensors
-from tensorcast.checkpoints.readers import FLOAT_TYPES, Layer
+from tensorcast.checkpoints.readers import FLOAT_TYPES, Layer, is_quantized
 from tensorcast.checkpoints.tensors import Tensors, find_file
 from tensorcast.errors import TensorcastError, first_line, require_choice
-from tensorcast.files import read_json
+from tensorcast.files import folder_of, read_json
 from tensorcast.formats import Scheme
 from tensorcast.models.checks import check_globs
 from tensorcast.models.configs import build_model, find_config
@@ -29,10 +31,21 @@ from tensorcast.weights.released import owners_of
 DTYPES = ("bfloat16", "float16", "float32")
 
 
-def _working_type(dtype: Any, default: torch.dtype) -> torch.dtype:
+def _working_type(dtype: Any, default: Any) -> torch.dtype:
     name = str(default if dtype in (None, "auto") else dtype).removeprefix("torch.")
     require_choice("dtype", name, DTYPES)
     return getattr(torch, name)
+
+
+def _stored_type(name: str, config: Any, tensors: Tensors) -> Any:
+    """The config's type, or where it names none to work in, that of the largest unquantized tensor."""
+    fields = read_json(find_file(name, "config.json") or Path(name, "config.json"), "config")
+    parts = fields, fields.get("text_config") or {}
+    named = any(part.get(key) for part in parts for key in ("dtype", "torch_dtype"))
+    floats = [entry for entry in tensors.entries.values() if entry.dtype in FLOAT_TYPES]
+    if not floats or (named and str(config.dtype).removeprefix("torch.") in DTYPES):
+        return config.dtype
+    return FLOAT_TYPES[max(floats, key=lambda entry: math.prod(entry.shape)).dtype]
 
 
 def _device(device: Any) -> torch.device:
@@ -57,12 +70,37 @@ def _hollow_model(config: Any, device: torch.device) -> Any:
     return model
 
 
+def _untie_stored_head(model: Any, tensors: Tensors) -> None:
+    """A config may tie a head that the checkpoint holds quantized, or with values of its own. The tensors decide."""
+    head, table = model.get_output_embeddings(), model.get_input_embeddings()
+    if head is None or head.weight is not table.weight:
+        return
+    names, shape = {module: name for name, module in model.named_modules()}, head.weight.shape
+    keys = [f"{names[module]}.weight" for module in (head, table)]
+    if is_quantized(tensors, names[head]) or (
+        all(key in tensors for key in keys)
+        and not torch.equal(*(tensors.read(key, *shape, dtype=head.weight.dtype) for key in keys))
+    ):
+        head.weight = nn.Parameter(hollow(shape, head.weight, torch.nan), False)
+        model.config.tie_word_embeddings = False
+
+
 def _stored_name(tensors: Tensors, names: list[str]) -> str:
     """A tied parameter may be stored under any of its names."""
     name = next((name for name in names if name in tensors), names[0])
     if tensors.entry(name).dtype not in FLOAT_TYPES:
         raise tensors.problem(name, f"is {tensors.entry(name).dtype}, but only linears are read quantized")
     return name
+
+
+def _fill_plain(parameter: nn.Parameter, tensors: Tensors, name: str, recipes: list[Recipe] | None) -> None:
+    """A weight that the model reads through recipes alone stays hollow, and only their results are kept."""
+    values = tensors.read(name, *parameter.shape, dtype=parameter.dtype, device=parameter.device)
+    if recipes:
+        store.fetch(values, recipes)
+        store.hand_over(values, parameter, name)
+    else:
+        parameter.data = values
 
 
 def _fill(parameter: nn.Parameter, layer: Layer, scheme: Scheme, recipes: list[Recipe] | None) -> None:
@@ -86,25 +124,35 @@ def _read_weights(prepared: Prepared, tensors: Tensors, layers: dict[str, Layer]
     for name, *_ in names.values():
         parameter, module = model.get_parameter(name), name.removesuffix(".weight")
         if name in plain:
-            parameter.data = tensors.read(plain[name], *parameter.shape, dtype=parameter.dtype, device=parameter.device)
+            _fill_plain(parameter, tensors, plain[name], recipes.get(name))
         else:
             _fill(parameter, layers[module], schemes[module], recipes.get(name))
-        if name in recipes:
-            prepared.release({name: recipes[name]})
+    persistent = set(model.state_dict())
+    prepared.release(recipes)
     for name, buffer in model.named_buffers():
-        if name in tensors and name in model.state_dict():
+        if name in tensors and name in persistent:
             buffer.copy_(tensors.read(name, *buffer.shape))
     prepared.planned = True
 
 
-def _through_transformers(name: str, config: Any, device: torch.device, options: dict[str, Any]) -> Any:
+def _through_transformers(name: str, label: object, config: Any, device: torch.device, options: dict[str, Any]) -> Any:
     warnings.warn(f"{name} stores tensors that the model merges, so transformers loads it whole first", stacklevel=3)
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=config.dtype, use_safetensors=True, trust_remote_code=False
+        model, problems = transformers.AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype=config.dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
         )
     except Exception as error:
         raise TensorcastError(f"transformers cannot load {name}: {first_line(error)[:240]}") from error
+    if missing := problems["missing_keys"]:  # transformers fills these with random values
+        raise TensorcastError(f"{label} lacks the tensor {min(missing)}")
+    if mismatched := problems["mismatched_keys"]:
+        key, found, wanted = min(mismatched)
+        raise TensorcastError(f"{label} gives {key} the shape {list(found)}, where the config implies {list(wanted)}")
     return prepare(model.to(device).eval(), **options)
 
 
@@ -121,20 +169,20 @@ def load(model: str | os.PathLike[str], *, dtype: Any = None, device: Any = None
         raise TensorcastError(
             "static activations need calibrating; load the model without quant, then prepare it with example_inputs"
         )
-    name = os.path.expanduser(os.fspath(model))
-    name = os.path.dirname(os.path.abspath(name)) if os.path.isfile(name) else name
+    name = folder_of(model)
     config = find_config(name, built_in=False)
-    origin = os.path.join(name, "config.json")
-    config.dtype, own = _working_type(dtype, config.dtype), plan.own_section(config, origin)
+    origin, tensors = os.path.join(name, "config.json"), Tensors(name)
+    config.dtype, own = _working_type(dtype, _stored_type(name, config, tensors)), plan.own_section(config, origin)
     declared = vars(config).pop("quantization_config", None)
     vars(config).pop("tensorcast", None)
-    tensors, built = Tensors(name), _hollow_model(config, device)
+    built = _hollow_model(config, device)
     if not rename_tensors(tensors, built):
         if declared:
             raise TensorcastError(
                 f"{tensors.label} has quantized experts or other tensors that the model merges; those are not read"
             )
-        return _through_transformers(name, config, device, options)
+        return _through_transformers(name, tensors.label, config, device, options)
+    _untie_stored_head(built, tensors)
     layers = plan.find_layers(built, tensors, declared, origin)
     schemes = plan.stored_schemes(layers, own)
     if (layers or (own and settings.quant is None)) and options.get("quant") != "none":

@@ -1,6 +1,8 @@
 """The QuantConfig that a checkpoint or its config stands for, under what the user asks for besides."""
 
 import dataclasses
+import math
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,10 +10,10 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from tensorcast.checkpoints.readers import Layer, is_quantized
-from tensorcast.checkpoints.schemes import Config, config_group, declared_scheme, is_left_out
+from tensorcast.checkpoints.schemes import Config, config_group, declared_scheme, is_left_out, method_of
 from tensorcast.checkpoints.tensors import Tensors
 from tensorcast.errors import TensorcastError
-from tensorcast.formats import SCHEMES, Scheme
+from tensorcast.formats import SCHEMES, Format, Scheme
 from tensorcast.options import QuantConfig
 
 FORMAT_VERSION = 1
@@ -31,7 +33,21 @@ def own_section(config: Any, origin: object) -> Config:
     if own is not None and not (isinstance(own, dict) and own.get("version") == FORMAT_VERSION):
         found = own.get("version") if isinstance(own, dict) else own
         raise TensorcastError(f"{origin} has format version {found!r}; this release reads version {FORMAT_VERSION}")
-    return own or {}
+    own = own or {}
+    try:
+        schemes = {group: Scheme.from_arguments(*exact) for group, exact in own.get("schemes", {}).items()}
+        head = Scheme.from_arguments(*own["head"]) if own.get("head") else None
+    except (AttributeError, TypeError, ValueError) as error:
+        raise TensorcastError(f"{origin}: its tensorcast section is malformed ({error!r})") from error
+    return own and own | {"schemes": schemes, "head": head}
+
+
+def _check_unquantized(tensors: Tensors, declared: Config, module: str) -> None:
+    """Scales beside floats mean codes that were cast, except in compressed-tensors, which may keep the originals."""
+    scaled = any(f"{module}.{name}" in tensors for name in ("weight_scale", "weight_scale_inv"))
+    if scaled and method_of(declared) != "compressed-tensors":
+        kind = tensors.entry(f"{module}.weight").dtype
+        raise tensors.problem(f"{module}.weight", f"has scales, but is {kind} and not quantized codes")
 
 
 def find_layers(model: nn.Module, tensors: Tensors, declared: Config | None, origin: object) -> dict[str, Layer]:
@@ -43,7 +59,26 @@ def find_layers(model: nn.Module, tensors: Tensors, declared: Config | None, ori
             if declared is None or found is None:
                 raise TensorcastError(f"{tensors.label} holds quantized weights for {name}, but {origin} declares none")
             layers[name] = Layer(tensors, declared, name, model.get_submodule(name), shape, found)
+        elif declared and found and not is_left_out(declared, name, False):
+            _check_unquantized(tensors, declared, name)
+    if declared and not layers:
+        warnings.warn(f"{origin} declares quantization, but every stored linear is unquantized", stacklevel=3)
     return layers
+
+
+def _is_saved_as(exact: Scheme, declared: Scheme, width: int) -> bool:
+    """Another tool that quantizes a saved model again copies our section, which then describes other tensors."""
+
+    def alike(own: Format, other: Format) -> bool:
+        groups = own.group, math.gcd(own.group, width) if own.group else 0
+        return (own.element, own.rows, own.zeros) == (other.element, other.rows, other.zeros) and other.group in groups
+
+    unsaid = exact.activations.element == "nvfp4" and not declared.activations.element
+    return (
+        alike(exact.weights, declared.weights)
+        and (unsaid or alike(exact.activations, declared.activations))
+        and (exact.static is None) == (declared.static is None)
+    )
 
 
 def stored_schemes(layers: dict[str, Layer], own: Config) -> dict[str, Scheme]:
@@ -51,8 +86,9 @@ def stored_schemes(layers: dict[str, Layer], own: Config) -> dict[str, Scheme]:
     schemes, seen = {}, dict[str, list[Any]]()
     for name, layer in layers.items():
         scheme, group = layer.scheme(), config_group(layer.config, name)
-        if exact := group and own.get("schemes", {}).get(group[0]):
-            scheme = Scheme.from_arguments(*exact)
+        exact = own.get("schemes", {}).get(group[0]) if group else None
+        if exact and _is_saved_as(exact, scheme, layer.shape[1]):
+            scheme = exact
         if scheme.static is not None:
             values, known = (
                 [x.item() for x in layer.input_scales().values()],
@@ -78,7 +114,7 @@ def combine(schemes: dict[str, Scheme], own: Config, asked: QuantConfig | None) 
                 f"this checkpoint is {names}, and is never quantized again; leave out quant, or pass 'none'"
             )
         schemes = {name: _with_activations(scheme, wanted) for name, scheme in schemes.items()}
-    head = asked.head or (own.get("head") and Scheme.from_arguments(*own["head"]))
+    head = asked.head or own.get("head")
     return QuantConfig(modules=schemes, head=head, kv_cache=asked.kv_cache or own.get("kv_cache"))
 
 

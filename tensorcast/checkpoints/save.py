@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import tempfile
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,15 +19,18 @@ from torch import Tensor
 
 from tensorcast.checkpoints.bits import pack_bits
 from tensorcast.checkpoints.plan import FORMAT_VERSION, linears_of
-from tensorcast.checkpoints.tensors import EXTRA, INDEX, WEIGHTS
+from tensorcast.checkpoints.tensors import EXTRA, INDEX, WEIGHTS, has_tokenizer
 from tensorcast.errors import TensorcastError, first_line
 from tensorcast.formats import ELEMENTS, Format, Scheme
-from tensorcast.models.prepared import packed_weight
+from tensorcast.models.configs import SIDE_FILES
+from tensorcast.models.prepared import example_inputs_of, packed_weight
 from tensorcast.ops.codes import unpack_nibbles
 from tensorcast.weights.packed import Packed
 
 SHARD_BYTES = 2 * 2**30
-OLD_WEIGHTS = re.compile(rf"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|{EXTRA}", re.IGNORECASE)
+OLD_WEIGHTS = re.compile(  # and the files that describe their quantization
+    "|".join([r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?", EXTRA, *SIDE_FILES]), re.IGNORECASE
+)
 
 
 def _dividing(format: Format, width: int, module: str) -> Format:
@@ -109,13 +113,13 @@ def _stored(record: Packed, scheme: Scheme, width: int, module: str) -> dict[str
 
 
 def _records(model: Any) -> dict[str, tuple[Scheme, Packed, int]]:
-    """A head whose original is still there is saved as that, and quantized again by `load`."""
+    """A head whose original is still there is saved as that, and quantized again by `load`, unless it is calibrated."""
     found = {}
     for name, (_, width) in linears_of(model):
         module = model.get_submodule(name)
         kept_head = module is model.get_output_embeddings() and not module.weight.is_meta
         pair = packed_weight(model, name)
-        if pair is None or kept_head:
+        if pair is None or (kept_head and pair[0].static is None):
             continue
         if pair[0].ordered:
             raise TensorcastError(f"compressed-tensors has no act-order, which {name} uses; keep its GPTQ checkpoint")
@@ -152,6 +156,8 @@ def _config(model: Any, records: dict[str, tuple[Scheme, Packed, int]]) -> dict[
         "schemes": {key: kind[0].as_arguments() for key, kind in groups.items()},
     }
     head = next((name for name, module in model.named_modules() if module is model.get_output_embeddings()), "")
+    if head in records:
+        config["tie_word_embeddings"] = False
     policy = quant._scheme_of(head, "head") if quant and head and head not in records else None
     own |= {"head": policy.as_arguments() if isinstance(policy, Scheme) else None, "kv_cache": quant and quant.kv_cache}
     return config | {"tensorcast": own}
@@ -229,13 +235,20 @@ def _carry_over(source: Any, target: Any) -> None:
 def _write_tokenizer(model: Any, folder: Path) -> None:
     """A model that was built here, or came without a tokenizer, has none to copy."""
     source = model.name_or_path
-    if source and (not os.path.isdir(source) or any(Path(source).glob("tokenizer*"))):
-        with contextlib.suppress(OSError, ValueError):
-            transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False).save_pretrained(folder)
+    try:
+        if not source or not has_tokenizer(source):
+            return
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises nothing narrower
+        warnings.warn(f"the model is saved without the tokenizer of {source}: {first_line(error)[:240]}", stacklevel=3)
+    else:
+        tokenizer.save_pretrained(folder)
 
 
 def save(model: Any, folder: str | os.PathLike[str]) -> None:
     """Write a model from `load` or `prepare`, with its codes as they are, for `load`, transformers or vLLM to open."""
+    if not isinstance(folder, str | os.PathLike):
+        raise TensorcastError(f"save takes a folder's path, not {folder!r}")
     prepared, target = getattr(model, "_tensorcast", None), Path(folder).expanduser().resolve()
     if prepared is None or not isinstance(model, transformers.PreTrainedModel):
         raise TensorcastError("save takes a transformers model from tensorcast.load or tensorcast.prepare")
@@ -245,6 +258,9 @@ def save(model: Any, folder: str | os.PathLike[str]) -> None:
         raise TensorcastError("this model is quantized at its first call; call it before saving it")
     if target.is_file() or Path.cwd().is_relative_to(target):
         raise TensorcastError(f"{target} is a file or holds the working directory; name a folder for the model alone")
+    quant, head = prepared.options.quant, model.get_output_embeddings()
+    if quant and quant.needs_calibration and head and not head.weight.is_meta and not prepared.backend.reports:
+        model(*example_inputs_of(model) or ())  # a head that keeps its original is packed at the first call
     records = _records(model)
     config = _config(model, records)
     extra = {
@@ -259,6 +275,8 @@ def save(model: Any, folder: str | os.PathLike[str]) -> None:
             if extra:
                 safetensors.torch.save_file(extra, new / EXTRA)
             (new / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+            for path in new.iterdir():  # safetensors makes files that only their owner can read
+                shutil.copymode(new / "config.json", path)
             if model.can_generate():
                 (new / "generation_config.json").write_text(model.generation_config.to_json_string())
             _write_tokenizer(model, new)

@@ -16,6 +16,7 @@ from tensorcast.files import read_json
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 EXTRA = "tensorcast.extra"  # safetensors too, under a name that other readers pass over
+TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json"
 
 
 def find_file(model: str, name: str) -> Path | None:
@@ -29,6 +30,11 @@ def find_file(model: str, name: str) -> Path | None:
             f"{model!r} is no folder, and the Hub did not give its {name}: {first_line(error)[:160]}"
         ) from error
     return Path(found) if found else None
+
+
+def has_tokenizer(model: str) -> bool:
+    """Without its files, transformers may make a tokenizer that knows no words."""
+    return any(find_file(model, name) for name in TOKENIZER_FILES)
 
 
 class Entry(NamedTuple):
@@ -96,4 +102,8 @@ class Tensors:
         if [size for size in entry.shape if size != 1] != [size for size in shape if size != 1]:
             raise self.problem(name, f"has shape {list(entry.shape)}, where the config implies {list(shape)}")
         with _opened(entry.path) as file:
-            return file.get_tensor(entry.key).reshape(shape).to(device, dtype, copy=True)
+            values = file.get_tensor(entry.key).reshape(shape).to(device, dtype, copy=True)
+        narrowed = dtype == torch.float16 and entry.dtype != "F16" and values.numel()
+        if narrowed and torch.stack(values.aminmax()).isinf().any():
+            raise self.problem(name, "holds values beyond float16's range; load it as bfloat16")
+        return values

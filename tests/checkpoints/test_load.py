@@ -104,7 +104,8 @@ def edit_config(folder, **changes):
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
 
 
-SCALE = "model.layers.0.mlp.up_proj.weight_scale_inv"
+CODES = "model.layers.0.self_attn.q_proj.weight"
+SCALE = f"{CODES}_scale_inv"
 DAMAGE = {
     "model.safetensors is truncated": lambda f: (p := f / "model.safetensors").write_bytes(p.read_bytes()[:-9]),
     "model.safetensors lacks the tensor model.norm.weight": lambda f: edit_tensors(
@@ -113,6 +114,13 @@ DAMAGE = {
     f"model.safetensors lacks the tensor {SCALE}": lambda f: edit_tensors(f, lambda t: t.pop(SCALE)),
     "model.safetensors has shape": lambda f: edit_tensors(f, lambda t: t.update({SCALE: torch.ones(3, 3)})),
     "model.safetensors holds NaN": lambda f: edit_tensors(f, lambda t: t[SCALE].fill_(torch.nan)),
+    "model.safetensors is torch.int32": lambda f: edit_tensors(f, lambda t: t.update({SCALE: t[SCALE].int()})),
+    "q_proj.weight in .* holds NaN": lambda f: edit_tensors(f, lambda t: t[CODES].view(torch.uint8)[9, 9].fill_(255)),
+    "q_proj.weight in .* has scales": lambda f: edit_tensors(f, lambda t: t.update({CODES: t[CODES].bfloat16()})),
+    "pre_quant_scale in .* not supported": lambda f: edit_tensors(
+        f, lambda t: t.update({CODES.replace("weight", "pre_quant_scale"): torch.ones(128)})
+    ),
+    "is malformed .*too many": lambda f: edit_config(f, quantization_config=FP8 | {"weight_block_size": [64] * 3}),
     "config.json: unknown quantization method 'hqq'": lambda f: edit_config(
         f, quantization_config={"quant_method": "hqq"}
     ),
@@ -121,6 +129,7 @@ DAMAGE = {
     ),
     "config.json declares none": lambda f: edit_config(f, quantization_config=None),
     "config.json has format version 2": lambda f: edit_config(f, tensorcast={"version": 2}),
+    "config.json: its tensorcast section is malformed": lambda f: edit_config(f, tensorcast={"version": 1, "head": 3}),
     "pickled weights are never read": lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"),
 }
 
@@ -178,3 +187,54 @@ def test_buffers_are_those_of_from_pretrained(tmp_path):
     loaded = tc.load(tmp_path, dtype="bfloat16", device="cpu")
     torch.testing.assert_close(dict(loaded.named_buffers()), dict(expected.named_buffers()), rtol=0, atol=0)
     torch.testing.assert_close(loaded.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("lost", "message"),
+    [("self_attn.q_proj", "lacks the tensor .*q_proj"), ("block_sparse_moe.experts.1.w2", "gives .*down_proj the")],
+)
+def test_a_mixture_of_experts_that_lacks_a_tensor_is_refused(lost, message, tmp_path):
+    tiny_model("mixtral", num_local_experts=4, num_hidden_layers=1).save_pretrained(tmp_path)
+    edit_tensors(tmp_path, lambda t: t.pop(f"model.layers.0.{lost}.weight"))
+    with pytest.warns(match="whole"), pytest.raises(tc.TensorcastError, match=f"model.safetensors {message}"):
+        tc.load(tmp_path)
+
+
+def test_the_tensors_give_the_type_that_a_config_leaves_out_and_float16_must_hold_them(tmp_path):
+    tiny_model(num_hidden_layers=1).save_pretrained(tmp_path)
+    for named, expected in (None, torch.float32), ("float8_e4m3fn", torch.float32), ("bfloat16", torch.bfloat16):
+        edit_config(tmp_path, dtype=named)
+        assert tc.load(tmp_path).dtype == expected
+    edit_tensors(tmp_path, lambda t: t["model.norm.weight"][3].fill_(-1e6))
+    with pytest.raises(tc.TensorcastError, match=r"model\.norm\.weight in .* beyond float16"):
+        tc.load(tmp_path, dtype="float16")
+
+
+def test_a_stored_head_is_tied_only_if_it_equals_the_embedding(tmp_path):
+    model = tiny_model("qwen3", num_hidden_layers=1)
+    model.save_pretrained(tmp_path)
+    for factor in 1, 2:
+        head = model.lm_head.weight * factor
+        edit_tensors(tmp_path, lambda t, head=head: t.update({"lm_head.weight": head}))
+        loaded = tc.load(tmp_path, device="cpu")
+        assert torch.equal(loaded.lm_head.weight, head)
+        assert (loaded.lm_head.weight is loaded.model.embed_tokens.weight) == (factor == 1)
+    codes = torch.randn(101, 64).to(torch.float8_e4m3fn)
+    edit_tensors(tmp_path, lambda t: t.update({"lm_head.weight": codes, "lm_head.weight_scale_inv": torch.ones(1)}))
+    edit_config(tmp_path, quantization_config={"quant_method": "fp8"})
+    assert torch.equal(packed_weight(tc.load(tmp_path, device="cpu"), "lm_head")[1].codes.float(), codes.float())
+
+
+def test_declared_quantization_without_codes_gets_a_warning(tmp_path):
+    tiny_model(num_hidden_layers=1).save_pretrained(tmp_path)
+    edit_config(tmp_path, quantization_config=FP8)
+    with pytest.warns(match="every stored linear is unquantized"):
+        tc.load(tmp_path)
+
+
+def test_our_section_is_passed_over_where_another_tool_has_quantized_again(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    expected = writers.write_compressed(tmp_path, INT | GROUPS)
+    (group,) = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["config_groups"]
+    edit_config(tmp_path, tensorcast={"version": 1, "schemes": {group: ["int4 1x128", "", None, False, ""]}})
+    assert_same_weights(tc.load(tmp_path), expected)
