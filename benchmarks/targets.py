@@ -1,4 +1,4 @@
-"""The figures of docs/performance.md. Usage: python benchmarks/targets.py [GROUP ...]
+"""The figures of docs/performance.md. Usage: python -m benchmarks.targets [GROUP ...]
 
 The cases of a group are measured in one run, and fill an 80 GB GPU.
 """
@@ -7,11 +7,13 @@ import sys
 
 from tabulate import tabulate
 
+from benchmarks import kernels, whole
 from tensorcast.bench.compare import Case, compare, show_results
 from tensorcast.bench.linears import compare_linears
 from tensorcast.bench.norm import WIDTHS, compare_norm
+from tensorcast.options import QuantConfig
 
-LARGE, SMALL = "Qwen/Qwen3-8B", "Qwen/Qwen3-0.6B"
+LARGE, SMALL, MIXTURE = "Qwen/Qwen3-8B", "Qwen/Qwen3-0.6B", "Qwen/Qwen3-30B-A3B"
 PREFILL = {"tokens": 2048, "context": 0}
 MODELS = {
     "bf16": [
@@ -20,15 +22,21 @@ MODELS = {
         (Case(SMALL), ["eager", "inductor", "tuned"]),
         (Case(LARGE, **PREFILL), ["eager", "inductor"]),
         (Case(LARGE, **PREFILL, quant="fp8"), []),
-        (Case(LARGE, **PREFILL, quant="w4a16"), []),
-        (Case(LARGE, quant="fp8_w8a16"), []),
+        (Case(LARGE, quant="fp8"), []),
     ],
     "decode": [
         (Case(LARGE, quant=name), [])
-        for name in ("w8a16", "w8a8", "fp8", "fp8_block", "w4a16", "mxfp4_w4a16", "nvfp4_w4a16")
+        for name in ("w8a16", "w8a8", "fp8_w8a16", "fp8_block", "w4a16", "mxfp4_w4a16", "nvfp4_w4a16")
     ],
     "prefill": [
-        (Case(LARGE, **PREFILL, quant=name), []) for name in (None, "w8a16", "fp8_w8a16", "mxfp4_w4a16", "nvfp4_w4a16")
+        (Case(LARGE, **PREFILL, quant=name), [])
+        for name in (None, "w8a16", "fp8_w8a16", "w4a16", "w4a8", "mxfp4_w4a16", "nvfp4_w4a16")
+    ],
+    "experts": [
+        (Case(MIXTURE, layers=12), ["inductor"]),
+        (Case(MIXTURE, layers=12, batch=32), ["inductor"]),
+        (Case(MIXTURE, layers=12, **PREFILL), ["inductor"]),
+        (Case(MIXTURE, layers=12, batch=32, quant=QuantConfig(modules={"*.experts": "w4a16"})), []),
     ],
 }
 LINEARS = {
@@ -39,9 +47,13 @@ LINEARS = {
 
 
 def main() -> None:
-    for group in sys.argv[1:] or [*MODELS, "norm", "linears"]:
+    for group in sys.argv[1:] or [*MODELS, "norm", "linears", "kernels", "whole"]:
         if group == "norm":
             print(tabulate(map(compare_norm, WIDTHS), "keys", floatfmt=".3g"), flush=True)
+        elif group == "kernels":
+            kernels.main()
+        elif group == "whole":
+            whole.main(MIXTURE)
         elif group == "linears":
             for name, args in LINEARS.items():
                 times = compare_linears(*args)

@@ -11,7 +11,7 @@ from tensorcast.cost.hardware import Hardware
 from tensorcast.graph.aliasing import aliased_input, is_free
 from tensorcast.graph.nodes import args_of, aten, inputs_of, is_op, op_name
 from tensorcast.graph.program import Program
-from tensorcast.ops.attention import attention
+from tensorcast.ops.attention import ATTENTIONS
 
 ZERO = sympy.Integer(0)
 NO_WORK = Work(ZERO)
@@ -108,7 +108,7 @@ def _is_causal(mask: Any) -> bool:
 def _mark_causal(graph: Graph, call: Node | None) -> None:
     outer = dict(zip(inputs_of(graph), args_of(call), strict=True)) if call else {}
     for node in graph.nodes:
-        if is_op(node, attention, aten.scaled_dot_product_attention):
+        if is_op(node, *ATTENTIONS, aten.scaled_dot_product_attention):
             node.meta["causal"] = _is_causal(outer.get(node.args[3], node.args[3]))
 
 

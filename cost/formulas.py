@@ -11,10 +11,12 @@ from torch.fx import Node
 from tensorcast import ops
 from tensorcast.formats import parse_format
 from tensorcast.graph.aliasing import root_of, written_by
-from tensorcast.graph.nodes import aten, expression, is_op, is_pointwise, named_args, same, tensors_in, val
+from tensorcast.graph.nodes import aten, expression, is_op, is_ours, is_pointwise, named_args, same, tensors_in, val
+from tensorcast.ops.attention import ABSORBED_TOKENS
 from tensorcast.ops.codes import FP8
 from tensorcast.ops.linear import FEW_TOKENS
-from tensorcast.weights.recipes import is_step, read_recipe
+from tensorcast.ops.moe import GEMV_PAIRS, Mixture
+from tensorcast.weights.recipes import origin_of
 
 # How many tokens a static cache holds already. That is a tensor's value, so the graph has no size for it.
 CONTEXT = sympy.Symbol("context", integer=True, nonnegative=True)
@@ -54,6 +56,11 @@ def node_bytes(*nodes: Any) -> Any:
 def _unit(node: Any) -> str:
     dtype = val(node).dtype
     return "fp8" if dtype == FP8 else "int8" if dtype == torch.int8 else "fp32" if dtype.itemsize >= 4 else "bf16"
+
+
+def _matrix_unit(format: str, x_format: str, itemsize: int) -> str:
+    elements = parse_format(format).element, parse_format(x_format).element
+    return UNITS.get(elements) or ("fp32" if itemsize >= 4 else "bf16")
 
 
 def _stream(node: Node) -> Work:
@@ -112,34 +119,86 @@ def _linear(node: Any) -> Work:
     tokens, channels = _size(*val(x).shape[:-1]), sum(expression(val(weight).shape[0]) for weight in weights)
     held = node_bytes(x) if call.get("kind", "none") != "none" else 0
     elements = parse_format(call["format"]).element, parse_format(call["x_format"]).element
-    unit = UNITS.get(elements) or ("fp32" if itemsize >= 4 else "bf16")
     if elements[0] and elements not in UNITS:
         held += channels * expression(val(x).shape[-1]) * itemsize
     if call.get("gated") or call.get("activation", "none") != "none":
         held += tokens * channels * itemsize
     held = sympy.Piecewise((0, tokens <= FEW_TOKENS), (held, True))
     flops = 2 * tokens * channels * expression(val(x).shape[-1])
-    return Work(_stream(node).bytes, flops, unit, side_bytes=2 * held, scratch=held)
+    return Work(
+        _stream(node).bytes,
+        flops,
+        _matrix_unit(call["format"], call["x_format"], itemsize),
+        side_bytes=2 * held,
+        scratch=held,
+    )
 
 
 def is_cached(node: Node) -> bool:
-    root = root_of(node)
-    return bool((read_recipe(root)[0] if is_step(root) else root).meta.get("written"))
+    return bool(origin_of(root_of(node)).meta.get("written"))
 
 
-def _attention(node: Any) -> Work:
-    """Under a mask, a static cache is read up to its live length, and the new tokens see one another causally."""
-    q, k, v, mask = node.args[:4]
-    causal = node.args[6 if is_op(node, ops.attention.attention) else 5] or node.meta.get("causal")
+def _attended(node: Any) -> tuple[Any, Any]:
+    """The (query, key) pairs of all heads, and the share of the keys that is read.
+
+    Under a mask, a static cache is read up to its live length, and the new tokens see one another causally.
+    """
+    q, k, _, mask = node.args[:4]
+    causal = node.args[6 if is_ours(node) else 5] or node.meta.get("causal")
     tokens, keys = expression(val(q).shape[-2]), expression(val(k).shape[-2])
     live = keys
     if mask is not None and is_cached(k):
         live, causal = sympy.Min(CONTEXT + tokens, keys), True
     seen = sympy.Min(tokens, live)
     pairs = tokens * live - seen * (seen - 1) / 2 if causal else tokens * keys
-    flops = 2 * _size(*val(q).shape[:-2]) * pairs * (expression(val(q).shape[-1]) + expression(val(v).shape[-1]))
-    read = node_bytes(k, v, *node.args[8:]) * live / keys if keys != 0 else 0
-    return Work(node_bytes(q, node) + read, flops, _unit(q))
+    return _size(*val(q).shape[:-2]) * pairs, live / keys if keys != 0 else 0
+
+
+def _attention(node: Any) -> Work:
+    (q, k, v), (pairs, share) = node.args[:3], _attended(node)
+    flops = 2 * pairs * (expression(val(q).shape[-1]) + expression(val(v).shape[-1]))
+    return Work(node_bytes(q, node) + node_bytes(k, v, *node.args[8:10]) * share, flops, _unit(q))
+
+
+def _latent_attention(node: Any) -> Work:
+    """Few new tokens meet the latent itself. For many, all of it is expanded first."""
+    (q, latent, k_rope), (pairs, share) = node.args[:3], _attended(node)
+    batch, heads, tokens = map(expression, val(q).shape[:3])
+    keys, rank, rope = map(expression, (*val(latent).shape[2:], val(k_rope).shape[-1]))
+    rows = expression(val(node.args[10]).shape[0])
+    absorbs = tokens <= ABSORBED_TOKENS
+    absorbed = 2 * batch * tokens * rows * rank + 2 * pairs * (2 * rank + rope)
+    expanded = 2 * batch * keys * rows * rank + 2 * pairs * (rows / heads + rope)
+    held = sympy.Piecewise((2 * batch * tokens * heads * rank, absorbs), (batch * keys * rows, True)) * val(q).itemsize
+    read = node_bytes(q, node.args[7], *node.args[10:14], node) + node_bytes(latent, k_rope, *node.args[8:10]) * share
+    return Work(read, sympy.Piecewise((absorbed, absorbs), (expanded, True)), _unit(q), 2 * held, held)
+
+
+def _moe(node: Any) -> Work:
+    """Only the experts that some token chooses are read, if tokens choose uniformly."""
+    m = Mixture.read(node.args)
+    (tokens, top), width = map(expression, val(m.ids).shape), expression(val(m.x).shape[-1])
+    (experts, rows), itemsize = map(expression, val(m.up.weight).shape[:2]), val(m.x).itemsize
+    inner, pairs = rows if m.gate.pairing == "none" else rows / 2, tokens * top
+    idle = sympy.Pow(sympy.Max(1.0 - top / experts, 0.0), tokens, evaluate=False)
+    read = node_bytes(*m.up[:6], *m.down[:6]) * (1 - idle) + node_bytes(m.x, m.ids, m.weights, m.residual, node)
+    held = pairs * (inner + sympy.Piecewise((0, pairs <= GEMV_PAIRS), (width, True))) * itemsize
+    return Work(
+        read, 2 * pairs * width * (rows + inner), _matrix_unit(m.up.format, m.up.x_format, itemsize), 2 * held, held
+    )
+
+
+def _masked_linear(node: Any) -> Work:
+    """The counts are values, so every row is priced as live."""
+    call = named_args(node)
+    unit = _matrix_unit(call["format"], call["x_format"], call["dtype"].itemsize)
+    return _product(0)(node)._replace(unit=unit)
+
+
+def _embedding_sum(node: Any) -> Work:
+    table, ids = node.args[:2]
+    rows = sympy.Min(_size(*val(ids).shape), expression(val(table).shape[0]))
+    return Work(rows * _size(val(table).shape[1]) * val(table).itemsize + node_bytes(ids, node))
 
 
 def _rope_and_write(node: Any) -> Work:
@@ -175,7 +234,8 @@ def _packets(names: str) -> list[Any]:
 STREAMS = [
     ops.norm.rms_norm, ops.norm.layer_norm, ops.norm.norm_activation, ops.norm.norm_quantize, ops.norm.add_norm,
     ops.norm.add_norm_quantize, ops.activation.gated_activation, ops.activation.gated_quantize,
-    *ops.quantize.QUANTIZERS, ops.rope.rope, ops.rope.qk_rope, ops.attention.mask_spans,
+    *ops.quantize.QUANTIZERS, ops.rope.rope, ops.rope.qk_rope, ops.attention.mask_spans, ops.route.route,
+    ops.quantize.masked_per_token_quant,
     *_packets(
         "sort argsort topk cumsum cumprod histc bincount searchsorted bucketize multinomial _foreach_add_ scatter "
         "scatter_add scatter_reduce index_add index_copy index_put masked_scatter _assert_async _assert_tensor_metadata"
@@ -191,6 +251,10 @@ FORMULAS: dict[Any, Callable[[Any], Work]] = {
     aten._grouped_mm: _grouped_product,
     aten.scaled_dot_product_attention: _attention,
     ops.attention.attention: _attention,
+    ops.attention.latent_attention: _latent_attention,
+    ops.moe.moe: _moe,
+    ops.moe.masked_grouped_linear: _masked_linear,
+    ops.norm.embed_sum_norm: _embedding_sum,
     **dict.fromkeys(ops.linear.QUANTIZED_LINEARS.values(), _linear),
     ops.linear.refine_logits: _refinement,
     ops.cache.cache_write: _write,

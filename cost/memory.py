@@ -10,7 +10,7 @@ from tensorcast.cost.formulas import node_bytes
 from tensorcast.graph.aliasing import aliased_input, is_free, root_of
 from tensorcast.graph.nodes import args_of, aten, inputs_of, is_op, is_tensor, item_of, val
 from tensorcast.graph.program import Program
-from tensorcast.ops.attention import attention
+from tensorcast.ops.attention import ATTENTIONS
 from tensorcast.weights.recipes import Recipe, is_step, recipe_results
 
 
@@ -52,7 +52,7 @@ def kind_of(source: Node) -> str:
 
 def _keys_and_values(graph: Graph) -> Iterator[Node]:
     for node in graph.nodes:
-        if is_op(node, attention, aten.scaled_dot_product_attention):
+        if is_op(node, *ATTENTIONS, aten.scaled_dot_product_attention):
             yield from map(root_of, node.args[1:3])
 
 

@@ -102,7 +102,7 @@ class Pricer:
 
 
 def _is_unpacked(node: Node) -> bool:
-    return is_ours(node) and parse_format(named_args(node).get("x_format", "")).wide
+    return is_ours(node) and parse_format((call := named_args(node)).get("x_format", call.get("up_x_format", ""))).wide
 
 
 def _notes(program: Program, options: Options) -> Iterator[str]:

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 
 from tensorcast._torch import hints
 from tensorcast.formats import parse_format
-from tensorcast.graph.aliasing import aliased_input, weight_source
+from tensorcast.graph.aliasing import aliased_input, is_constant, weight_source
 from tensorcast.graph.nodes import alike, args_of, aten, is_op, is_pointwise, same, val
 from tensorcast.graph.rewrite import emit
 from tensorcast.ops.linear import QUANTIZED_LINEARS
@@ -36,6 +36,15 @@ def read_linear(node: Any) -> Linear | None:
         x, weight, bias = node.args
         return Linear(x, None, weight, bias=bias) if bias is None or val(bias).shape == val(weight).shape[:1] else None
     return None
+
+
+def unquantized_input(layer: Linear) -> Node:
+    return layer.x if layer.x_scale is None else args_of(layer.x.args[0])[0]
+
+
+def is_stack(node: Any) -> bool:
+    """Whether a value could be the weights of experts."""
+    return is_constant(node) and val(node).ndim == 3 and val(node).is_floating_point()
 
 
 def write_linear(like: Node, layer: Linear) -> Node:

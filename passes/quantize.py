@@ -10,18 +10,26 @@ from tensorcast.graph.aliasing import is_constant, is_free, nodes_between, weigh
 from tensorcast.graph.nodes import aten, is_op, is_pointwise, is_tensor, val
 from tensorcast.graph.rewrite import emit, substitute
 from tensorcast.ops.linear import refine_logits
+from tensorcast.ops.moe import Mixture, Stack, moe
 from tensorcast.ops.quantize import quantizer_for
 from tensorcast.options import QuantConfig
 from tensorcast.passes.context import Context
-from tensorcast.passes.linears import Linear, quantize_input, read_linear, weight_bytes, write_linear
+from tensorcast.passes.linears import Linear, is_stack, quantize_input, read_linear, weight_bytes, write_linear
 from tensorcast.weights.packed import Packed
 from tensorcast.weights.recipes import pack
 
+UNPLANNED = "it was added after schemes were planned"
+
 
 def plan_schemes(graph: Graph, config: QuantConfig) -> None:
-    """A parameter's own module names a linear, unless it is tied and the linear runs in another module."""
+    """A parameter's own module names a linear, unless it is tied and the linear runs in another module.
+
+    A stack of experts goes by its own name. Its scheme stays with the input, as its products are not yet recognized.
+    """
     for node in graph.nodes:
-        if layer := read_linear(node):
+        if node.op == "placeholder" and is_stack(node):
+            node.meta["scheme"] = config._scheme_of(node.meta["name"], None)
+        elif layer := read_linear(node):
             source, module = weight_source(layer.weight), node.meta["module"]
             owner = source.meta["name"].rpartition(".")[0] if source else ""
             if source and source.meta.get("owned"):
@@ -32,7 +40,7 @@ def plan_schemes(graph: Graph, config: QuantConfig) -> None:
 
 
 def _objection(node: Node, layer: Linear) -> str | None:
-    if not isinstance(scheme := node.meta.get("scheme", "it was added after schemes were planned"), Scheme):
+    if not isinstance(scheme := node.meta.get("scheme", UNPLANNED), Scheme):
         return scheme
     if not weight_source(layer.weight):
         return "its weight is computed or written in the graph"
@@ -78,15 +86,34 @@ def _quantize(node: Node, layer: Linear, scheme: Scheme, made: dict[Any, dict[st
     return new
 
 
+def _quantize_stack(node: Node, stack: Stack, context: Context) -> Stack:
+    source = weight_source(stack.weight)
+    scheme = source.meta.get("scheme", UNPLANNED) if source else "its weight is computed or written in the graph"
+    if stack.format:
+        return stack
+    if not isinstance(scheme, Scheme):
+        context.skip(node, scheme, weight_bytes(stack.weight))
+        return stack
+    if scheme.static is not None:
+        context.skip(node, "experts find their activations' scales for each token, and use no static ones")
+    record, scheme = _packed(node, stack.weight, scheme.dynamic), scheme.dynamic
+    context.applied[f"{scheme.name} experts"] += 1
+    return Stack(*record[:4], record.order, stack.bias, str(scheme.weights), str(scheme.inputs))
+
+
 def quantize_linears(module: GraphModule, context: Context) -> None:
     made: dict[Any, dict[str, Node]] = {}
     for node in list(module.graph.nodes) if context.options.quant else ():
         layer = read_linear(node)
-        if layer is None:
+        if is_op(node, moe):
+            found = Mixture.read(node.args)
+            up, down = (_quantize_stack(node, stack, context) for stack in (found.up, found.down))
+            node.args = found._replace(up=up, down=down).flat()
+        elif layer is None:
             light = is_free(node) or is_pointwise(node) or is_op(node, aten.embedding, aten.index, aten.cat)
             others = [] if light else node.all_input_nodes
             for weight in (x for x in others if is_tensor(x) and val(x).ndim > 1 and is_constant(x)):
-                context.skip(node, "only linears with a 2-D weight are quantized", weight_bytes(weight))
+                context.skip(node, "only linears and recognized experts are quantized", weight_bytes(weight))
         elif reason := _objection(node, layer):
             context.skip(node, reason, weight_bytes(layer.weight))
         else:

@@ -4,19 +4,20 @@ from torch.fx import GraphModule, Node
 
 from tensorcast.graph.nodes import args_of, aten, is_op
 from tensorcast.graph.rewrite import emit
-from tensorcast.ops.attention import attention
+from tensorcast.ops.attention import ATTENTIONS
 from tensorcast.ops.cache import cache_write
-from tensorcast.passes.context import Context
-from tensorcast.weights.recipes import blank, is_step, read_recipe
+from tensorcast.passes.context import Context, apply_rewrites
+from tensorcast.passes.fuse.latent import fuse_latent_attention
+from tensorcast.weights.recipes import blank, origin_of
 
 
 def _is_owned(cache: Node) -> bool:
-    return (read_recipe(cache)[0] if is_step(cache) else cache).meta.get("role") == "cache"
+    return origin_of(cache).meta.get("role") == "cache"
 
 
 def _is_plain_use(cache: Node, user: Node) -> bool:
     writes = is_op(user, aten.index_copy_) and user.args[0] is cache and user.args[1] in (2, -2)
-    return writes or is_op(user, attention)
+    return writes or is_op(user, *ATTENTIONS)
 
 
 def _split(cache: Node, element: str) -> tuple[Node, Node]:
@@ -33,7 +34,8 @@ def _split(cache: Node, element: str) -> tuple[Node, Node]:
 
 def quantize_caches(module: GraphModule, context: Context) -> None:
     parts: dict[Node, tuple[Node, Node]] = {}
-    for node in module.graph.find_nodes(op="call_function", target=attention):
+    apply_rewrites(module, context, {"latent_attention": fuse_latent_attention})  # so that it reads the cache itself
+    for node in [node for node in module.graph.nodes if is_op(node, *ATTENTIONS)]:
         caches = args_of(node)[1:3]
         if not all(map(_is_owned, caches)):
             context.skip(node, "its cache is not one that a prepared model's generate made")
@@ -42,5 +44,5 @@ def quantize_caches(module: GraphModule, context: Context) -> None:
         else:
             parts |= {cache: _split(cache, context.options.quant.kv_cache) for cache in caches if cache not in parts}
             (k, k_scales), (v, v_scales) = (parts[cache] for cache in caches)
-            node.args = (node.args[0], k, v, *node.args[3:-2], k_scales, v_scales)
+            node.args = (node.args[0], k, v, *node.args[3:8], k_scales, v_scales, *node.args[10:])
             context.applied[context.options.quant.kv_cache] += 1

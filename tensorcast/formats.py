@@ -69,6 +69,11 @@ class Scheme(NamedTuple):
         return self.activations._replace(wide=bool(wide))
 
     @property
+    def dynamic(self) -> "Scheme":
+        """With activation scales found for each token, as experts have them."""
+        return self._replace(activations=self.activations._replace(rows=1), static=None)
+
+    @property
     def name(self) -> str:
         kind = self.weights.element, self.activations.element, self.weights.rows > 1 and bool(self.activations.element)
         named = (

@@ -61,6 +61,9 @@ class QuantConfig:
         object.__setattr__(self, "modules", tuple(dict(self.modules).items()))
         object.__setattr__(self, "exclude", _names("exclude", self.exclude))
         _names("the keys of modules", self.globs)
+        for glob, inner in self.modules:
+            if isinstance(inner, QuantConfig) and (inner.globs or inner.head or inner.kv_cache):
+                raise TensorcastError(f"the QuantConfig for {glob!r} may set only a scheme and how it is rounded")
         names = [self.scheme, *(value for _, value in self.modules if not isinstance(value, QuantConfig | Scheme))]
         for name in names:
             require_choice("quantization scheme", name, [*SCHEMES, "none"])

@@ -16,6 +16,7 @@ from tensorcast.graph.layouts import pin_layouts, restore_layouts
 from tensorcast.graph.nodes import inputs_of
 from tensorcast.graph.normalize import fill_defaults, normalize
 from tensorcast.graph.program import Program, module_path
+from tensorcast.models.checks import head_name
 from tensorcast.options import Options
 from tensorcast.passes.context import Context
 from tensorcast.passes.linears import mark_parts, weight_bytes
@@ -38,13 +39,13 @@ def timed(report: Report, stage: str) -> Iterator[None]:
 def _name_by_owner(top: GraphModule, source: GraphModule, inputs: Sequence[Any], owner: Any, options: Options) -> None:
     """After a graph break, paths start at the resumed frame, and one graph may serve many modules. Identity holds."""
     names = {id(parameter): name for name, parameter in owner.named_parameters()}
-    head = owner.get_output_embeddings() if hasattr(owner, "get_output_embeddings") else None
-    head_name = next((name for name, module in owner.named_modules() if module is head), None)
+    head = head_name(owner)
+    head_weight = None if head is None else getattr(owner.get_submodule(head), "weight", None)
     for node, original, real in zip(inputs_of(top.graph), inputs_of(source.graph), inputs, strict=True):
         if id(real) in names:
-            if options.quant and options.quant.globs and real.ndim == 2 and node.meta["name"] != names[id(real)]:
+            if options.quant and options.quant.globs and real.ndim > 1 and node.meta["name"] != names[id(real)]:
                 _torch.guard_identity(original)
-            node.meta |= {"name": names[id(real)], "head": head_name if real is getattr(head, "weight", None) else None}
+            node.meta |= {"name": names[id(real)], "head": head if real is head_weight else None}
             node.meta["owned"] = True
 
 

@@ -29,17 +29,38 @@ FAMILIES = {
     "gemma2": ALTERNATING | {"attn_implementation": "eager", "attn_logit_softcapping": 2.0},
     "gemma3_text": ALTERNATING,
 }
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+GROUPED = EXPERTS | {"n_routed_experts": 8, "first_k_dense_replace": 0, "n_group": 4, "topk_group": 2}
+LATENT = {"kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 24, "head_dim": 8}
+MIXTURES = {
+    "qwen3_moe": EXPERTS | {"num_experts": 8, "norm_topk_prob": True},
+    "mixtral": {"num_local_experts": 8},
+    "deepseek_v3": GROUPED | LATENT | {"q_lora_rank": 48, "num_key_value_heads": 4},
+    "glm4_moe": GROUPED | {"attention_bias": True, "use_qk_norm": True},
+    "gpt_oss": ALTERNATING | {"num_local_experts": 8, "num_experts_per_tok": 2, "max_position_embeddings": 131072},
+    "llama4_text": {"num_local_experts": 8, "intermediate_size_mlp": 96, "attention_chunk_size": 8},
+    "qwen3_5_moe_text": EXPERTS | {
+        "num_experts": 8, "shared_expert_intermediate_size": 32, "layer_types": ["linear_attention", "full_attention"],
+        "linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+    },
+}  # fmt: skip
 
 
 def randomize(model):
     with torch.no_grad():
-        for parameter in model.parameters():
-            parameter.normal_(0, parameter[0].numel() ** -0.5) if parameter.ndim > 1 else parameter.uniform_(0.3, 1.2)
+        for name, parameter in model.named_parameters():
+            inputs = parameter.shape[-1] if "experts." in name else parameter.numel() // len(parameter)
+            parameter.normal_(0, inputs**-0.5) if parameter.ndim > 1 else parameter.uniform_(0.3, 1.2)
+        for module in model.modules():
+            if hasattr(module, "e_score_correction_bias"):
+                module.e_score_correction_bias.normal_(0, 0.2)
+            if hasattr(module, "limit"):
+                module.limit = 0.75  # so that gates are clamped
     return model.eval()
 
 
 def tiny_config(family="llama", **changes):
-    return transformers.AutoConfig.for_model(family, **(SIZES | FAMILIES.get(family, {}) | changes))
+    return transformers.AutoConfig.for_model(family, **(SIZES | (FAMILIES | MIXTURES).get(family, {}) | changes))
 
 
 def tiny_model(family="llama", **changes):

@@ -3,20 +3,27 @@
 from torch.fx import GraphModule
 
 from tensorcast.passes.context import Context, Rewrite, apply_rewrites
-from tensorcast.passes.fuse import attention, linears, rows
+from tensorcast.passes.fuse import attention, latent, linears, moe, norms, rows
 
 REWRITES: dict[str, Rewrite] = {
     "slice_before_norm": rows.slice_before_norm,
+    "embed_sum_norm": norms.fuse_embedding_sum,
+    "route": moe.fuse_routing,
+    "latent_attention": latent.fuse_latent_attention,
     "qk_rope": attention.fuse_qk_rope,
     "cache_write": attention.fuse_cache_write,
     "mask_spans": attention.share_mask_spans,
-    "norm_activation": rows.fuse_norm_activation,
+    "norm_activation": norms.fuse_activation,
+    "norm_gate": norms.fuse_gate,
+    "norm_fold": norms.fuse_fold,
     "norm_quantize": rows.fuse_norm_quantize,
     "gated_quantize": rows.fuse_gated_quantize,
     "linear_gate": linears.fuse_gate,
     "linear_activation": linears.fuse_activation,
+    "moe_residual": moe.fuse_residual,
     "linear_residual": linears.fuse_residual,
     "linear_merge": linears.merge_siblings,
+    "linear_widened": linears.adopt_widened_linear,
     "linear_alone": linears.adopt_lone_linear,
     "linear_norm": linears.fuse_norm,
     "add_norm": rows.fuse_add_norm,

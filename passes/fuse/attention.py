@@ -8,7 +8,7 @@ from torch.fx import Node
 from tensorcast.graph.aliasing import storages, written_storages
 from tensorcast.graph.nodes import args_of, aten, is_last_axis, is_op, is_tensor, item_of, same, sole_user, val
 from tensorcast.graph.rewrite import emit, replace
-from tensorcast.ops.attention import attention, mask_spans
+from tensorcast.ops.attention import ATTENTIONS, mask_spans
 from tensorcast.ops.cache import cache_write
 from tensorcast.ops.norm import Norm
 from tensorcast.ops.rope import qk_rope, qk_rope_cache, rope
@@ -101,7 +101,7 @@ def fuse_cache_write(node: Node) -> Node | None:
 
 def share_mask_spans(node: Node) -> Node | None:
     """Find each row's live keys once a mask, and not once a layer."""
-    mask = args_of(node)[3] if is_op(node, attention) else None
+    mask = args_of(node)[3] if is_op(node, *ATTENTIONS) else None
     if mask is None or node.args[4] is not None or storages(mask) & written_storages(node.graph):
         return None
     spans = next((user for user in mask.users if is_op(user, mask_spans) and user < node), None)

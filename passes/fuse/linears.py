@@ -16,6 +16,7 @@ from tensorcast.ops.norm import Norm
 from tensorcast.passes.fuse.rows import private_norm
 from tensorcast.passes.linears import read_linear
 from tensorcast.passes.recognize.activations import activation_of
+from tensorcast.passes.recognize.norms import unwidened
 
 
 class Fused(NamedTuple):
@@ -117,6 +118,15 @@ def merge_siblings(node: Node) -> Node | None:
     siblings = [user for user in sorted(layer.x.users) if user >= node and _side_by_side([node, user])][:MAX_WEIGHTS]
     fused = _side_by_side(siblings) if len(siblings) > 1 else None
     return fused and _write(siblings, fused)
+
+
+def adopt_widened_linear(node: Node) -> Node | None:
+    """Routers cast 16-bit operands to fp32. Their products are exact as they are, and our sums are fp32 anyway."""
+    layer = read_linear(node) if is_op(node, aten.linear) else None
+    x, weight = (unwidened(layer.x), unwidened(layer.weight)) if layer else (None, None)
+    if layer is None or weight is layer.weight or val(x).dtype != val(weight).dtype or not is_constant(weight):
+        return None
+    return _write([node], Fused(x, None, [weight], [None], [None], [None], [layer.bias], "", ""))
 
 
 def adopt_lone_linear(node: Node) -> Node | None:

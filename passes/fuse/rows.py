@@ -8,7 +8,6 @@ from tensorcast.graph.nodes import alike, args_of, aten, both_orders, is_last_ax
 from tensorcast.graph.rewrite import emit, replace
 from tensorcast.ops import activation, norm, quantize
 from tensorcast.ops.norm import Norm
-from tensorcast.passes.recognize.activations import activation_of
 
 
 def read_norm(node: Any) -> Norm | None:
@@ -29,12 +28,6 @@ def slice_before_norm(node: Node) -> Node | None:
     if "pinned" in whole.meta:
         return None
     return replace(node, whole.target, emit(node, node.target, whole.args[0], *node.args[1:]), *whole.args[1:])
-
-
-def fuse_norm_activation(node: Node) -> Node | None:
-    if (name := activation_of(node)) and (found := private_norm(source := args_of(node)[0])):
-        return replace(node, norm.norm_activation, source.args[0], *found, name)
-    return None
 
 
 def _results(node: Node) -> Any:

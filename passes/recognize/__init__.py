@@ -1,9 +1,9 @@
-"""Turns the many spellings of norms, RoPE, attention and gates into one op each."""
+"""Turns the many spellings of norms, RoPE, attention, gates and experts into one op each."""
 
 from torch.fx import GraphModule
 
 from tensorcast.passes.context import Context, Rewrite, apply_rewrites
-from tensorcast.passes.recognize import activations, attention, norms, rope
+from tensorcast.passes.recognize import activations, attention, moe, norms, rope
 
 REWRITES: dict[str, Rewrite] = {
     "layer_norm": norms.recognize_layer_norm,  # first, because one that is written out contains an RMSNorm
@@ -12,6 +12,7 @@ REWRITES: dict[str, Rewrite] = {
     "attention": attention.recognize_attention,
     "activation": activations.recognize_activation,
     "gated_activation": activations.recognize_gate,
+    "moe": moe.recognize_moe,
 }
 
 

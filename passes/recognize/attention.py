@@ -1,6 +1,7 @@
 """Attention, as SDPA or written out. Keys and values that were repeated for grouped heads are read unrepeated."""
 
 import math
+import operator
 from typing import Any
 
 import torch
@@ -60,7 +61,9 @@ def _fixed_scale(scale: Any, q: Node) -> float:
     return float(scale)
 
 
-def _build(node: Node, q: Node, k: Node, v: Node, mask: Any, scale: Any, causal: bool, softcap: float) -> Node:
+def _build(
+    node: Node, q: Node, k: Node, v: Node, mask: Any, scale: Any, causal: bool, softcap: float, sinks: Any = None
+) -> Node:
     if any(val(t).ndim != 4 or not same(val(t).shape[0], val(q).shape[0]) for t in (q, k, v)):
         raise Declined("its operands are not [batch, heads, tokens, size] with one batch")
     if isinstance(causal, Node) or (causal and mask is not None):
@@ -77,7 +80,7 @@ def _build(node: Node, q: Node, k: Node, v: Node, mask: Any, scale: Any, causal:
         while val(mask).ndim < 4:
             mask = emit(node, aten.unsqueeze.default, mask, 0)
     scale = _fixed_scale(val(scale), q)
-    return replace(node, attention, q, k, v, mask, None, scale, causal, softcap, None, None)
+    return replace(node, attention, q, k, v, mask, None, scale, causal, softcap, None, None, sinks)
 
 
 def _scaled(node: Any, chain: list[Node]) -> tuple[Any, Any]:
@@ -158,10 +161,41 @@ def _mask_of_fill(hidden: Node, fill: Any, dtype: torch.dtype, before: Node) -> 
     return emit(before, aten.mul.Tensor, emit(before, aten.to.dtype, hidden, dtype), torch.finfo(dtype).min)
 
 
+def _unshifted(scores: Any, chain: list[Node]) -> Any:
+    """Subtracting a row's maximum changes no softmax."""
+    peak: Any = scores.args[1] if is_op(scores, aten.sub.Tensor) and not scores.kwargs else None
+    steps = [peak, peak.args[0]] if is_op(peak, operator.getitem) and peak.args[1] == 0 else [peak]
+    if not is_op(top := steps[-1], aten.max.dim, aten.amax) or top.args[0] is not scores.args[0] or not top.args[2]:
+        return scores
+    dims = top.args[1] if is_op(top, aten.amax) else [top.args[1]]
+    if len(dims) != 1 or not is_last_axis(scores, dims[0]):
+        return scores
+    chain += [scores, *steps]
+    return scores.args[0]
+
+
+def _without_sinks(scores: Any, chain: list[Node]) -> tuple[Any, Node]:
+    """For scores that are joined by one more for each head: those before, and the heads' own."""
+    parts: Any = scores.args[0] if is_op(scores, aten.cat) and is_last_axis(scores, scores.args[1]) else ()
+    column: Any = parts[-1].args[0] if len(parts) == 2 and is_op(parts[-1], aten.expand) else None
+    sinks: Any = column
+    while is_op(sinks, aten.reshape, aten.unsqueeze, aten.to.dtype):
+        sinks = sinks.args[0]
+    by_head = column is not None and same_shape(val(column).shape[-3:], (*val(scores).shape[1:2], 1, 1))
+    if not by_head or not same_shape(val(sinks).shape, val(scores).shape[1:2]) or not same(val(parts[1]).shape[-1], 1):
+        raise Declined("it drops the weight of a last score that is not one number for each head")
+    chain.append(scores)
+    return parts[0], sinks
+
+
 def _written_out(node: Node) -> Node | None:
     weights, v = args_of(node)
     outer: list[Node] = []
     softmax, factor = _scaled(weights, outer)
+    drops_last = is_op(softmax, aten.slice) and is_last_axis(softmax, softmax.args[1]) and softmax.args[3:] == (-1, 1)
+    if drops_last := drops_last and not softmax.args[2]:
+        outer.append(softmax)
+        softmax = softmax.args[0]
     if not is_op(softmax, aten.softmax.int) or not is_last_axis(softmax, softmax.args[1]):
         return None
     if not is_number(factor) or factor != 1:
@@ -171,6 +205,9 @@ def _written_out(node: Node) -> Node | None:
     while is_op(masked, aten.to.dtype) and val(masked).itemsize >= 4:
         outer.append(masked)
         masked = masked.args[0]
+    masked, sinks = _unshifted(masked, outer), None
+    if drops_last:
+        masked, sinks = _without_sinks(masked, outer)
     readings: list[tuple[Any, Any]] = [(masked, None)]
     if is_op(masked, aten.add.Tensor):
         readings = [(scores, mask) for scores, mask in both_orders(masked) if is_tensor(mask)]
@@ -181,7 +218,7 @@ def _written_out(node: Node) -> Node | None:
         if (found := _scores(scores, chain)) is None:
             continue
         q, k, scale, softcap = found
-        if any(len(link.users) > 1 for link in chain):
+        if any(user not in chain and user is not node for link in chain for user in link.users):
             raise Declined("its scores or weights are also used elsewhere")
         if not same_shape(val(masked).shape, val(scores).shape) or len({val(t).dtype for t in (q, k, v)}) > 1:
             raise Declined("its mask broadcasts the scores, or its operands differ in type")
@@ -189,7 +226,7 @@ def _written_out(node: Node) -> Node | None:
             mask = _mask_of_fill(mask, masked.args[2], val(q).dtype, node)
         elif mask is not None and val(mask).dtype != val(q).dtype:
             raise Declined("its mask and its operands differ in type")
-        return _build(node, q, k, v, mask, scale, False, softcap)
+        return _build(node, q, k, v, mask, scale, False, softcap, sinks)
     raise Declined("a softmax feeds a matrix product, but not from scaled, capped and masked q k^T")
 
 

@@ -93,8 +93,9 @@ def _turned(parts: Any) -> list[tuple[Any, ...]]:
 
 def _as_halves(node: Node) -> tuple[Any, ...] | None:
     for a, b, cos, sin in _turned(_joined(node, aten.cat)):
-        if (x := _pairs_of(a, b, False)) is not None:
-            return x, cos, sin, False, 2
+        for interleaved in False, True:
+            if (x := _pairs_of(a, b, interleaved)) is not None:
+                return x, cos, sin, interleaved, 2
     return None
 
 

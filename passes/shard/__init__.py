@@ -14,9 +14,9 @@ from tensorcast.graph.rewrite import emit, evaluate, substitute
 from tensorcast.ops.collectives import all_gather, all_reduce
 from tensorcast.ops.quantize import QUANTIZERS
 from tensorcast.passes.context import Context
-from tensorcast.passes.linears import Linear, quantize_input, read_linear, weight_bytes, write_linear
+from tensorcast.passes.linears import Linear, quantize_input, read_linear, unquantized_input, weight_bytes, write_linear
 from tensorcast.passes.shard.placement import PARTIAL, Split, locate
-from tensorcast.passes.shard.plan import Plan, plan_sharding, unquantized_input
+from tensorcast.passes.shard.plan import Plan, code_readers, plan_sharding
 from tensorcast.weights.recipes import Runs, take, take_nibbles
 
 LARGE_WEIGHT = 2**20  # bytes; a larger weight that stays whole is named in the report
@@ -120,8 +120,7 @@ class Rank:
 
 def _only_feeds_sums(node: Node, plan: Plan) -> bool:
     """A quantizer whose linears will each quantize their own part."""
-    readers = [reader for item in node.users for reader in item.users]
-    return is_op(node, *QUANTIZERS) and all(reader in plan.rows for reader in readers)
+    return is_op(node, *QUANTIZERS) and all(reader in plan.rows for reader in code_readers(node))
 
 
 def shard_tensors(module: GraphModule, context: Context) -> None:

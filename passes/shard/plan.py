@@ -16,7 +16,7 @@ from tensorcast.graph.aliasing import storages, weight_source, written_by, writt
 from tensorcast.graph.nodes import args_of, aten, is_op, val
 from tensorcast.ops.attention import attention
 from tensorcast.ops.quantize import QUANTIZERS
-from tensorcast.passes.linears import Linear, read_linear
+from tensorcast.passes.linears import Linear, read_linear, unquantized_input
 from tensorcast.passes.shard.placement import Misaligned, Split, locate, union
 from tensorcast.passes.shard.rules import needs_of
 
@@ -36,10 +36,6 @@ def _shardable(node: Node) -> Linear | None:
     return layer if fixed and all(isinstance(size, int) for size in val(layer.weight).shape) else None  # type: ignore[union-attr]
 
 
-def unquantized_input(layer: Linear) -> Node:
-    return layer.x if layer.x_scale is None else args_of(layer.x.args[0])[0]
-
-
 def _is_owned_cache(node: Node, split: Split) -> bool:
     plain = all(is_op(user, aten.index_copy_, attention) for user in node.users)
     return node.meta.get("role") == "cache" and split.dim == 1 and plain
@@ -48,7 +44,7 @@ def _is_owned_cache(node: Node, split: Split) -> bool:
 def _follow(start: Node, first: Split, row: Node, plan: Plan, written: set[int]) -> Plan:
     """The region that a wish for `first` of `start` reaches. It is empty if no linear there can make the split."""
     wishes: defaultdict[Node, dict[Node, Split]] = defaultdict(dict)
-    wishes[start] = {user: first for user in start.users if user is row or row in _code_readers(user)}
+    wishes[start] = {user: first for user in start.users if user is row or row in code_readers(user)}
     region, pending = Plan(), {start}
     while pending:
         node = max(pending)
@@ -76,7 +72,7 @@ def _follow(start: Node, first: Split, row: Node, plan: Plan, written: set[int])
     return _rooted(region)
 
 
-def _code_readers(node: Node) -> list[Node]:
+def code_readers(node: Node) -> list[Node]:
     """Two steps on: from a quantizer to the linears that read its codes."""
     quantizes = is_op(node, *QUANTIZERS)
     return [second for first in node.users for second in first.users] if quantizes else []

@@ -109,7 +109,8 @@ def _attention(node: Any, split: Split) -> Needs | None:
         counts = [(head, len(list(users))) for head, users in itertools.groupby(i // group for i in indices(runs))]
         local = math.gcd(*(count for _, count in counts))
         held.append(merged((head, head + 1) for head, count in counts for _ in range(count // local)))
-    return [(k, Split(1, tuple(held))), (v, Split(1, tuple(held))), *_broadcast(node, split, (q, mask, spans))]
+    sinks = [] if node.args[-1] is None else [(node.args[-1], split.on(0))]
+    return [(k, Split(1, tuple(held))), (v, Split(1, tuple(held))), *_broadcast(node, split, (q, mask, spans)), *sinks]
 
 
 def _cache_write(node: Any, split: Split) -> Needs | None:
@@ -147,7 +148,9 @@ RULES: dict[Any, Rule] = {
             *ops.quantize.QUANTIZERS, ops.collectives.all_reduce, ops.collectives.all_gather,
             ops.norm.norm_activation, ops.norm.norm_quantize, ops.norm.add_norm, ops.norm.add_norm_quantize,
             ops.activation.gated_quantize, ops.linear.fused_linear, ops.rope.qk_rope, ops.rope.qk_rope_cache,
-            ops.attention.mask_spans, ops.cache.cache_write, ops.linear.refine_logits,
+            ops.attention.mask_spans, ops.cache.cache_write, ops.linear.refine_logits, ops.norm.embed_sum_norm,
+            ops.attention.latent_attention, ops.moe.moe, ops.route.route, ops.moe.masked_grouped_linear,
+            ops.quantize.masked_per_token_quant,
         ],
         _whole,
     ),

@@ -40,7 +40,7 @@ def _bounds(case: Case, lookup_bytes: int) -> dict[str, Any]:
     attention = sum(op.flops for op in found.ops if "attention" in op.name)
     rate = (case.quant in ("fp8", "fp8_block", "w8a8") and gpu.fp8) or gpu.bf16
     compute = (found.flops - attention) / (PRODUCT * rate) + attention / (ATTENTION * gpu.bf16)
-    read = found.memory.weights - lookup_bytes + found.memory.kv_cache
+    read = min(found.memory.weights - lookup_bytes + found.memory.kv_cache, found.bytes)  # some experts are idle
     return {"predicted_s": found.latency_s, "floor_s": max(read / (STREAM * gpu.bandwidth), compute)}
 
 
@@ -88,14 +88,14 @@ def _receive(pipe: Any) -> Any:
 
 
 def _distance(logits: Any, exact: Any) -> float:
-    return float(np.linalg.norm(logits - exact) / np.linalg.norm(exact))
+    return float(np.median(np.linalg.norm(logits - exact, axis=1) / np.linalg.norm(exact, axis=1)))
 
 
 def _mistrust(row: dict[str, Any], rounding: float, case: Case) -> str | None:
     """Quantizing moves a random model's logits so far that only the same graph on other kernels says much."""
     if not row["distance"] <= max(ERROR_LIMIT * row["baseline_distance"], 1e-5):
         return f"over {ERROR_LIMIT} times as far from fp32 as PyTorch's"
-    scheme = SCHEMES.get(case.quant)
+    scheme = SCHEMES.get(case.quant)  # a QuantConfig may quantize activations
     noise = rounding if scheme and not scheme.activations.element else row["baseline_distance"]
     if case.quant and not row["from_baseline"] <= max(min(ERROR_LIMIT * 2**0.5 * noise, 1), 1e-5):
         return f"{row['from_baseline']:.0%} from those of the ops' PyTorch bodies"

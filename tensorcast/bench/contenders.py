@@ -14,6 +14,7 @@ from tensorcast.bench.timing import CALLS, time_calls
 from tensorcast.models.caches import cache_keyword, static_cache
 
 CHECKED = 2  # sequences whose logits are compared
+PROBES = 5  # inputs that they are compared on, as rounding can send one token to another expert
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Step:
         generator = torch.Generator(model.device).manual_seed(0)
         draw: Any = {"generator": generator, "device": model.device}
         self.ids = torch.randint(model.config.vocab_size, (case.batch, case.tokens), **draw)[:rows]
+        self.probes = [(self.ids + turn) % model.config.vocab_size for turn in range(PROBES)]
         self.context, self.layers = case.context, []
         self.kwargs: dict[str, Any] = {"use_cache": case.context > 0, "logits_to_keep": 1}
         if case.context:
@@ -55,8 +57,12 @@ class Step:
         return lambda: forward(self.ids, **self.kwargs).logits
 
     def logits(self, call: Callable[[], Tensor]) -> Any:
-        self.reset()
-        return call()[:CHECKED].float().cpu().numpy()
+        found = []
+        for ids in self.probes:
+            self.reset()
+            self.ids.copy_(ids)
+            found.append(call()[:CHECKED].flatten(1).float().cpu())
+        return torch.cat(found).numpy()
 
 
 @contextlib.contextmanager
@@ -122,8 +128,8 @@ def serve(name: str, model: Any, case: Case, pipe: Any) -> None:
         step, start = Step(model, case), time.perf_counter()
         torch.cuda.reset_peak_memory_stats()
         call = CONTENDERS[name](model, step, case)
-        for _ in range(4):
-            logits = step.logits(call)
+        step.logits(call)  # the first calls compile and record
+        logits = step.logits(call)
         ready = {"logits": logits, "startup_s": time.perf_counter() - start, "peak": torch.cuda.max_memory_allocated()}
         if name == "tensorcast":
             ready["baseline"] = _baseline_logits(model, step, case)

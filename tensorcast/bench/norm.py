@@ -16,13 +16,13 @@ WIDTHS = 128, 320, 4800, 6144
 COLD_BYTES = 300e6  # inputs take turns until this much is read, which is several times L2
 
 
-def _norm(x: Tensor, weight: Tensor) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
     wide = x.float()
     return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
 
 
 def norm_gelu(x: Tensor, weight: Tensor) -> Tensor:
-    return F.gelu(_norm(x, weight))
+    return F.gelu(rms_norm(x, weight))
 
 
 def _ulp(z: Tensor) -> Tensor:
@@ -31,7 +31,7 @@ def _ulp(z: Tensor) -> Tensor:
 
 def ulp_error(actual: Tensor, x: Tensor, weight: Tensor) -> float:
     """The worst bf16 error as a share of max(4 ulp(y), 1e-3) + 2.5 ulp(h), for y = GELU(h)."""
-    h = _norm(x, weight)
+    h = rms_norm(x, weight)
     y = F.gelu(h)
     shares = (actual.float() - y.float()).abs() / ((4 * _ulp(y)).clamp(min=1e-3) + 2.5 * _ulp(h))
     return shares.nan_to_num(torch.inf).max().item() if shares.numel() else 0.0

@@ -3,17 +3,22 @@
 import dataclasses
 import math
 import os
+import re
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from tensorcast.checkpoints import plan
+from tensorcast.checkpoints.experts import read_plain, stored_parts
 from tensorcast.checkpoints.names import rename_tensors
-from tensorcast.checkpoints.readers import FLOAT_TYPES, Layer, is_quantized
+from tensorcast.checkpoints.readers import FLOAT_TYPES, is_quantized
+from tensorcast.checkpoints.stacks import ExpertStack, stacks_of
 from tensorcast.checkpoints.tensors import Tensors, find_file
 from tensorcast.errors import TensorcastError, first_line, require_choice
 from tensorcast.files import folder_of, read_json
@@ -58,6 +63,10 @@ def _device(device: Any) -> torch.device:
 def _hollow_model(config: Any, device: torch.device) -> Any:
     """Buffers such as RoPE's frequencies are real. Each parameter has its shape over one element."""
     model = build_model(config, "meta")
+    for glob, dtype in model._get_dtype_plan(config.dtype).items():  # such as a router's bias, which stays fp32
+        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+            if re.search(glob.replace("*", ".*"), name):
+                tensor.data = tensor.data.to(dtype)
     for module in model.modules():
         module._is_hf_initialized = False
         module._buffers |= {n: torch.empty_like(b, device=device) for n, b in module._buffers.items() if b is not None}
@@ -89,13 +98,13 @@ def _stored_name(tensors: Tensors, names: list[str]) -> str:
     """A tied parameter may be stored under any of its names."""
     name = next((name for name in names if name in tensors), names[0])
     if tensors.entry(name).dtype not in FLOAT_TYPES:
-        raise tensors.problem(name, f"is {tensors.entry(name).dtype}, but only linears are read quantized")
+        kind = tensors.entry(name).dtype
+        raise tensors.problem(name, f"is {kind}, but only linears, and experts stored as linears, are read quantized")
     return name
 
 
-def _fill_plain(parameter: nn.Parameter, tensors: Tensors, name: str, recipes: list[Recipe] | None) -> None:
+def _fill_plain(parameter: nn.Parameter, values: Tensor, name: str, recipes: list[Recipe] | None) -> None:
     """A weight that the model reads through recipes alone stays hollow, and only their results are kept."""
-    values = tensors.read(name, *parameter.shape, dtype=parameter.dtype, device=parameter.device)
     if recipes:
         store.fetch(values, recipes)
         store.hand_over(values, parameter, name)
@@ -103,30 +112,40 @@ def _fill_plain(parameter: nn.Parameter, tensors: Tensors, name: str, recipes: l
         parameter.data = values
 
 
-def _fill(parameter: nn.Parameter, layer: Layer, scheme: Scheme, recipes: list[Recipe] | None) -> None:
+def _fill(
+    parameter: nn.Parameter, layer: plan.Stored, scheme: Scheme, transposed: bool, recipes: list[Recipe] | None
+) -> None:
     """A weight that the model also reads as it is gets its dequantized values."""
     record = layer.record(scheme, parameter)
     if not recipes:
-        values = Packed(**record).dequantize(scheme.weights, layer.shape[1]).to(parameter.dtype)
-        parameter.data = values if isinstance(layer.owner, nn.Linear) else values.t().contiguous()
+        values = Packed(**record).dequantize(scheme.weights, parameter.shape[-1 - transposed]).to(parameter.dtype)
+        parameter.data = values.mT.contiguous() if transposed else values
     store.give(parameter, record, recipes or ())
 
 
-def _read_weights(prepared: Prepared, tensors: Tensors, layers: dict[str, Layer], schemes: dict[str, Scheme]) -> None:
+def _read_weights(
+    prepared: Prepared, tensors: Tensors, stacks: Sequence[ExpertStack], layers: dict[str, plan.Stored],
+    schemes: dict[str, Scheme],
+) -> None:  # fmt: skip
     model = prepared.model
     names: dict[int, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names.setdefault(id(parameter), []).append(name)
-    plain = {
-        own[0]: _stored_name(tensors, own) for own in names.values() if own[0].removesuffix(".weight") not in layers
-    }
+    merged = {stack.name: (stack, parts) for stack in stacks if (parts := stored_parts(stack, tensors))}
+    whole = [own for own in names.values() if own[0].removesuffix(".weight") not in layers and own[0] not in merged]
+    plain = {own[0]: _stored_name(tensors, own) for own in whole}
+    transposed = {stack.name for stack in stacks if stack.transposed}
+    transposed |= {name for name, module in model.named_modules() if isinstance(module, Conv1D)}
     recipes = prepared.find_recipes(example_inputs_of(model) or (), {}) if prepared.options.repacks_weights else {}
     for name, *_ in names.values():
         parameter, module = model.get_parameter(name), name.removesuffix(".weight")
-        if name in plain:
-            _fill_plain(parameter, tensors, plain[name], recipes.get(name))
+        if module in layers:
+            _fill(parameter, layers[module], schemes[module], module in transposed, recipes.get(name))
+        elif name in merged:
+            _fill_plain(parameter, read_plain(*merged[name], tensors, parameter), name, recipes.get(name))
         else:
-            _fill(parameter, layers[module], schemes[module], recipes.get(name))
+            like: Any = {"dtype": parameter.dtype, "device": parameter.device}
+            _fill_plain(parameter, tensors.read(plain[name], *parameter.shape, **like), name, recipes.get(name))
     persistent = set(model.state_dict())
     prepared.release(recipes)
     for name, buffer in model.named_buffers():
@@ -176,14 +195,15 @@ def load(model: str | os.PathLike[str], *, dtype: Any = None, device: Any = None
     declared = vars(config).pop("quantization_config", None)
     vars(config).pop("tensorcast", None)
     built = _hollow_model(config, device)
-    if not rename_tensors(tensors, built):
+    stacks = stacks_of(built)
+    if not rename_tensors(tensors, built, stacks):
         if declared:
             raise TensorcastError(
-                f"{tensors.label} has quantized experts or other tensors that the model merges; those are not read"
+                f"{tensors.label} has quantized tensors that the model merges or splits; those are not read"
             )
         return _through_transformers(name, tensors.label, config, device, options)
     _untie_stored_head(built, tensors)
-    layers = plan.find_layers(built, tensors, declared, origin)
+    layers = plan.find_layers(built, stacks, tensors, declared, origin)
     schemes = plan.stored_schemes(layers, own)
     if (layers or (own and settings.quant is None)) and options.get("quant") != "none":
         settings = dataclasses.replace(settings, quant=plan.combine(schemes, own, settings.quant))
@@ -191,7 +211,7 @@ def load(model: str | os.PathLike[str], *, dtype: Any = None, device: Any = None
     check_globs(built, settings)
     prepared = Prepared(built, built.forward, settings)
     with torch.no_grad():
-        _read_weights(prepared, tensors, layers, schemes)
+        _read_weights(prepared, tensors, stacks, layers, schemes)
     built.name_or_path = name
     if path := find_file(name, "generation_config.json"):
         try:

@@ -3,20 +3,24 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from tensorcast.checkpoints.experts import Blocks, Linears, stored_parts
 from tensorcast.checkpoints.readers import Layer, is_quantized
 from tensorcast.checkpoints.schemes import Config, config_group, declared_scheme, is_left_out, method_of
+from tensorcast.checkpoints.stacks import ExpertStack, stacks_of
 from tensorcast.checkpoints.tensors import Tensors
 from tensorcast.errors import TensorcastError
-from tensorcast.formats import SCHEMES, Format, Scheme
+from tensorcast.formats import MXFP4, SCHEMES, Format, Scheme
+from tensorcast.models.checks import head_name
 from tensorcast.options import QuantConfig
 
 FORMAT_VERSION = 1
+Stored = Layer | Linears | Blocks
 
 
 def linears_of(model: nn.Module) -> Iterator[tuple[str, tuple[int, int]]]:
@@ -50,20 +54,45 @@ def _check_unquantized(tensors: Tensors, declared: Config, module: str) -> None:
         raise tensors.problem(f"{module}.weight", f"has scales, but is {kind} and not quantized codes")
 
 
-def find_layers(model: nn.Module, tensors: Tensors, declared: Config | None, origin: object) -> dict[str, Layer]:
-    """The tensors say which linears are quantized, and the config says how."""
-    layers = {}
-    for name, shape in linears_of(model):
+def _matrices_of(model: nn.Module) -> dict[str, Any]:
+    """Linears, and the modules that multiply by a weight as one does, such as routers."""
+    others = {
+        name: tuple(module.weight.shape)  # type: ignore[arg-type]
+        for name, module in model.named_modules()
+        if getattr(module._parameters.get("weight"), "ndim", 0) == 2 and not isinstance(module, nn.Embedding)
+    }
+    return others | dict(linears_of(model))
+
+
+def find_layers(
+    model: nn.Module, stacks: Sequence[ExpertStack], tensors: Tensors, declared: Config | None, origin: object
+) -> dict[str, Stored]:
+    """The tensors say which linears and stacks are quantized, and the config says how."""
+
+    def layer_of(name: str, shape: tuple[int, int]) -> Layer | None:
         found = declared_scheme(declared, name, origin) if declared else None
         if is_quantized(tensors, name):
             if declared is None or found is None:
                 raise TensorcastError(f"{tensors.label} holds quantized weights for {name}, but {origin} declares none")
-            layers[name] = Layer(tensors, declared, name, model.get_submodule(name), shape, found)
-        elif declared and found and not is_left_out(declared, name, False):
+            return Layer(tensors, declared, name, shape, found)
+        if declared and found and not is_left_out(declared, name, False):
             _check_unquantized(tensors, declared, name)
-    if declared and not layers:
+        return None
+
+    layers: dict[str, Any] = {name: layer_of(name, shape) for name, shape in _matrices_of(model).items()}
+    for stack in stacks:
+        parts, (_, height, width) = stored_parts(stack, tensors) or [], stack.shape
+        found: Any = [[layer_of(name, (height // len(names), width)) for name in names] for names in parts]
+        plain = [name for pair in zip(parts, found, strict=True) for name, x in zip(*pair, strict=True) if x is None]
+        if f"{stack.name}_blocks" in tensors:
+            layers[stack.name] = Blocks(stack, tensors)
+        elif plain and any(map(any, found)):
+            raise tensors.problem(f"{plain[0]}.weight", "is not quantized, though other experts of its layer are")
+        elif parts and not plain:
+            layers[stack.name] = Linears(stack, found)
+    if declared and not any(layers.values()):
         warnings.warn(f"{origin} declares quantization, but every stored linear is unquantized", stacklevel=3)
-    return layers
+    return {name: layer for name, layer in layers.items() if layer}
 
 
 def _is_saved_as(exact: Scheme, declared: Scheme, width: int) -> bool:
@@ -81,15 +110,23 @@ def _is_saved_as(exact: Scheme, declared: Scheme, width: int) -> bool:
     )
 
 
-def stored_schemes(layers: dict[str, Layer], own: Config) -> dict[str, Scheme]:
+def _stored_scheme(layer: Stored, own: Config) -> Scheme:
+    if isinstance(layer, Blocks):
+        return Scheme(MXFP4)
+    if isinstance(layer, Linears):
+        with layer.layers[0][0].tensors.kept_open():
+            return layer.merged([_stored_scheme(part, own) for parts in layer.layers for part in parts])
+    scheme, group = layer.scheme(), config_group(layer.config, layer.module)
+    exact = own.get("schemes", {}).get(group[0]) if group else None
+    return exact if exact and _is_saved_as(exact, scheme, layer.shape[1]) else scheme
+
+
+def stored_schemes(layers: dict[str, Stored], own: Config) -> dict[str, Scheme]:
     """Siblings whose static scales are equal get one number, so that their input is quantized once."""
     schemes, seen = {}, dict[str, list[Any]]()
     for name, layer in layers.items():
-        scheme, group = layer.scheme(), config_group(layer.config, name)
-        exact = own.get("schemes", {}).get(group[0]) if group else None
-        if exact and _is_saved_as(exact, scheme, layer.shape[1]):
-            scheme = exact
-        if scheme.static is not None:
+        scheme = _stored_scheme(layer, own)
+        if scheme.static is not None and isinstance(layer, Layer):
             values, known = (
                 [x.item() for x in layer.input_scales().values()],
                 seen.setdefault(name.rpartition(".")[0], []),
@@ -127,9 +164,10 @@ def _with_activations(scheme: Scheme, wanted: Scheme) -> Scheme:
 def declared_quant(model: Any, origin: object, asked: QuantConfig | None) -> QuantConfig:
     """For an estimate, which has the config alone."""
     declared, own = model.config.quantization_config, own_section(model.config, origin)
-    head = next((name for name, module in model.named_modules() if module is model.get_output_embeddings()), None)
-    found = {name: declared_scheme(declared, name, origin) for name, _ in linears_of(model)}
-    schemes = {name: x.scheme for name, x in found.items() if x and not is_left_out(declared, name, name == head)}
+    stored = {name: name for name, _ in linears_of(model)} | {s.name: s.parts()[0][0] for s in stacks_of(model)}
+    found = {name: declared_scheme(declared, key, origin) for name, key in stored.items()}
+    head = head_name(model)
+    schemes = {n: x.scheme for n, x in found.items() if x and not is_left_out(declared, stored[n], n == head)}
     cache = declared.get("kv_cache_quant_algo") or declared.get("kv_cache_scheme")
     config = combine(schemes, own, asked)
     return dataclasses.replace(config, kv_cache=config.kv_cache or ("fp8" if cache else None))

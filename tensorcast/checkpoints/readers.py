@@ -31,7 +31,6 @@ class Layer:
     tensors: Tensors
     config: Config
     module: str
-    owner: Any
     shape: tuple[int, int]  # [N, K]
     declared: Declared
 
@@ -184,8 +183,8 @@ class Layer:
             out.zeros.copy_(self._zeros()[:, ::step])
         if format.element == "nvfp4":
             out.outer.copy_(self._outer("weight_global_scale", "weight_scale_2"))
-        if order is not None:
-            out.order.copy_(order)
+        if scheme.ordered:
+            out.order.copy_(torch.arange(self.shape[1]) if order is None else order)
         for name in Packed._fields[-2:] if scheme.head == "residual" else ():
             getattr(out, name).copy_(self._read(name, *getattr(out, name).shape))
         inputs = self.input_scales() if scheme.static is not None else {}

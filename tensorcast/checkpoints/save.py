@@ -1,6 +1,7 @@
 """`save`: a prepared model as a compressed-tensors checkpoint, which appears whole or not at all."""
 
 import contextlib
+import itertools
 import json
 import math
 import os
@@ -19,13 +20,15 @@ from torch import Tensor
 
 from tensorcast.checkpoints.bits import pack_bits
 from tensorcast.checkpoints.plan import FORMAT_VERSION, linears_of
+from tensorcast.checkpoints.stacks import ExpertStack, stacks_of
 from tensorcast.checkpoints.tensors import EXTRA, INDEX, WEIGHTS, has_tokenizer
 from tensorcast.errors import TensorcastError, first_line
 from tensorcast.formats import ELEMENTS, Format, Scheme
+from tensorcast.models.checks import head_name
 from tensorcast.models.configs import SIDE_FILES
 from tensorcast.models.prepared import example_inputs_of, packed_weight
 from tensorcast.ops.codes import unpack_nibbles
-from tensorcast.weights.packed import Packed
+from tensorcast.weights.packed import Packed, rows_of
 
 SHARD_BYTES = 2 * 2**30
 OLD_WEIGHTS = re.compile(  # and the files that describe their quantization
@@ -112,6 +115,21 @@ def _stored(record: Packed, scheme: Scheme, width: int, module: str) -> dict[str
     return out
 
 
+def _expert_records(stack: ExpertStack, scheme: Scheme, record: Packed) -> dict[str, tuple[Scheme, Packed, int]]:
+    """A linear for each expert, or one each for its gate and up rows."""
+    parts, unit = stack.parts(), max(scheme.weights.rows, 1)
+    height = stack.shape[1] // len(parts[0])
+    if scheme.ordered or (height % unit and height < stack.shape[1]):
+        raise TensorcastError(
+            f"compressed-tensors cannot hold {stack.name}: it has act-order, or tiles across its halves"
+        )
+    return {
+        name: (scheme, rows_of(record.expert(e), slice(i * height, (i + 1) * height), unit), stack.shape[2])
+        for e, names in enumerate(parts)
+        for i, name in enumerate(names)
+    }
+
+
 def _records(model: Any) -> dict[str, tuple[Scheme, Packed, int]]:
     """A head whose original is still there is saved as that, and quantized again by `load`, unless it is calibrated."""
     found = {}
@@ -128,6 +146,9 @@ def _records(model: Any) -> dict[str, tuple[Scheme, Packed, int]]:
                 f"compressed-tensors holds quantized weights of torch.nn.Linear only, which {name} is not"
             )
         found[name] = *pair, width
+    for stack in stacks_of(model):
+        if pair := packed_weight(model, stack.name):
+            found |= _expert_records(stack, *pair)
     return found
 
 
@@ -155,7 +176,7 @@ def _config(model: Any, records: dict[str, tuple[Scheme, Packed, int]]) -> dict[
         "version": FORMAT_VERSION,
         "schemes": {key: kind[0].as_arguments() for key, kind in groups.items()},
     }
-    head = next((name for name, module in model.named_modules() if module is model.get_output_embeddings()), "")
+    head = head_name(model)
     if head in records:
         config["tie_word_embeddings"] = False
     policy = quant._scheme_of(head, "head") if quant and head and head not in records else None
@@ -164,13 +185,13 @@ def _config(model: Any, records: dict[str, tuple[Scheme, Packed, int]]) -> dict[
 
 
 def _tensors(model: Any, records: dict[str, tuple[Scheme, Packed, int]]) -> Iterator[tuple[str, Tensor]]:
-    seen = set()
+    seen, experts = set(), {stack.name: list(itertools.chain(*stack.parts())) for stack in stacks_of(model)}
     for name, tensor in model.state_dict(keep_vars=True).items():
-        module = name.removesuffix(".weight")
-        if module in records:
+        modules = [module for module in experts.get(name, [name.removesuffix(".weight")]) if module in records]
+        for module in modules:
             scheme, record, width = records[module]
             yield from ((f"{module}.{key}", value) for key, value in _stored(record, scheme, width, module).items())
-        elif id(tensor) not in seen:
+        if not modules and id(tensor) not in seen:
             seen.add(id(tensor))
             yield name, tensor
 
@@ -178,7 +199,7 @@ def _tensors(model: Any, records: dict[str, tuple[Scheme, Packed, int]]) -> Iter
 def _write_tensors(folder: Path, tensors: Iterator[tuple[str, Tensor]]) -> None:
     shards: list[list[str]] = []
     held: dict[str, Tensor] = {}
-    total = 0
+    start = total = 0
 
     def flush() -> None:
         safetensors.torch.save_file(held, folder / f"shard{len(shards)}", {"format": "pt"})
@@ -186,8 +207,9 @@ def _write_tensors(folder: Path, tensors: Iterator[tuple[str, Tensor]]) -> None:
         held.clear()
 
     for name, tensor in tensors:
-        if held and sum(x.nbytes for x in held.values()) + tensor.nbytes > SHARD_BYTES:
+        if held and total - start + tensor.nbytes > SHARD_BYTES:
             flush()
+            start = total
         held[name] = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
         total += tensor.nbytes
     flush()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tensorcast.errors import TensorcastError, require_choice
-from tensorcast.formats import FP8, NVFP4, SCHEMES, Format, Scheme
+from tensorcast.formats import FP8, MXFP4, NVFP4, SCHEMES, Format, Scheme
 
 Config = dict[str, Any]
 STATIC_FP8 = Format("fp8", 0, 0)
@@ -133,12 +133,18 @@ def _awq(config: Config, _: str) -> Declared:
     return Declared(Scheme(Format("int4", 1, group, zeros=True, scale_type="float16")), 4)
 
 
+def _mxfp4(_: Config, module: str) -> Declared | None:
+    """gpt-oss's, which quantizes experts alone."""
+    return Declared(Scheme(MXFP4), 4) if ".experts." in module else None
+
+
 METHODS: dict[str, Callable[[Config, str], Declared | None]] = {
     "fp8": _fine_grained,
     "compressed-tensors": _compressed,
     "modelopt": _modelopt,
     "gptq": _gptq,
     "awq": _awq,
+    "mxfp4": _mxfp4,
 }
 
 

@@ -1,8 +1,9 @@
-"""A folder or Hub repository of safetensors files. A file is open only while one tensor is read from it."""
+"""A folder or Hub repository of safetensors files. A file is open only while one weight is read from it."""
 
 import contextlib
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -79,6 +80,7 @@ class Tensors:
     def __init__(self, model: str) -> None:
         self.label, paths = _files(model)
         self.entries: dict[str, Entry] = {}
+        self._open: Callable[[Path], Any] = _opened
         for path in filter(None, (*paths, find_file(model, EXTRA))):
             with _opened(path) as file:
                 for key in file.keys():  # noqa: SIM118
@@ -96,12 +98,20 @@ class Tensors:
     def problem(self, name: str, cause: str) -> TensorcastError:
         return TensorcastError(f"{self.entry(name).key} in {self.entry(name).path} {cause}")
 
+    @contextlib.contextmanager
+    def kept_open(self) -> Iterator[None]:
+        """For a stack's many tensors. Opening a file parses its header, and keeping it open keeps its pages mapped."""
+        with contextlib.ExitStack() as files:
+            self._open = functools.cache(lambda path: contextlib.nullcontext(files.enter_context(_opened(path))))
+            files.callback(setattr, self, "_open", _opened)
+            yield
+
     def read(self, name: str, *shape: int, dtype: torch.dtype | None = None, device: Any = "cpu") -> Tensor:
         """A tensor in memory of its own. Axes of size 1 may be missing from the stored shape."""
         entry = self.entry(name)
         if [size for size in entry.shape if size != 1] != [size for size in shape if size != 1]:
             raise self.problem(name, f"has shape {list(entry.shape)}, where the config implies {list(shape)}")
-        with _opened(entry.path) as file:
+        with self._open(entry.path) as file:
             values = file.get_tensor(entry.key).reshape(shape).to(device, dtype, copy=True)
         narrowed = dtype == torch.float16 and entry.dtype != "F16" and values.numel()
         if narrowed and torch.stack(values.aminmax()).isinf().any():

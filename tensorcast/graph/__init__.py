@@ -9,7 +9,7 @@ A node's `meta` holds:
     owned      for a parameter: whether that name comes from the whole model; `head` then names the head that it is
     written    for an input: whether the graph writes to it
     pinned     the captured value, where someone can observe its layout
-    scheme     for a linear: the quantization planned for it
+    scheme     for a linear, or an input that is a stack of experts: the quantization planned for it
     part       for a linear: "head" or "router"
     placement  how ranks share it, once sharded
     absorbed   the names of the ops that it replaced

@@ -20,7 +20,7 @@ from tensorcast.graph.nodes import alike, aten, is_op, sole_user, symbol_inputs,
 from tensorcast.graph.rewrite import emit
 
 PRODUCTS = aten.linear, aten.matmul, aten.addmm, aten.mm, aten.bmm, aten.conv1d, aten.conv2d, aten._grouped_mm
-INPUT_FACTS = ("role", "name", "written")
+INPUT_FACTS = ("role", "name", "written", "scheme")
 
 
 @dataclass
@@ -87,7 +87,7 @@ def _describe(nodes: list[Node], sizes: dict[sympy.Symbol, Node]) -> Stretch:
         return (
             tuple(tensors) or size(val(node)),
             memory,
-            tuple(_input_facts(node).get(key) for key in ("role", "written")),
+            tuple(_input_facts(node).get(key) for key in ("role", "written", "scheme")),
         )
 
     def operand(value: Any) -> Any:

@@ -36,6 +36,11 @@ def is_op(node: Any, *targets: Any) -> bool:
     return any(target is node.target or target is packet for target in targets)
 
 
+def operand_of(node: Any, *targets: Any) -> Any:
+    """The first argument of a node that is one of these ops, or else None."""
+    return node.args[0] if is_op(node, *targets) else None
+
+
 def op_name(target: Any) -> str:
     """As in reports: "aten.linear", "tensorcast.rms_norm"."""
     if isinstance(target, OpOverload):
@@ -73,6 +78,12 @@ def both_orders(node: Any) -> list[tuple[Any, Any]]:
 
 def item_of(node: Node, index: int) -> Node | None:
     return next((user for user in node.users if user.target is operator.getitem and user.args[1] == index), None)
+
+
+def item_source(node: Any, index: int, *targets: Any) -> Any:
+    """The node that is one of these ops and has this as its result number `index`, or else None."""
+    source = operand_of(node, operator.getitem)
+    return source if is_op(source, *targets) and node.args[1] == index else None
 
 
 def same(a: Any, b: Any) -> bool:

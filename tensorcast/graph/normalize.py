@@ -12,7 +12,14 @@ from tensorcast.graph.aliasing import aliased_input, is_constant, nodes_between,
 from tensorcast.graph.nodes import args_of, aten, is_op, is_tensor, same, same_layout, same_shape, sole_user, val
 from tensorcast.graph.rewrite import eliminate_dead_code, emit, substitute
 from tensorcast.graph.sizes import Sizes
-from tensorcast.graph.writes import copy_by_index, defer_counters, fold_constants, mark_written_inputs, simplify_writes
+from tensorcast.graph.writes import (
+    assemble_by_cat,
+    copy_by_index,
+    defer_counters,
+    fold_constants,
+    mark_written_inputs,
+    simplify_writes,
+)
 
 RESHAPES = (
     aten.view.default, aten._unsafe_view, aten.reshape, aten.view_as, aten.reshape_as, aten.flatten.using_ints,
@@ -151,5 +158,6 @@ def normalize(module: GraphModule) -> None:
     eliminate_dead_code(graph)
     copy_by_index(graph, sizes)
     simplify_writes(graph)
+    assemble_by_cat(graph)
     defer_counters(graph, sizes)
     eliminate_dead_code(graph)

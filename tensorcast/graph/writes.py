@@ -7,7 +7,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from tensorcast._torch import unset_fake_temporarily
-from tensorcast.graph.aliasing import aliased_input, storages, written_by, written_storages
+from tensorcast.graph.aliasing import aliased_input, nodes_between, storages, written_by, written_storages
 from tensorcast.graph.nodes import (
     alike,
     args_of,
@@ -16,6 +16,7 @@ from tensorcast.graph.nodes import (
     inputs_of,
     is_op,
     is_tensor,
+    last_axis_slice,
     same_layout,
     same_shape,
     sole_user,
@@ -23,6 +24,9 @@ from tensorcast.graph.nodes import (
 )
 from tensorcast.graph.rewrite import emit, substitute
 from tensorcast.graph.sizes import Sizes
+
+SCATTERS = aten.scatter_, aten.index_copy_, aten.index_put_
+BLANKS = aten.empty_like, aten.zeros_like, aten.full_like, aten.new_empty, aten.empty
 
 
 def _next_cast(node: Node) -> Node | None:
@@ -113,21 +117,51 @@ def mark_written_inputs(graph: Graph) -> None:
 
 
 def _out_of_place(node: Any) -> Any:
-    """The functional twin of a pointwise write to a temporary that nothing else can see afterwards."""
+    """The functional twin of a write to a temporary that nothing else can see afterwards, if that copies nothing."""
     target, name = node.args[0], node.target._opname
     twin = getattr(getattr(aten, name[:-1], None), node.target._overloadname, None)
-    if (
-        node.target.namespace != "aten"
-        or not name.endswith("_")
-        or torch.Tag.pointwise not in getattr(twin, "tags", ())
-    ):
+    if node.target.namespace != "aten" or not name.endswith("_") or twin is None:
         return None
-    if target.op != "call_function" or aliased_input(target):
+    fills_blank = is_op(node, *SCATTERS) and is_op(target, *BLANKS) and not aliased_input(target)
+    if torch.Tag.pointwise not in twin.tags and not fills_blank:
+        return None
+    root = target
+    while is_op(root, aten.reshape) and aliased_input(root) and sole_user(root.args[0]):
+        root = root.args[0]
+    if root.op != "call_function" or aliased_input(root):
         return None
     if any(user is not node and (user > node or aliased_input(user) is target) for user in target.users):
         return None
     new = emit(node, twin, *node.args, **node.kwargs)
     return new if alike(new, node) else None
+
+
+def _copied_parts(blank: Any) -> list[tuple[Node, Node]]:
+    """The slices of a new tensor's last axis that are each written once, side by side, before anything reads it."""
+    parts, end = list[tuple[Node, Node]](), 0
+    for view in sorted(blank.users):
+        write, place = sole_user(view), last_axis_slice(view)
+        if place is None or not is_op(write, aten.copy_) or write.args[0] is not view or write.users:
+            break
+        if (place[1], place[3]) != (end, 1) or not alike(view, write.args[1]):
+            return []
+        parts, end = [*parts, (view, write)], end + place[2]
+    readers = sorted(blank.users)[len(parts) :]
+    if len(parts) < 2 or end != val(blank).shape[-1] or any(reader < parts[-1][1] for reader in readers):
+        return []
+    writes = [write for _, write in parts]
+    return [] if any(written_by(node) for node in nodes_between(blank, writes[-1]) if node not in writes) else parts
+
+
+def assemble_by_cat(graph: Graph) -> None:
+    for blank in [node for node in graph.nodes if is_op(node, *BLANKS)]:
+        if parts := _copied_parts(blank):
+            whole = emit(parts[-1][1].next, aten.cat.default, [write.args[1] for _, write in parts], -1)
+            if same_layout(val(whole), val(blank)):
+                for view, write in parts:
+                    graph.erase_node(write)
+                    graph.erase_node(view)
+                substitute(blank, whole)
 
 
 def simplify_writes(graph: Graph) -> None:

@@ -6,7 +6,7 @@ from triton import cdiv, next_power_of_2
 
 from tensorcast.kernels import tuning
 from tensorcast.kernels.device.attention import attention_kernel, combine_kernel, spans_kernel
-from tensorcast.kernels.launch import Gpu, allocate, dense, dense_last, gpu_of, launch
+from tensorcast.kernels.launch import Gpu, allocate, dense, dense_last, gpu_of, launch, outer_strides
 from tensorcast.kernels.registry import WORKING_TYPES, Call, register
 from tensorcast.ops import attention as ops
 
@@ -40,17 +40,19 @@ def _declines(call: Call, _: Gpu) -> str | None:
     return "the scale is not positive" if call["scale"] <= 0 else None
 
 
-@register(ops.attention, "flash", declines=_declines)
-def flash(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, spans: Tensor | None, scale: float, causal: bool,
-    softcap: float, k_scales: Tensor | None, v_scales: Tensor | None,
+def attend(
+    q: Tensor, k: Tensor, v: Tensor | None, mask: Tensor | None, spans: Tensor | None, scale: float, causal: bool,
+    softcap: float = 0.0, k_scales: Tensor | None = None, v_scales: Tensor | None = None, sinks: Tensor | None = None,
+    q_rope: Tensor | None = None, k_rope: Tensor | None = None, rope_scales: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
+    """`ops.attention`. Queries and keys may go on with a second part, and without v the keys are the values."""
     batch, heads, tokens, size = q.shape
-    _, kv_heads, keys, v_size = v.shape
+    _, kv_heads, keys, v_size = (k if v is None else v).shape
     out = allocate(q, (batch, tokens, heads, v_size))
     if out.numel() == 0 or keys == 0:
         return out.zero_().transpose(1, 2)
-    q, k, v = dense_last(q), dense_last(k), dense_last(v)
+    rope_size, k_rope = (0, None) if k_rope is None else (k_rope.shape[-1], k_rope.expand(-1, kv_heads, -1, -1))
+    operands = [None if t is None else dense_last(t) for t in (q, k, v, q_rope, k_rope)]
     kind = "causal" if causal else "none"
     mask_strides: tuple[int, ...] = (0,) * 6
     if mask is not None:
@@ -58,21 +60,23 @@ def flash(
         spans = mask_spans(mask) if spans is None else spans
         mask_strides = sum((t.expand(batch, heads, tokens, -1).stride()[:3] for t in (mask, spans)), ())
     group, pairs = heads // kv_heads, batch * kv_heads
-    row_bytes = (next_power_of_2(size) + next_power_of_2(v_size)) * q.itemsize
-    setting = tuning.attention(tokens * group, pairs, keys, row_bytes, gpu_of(q))
+    row_bytes = sum(next_power_of_2(n) for n in (size, 0 if v is None else v_size, rope_size) if n) * q.itemsize
+    setting = tuning.attention(tokens * group, pairs, keys, row_bytes, v is None, gpu_of(q))
     partial = softmax = None
     if setting.splits > 1:
         partial = allocate(q, (batch * tokens * heads, setting.splits, v_size), torch.float32)
         softmax = allocate(q, (batch * tokens * heads, setting.splits, 2), torch.float32)
     launch(
         attention_kernel, (pairs * cdiv(tokens * group, setting.block_m), setting.splits),
-        q, k, v, dense(k_scales), dense(v_scales), mask, spans, out, partial, softmax,
-        *q.stride()[:3], *k.stride()[:3], *v.stride()[:3], *mask_strides,
-        tokens, keys, pairs, scale, softcap,
-        KV_HEADS=kv_heads, GROUP=group, D=size, DV=v_size, MASK=kind, CAPPED=softcap != 0,
-        BLOCK_M=setting.block_m, BLOCK_N=setting.block_n, SPLITS=setting.splits, INTERIOR=setting.splits == 1,
-        num_warps=setting.warps, num_stages=setting.stages,
+        *operands, *map(dense, (k_scales, v_scales, rope_scales, sinks)), mask, spans, out, partial, softmax,
+        *sum(map(outer_strides, operands), ()), *mask_strides, tokens, keys, pairs, scale, softcap,
+        KV_HEADS=kv_heads, GROUP=group, D=size, DV=v_size, DR=rope_size, MASK=kind, CAPPED=softcap != 0,
+        BLOCK_M=setting.block_m, BLOCK_N=setting.block_n, SPLITS=setting.splits,
+        INTERIOR=setting.splits == 1 and v is not None, num_warps=setting.warps, num_stages=setting.stages,
     )  # fmt: skip
     if partial is not None:
         launch(combine_kernel, (len(partial),), partial, softmax, out, DV=v_size, SPLITS=setting.splits)
     return out.transpose(1, 2)
+
+
+register(ops.attention, "flash", declines=_declines)(attend)

@@ -16,6 +16,7 @@ from triton.runtime.jit import mangle_type
 
 from tensorcast.ops.codes import FP8
 
+MAX_GRID = 65535  # along any axis but the first
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
 
@@ -114,6 +115,11 @@ def as_rows(x: Tensor) -> Tensor:
 
 def dense(x: Tensor | None) -> Tensor | None:
     return None if x is None else x.contiguous()
+
+
+def outer_strides(x: Tensor | None) -> tuple[int, ...]:
+    """Of an optional [B, heads, T, D]."""
+    return (0, 0, 0) if x is None else x.stride()[:3]
 
 
 def launch(kernel: Any, grid: Sequence[int], *args: Any, **settings: Any) -> None:

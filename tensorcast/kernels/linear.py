@@ -46,14 +46,19 @@ class Problem(NamedTuple):
 
     @property
     def x_group(self) -> int:
-        return 0 if self.x_scale is None or self.x_scale.shape[-1] == 1 else self.x_format.group
+        return group_of(self.x_scale, self.x_format)
 
     @property
     def channels(self) -> int:
         return sum(len(slot.weight) for slot in self.slots)
 
 
-def _slot(format: Format, weight: Tensor, *tables: Tensor | None) -> Slot:
+def group_of(x_scale: Tensor | None, x_format: Format) -> int:
+    """How many of an input's columns share a scale, or 0 for all."""
+    return 0 if x_scale is None or x_scale.shape[-1] == 1 else x_format.group
+
+
+def slot_of(format: Format, weight: Tensor, *tables: Tensor | None) -> Slot:
     scales, zeros, outer, bias = map(dense, tables)
     tiled = format.group or format.rows > 1
     return Slot(weight, scales, zeros, outer, bias) if tiled else Slot(weight, None, zeros, scales, bias)
@@ -68,7 +73,7 @@ def _kernel(name: str, formats: Sequence[str] = tuple(FORMATS), **fields: Any) -
             activation, gated, residual, dtype = rest[13:]
             donated = getattr(residual, "_tensorcast_donated", False)
             residual = None if residual is None else residual.reshape(-1, residual.shape[-1]).contiguous()
-            slots = [_slot(format, *operands) for operands in zip(*rest[:5], strict=True)]
+            slots = [slot_of(format, *operands) for operands in zip(*rest[:5], strict=True)]
             problem = Problem(
                 as_rows(x), dense(x_scale), slots, format, x_format, norm, activation, gated, residual, dtype, donated
             )
@@ -106,8 +111,8 @@ def _irregular_input(call: Call, gpu: Gpu) -> str | None:
     return rows.too_wide(call, gpu)
 
 
-def _layout(format: Format, weight: Tensor, k: int) -> dict[str, Any]:
-    words = weight.shape[1]
+def layout_of(format: Format, weight: Tensor, k: int) -> dict[str, Any]:
+    words = weight.shape[-1]
     tile = {"ROWS": max(format.rows, 1), "GROUP": format.group or k}
     return {
         "K": k,
@@ -160,24 +165,24 @@ def gemv(p: Problem) -> list[Tensor]:
         dense(p.norm.weight), dense(p.norm.bias), p.norm.eps, p.norm.offset,
         X_GROUP=p.x_group, NORM=p.norm.kind, BLOCK_N=setting.block_n,
         BLOCK=setting.block_k // (1 + 3 * p.format.nibbles),
-        num_warps=setting.warps, num_stages=1, **_layout(p.format, first, k), **settings,
+        num_warps=setting.warps, num_stages=1, **layout_of(p.format, first, k), **settings,
     )  # fmt: skip
     return outs
 
 
-def _is_native(p: Problem, gpu: Gpu) -> bool:
+def is_native(format: Format, x: Tensor, dtype: torch.dtype, gpu: Gpu) -> bool:
     """Whether 8-bit codes can meet in the matrix unit. It keeps about 14 bits of an FP8 sum, too few for fp32."""
-    if p.format.element == "fp8" and p.dtype == torch.float32:
+    if format.element == "fp8" and dtype == torch.float32:
         return False
-    has_unit = gpu.capability >= MATRIX_UNITS.get(p.format.element, 0)
-    return p.x.itemsize == 1 and has_unit and p.format.group % (128 if p.format.nibbles else 32) == 0
+    has_unit = gpu.capability >= MATRIX_UNITS.get(format.element, 0)
+    return x.itemsize == 1 and has_unit and format.group % (128 if format.nibbles else 32) == 0
 
 
 @_kernel("gemm", tokens=range(1, FEW_TOKENS + 1), priority=2, declines=_irregular)
 def gemm(p: Problem) -> list[Tensor]:
     outs, weights, finish, settings = _arguments(p)
     (tokens, k), first, gpu = p.x.shape, p.slots[0].weight, gpu_of(p.x)
-    native, layout = _is_native(p, gpu), _layout(p.format, first, k)
+    native, layout = is_native(p.format, p.x, p.dtype, gpu), layout_of(p.format, first, k)
     block_m = min(max(next_power_of_2(tokens), 16), tuning.MAX_BLOCK_M)
     shape = tuning.GemmShape(
         tokens, block_m, p.channels, k, first.itemsize, p.x.itemsize, p.dtype.itemsize, native, p.gated
@@ -189,7 +194,7 @@ def gemm(p: Problem) -> list[Tensor]:
         or p.format.nibbles
         or setting.splits > 1
         or tokens > NORM_IN_GEMM
-        or p.dtype == torch.float16
+        or p.x.dtype == torch.float16
     ):
         p = _normalized(p)
     blocks = _blocks(outs, setting.block_n)
@@ -222,7 +227,7 @@ def dequantize(slot: Slot, format: Format, k: int, dtype: torch.dtype) -> Tensor
     launch(
         dequantize_kernel, (cdiv(len(weight), block_n) * cdiv(weight.shape[1], block),),
         weight, *slot[1:4], out, len(weight), weight.stride(0),
-        BLOCK_N=block_n, BLOCK=block, **_layout(format, weight, k),
+        BLOCK_N=block_n, BLOCK=block, **layout_of(format, weight, k),
     )  # fmt: skip
     return out
 
@@ -238,9 +243,12 @@ def _library_product(p: Problem, slot: Slot, addend: Tensor | None) -> Tensor:
         scales = p.x_scale.view(-1, 1), slot.channel_scales.view(1, -1).float()
         return torch._scaled_mm(p.x.contiguous(), slot.weight.t(), *scales, bias=addend, out_dtype=p.dtype)
     weight = dequantize(slot, p.format, p.x.shape[1], p.dtype) if p.format.element else slot.weight
+    if p.x.dtype != p.dtype and p.x.is_cuda and addend is None:
+        return torch.mm(p.x, weight.t(), out_dtype=p.dtype)
+    x, weight = p.x.to(p.dtype), weight.to(p.dtype)
     if p.donated and addend is p.residual:
-        return p.residual.addmm_(p.x, weight.t())  # type: ignore[union-attr]
-    return torch.mm(p.x, weight.t()) if addend is None else torch.addmm(addend, p.x, weight.t())
+        return p.residual.addmm_(x, weight.t())  # type: ignore[union-attr]
+    return torch.mm(x, weight.t()) if addend is None else torch.addmm(addend, x, weight.t())
 
 
 @_kernel("cublas", declines=_irregular_input)
@@ -251,7 +259,7 @@ def cublas(p: Problem) -> list[Tensor]:
     p = _normalized(p)
     if p.x_scale is not None and not _takes_scaled_mm(p):
         format = Format("int8" if p.x.dtype == torch.int8 else "fp8", 1, p.x_group)
-        x = dequantize(_slot(format, p.x, p.x_scale, None, None, None), format, p.x.shape[1], p.dtype)
+        x = dequantize(slot_of(format, p.x, p.x_scale, None, None, None), format, p.x.shape[1], p.dtype)
         p = p._replace(x=x, x_scale=None)
     plain = p.activation == "none" and not p.gated
     if plain and p.residual is not None and p.slots[0].bias is None and p.x_scale is None:

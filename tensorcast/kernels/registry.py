@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from tensorcast.formats import SCHEMES, Format, Scheme, parse_format
-from tensorcast.kernels.launch import INTERPRETER, Gpu
-from tensorcast.ops.library import Op
+from tensorcast.kernels.launch import INTERPRETER, Gpu, find_gpu
+from tensorcast.ops.library import BODIES, Op
 
 ANY_TOKENS = range(2**62)
 WORKING_TYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -54,11 +54,19 @@ def count_tokens(first: Tensor) -> Any:
     return first.numel() // first.shape[-1]
 
 
+def _formats(call: Call) -> tuple[Format, Format]:
+    """Of the weights and the activations of an op's first product."""
+    if "up_format" in call:
+        return parse_format(call["up_format"]), parse_format(call["up_x_format"])
+    multiplies = "x_format" in call or "weight_scale" in call  # elsewhere a format is that of a result
+    return parse_format(call["format"] if multiplies else ""), parse_format(call.get("x_format", ""))
+
+
 def format_of(call: Call) -> str:
-    """The named scheme whose operands are of the same kinds as a linear's. Group sizes and zero points may differ."""
-    if "x_format" not in call or not call["format"]:
+    """The named scheme whose operands are of the same kinds as a product's. Group sizes and zero points may differ."""
+    weights, inputs = _formats(call)
+    if not weights.element:
         return "none"
-    weights, inputs = parse_format(call["format"]), parse_format(call["x_format"])
     if inputs.element and not inputs.wide:
         tiled = weights.group or weights.rows > 1 or inputs.group
         return {"int8": "w8a8", "int4": "w4a8"}.get(weights.element, "fp8_block" if tiled else "fp8")
@@ -69,12 +77,10 @@ def format_of(call: Call) -> str:
 
 
 def unpacking(call: Call, gpu: Gpu) -> str:
-    """For a linear whose codes do not meet in a matrix unit of their own kind: what happens instead."""
-    if "x_format" not in call or not call["format"]:
-        return ""
-    weights, inputs = parse_format(call["format"]), parse_format(call["x_format"])
+    """For a product whose codes do not meet in a matrix unit of their own kind: what happens instead."""
+    weights, inputs = _formats(call)
     lacks = inputs.element == weights.element and gpu.capability < MATRIX_UNITS.get(weights.element, 0)
-    if inputs.element and not inputs.wide and not lacks:
+    if not weights.element or (inputs.element and not inputs.wide and not lacks):
         return ""
     return f"{weights.element} is unpacked to the working type{', as this GPU has no matrix unit for it' * lacks}"
 
@@ -82,7 +88,7 @@ def unpacking(call: Call, gpu: Gpu) -> str:
 def objection(kernel: Kernel, call: Call, gpu: Gpu, admit: Collection[str] = ()) -> str | None:
     """Why `kernel` may not run this call at any token count, or None if it may."""
     first = next(iter(call.values()))
-    dtype = call.get("dtype", first.dtype)
+    dtype = first.dtype if first.dtype in WORKING_TYPES else call.get("dtype", first.dtype)
     if not kernel.stable and "experimental" not in admit:
         return "it is experimental, and not admitted"
     if not kernel.exact and "approximate" not in admit:
@@ -98,3 +104,11 @@ def objection(kernel: Kernel, call: Call, gpu: Gpu, admit: Collection[str] = ())
     if isinstance(first.shape[-1], int) and first.shape[-1] == 0:
         return "the last axis is empty"
     return kernel.declines(call, gpu)
+
+
+def run(op: Op, given: Sequence[Any]) -> Any:
+    """A call from outside any graph, on the best kernel that may take it, or else on the op's body."""
+    args = *given, *(argument.default_value for argument in op._schema.arguments[len(given) :])
+    gpu, call = find_gpu(args[0].device), describe(op, args)
+    usable = (kernel.run for kernel in KERNELS[op] if gpu and not objection(kernel, call, gpu))
+    return next(usable, BODIES[op])(*args)

@@ -6,7 +6,7 @@ from torch import Tensor
 from triton import cdiv
 
 from tensorcast.kernels.device.rope import rope_kernel
-from tensorcast.kernels.launch import Gpu, allocate, dense, dense_last, launch
+from tensorcast.kernels.launch import Gpu, allocate, dense, dense_last, launch, outer_strides
 from tensorcast.kernels.registry import Call, register
 from tensorcast.ops import rope as ops
 
@@ -25,10 +25,6 @@ def _declines(call: Call, _: Gpu) -> str | None:
     return None
 
 
-def _strides(x: Tensor | None) -> tuple[int, ...]:
-    return (0, 0, 0) if x is None else x.stride()[:3]
-
-
 def _run(
     q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, rotary: int, interleaved: bool,
     q_weight: Tensor | None = None, k_weight: Tensor | None = None, kind: str = "none", eps: float = 0.0,
@@ -45,8 +41,9 @@ def _run(
     launch(
         rope_kernel, (batch * tokens * (cdiv(q_heads, HEADS) + cdiv(k_heads, HEADS)),),
         q, k, v, cos, sin, dense(q_weight), dense(k_weight), out, k_out, v_out, dense(positions), k_scales, v_scales,
-        *_strides(q), *_strides(k), *_strides(v), *_strides(cos.expand(batch, q_heads, tokens, cos.shape[-1])),
-        *_strides(k_out), *_strides(v_out), q_heads, k_heads, tokens, capacity, eps, offset,
+        *outer_strides(q), *outer_strides(k), *outer_strides(v),
+        *outer_strides(cos.expand(batch, q_heads, tokens, cos.shape[-1])),
+        *outer_strides(k_out), *outer_strides(v_out), q_heads, k_heads, tokens, capacity, eps, offset,
         D=size, DV=size if v is None else v.shape[-1], ROTARY=rotary, TABLE=cos.shape[-1], INTERLEAVED=interleaved,
         NORM=kind, ROUND_FIRST=round_first, CONSECUTIVE=positions is not None and positions.ndim == 0, HEADS=HEADS,
         debug=positions is not None, sanitize_overflow=False,  # debug keeps the check for a full cache

@@ -19,6 +19,12 @@ class Rows(NamedTuple):
     warps: int
 
 
+class Tile(NamedTuple):
+    rows: int
+    block: int
+    warps: int
+
+
 class Gemv(NamedTuple):
     block_n: int
     block_k: int
@@ -116,11 +122,33 @@ INTERPRETED_ROWS = 64  # the interpreter pays for each program, whatever its siz
 # (bytes of a key and its value,)
 DECODE = [((512,), Attention(16, 64, 1, 4, 2)), ((ANY,), Attention(16, 32, 1, 4, 2))]
 PREFILL = [
-    ((512,), Attention(64, 64, 1, 4, 3)),
+    ((640,), Attention(64, 64, 1, 4, 3)),
     ((1024,), Attention(64, 32, 1, 4, 2)),
     ((ANY,), Attention(16, 16, 1, 4, 1)),
 ]
+# (queries that share a latent,)
+LATENT = [((16,), Attention(16, 32, 1, 4, 3)), ((ANY,), Attention(32, 32, 1, 8, 3))]
 MAX_SPLITS = 32
+# (bits a weight, whether a program takes all of a token's experts); `block_k` counts the columns of all those
+CHOSEN = [
+    ((4, False), Gemv(8, 2048, 2)),
+    ((4, True), Gemv(4, 2048, 2)),
+    ((ANY, False), Gemv(4, 1024, 4)),
+    ((ANY, True), Gemv(4, 2048, 8)),
+]
+# (pairs an expert, on average,): the rows of a tile
+EXPERT_TILES = [((8,), 16), ((24,), 32), ((64,), 64), ((ANY,), 128)]
+# (rows of a tile, bits a weight)
+GROUPED = [
+    ((32, 4), Gemm(64, 128, 1, 4, 4)),
+    ((32, ANY), Gemm(64, 128, 1, 4, 4)),
+    ((ANY, 8), Gemm(128, 128, 1, 8, 3)),
+    ((ANY, ANY), Gemm(128, 64, 1, 8, 3)),
+]
+# (tokens,)
+EMBED = [((64,), Tile(1, 256, 1)), ((ANY,), Tile(32, 64, 4))]
+MASKED = Tile(8, 512, 4)
+MASKED_PROGRAMS = 8192
 
 
 def _look_up(table: Sequence[tuple[tuple[int, ...], T]], *sizes: int) -> T:
@@ -151,8 +179,41 @@ def _gemm_row(shape: GemmShape, format: Format) -> Gemm:
 
 
 def gemm(shape: GemmShape, format: Format, x_group: int, gpu: Gpu) -> Gemm:
+    return _fitted(_gemm_row(shape, format), shape, format, x_group, gpu)
+
+
+def _bits(itemsize: int, format: Format) -> int:
+    return 4 if format.nibbles else 8 * itemsize
+
+
+def grouped(shape: GemmShape, format: Format, x_group: int, gpu: Gpu) -> Gemm:
+    return _fitted(_look_up(GROUPED, shape.block_m, _bits(shape.itemsize, format)), shape, format, x_group, gpu)
+
+
+def expert_tile(pairs: int, experts: int) -> int:
+    return _look_up(EXPERT_TILES, pairs // experts)
+
+
+def masked_tile(capacity: int) -> int:
+    """The host does not know the counts, and a capacity is usually several times what an expert gets."""
+    return min(expert_tile(capacity, 4), 64)
+
+
+def chosen(k: int, choices: int, itemsize: int, format: Format, gpu: Gpu) -> Gemv:
+    found, sides = _look_up(CHOSEN, _bits(itemsize, format), choices > 0), max(choices, 1)
+    block_k = min(max(found.block_k, 128 * sides), max(next_power_of_2(k), 128) * sides)
+    words = block_k // (1 + 3 * format.nibbles)
+    block_n = INTERPRETED_ROWS if gpu == INTERPRETER else found.block_n
+    return Gemv(block_n, block_k, max(min(found.warps, words // 256), 1))
+
+
+def embed(tokens: int, gpu: Gpu) -> Tile:
+    return Tile(INTERPRETED_ROWS, 256, 4) if gpu == INTERPRETER else _look_up(EMBED, tokens)
+
+
+def _fitted(found: Gemm, shape: GemmShape, format: Format, x_group: int, gpu: Gpu) -> Gemm:
     """Shared memory holds each stage's operands as stored, and one more copy in the type that is multiplied."""
-    found, wide = _gemm_row(shape, format), 1 if shape.native else shape.working_itemsize
+    wide = 1 if shape.native else shape.working_itemsize
     if gpu == INTERPRETER:
         found = found._replace(block_n=INTERPRETED_ROWS)
     rows = found.block_n * (1 + shape.gated)
@@ -167,9 +228,11 @@ def gemm(shape: GemmShape, format: Format, x_group: int, gpu: Gpu) -> Gemm:
     return found._replace(block_k=block_k, splits=max(min(found.splits, shape.k // (4 * block_k)), 1), stages=stages)
 
 
-def attention(rows: int, pairs: int, keys: int, row_bytes: int, gpu: Gpu) -> Attention:
+def attention(rows: int, pairs: int, keys: int, row_bytes: int, latent: bool, gpu: Gpu) -> Attention:
     """`rows` queries share each of `pairs` KV heads. With too few of those to fill the GPU, the keys are split."""
     found = _look_up(DECODE if rows <= 32 else PREFILL, row_bytes)
+    if latent:
+        found = _look_up(LATENT, rows) if row_bytes < 2048 else PREFILL[-1][1]
     programs = pairs * cdiv(rows, found.block_m)
     splits = min(2 * gpu.sms // programs, cdiv(keys, found.block_n), MAX_SPLITS)
     stages = min(found.stages, gpu.shared_memory // (found.block_n * row_bytes) - 1)

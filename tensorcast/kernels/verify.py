@@ -96,16 +96,18 @@ def code_error(actual: Tensor, expected: Tensor, element: str, dtype: torch.dtyp
 def _error(kernel: Kernel, args: Any, dtype: torch.dtype) -> float:
     """Products are held to fp64. Codes and spans depend on the working type's own rounding, so they are held to it."""
     call = describe(kernel.op, args)
-    quantizes = "format" in call and "x_format" not in call
-    exact = not (
-        quantizes or kernel.op._opname == "mask_spans" or call.get("k_cache", call.get("codes", args[0])).dtype in BYTES
-    )
+    quantizes = "format" in call and "x_format" not in call and "weight_scale" not in call
+    rounds = quantizes or kernel.op._opname in ("mask_spans", "masked_per_token_quant")
+    exact = not (rounds or call.get("k_cache", call.get("codes", args[0])).dtype in BYTES)
     given = _widened(list(args), torch.float64) if exact or "x_format" in call else copy.deepcopy(args)
     expected = _results(kernel, BODIES[kernel.op](*given), given)
     with poisoned_outputs():
         actual = _results(kernel, kernel.run(*args), args)
     errors = []
     for index, (got, want) in enumerate(zip(actual, expected, strict=True)):
+        if "counts" in call:  # the other rows are not defined
+            live = torch.arange(got.shape[1], device=got.device) < call["counts"][:, None]
+            got, want = (t.view(torch.uint8)[live].view(FP8) if t.dtype == FP8 else t[live] for t in (got, want))
         element = parse_format(call["format"]).element if quantizes and index == 0 else BYTES.get(got.dtype)
         errors.append(code_error(got, want, element, dtype) if element else relative_error(got, want, dtype))
     return max(errors)
@@ -136,12 +138,16 @@ def verify_all(ops: Collection[str] = ()) -> list[Verdict]:
     return [verdict for kernel in kernels for verdict in verify_kernel(kernel, device)]
 
 
+def _tensors(args: Any) -> list[Tensor]:
+    return [value for value in args if isinstance(value, Tensor)]
+
+
 def compile_kernel(kernel: Kernel, gpu: Gpu, share: tuple[int, int] = (0, 1)) -> list[Any]:
     """Build, without a GPU, the bf16 variants that a kernel's cases launch: part i of n for each format, or one."""
     with compiling_for(gpu) as compiled:
         for turn, format in enumerate(kernel.formats, share[0]):
             found = _calls(kernel, Source(torch.bfloat16, format, torch.device("cpu")), gpu)
-            calls = [args for args, declined in found if not declined and args[0].numel()]
+            calls = [args for args, declined in found if not declined and all(map(torch.numel, _tensors(args)))]
             for args in calls[turn % min(share[1], len(calls)) :: share[1]]:
                 kernel.run(*args)
     return compiled

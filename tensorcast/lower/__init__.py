@@ -7,13 +7,15 @@ import torch
 from torch.fx import GraphModule
 
 from tensorcast import _torch
-from tensorcast.graph.nodes import inputs_of, is_ours, tensors_in, val
+from tensorcast.graph.nodes import inputs_of, is_ours, op_name, tensors_in, val
 from tensorcast.graph.program import Program
 from tensorcast.lower.binding import bind_weights, check_stand_ins
 from tensorcast.lower.donation import donate_residuals
 from tensorcast.lower.replay import Replayer, why_not_replayable
 from tensorcast.lower.select import select_kernels
 from tensorcast.lower.stretches import compile_stretches
+from tensorcast.ops import BODIES
+from tensorcast.ops.moe import masked_grouped_linear, moe
 from tensorcast.options import Options
 from tensorcast.report import Choice, Report, Skip
 
@@ -33,6 +35,12 @@ def _lower_blocks(program: Program, options: Options, report: Report, inductor: 
     return program.inlined()
 
 
+def _waits_for_values(flat: GraphModule) -> str | None:
+    bodies = [BODIES[op] for op in (moe, masked_grouped_linear)]
+    waiting = (node.meta["op"] for node in flat.graph.nodes if node.target in bodies)
+    return next((f"the PyTorch body of {op_name(op)} works on the host" for op in waiting), None)
+
+
 def lower(program: Program, inputs: Sequence[Any], options: Options, report: Report) -> Callable[..., Any]:
     on_gpu = _on_gpu([val(node) for node in program.top.graph.nodes])
     flat = _lower_blocks(program, options, report, on_gpu and "inductor" not in options.disable)
@@ -42,7 +50,7 @@ def lower(program: Program, inputs: Sequence[Any], options: Options, report: Rep
     check_stand_ins(flat.graph, inputs)
     run: Callable[..., Any] = flat.forward
     if on_gpu and options.cuda_graphs:
-        if reason := why_not_replayable(program):
+        if reason := why_not_replayable(program) or _waits_for_values(flat):
             report.skipped.append(Skip("lower", "", "", f"no CUDA graph: {reason}"))
         else:
             run = Replayer(flat, report)

@@ -1,6 +1,7 @@
 """Refusals that need to see a whole model, which one graph of `torch.compile` does not."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import nn
 
@@ -9,12 +10,26 @@ from tensorcast.options import Options, QuantConfig, glob_matches
 from tensorcast.report import Report
 
 
+def head_name(model: Any) -> str | None:
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    return next((name for name, module in model.named_modules() if module is head), None)
+
+
 def check_globs(model: nn.Module, options: Options) -> None:
-    names = [name for name, module in model.named_modules(remove_duplicate=False) if module._parameters]
+    names, matrices = [], []
+    for name, module in model.named_modules(remove_duplicate=False):
+        sizes = {f"{name}.{own}".lstrip("."): x.ndim for own, x in module._parameters.items() if x is not None}
+        names += [name] * bool(sizes) + [own for own, ndim in sizes.items() if ndim == 3]
+        matrices += [own for own, ndim in sizes.items() if ndim > 1 and not isinstance(module, nn.Embedding)]
     for glob in options.quant.globs if options.quant else ():
         if not any(glob_matches(glob, name) for name in names):
             examples = ", ".join(dict.fromkeys(filter(None, (*names[1:3], *names[-1:])))) or "no named modules"
             raise TensorcastError(f"the QuantConfig's glob {glob!r} matches no module; the model has {examples}")
+    for glob, scheme in options.quant.modules if options.quant else ():
+        if scheme != "none" and not any(glob_matches(glob, name) for name in matrices):
+            raise TensorcastError(
+                f"the QuantConfig's glob {glob!r} matches no linear or experts; only those are quantized"
+            )
 
 
 def check_effect(reports: Sequence[Report], options: Options) -> None:

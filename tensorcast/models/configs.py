@@ -12,7 +12,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from tensorcast.checkpoints.tensors import find_file
 from tensorcast.errors import TensorcastError, first_line, require_count
-from tensorcast.files import read_json
+from tensorcast.files import folder_of, read_json
 from tensorcast.models import catalog
 
 MAX_LAYERS = 1024
@@ -143,8 +143,7 @@ def build_model(config: Any, device: str | torch.device) -> Any:
 
 
 def load_tokenizer(name: str) -> Any:
-    name = os.path.dirname(os.path.abspath(name)) if os.path.isfile(name) else name
     try:
-        return transformers.AutoTokenizer.from_pretrained(os.path.expanduser(name), trust_remote_code=False)
+        return transformers.AutoTokenizer.from_pretrained(folder_of(name), trust_remote_code=False)
     except Exception as error:
         raise TensorcastError(f"cannot load the tokenizer of {name!r}: {first_line(error)[:240]}") from error

@@ -214,8 +214,9 @@ def prepare(model: Any, *, example_inputs: Sequence[Any] | None = None, **option
 
 
 def packed_weight(model: Any, module: str) -> tuple[Scheme, Packed] | None:
-    """How a linear is quantized, whether its original has been freed or not."""
-    weight = model.get_submodule(module).weight
+    """How a linear, or a stack of experts, is quantized, whether its original has been freed or not."""
+    weight = functools.reduce(getattr, module.split("."), model) if module else model
+    weight = weight if isinstance(weight, Tensor) else weight.weight
     slots = model._tensorcast.slots if isinstance(weight, Released) else ()
     return store.packed_of(next((slot.stand_in for slot in slots if slot.shown is weight), weight))
 

@@ -1,6 +1,8 @@
 """The vocabulary of rewritten graphs. Importing this registers `torch.ops.tensorcast.*`."""
 
-from tensorcast.ops import activation, attention, cache, collectives, linear, norm, quantize, rope
+from tensorcast.ops import activation, attention, cache, collectives, linear, moe, norm, quantize, rope, route
 from tensorcast.ops.library import BODIES
 
-__all__ = ["BODIES", "activation", "attention", "cache", "collectives", "linear", "norm", "quantize", "rope"]
+__all__ = [
+    "BODIES", "activation", "attention", "cache", "collectives", "linear", "moe", "norm", "quantize", "rope", "route",
+]  # fmt: skip

@@ -36,9 +36,8 @@ def power_below(x: Tensor, carry: int = 0) -> Tensor:
 def in_groups(x: Tensor, group: int) -> Tensor:
     """[..., K] as fp32 [..., groups, group]. A short last group is padded with zeros."""
     group = group or x.shape[-1]
-    return (F.pad(x.float(), (0, -x.shape[-1] % group)) if x.shape[-1] % group else x.float()).unflatten(
-        -1, (-1, group)
-    )
+    padded = F.pad(x.float(), (0, -x.shape[-1] % group)) if x.shape[-1] % group else x.float()
+    return padded.unflatten(-1, (padded.shape[-1] // group, group))
 
 
 def outer_inverse(amax: Tensor) -> Tensor:

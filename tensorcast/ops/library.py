@@ -1,5 +1,6 @@
 """Defines an op from its PyTorch body, which is its meaning, its fallback and its test reference."""
 
+import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -9,13 +10,21 @@ Op = Any  # an OpOverload; torch types these too loosely to be of use
 BODIES: dict[Op, Callable[..., Any]] = {}
 
 
-def define(fake: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Callable[[Callable[..., Any]], Op]:
-    """Register the decorated body as `tensorcast.<its name>`. Body, fake and kernels agree on output strides."""
+def define(
+    fake: Callable[..., Any], mutates: tuple[str, ...] = (), direct: bool = False
+) -> Callable[[Callable[..., Any]], Op]:
+    """Register the decorated body as `tensorcast.<its name>`. Body, fake and kernels agree on output strides.
+
+    Users call a `direct` op outside any graph too, so on a GPU it looks for its kernel itself.
+    """
 
     def register(body: Callable[..., Any]) -> Op:
-        torch.library.custom_op(f"tensorcast::{body.__name__}", body, mutates_args=mutates).register_fake(fake)
+        custom = torch.library.custom_op(f"tensorcast::{body.__name__}", body, mutates_args=mutates)
+        custom.register_fake(fake)
         op = getattr(torch.ops.tensorcast, body.__name__).default
         BODIES[op] = body
+        if direct and importlib.util.find_spec("triton"):
+            custom.register_kernel("cuda")(lambda *args: importlib.import_module("tensorcast.kernels").run(op, args))
         return op
 
     return register

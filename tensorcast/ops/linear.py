@@ -22,13 +22,13 @@ FEW_TOKENS = 64
 MAX_WEIGHTS = 3
 
 
-def _product(
+def product(
     x: Tensor, x_scale: Tensor | None, weight: Tensor, scale: Tensor | None, zero: Tensor | None, outer: Tensor | None,
     bias: Tensor | None, format: str, x_format: str, dtype: torch.dtype,
 ) -> Tensor:  # fmt: skip
     """A quantized product is that of the dequantized operands, in fp32."""
     if scale is None:
-        return F.linear(x, weight, bias)
+        return F.linear(x.to(dtype), weight.to(dtype), bias)
     wide, width = torch.promote_types(dtype, torch.float32), x.shape[-1]
     x = x.to(wide)
     if x_scale is not None:
@@ -42,7 +42,7 @@ def _quantized_linear(element: str) -> Op:
         x: Tensor, x_scale: Tensor | None, weight: Tensor, scale: Tensor, zero: Tensor | None, outer: Tensor | None,
         bias: Tensor | None, format: str, x_format: str, dtype: torch.dtype,
     ) -> Tensor:  # fmt: skip
-        return _product(x, x_scale, weight, scale, zero, outer, bias, format, x_format, dtype)
+        return product(x, x_scale, weight, scale, zero, outer, bias, format, x_format, dtype)
 
     body.__name__ = f"{element}_linear"
     return define(lambda x, _, weight, *rest: x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=rest[-1]))(body)
@@ -73,11 +73,11 @@ def fused_linear(
     """Up to three linears of one input, with a norm before them and an activation, gate and residual after.
 
     Gives one output a weight. When gated it gives activation(gate) * up alone, from two weights or from the halves
-    of one. An activation or a residual needs a single output.
+    of one. An activation or a residual needs a single output. 16-bit operands may give an fp32 result.
     """
     x = normalize(x, Norm(norm_weight, norm_bias, kind, eps, offset, round_first))
     layers = zip(weights, scales, zeros, outers, biases, strict=True)
-    ys = [_product(x, x_scale, *layer, format, x_format, dtype) for layer in layers]
+    ys = [product(x, x_scale, *layer, format, x_format, dtype) for layer in layers]
     if gated:
         gate, up = ys if len(ys) == 2 else ys[0].chunk(2, -1)
         ys = [ACTIVATIONS[activation](gate) * up]

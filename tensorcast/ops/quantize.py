@@ -9,9 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tensorcast.errors import TensorcastError, require_count
 from tensorcast.formats import Format, parse_format
 from tensorcast.ops import codes
 from tensorcast.ops.library import Op, define
+
+MIN_AMAX = 1e-10
 
 
 def _scales_of(groups: Tensor, format: Format, scale: Tensor | None, zero: Tensor | None) -> codes.Scales:
@@ -85,3 +88,33 @@ def quantizer_for(format: Format, static: bool) -> Op:
     integer = dynamic_quantize_asymmetric if format.zeros else dynamic_quantize_symmetric
     floats = {"fp8": dynamic_quantize_fp8, "mxfp4": dynamic_quantize_mxfp4, "nvfp4": dynamic_quantize_nvfp4}
     return floats.get(format.element, integer)
+
+
+def like_masked(x: Tensor, counts: Tensor, block_size: int = 128, pow2: bool = False) -> tuple[Tensor, Tensor]:
+    if x.ndim != 3 or not x.is_floating_point() or counts.shape != x.shape[:1] or counts.is_floating_point():
+        raise TensorcastError(
+            f"masked_per_token_quant takes floats [experts, tokens, hidden] and whole counts [experts], not "
+            f"{x.dtype} {list(x.shape)} and {counts.dtype} {list(counts.shape)}"
+        )
+    require_count("block_size", block_size)
+    experts, tokens, width = x.shape
+    scales = x.new_empty((experts, (width + block_size - 1) // block_size, tokens), dtype=torch.float32)
+    return x.new_empty(x.shape, dtype=codes.FP8), scales.transpose(1, 2)
+
+
+@define(like_masked, direct=True)
+def masked_per_token_quant(
+    x: Tensor, counts: Tensor, block_size: int = 128, pow2: bool = False
+) -> tuple[Tensor, Tensor]:
+    """E4M3 codes and scales for each expert's first `counts` rows of x [E, T, H]. Other rows' are not defined.
+
+    A block's scale is max(amax, 1e-10) / 448, or with `pow2` the power of two at or above that. Scales are
+    [E, T, blocks], and their tokens lie next to each other.
+    """
+    out, scales = like_masked(x, counts, block_size, pow2)
+    live = torch.arange(x.shape[1], device=x.device) < counts[:, None]
+    groups = codes.in_groups(torch.where(live[..., None], x, 0), block_size)
+    exact = codes.divide(groups.abs().amax(-1).clamp(min=MIN_AMAX), codes.LIMITS["fp8"])
+    scales.copy_(codes.power_below(exact, (1 << 23) - 1) if pow2 else exact)
+    values = codes.find_codes(groups, codes.Scales(scales[..., None]), "fp8")
+    return out.copy_(values.flatten(-2)[..., : x.shape[-1]]), scales

@@ -14,6 +14,8 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, rotary: int, interleaved: bool)
     turned, kept = x[..., :rotary], x[..., rotary:]
     if cos.shape[-1] != rotary:
         cos, sin = torch.cat([cos, cos], -1), torch.cat([sin, sin], -1)
+        if interleaved:
+            turned, interleaved = torch.cat([turned[..., ::2], turned[..., 1::2]], -1), False
     if interleaved:
         partner = torch.stack([-turned[..., 1::2], turned[..., ::2]], -1).flatten(-2)
     else:
@@ -25,7 +27,8 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, rotary: int, interleaved: bool)
 def rope(x: Tensor, cos: Tensor, sin: Tensor, rotary: int, interleaved: bool) -> Tensor:
     """Turn the first `rotary` channels in pairs: neighbours if interleaved, else channels rotary/2 apart.
 
-    The tables broadcast against x. They are `rotary` wide, or half of that and then used for both halves.
+    The tables broadcast against x. They are `rotary` wide, or have one entry for each pair. In that case the result
+    holds all first members and then all second ones, even if they were neighbours.
     """
     return _rotate(x, cos, sin, rotary, interleaved)
 

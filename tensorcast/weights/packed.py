@@ -11,11 +11,14 @@ from tensorcast.formats import REMAINDER, Format, Scheme
 from tensorcast.ops import codes
 
 CHUNKS = 32  # a weight is rounded in this many parts, so that fp32 temporaries stay smaller than it is
-MIN_CHUNK = 2**16  # elements
+MIN_CHUNK = 2**19  # elements
 
 
 class Packed(NamedTuple):
-    """W[:, order] ~ (codes - zeros) * scales * outer. Fields are graph nodes while a pass holds the record."""
+    """W[:, order] ~ (codes - zeros) * scales * outer. Fields are graph nodes while a pass holds the record.
+
+    For a stack of experts, each field has one more axis in front.
+    """
 
     codes: Any  # [N, K] of E4M3 or int8, or the words of `ops.codes.pack_nibbles`
     scales: Any  # [tiles along N, tiles along K]; one scale for a whole tensor is repeated for each row
@@ -27,7 +30,12 @@ class Packed(NamedTuple):
     remainder_codes: Any = None  # for a residual head
     remainder_scales: Any = None
 
+    def expert(self, index: Any) -> "Packed":
+        return Packed._make(None if part is None else part[index] for part in self)
+
     def dequantize(self, format: Format, width: int) -> Tensor:
+        if self.codes.ndim == 3:
+            return torch.stack([self.expert(index).dequantize(format, width) for index in range(len(self.codes))])
         values = codes.dequantize(self.codes, self.scales, self.zeros, self.outer, format, width)
         if self.remainder_codes is not None:
             values += codes.dequantize(self.remainder_codes, self.remainder_scales, None, None, REMAINDER, width)
@@ -42,10 +50,10 @@ def scale_type(format: Format, working: torch.dtype) -> torch.dtype:
 
 
 def empty_packed(like: Tensor, scheme: Scheme) -> Packed:
-    format, (rows, width) = scheme.weights, like.shape
+    format, (*experts, rows, width) = scheme.weights, like.shape
 
     def new(wanted: Any, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor | None:
-        return like.new_empty(shape, dtype=dtype) if wanted else None
+        return like.new_empty((*experts, *shape), dtype=dtype) if wanted else None
 
     stored = codes.packed_width(width) if format.nibbles else width
     tiles = -(-rows // max(format.rows, 1)), -(-width // (format.group or width))
@@ -77,31 +85,50 @@ def _round_rows(part: Tensor, format: Format, dtype: torch.dtype, extremes: Any)
         low, high = low.amin(1), high.amax(1)
     inverse = codes.outer_inverse(torch.maximum(-extremes[0], extremes[1]))
     found = codes.find_scales(low, high, format, dtype, inverse)
+    outer = found.inverse if found.inverse is None else found.inverse[..., None]
     by_row = format._replace(group=0)
     each = (x if x is None else codes.spread(x, by_row, len(part), 0)[..., None] for x in found[:2])
-    values = codes.find_codes(groups, codes.Scales(next(each), next(each), found.inverse), format.element)  # type: ignore[arg-type]
+    values = codes.find_codes(groups, codes.Scales(next(each), next(each), outer), format.element)  # type: ignore[arg-type]
     return codes.store_codes(values.flatten(1)[:, : part.shape[1]], format.element), found
 
 
+def _round_into(out: Packed, part: Tensor, scheme: Scheme, extremes: Any) -> None:
+    format = scheme.weights
+    out.codes[:], found = _round_rows(part, format, out.scales.dtype, extremes)
+    out.scales[:] = found.scales.view(torch.int32) >> 23 if format.element == "mxfp4" else found.scales
+    if format.zeros:
+        out.zeros[:] = found.zeros
+    if found.inverse is not None:
+        out.outer[:] = found.inverse.reciprocal()  # inverting this twice more gives it back, bit for bit
+    if scheme.head == "residual":
+        left = part - Packed(out.codes, out.scales).dequantize(format, part.shape[1])
+        out.remainder_codes[:], found = _round_rows(left, REMAINDER, torch.float32, extremes)
+        out.remainder_scales[:] = found.scales
+
+
+def rows_of(record: Packed, rows: slice, unit: int) -> Packed:
+    """Views of what belongs to some rows, which start at a tile of `unit` rows."""
+    tiles = slice(rows.start // unit, -(-rows.stop // unit))
+    cuts = rows, tiles, tiles, rows, None, None, None, rows, rows
+    return Packed._make(part[cut] if cut and part is not None else None for part, cut in zip(record, cuts, strict=True))
+
+
 def pack(weight: Tensor, scheme: Scheme) -> Packed:
-    """Round a weight to nearest. Static input scales are left for the store to fill in."""
-    out, format = empty_packed(weight, scheme), scheme.weights
+    """Round a weight, or each in a stack, to nearest. Static input scales are left for the store to fill in."""
+    out, unit = empty_packed(weight, scheme), max(scheme.weights.rows, 1)
     if weight.is_meta or hasattr(weight, "fake_mode"):
         return out
-    extremes = [x.float() for x in (weight.amin(), weight.amax())]
-    unit = max(format.rows, 1)
-    for rows in row_chunks(len(weight), weight.shape[1], unit):
-        out.codes[rows], found = _round_rows(weight[rows], format, out.scales.dtype, extremes)
-        tiles = slice(rows.start // unit, rows.stop // unit)
-        out.scales[tiles] = found.scales.view(torch.int32) >> 23 if format.element == "mxfp4" else found.scales
-        if format.zeros:
-            out.zeros[tiles] = found.zeros
-        if found.inverse is not None:
-            out.outer[rows] = found.inverse.reciprocal()  # inverting this twice more gives it back, bit for bit
-        if scheme.head == "residual":
-            left = weight[rows] - Packed(out.codes[rows], out.scales[rows]).dequantize(format, weight.shape[1])
-            out.remainder_codes[rows], found = _round_rows(left, REMAINDER, torch.float32, extremes)
-            out.remainder_scales[rows] = found.scales
+    extremes = [x.float() for x in (weight.amin((-2, -1)), weight.amax((-2, -1)))]
+    if weight.ndim == 2:
+        for rows in row_chunks(len(weight), weight.shape[1], unit):
+            _round_into(rows_of(out, rows, unit), weight[rows], scheme, extremes)
+    else:
+        height = weight.shape[1]
+        step = 1 if height % unit else max(len(weight) // CHUNKS, 1)
+        for some in (slice(start, start + step) for start in range(0, len(weight), step)):
+            flat = Packed(*(part if part is None else part[some].flatten(0, 1) for part in out[:4]))
+            by_row = [x[some].repeat_interleave(height)[:, None] for x in extremes]
+            _round_into(flat, weight[some].flatten(0, 1), scheme, by_row)
     if scheme.ordered:
-        torch.arange(weight.shape[1], out=out.order)
+        out.order[:] = torch.arange(weight.shape[-1], device=weight.device)
     return out

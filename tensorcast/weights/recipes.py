@@ -73,6 +73,11 @@ def read_recipe(node: Node) -> tuple[Node, Recipe]:
     return node, tuple(reversed(steps))
 
 
+def origin_of(node: Node) -> Node:
+    """The input that a recipe's result derives from. Any other node is its own."""
+    return read_recipe(node)[0] if is_step(node) else node
+
+
 def recipe_results(graph: Graph) -> dict[Node, dict[Recipe, list[Node]]]:
     """For each input, the recipes whose results the graph uses, and the nodes that stand for each."""
     found: dict[Node, dict[Recipe, list[Node]]] = {}

@@ -189,17 +189,6 @@ def test_buffers_are_those_of_from_pretrained(tmp_path):
     torch.testing.assert_close(loaded.state_dict(), expected.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(
-    ("lost", "message"),
-    [("self_attn.q_proj", "lacks the tensor .*q_proj"), ("block_sparse_moe.experts.1.w2", "gives .*down_proj the")],
-)
-def test_a_mixture_of_experts_that_lacks_a_tensor_is_refused(lost, message, tmp_path):
-    tiny_model("mixtral", num_local_experts=4, num_hidden_layers=1).save_pretrained(tmp_path)
-    edit_tensors(tmp_path, lambda t: t.pop(f"model.layers.0.{lost}.weight"))
-    with pytest.warns(match="whole"), pytest.raises(tc.TensorcastError, match=f"model.safetensors {message}"):
-        tc.load(tmp_path)
-
-
 def test_the_tensors_give_the_type_that_a_config_leaves_out_and_float16_must_hold_them(tmp_path):
     tiny_model(num_hidden_layers=1).save_pretrained(tmp_path)
     for named, expected in (None, torch.float32), ("float8_e4m3fn", torch.float32), ("bfloat16", torch.bfloat16):

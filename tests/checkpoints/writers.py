@@ -32,6 +32,16 @@ def library(name):
         del sys.modules["datasets"]
 
 
+def _write(folder, tensors, config, declared, file):
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    config = config.to_dict() | {"dtype": "float32"}
+    (folder / "config.json").write_text(
+        json.dumps(config | {"quantization_config": declared} if file == "config.json" else config)
+    )
+    if file != "config.json":
+        (folder / file).write_text(json.dumps(declared))
+
+
 def write_checkpoint(folder, writer, declared, file="config.json"):
     """Gives the model with the weights that the writer's own library dequantizes to."""
     model = tiny_model(**WIDE)
@@ -41,13 +51,26 @@ def write_checkpoint(folder, writer, declared, file="config.json"):
             del tensors[f"{name}.weight"]
             stored, module.weight.data = writer(module)
             tensors |= {f"{name}.{key}": value.contiguous().clone() for key, value in stored.items()}
-    safetensors.torch.save_file(tensors, folder / "model.safetensors")
-    config = model.config.to_dict() | {"dtype": "float32"}
-    (folder / "config.json").write_text(
-        json.dumps(config | {"quantization_config": declared} if file == "config.json" else config)
-    )
-    if file != "config.json":
-        (folder / file).write_text(json.dumps(declared))
+    _write(folder, tensors, model.config, declared, file)
+    return model
+
+
+def write_mixture(folder, family, writer, declared, file="config.json"):
+    """Quantizes each expert's linears, under the names that transformers saves them by."""
+    model = tiny_model(family, hidden_size=128, intermediate_size=96, moe_intermediate_size=96, num_hidden_layers=1)
+    model.save_pretrained(folder)
+    tensors = {name: x.clone() for name, x in safetensors.torch.load_file(folder / "model.safetensors").items()}
+    rounded = dict(tensors)
+    for name in [name for name in tensors if ".experts." in name]:
+        linear = nn.Linear(*tensors[name].shape[::-1], bias=False)
+        linear.weight.data = tensors.pop(name)
+        torch.manual_seed(int(name.split(".")[-3]))  # an expert's gate and up share their act-order
+        stored, rounded[name] = writer(linear)
+        tensors |= {name.removesuffix("weight") + key: value.contiguous().clone() for key, value in stored.items()}
+    safetensors.torch.save_file({name: x.contiguous() for name, x in rounded.items()}, folder / "model.safetensors")
+    model = type(model).from_pretrained(folder)
+    model.load_state_dict({name: x.clone() for name, x in model.state_dict().items()}, assign=True)
+    _write(folder, tensors, model.config, declared, file)
     return model
 
 
@@ -64,7 +87,8 @@ def gptq(bits, act_order=False):
         layer = library("auto_round_extension.torch.qlinear_torch_zp").QuantLinear(bits, 32, width, rows, False)
         layer.pack(linear, *_grid(linear, bits, 32), device="cpu")
         layer.bias, layer.scales = None, layer.scales.float()
-        groups = (torch.randperm(width) if act_order else torch.arange(width)).int() // 32
+        shared = torch.Generator().manual_seed(torch.initial_seed())
+        groups = (torch.randperm(width, generator=shared) if act_order else torch.arange(width)).int() // 32
         if act_order:
             layer.g_idx = groups.repeat(-(-rows // width))  # its forward takes K outputs for each copy
         weight = layer(torch.eye(width)).float().t()

@@ -149,3 +149,10 @@ def test_plain_compile_refuses_a_quantized_cache_and_an_estimate_prices_it():
         tc.get_backend(quant=config)
     found = tc.estimate_step(tiny_model().config, context=9, hardware="h100", quant=config)
     assert found.complete and found.memory.kv_cache == 10 * 2 * 2 * 2 * (16 + 4)
+
+
+def test_a_glob_that_could_change_nothing_is_refused():
+    with pytest.raises(tc.TensorcastError, match="matches no linear or experts"):
+        tc.prepare(tiny_model(), quant=tc.QuantConfig("w4a16", modules={"model.embed_tokens": "fp8"}))
+    with pytest.raises(tc.TensorcastError, match="may set only a scheme"):
+        tc.QuantConfig(modules={"model.*": tc.QuantConfig("w4a16", exclude=["*.mlp"])})

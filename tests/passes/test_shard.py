@@ -16,7 +16,7 @@ from tests.helpers import run_python, tiny_model
     ("ranks", "cases"),
     [
         (2, ["small_cases", "families", "callers_cache", "quantized_activations"]),
-        (3, ["callers_cache", "quantized_weights"]),
+        (3, ["callers_cache", "mixtures", "quantized_weights"]),
         (4, ["owned_cache", "data_parallel"]),
         pytest.param(3, ["smollm"], marks=pytest.mark.hub),
     ],

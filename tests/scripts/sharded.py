@@ -29,6 +29,12 @@ def families():
     assert_op_counts(report, {"tensorcast.all_reduce": 4, "tensorcast.all_gather": 1})
 
 
+def mixtures():
+    for family in "deepseek_v3", "gpt_oss":
+        report = assert_matches_eager(tiny_model(family), torch.randint(101, (2, 5)), parallel=ALL, **CLOSE)
+        assert_op_counts(report, {"tensorcast.moe": 2, "tensorcast.latent_attention": 2 * (family == "deepseek_v3")})
+
+
 def callers_cache():
     model = tiny_model("qwen3")
     cache = {cache_keyword(model): static_cache(model, 2, 8)}

@@ -42,24 +42,41 @@ def spans_kernel(
 
 
 @triton.jit
+def _columns(WIDTH: tl.constexpr):
+    return tl.arange(0, max(triton.next_power_of_2(WIDTH), 16))[None, :]
+
+
+@triton.jit
+def _tile(base, stride, start, stop, BLOCK_N: tl.constexpr, WIDTH: tl.constexpr, EDGE: tl.constexpr):
+    lane, cols = tl.arange(0, BLOCK_N)[:, None], _columns(WIDTH)
+    live = cols < WIDTH
+    if EDGE:
+        live &= start + lane < stop
+    return tl.load(base + tl.cast(start, tl.int64) * stride + (lane * stride + cols), live, 0.0)
+
+
+@triton.jit
+def _scores(query, keys, scales, key, stop):
+    scores = tl.dot(query, tl.trans(keys if scales is None else decode(keys).to(query.dtype)), input_precision="ieee")
+    if scales is not None:
+        scores *= tl.load(scales + key, key < stop, 0.0)[None, :]
+    return scores
+
+
+@triton.jit
 def _step(
-    acc, peak, total, query, k, v, k_scales, v_scales, k_s, v_s, mask, start, stop, first, end, scale, softcap,
-    D: tl.constexpr, DV: tl.constexpr, BLOCK_N: tl.constexpr, MASK: tl.constexpr, CAPPED: tl.constexpr,
-    EDGE: tl.constexpr,
+    acc, peak, total, query, rope_query, k, v, r, k_scales, v_scales, r_scales, k_s, v_s, r_s, mask, start, stop, first,
+    end, scale, softcap, D: tl.constexpr, DV: tl.constexpr, DR: tl.constexpr, BLOCK_N: tl.constexpr, MASK: tl.constexpr,
+    CAPPED: tl.constexpr, EDGE: tl.constexpr,
 ):  # fmt: skip
     """Fold keys [start, start + BLOCK_N) into the running softmax. Unless EDGE, every row sees all of them."""
-    lane = tl.arange(0, BLOCK_N)
-    key = start + lane
-    k_cols = tl.arange(0, query.shape[1])[None, :]
-    v_cols = tl.arange(0, acc.shape[1])[None, :]
-    k_live, v_live = k_cols < D, v_cols < DV
-    if EDGE:
-        k_live, v_live = k_live & (key < stop)[:, None], v_live & (key < stop)[:, None]
-    keys = tl.load(k + tl.cast(start, tl.int64) * k_s + (lane[:, None] * k_s + k_cols), k_live, 0.0)
-    values = tl.load(v + tl.cast(start, tl.int64) * v_s + (lane[:, None] * v_s + v_cols), v_live, 0.0)
-    scores = tl.dot(query, tl.trans(keys if k_scales is None else decode(keys).to(query.dtype)), input_precision="ieee")
-    if k_scales is not None:
-        scores *= tl.load(k_scales + key, key < stop, 0.0)[None, :]
+    key = start + tl.arange(0, BLOCK_N)
+    keys = _tile(k, k_s, start, stop, BLOCK_N, D, EDGE)
+    values = keys if v is None else _tile(v, v_s, start, stop, BLOCK_N, DV, EDGE)
+    scores = _scores(query, keys, k_scales, key, stop)
+    if r is not None:
+        scores += _scores(rope_query, _tile(r, r_s, start, stop, BLOCK_N, DR, EDGE), r_scales, key, stop)
+    if v_scales is not None:
         values = (decode(values).to(tl.float32) * tl.load(v_scales + key, key < stop, 0.0)[:, None]).to(query.dtype)
     unit = scale * LOG2E
     if CAPPED:
@@ -97,10 +114,10 @@ def _share(low, high, SPLITS: tl.constexpr, BLOCK_N: tl.constexpr):
 
 @triton.jit(do_not_specialize=["tokens", "keys", "pairs", "spans_b", "spans_h", "spans_t"])
 def attention_kernel(
-    q, k, v, k_scales, v_scales, mask, spans, out, partial, softmax,
-    q_b, q_h, q_t, k_b, k_h, k_s, v_b, v_h, v_s, mask_b, mask_h, mask_t, spans_b, spans_h, spans_t,
-    tokens, keys, pairs, scale, softcap,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, DV: tl.constexpr,
+    q, k, v, p, r, k_scales, v_scales, r_scales, sinks, mask, spans, out, partial, softmax,
+    q_b, q_h, q_t, k_b, k_h, k_s, v_b, v_h, v_s, p_b, p_h, p_t, r_b, r_h, r_s,
+    mask_b, mask_h, mask_t, spans_b, spans_h, spans_t, tokens, keys, pairs, scale, softcap,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, DR: tl.constexpr,
     MASK: tl.constexpr, CAPPED: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLITS: tl.constexpr, INTERIOR: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -109,6 +126,8 @@ def attention_kernel(
     A program's rows are (token, head of the group) pairs of one KV head, so each key is read once for the group.
     With SPLITS > 1, programs share the live keys and leave fp32 results for `combine_kernel`. With INTERIOR, the keys
     that all rows see get a loop of their own, free of masks. `pairs` is batch * KV_HEADS.
+
+    Queries and keys go on with p and r [B, ., ., DR], if those are given. Without v, the keys are the values.
     """
     # Eight KV heads at a time stay in L2. Among them the last tokens go first, as they have the most keys.
     blocks = tl.cdiv(tokens * GROUP, BLOCK_M)
@@ -121,12 +140,16 @@ def attention_kernel(
     b, kv_head = pair // KV_HEADS, pair % KV_HEADS
     t, head = (row // GROUP).to(tl.int64), kv_head * GROUP + row % GROUP
     k += b * k_b + kv_head * k_h
-    v += b * v_b + kv_head * v_h
+    if v is not None:
+        v += b * v_b + kv_head * v_h
+    if r is not None:
+        r += b * r_b + kv_head * r_h
+    if r_scales is not None:
+        r_scales += pair * keys
     if k_scales is not None:
         k_scales += pair * keys
         v_scales += pair * keys
-    q_cols = tl.arange(0, max(triton.next_power_of_2(D), 16))[None, :]
-    v_cols = tl.arange(0, max(triton.next_power_of_2(DV), 16))[None, :]
+    q_cols, v_cols = _columns(D), _columns(DV)
     if MASK == "bool" or MASK == "add":
         spans += b * spans_b + head * spans_h + t * spans_t
     if PDL and SPLITS > 1:  # before the wait, spans may be stale, and then some keys are fetched in vain
@@ -137,7 +160,8 @@ def attention_kernel(
         key = tl.minimum(low + tl.arange(0, BLOCK_N), stop - 1)
         key = tl.maximum(tl.minimum(key, keys - 1), 0).to(tl.int64)
         prefetch_rows(k + key * k_s, D)
-        prefetch_rows(v + key * v_s, DV)
+        if v is not None:
+            prefetch_rows(v + key * v_s, DV)
     await_inputs(PDL)
 
     first = tl.zeros((BLOCK_M,), tl.int32)
@@ -149,6 +173,9 @@ def attention_kernel(
         first, end, holes = tl.load(spans), tl.load(spans + 1), tl.max(tl.load(spans + 2)) != 0
         mask += b * mask_b + head * mask_h + t * mask_t
     query = tl.load(q + (b * q_b + head * q_h + t * q_t)[:, None] + q_cols, q_cols < D, 0.0)
+    rope_query = None
+    if p is not None:
+        rope_query = tl.load(p + (b * p_b + head * p_h + t * p_t)[:, None] + _columns(DR), _columns(DR) < DR, 0.0)
     low, high = tl.min(first), tl.max(end)
     if SPLITS > 1:
         low, high = _share(low, high, SPLITS, BLOCK_N)
@@ -156,12 +183,15 @@ def attention_kernel(
     acc = tl.zeros((BLOCK_M, v_cols.shape[1]), tl.float32)
     peak = tl.full((BLOCK_M,), NEG_INF, tl.float32)
     total = tl.zeros((BLOCK_M,), tl.float32)
+    if sinks is not None:  # the first split starts with that one score
+        peak = tl.where(tl.program_id(1) == 0, tl.load(sinks + head).to(tl.float32) * LOG2E, peak)
+        total += (peak != NEG_INF).to(tl.float32)
     if (MASK == "bool" or MASK == "add") and holes:
         # Rare, and narrow tiles keep the mask's addresses from costing the common loops their registers.
         for start in tl.range(low, high, 16, num_stages=1):
             acc, peak, total = _step(
-                acc, peak, total, query, k, v, k_scales, v_scales, k_s, v_s, mask, start, high, first, end,
-                scale, softcap, D, DV, 16, MASK, CAPPED, True,
+                acc, peak, total, query, rope_query, k, v, r, k_scales, v_scales, r_scales, k_s, v_s, r_s, mask, start,
+                high, first, end, scale, softcap, D, DV, DR, 16, MASK, CAPPED, True,
             )  # fmt: skip
         high = low
     skip_from, skipped = 0, 0
@@ -170,14 +200,14 @@ def attention_kernel(
         skipped = tl.maximum((tl.minimum(tl.min(end), high) - low) // BLOCK_N - skip_from, 0)
         for tile in range(skip_from, skip_from + skipped):
             acc, peak, total = _step(
-                acc, peak, total, query, k, v, k_scales, v_scales, k_s, v_s, None, low + tile * BLOCK_N, high,
-                first, end, scale, softcap, D, DV, BLOCK_N, "none", CAPPED, False,
+                acc, peak, total, query, rope_query, k, v, r, k_scales, v_scales, r_scales, k_s, v_s, r_s, None,
+                low + tile * BLOCK_N, high, first, end, scale, softcap, D, DV, DR, BLOCK_N, "none", CAPPED, False,
             )  # fmt: skip
     for tile in tl.range(0, tl.cdiv(high - low, BLOCK_N) - skipped, num_stages=1 if INTERIOR else None):
         start = low + tl.where(tile < skip_from, tile, tile + skipped) * BLOCK_N
         acc, peak, total = _step(
-            acc, peak, total, query, k, v, k_scales, v_scales, k_s, v_s, None, start, high, first, end,
-            scale, softcap, D, DV, BLOCK_N, "none", CAPPED, True,
+            acc, peak, total, query, rope_query, k, v, r, k_scales, v_scales, r_scales, k_s, v_s, r_s, None, start,
+            high, first, end, scale, softcap, D, DV, DR, BLOCK_N, "none", CAPPED, True,
         )  # fmt: skip
 
     acc *= (1.0 / tl.where(total == 0, 1.0, total))[:, None]

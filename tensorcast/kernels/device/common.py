@@ -25,6 +25,12 @@ def prefetch_rows(starts, WIDTH: tl.constexpr):
 
 
 @triton.jit
+def stream(pointers, live):
+    """Weights are read once, so they should not push activations and the KV cache out of L2."""
+    return tl.load(pointers, live, 0.0, eviction_policy="evict_first")
+
+
+@triton.jit
 def rounded(x, dtype: tl.constexpr):
     return x.to(dtype).to(tl.float32)
 
@@ -43,6 +49,8 @@ def activate(x, KIND: tl.constexpr, dtype: tl.constexpr):
         x = _gate(x, x * -LOG2E)
     elif KIND == "relu":
         x = tl.where(x < 0, 0.0, x)
+    elif KIND == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
     elif KIND == "gelu_tanh":
         x = _gate(x, x * (-2.302208198 - 0.1029432396 * x * x))
     elif KIND == "gelu":

@@ -9,9 +9,10 @@ terms. Then y = r(r(act r(sum + bias)) r(up)) + residual.
 import triton
 import triton.language as tl
 
-from tensorcast.kernels.device.codes import column, decode, read_scale, saturated, unpack, unpack_pairs, unpack_small
-from tensorcast.kernels.device.common import activate, await_inputs, rounded
-from tensorcast.kernels.device.tiles import byte_tile, per_group, weight_tile
+from tensorcast.kernels.device.codes import column, decode, read_scale, saturated, unpack
+from tensorcast.kernels.device.common import activate, await_inputs, rounded, stream
+from tensorcast.kernels.device.runs import fetch, group_of_runs, lift_of, load_by_run, sum_byte_runs, sum_runs, unit_of
+from tensorcast.kernels.device.tiles import BYTE_UNIT, input_tile, sum_tile
 
 
 @triton.jit
@@ -60,87 +61,6 @@ def _finish(
 
 
 @triton.jit
-def _stream(pointers, live):
-    """Weights are read once, so they should not push activations and the KV cache out of L2."""
-    return tl.load(pointers, live, 0.0, eviction_policy="evict_first")
-
-
-@triton.jit
-def _group_of_runs(start, plane, K: tl.constexpr, BLOCK: tl.constexpr, PLANE: tl.constexpr, GROUP: tl.constexpr):
-    return tl.minimum(column(start + 8 * tl.arange(0, BLOCK // 8), plane, PLANE), K - 1)[None, :] // GROUP
-
-
-@triton.jit
-def _load_by_run(table, index):
-    """Loading it flat gives each entry to the thread that holds its run."""
-    return tl.reshape(tl.load(table + tl.ravel(index)), index.shape)
-
-
-@triton.constexpr_function
-def _unit(plane, element):
-    """What is left of `unpack_small`'s factor, when the input has been lifted by 2^63.
-
-    That keeps products with such tiny codes normal, for inputs from 2^-40 to 2^48.
-    """
-    return {"int4": 2.0 ** (86 - 4 * plane), "int8": 2.0**86, "mxfp4": 2.0**63, "nvfp4": 2.0**63}.get(element, 1.0)
-
-
-@triton.jit
-def _fetch(
-    w, scales, zeros, row, start, K: tl.constexpr, WORDS: tl.constexpr, BLOCK: tl.constexpr, PLANE: tl.constexpr,
-    GROUP: tl.constexpr,
-):  # fmt: skip
-    """BLOCK words of each row from `start`, then scales and zeros for each run of 8, in each plane that differs."""
-    PACK: tl.constexpr = 2 if PLANE else 4 if w.dtype.element_ty == tl.int32 else 1  # the words in one element of w
-    word = start // PACK + tl.max_contiguous(tl.arange(0, BLOCK // PACK), 8 // PACK)[None, :]
-    found_scales, found_zeros = (), ()
-    for plane in tl.static_range(4 if PLANE and GROUP % (4 * PLANE) else 1):
-        group = row + _group_of_runs(start, plane, K, BLOCK, PLANE, GROUP)
-        if scales is not None:
-            found_scales += (_load_by_run(scales, group),)
-        if zeros is not None:
-            found_zeros += (_load_by_run(zeros, group),)
-    return _stream(w + word, word < WORDS // PACK), found_scales, found_zeros
-
-
-@triton.jit
-def _accumulate(total, fetched, values, value_sums, ELEMENT: tl.constexpr):
-    """A thread sums each of its runs of 8, and only then applies the group's zero point and scale."""
-    w, scales, zeros = fetched
-    w = tl.reshape(w, (total.shape[0], total.shape[1], 4 if len(values) > 1 else 8))
-    part = tl.zeros_like(total)
-    for plane in tl.static_range(len(values)):
-        if len(values) > 1:
-            low, high = unpack_pairs(w, plane, ELEMENT)
-            sums = tl.sum(tl.interleave(low, high) * values[plane], 2)
-        else:
-            sums = tl.sum(unpack_small(w, plane, ELEMENT) * values[plane], 2)
-        if ELEMENT != "nvfp4":  # whose scales are too tame to make a product underflow, so its sum is corrected last
-            sums *= _unit(plane, ELEMENT)
-        if ELEMENT == "int4" or ELEMENT == "int8":
-            zero = 8.0 if ELEMENT == "int4" else 128.0
-            if len(zeros) > 0:
-                zero += decode(zeros[plane % len(zeros)])
-            sums -= zero * value_sums[plane]
-        if len(scales) > 1:
-            total += sums * read_scale(scales[plane], ELEMENT)
-        else:
-            part = sums if plane == 0 else part + sums
-    if len(scales) == 1:
-        total += part * read_scale(scales[0], ELEMENT)
-    elif len(scales) == 0:
-        total += part
-    return total
-
-
-@triton.jit
-def _accumulate_bytes(total, w, x):
-    """For int8 weights and inputs that are both read four to an int32."""
-    sums = tl.inline_asm_elementwise("dp4a.s32.s32 $0, $1, $2, 0;", "=r,r,r", [w, x], tl.int32, True, 1)
-    return total + tl.sum(tl.reshape(sums, (total.shape[0], total.shape[1], 2)), 2).to(tl.float32)
-
-
-@triton.jit
 def gemv_kernel(
     x, x_scale, w0, w1, w2, g0, g1, g2, z0, z1, z2, s0, s1, s2, b0, b1, b2, o0, o1, o2, n0, n1, n2, w_stride, residual,
     norm_weight, norm_bias, eps, offset,
@@ -161,13 +81,13 @@ def gemv_kernel(
         g0 = _pick(slot, g0, g1, g2)
     if z0 is not None:
         z0 = _pick(slot, z0, z1, z2)
-    w = _fetch(weights, g0, z0, row, 0, K, WORDS, BLOCK, PLANE, GROUP)
+    w = fetch(weights, g0, z0, row, 0, K, WORDS, BLOCK, BLOCK, PLANE, GROUP)
     u = w
     if GATED:
-        u = _fetch(w1 + rows, g1, z1, row, 0, K, WORDS, BLOCK, PLANE, GROUP)
+        u = fetch(w1 + rows, g1, z1, row, 0, K, WORDS, BLOCK, BLOCK, PLANE, GROUP)
     await_inputs(PDL)
 
-    lift: tl.constexpr = 1.0 if ELEMENT == "" or ELEMENT == "fp8" else 2.0**63
+    lift: tl.constexpr = lift_of(ELEMENT)
     mean = 0.0
     inverse = 1.0
     if NORM == "layer":
@@ -183,15 +103,15 @@ def gemv_kernel(
     for start in tl.range(0, WORDS, BLOCK, loop_unroll_factor=min(triton.cdiv(WORDS, BLOCK), 4)):
         next_w, next_u = w, u
         if WORDS > BLOCK:
-            next_w = _fetch(weights, g0, z0, row, start + BLOCK, K, WORDS, BLOCK, PLANE, GROUP)
+            next_w = fetch(weights, g0, z0, row, start + BLOCK, K, WORDS, BLOCK, BLOCK, PLANE, GROUP)
             if GATED:
-                next_u = _fetch(w1 + rows, g1, z1, row, start + BLOCK, K, WORDS, BLOCK, PLANE, GROUP)
+                next_u = fetch(w1 + rows, g1, z1, row, start + BLOCK, K, WORDS, BLOCK, BLOCK, PLANE, GROUP)
         if x.dtype.element_ty == tl.int32:
             quad = start // 4 + tl.max_contiguous(tl.arange(0, BLOCK // 4), 2)[None, :]
             quads = tl.load(x + quad, quad < K // 4, 0)
-            total = _accumulate_bytes(total, w[0], quads)
+            total = sum_byte_runs(total, w[0], quads)
             if GATED:
-                up = _accumulate_bytes(up, u[0], quads)
+                up = sum_byte_runs(up, u[0], quads)
         else:
             values, sums = (), ()
             for plane in tl.static_range(4 if PLANE else 1):
@@ -210,12 +130,13 @@ def gemv_kernel(
                     value += tl.load(norm_bias + k, k < K, 0.0).to(tl.float32) * lift
                 value = tl.reshape(value, (1, BLOCK // 8, 8))
                 if X_GROUP:
-                    value *= _load_by_run(x_scale, _group_of_runs(start, plane, K, BLOCK, PLANE, X_GROUP))[:, :, None]
+                    group = group_of_runs(start, plane, K, BLOCK, BLOCK, PLANE, X_GROUP)
+                    value *= load_by_run(x_scale, group)[:, :, None]
                 sums += (tl.sum(value, 2) * (1 / lift),)
                 values += (value,)
-            total = _accumulate(total, w, values, sums, ELEMENT)
+            total = sum_runs(total, w, values, sums, ELEMENT)
             if GATED:
-                up = _accumulate(up, u, values, sums, ELEMENT)
+                up = sum_runs(up, u, values, sums, ELEMENT)
         w, u = next_w, next_u
 
     factor = 1.0
@@ -224,34 +145,11 @@ def gemv_kernel(
     if x_scale is not None and not X_GROUP:
         factor *= tl.load(x_scale)
     if ELEMENT == "nvfp4":
-        total, up = total * _unit(0, ELEMENT), up * _unit(0, ELEMENT)
+        total, up = total * unit_of(0, ELEMENT), up * unit_of(0, ELEMENT)
     _finish(
         tl.sum(total, 1) * factor, tl.sum(up, 1) * factor, slot, channels, width, 0, True,
         s0, s1, s2, b0, b1, b2, o0, o1, o2, residual, ACT, GATED,
     )  # fmt: skip
-
-
-@triton.jit
-def _multiply(
-    total, w, value, scales, zeros, row, start, K: tl.constexpr, BLOCK_K: tl.constexpr, PLANE: tl.constexpr,
-    ELEMENT: tl.constexpr, GROUP: tl.constexpr, NATIVE: tl.constexpr,
-):  # fmt: skip
-    """total + w value, for the columns from `start`. If NATIVE, 8-bit codes meet in the matrix unit."""
-    if NATIVE and ELEMENT == "fp8":
-        # Hopper sums FP8 products imprecisely, so it must hand its sums over to fp32 often.
-        total = tl.dot(w, value, total, max_num_imprecise_acc=min(BLOCK_K, 128))
-    elif NATIVE:
-        total += tl.dot(byte_tile(w, PLANE) if PLANE else w, value).to(tl.float32)
-    else:
-        scale, zero = None, None
-        if scales is not None:
-            scale = per_group(scales + row, start, K, BLOCK_K, GROUP)
-        if zeros is not None:
-            zero = per_group(zeros + row, start, K, BLOCK_K, GROUP)
-        if ELEMENT != "":
-            w = weight_tile(w, scale, zero, value.dtype, PLANE, ELEMENT)
-        total = tl.dot(w, value, total, input_precision="ieee")
-    return total
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -285,11 +183,6 @@ def gemm_kernel(
         z0 = _pick(slot, z0, z1, z2)
     steps: tl.constexpr = triton.cdiv(K, BLOCK_K * SPLITS)
     first = tl.program_id(1) * (steps * WIDTH)
-    FP4: tl.constexpr = ELEMENT == "mxfp4" or ELEMENT == "nvfp4"
-    # Where a step lies within one group, its sum is scaled, and not its terms.
-    LATE: tl.constexpr = g0 is not None and (GROUP % BLOCK_K == 0 or GROUP == K) and not FP4
-    tl.static_assert(LATE or g0 is None or not NATIVE, "the matrix unit takes no scales within a step")
-    STEPWISE: tl.constexpr = LATE or (NATIVE and X_GROUP > 0)
     await_inputs(PDL)
 
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
@@ -298,43 +191,26 @@ def gemm_kernel(
     for step in range(steps):
         start = first + step * WIDTH
         word = start + tl.arange(0, WIDTH)
-        w = _stream(weights + word[None, :], word[None, :] < WORDS)
+        w = stream(weights + word[None, :], word[None, :] < WORDS)
         u = w
         if GATED:
-            u = _stream(w1 + rows + word[None, :], word[None, :] < WORDS)
+            u = stream(w1 + rows + word[None, :], word[None, :] < WORDS)
         k0 = start * PLANES
-        begin = tl.minimum(k0, K - 1)
-        x_factor = 1.0
-        if X_GROUP:
-            x_factor = tl.load(x_scale + token * triton.cdiv(K, X_GROUP) + begin // X_GROUP, live, 0.0)
-        weight = x_factor if NATIVE else 1.0
-        up_weight = weight
-        if LATE:
-            weight *= tl.load(g0 + row + begin // GROUP).to(tl.float32)
-            if GATED:
-                up_weight *= tl.load(g1 + row + begin // GROUP).to(tl.float32)
-        part, up_part = total, up
-        if STEPWISE:
-            part, up_part = tl.zeros_like(total), tl.zeros_like(up)
         k = k0 + tl.arange(0, BLOCK_K)
         value = tl.load(x + token * x_stride + k[:, None], live & (k[:, None] < K), 0.0)
-        if not NATIVE and value.dtype != dtype:
-            value = saturated(decode(value).to(tl.float32) * x_factor, dtype)
+        x_factor = None
+        if X_GROUP:
+            x_factor = tl.load(x_scale + token * triton.cdiv(K, X_GROUP) + tl.minimum(k0, K - 1) // X_GROUP, live, 0.0)
+        value = input_tile(value, x_factor, dtype, NATIVE)
         if NORM == "rms":
             wide = value.to(tl.float32)
             squares += wide * wide
             if norm_weight is not None:
                 gain = tl.load(norm_weight + k, k < K, 0.0).to(tl.float32) + offset
-                value = (wide * gain[:, None]).to(dtype)
-        part = _multiply(part, w, value, None if LATE else g0, z0, row, k0, K, BLOCK_K, PLANE, ELEMENT, GROUP, NATIVE)
+                value = (wide * gain[:, None]).to(value.dtype)
+        total = sum_tile(total, w, value, x_factor, g0, z0, row, k0, K, BLOCK_K, PLANE, ELEMENT, GROUP, NATIVE)
         if GATED:
-            up_part = _multiply(
-                up_part, u, value, None if LATE else g1, z1, row, k0, K, BLOCK_K, PLANE, ELEMENT, GROUP, NATIVE
-            )
-        if STEPWISE:
-            total, up = total + part * weight, up + up_part * up_weight
-        else:
-            total, up = part, up_part
+            up = sum_tile(up, u, value, x_factor, g1, z1, row, k0, K, BLOCK_K, PLANE, ELEMENT, GROUP, NATIVE)
 
     if NORM == "rms":
         factor = tl.rsqrt(tl.sum(squares, 0, keep_dims=True) / K + eps)
@@ -342,8 +218,8 @@ def gemm_kernel(
     if x_scale is not None and not X_GROUP:
         factor = tl.load(x_scale + token, live, 0.0)
         total, up = total * factor, up * factor
-    if NATIVE and PLANE:  # `byte_tile`'s factor
-        total, up = total / 16, up / 16
+    if NATIVE and PLANE:
+        total, up = total * BYTE_UNIT, up * BYTE_UNIT
     if SPLITS == 1:
         _finish(
             total, up, slot, channels[:, None], width, token, live,
@@ -402,17 +278,17 @@ def dequantize_kernel(
     row = channel // ROWS * triton.cdiv(K, GROUP)
     word = start + (tl.arange(0, BLOCK) if PLANE else tl.max_contiguous(tl.arange(0, BLOCK), 8))
     await_inputs(PDL)
-    codes = _stream(w + channel.to(tl.int64) * w_stride + word[None, :], word[None, :] < WORDS)
+    codes = stream(w + channel.to(tl.int64) * w_stride + word[None, :], word[None, :] < WORDS)
     codes = tl.reshape(codes, (BLOCK_N, BLOCK // RUN, RUN))
     for plane in tl.static_range(4 if PLANE else 1):
         run = column(start + RUN * tl.arange(0, BLOCK // RUN), plane, PLANE)[None, :]
         group = row + tl.minimum(run, K - 1) // GROUP
         zero = 0.0
         if zeros is not None:
-            zero = decode(_load_by_run(zeros, group))[:, :, None]
+            zero = decode(load_by_run(zeros, group))[:, :, None]
         value = unpack(codes, zero, plane, ELEMENT)
         if scales is not None:
-            value *= read_scale(_load_by_run(scales, group), ELEMENT)[:, :, None]
+            value *= read_scale(load_by_run(scales, group), ELEMENT)[:, :, None]
         value = tl.reshape(value, (BLOCK_N, BLOCK))
         if channel_scales is not None:
             value *= tl.load(channel_scales + channel).to(tl.float32)

@@ -16,12 +16,16 @@ def rotate(
     """The heads that start at pointers x [heads, 1], after h = r(RMSNorm x): r(r(h cos) + r(partner(h) sin))."""
     dtype: tl.constexpr = x.dtype.element_ty
     cols = tl.arange(0, BLOCK_D)[None, :]
-    if INTERLEAVED:
+    source = cols
+    if INTERLEAVED and TABLE < ROTARY:
+        source = tl.where(cols < ROTARY, cols % TABLE * 2 + cols // TABLE, cols)
+        partner, negative = source ^ 1, cols < TABLE
+    elif INTERLEAVED:
         partner, negative = cols ^ 1, cols % 2 == 0
     else:
         partner, negative = (cols + ROTARY // 2) % ROTARY, cols < ROTARY // 2
     turned = cols < ROTARY
-    own = tl.load(x + cols, live & (cols < D), 0.0).to(tl.float32)
+    own = tl.load(x + source, live & (cols < D), 0.0).to(tl.float32)
     other = tl.load(x + partner, live & turned, 0.0).to(tl.float32)
     c = tl.load(cos + cols % TABLE, live & turned, 0.0).to(tl.float32)
     s = tl.load(sin + cols % TABLE, live & turned, 0.0).to(tl.float32)
@@ -29,7 +33,7 @@ def rotate(
         inverse = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / D + eps)
         own, other = own * inverse, other * inverse
         if weight is not None:
-            own = apply_gain(own, tl.load(weight + cols, cols < D, 0.0), offset, ROUND_FIRST, dtype)
+            own = apply_gain(own, tl.load(weight + source, cols < D, 0.0), offset, ROUND_FIRST, dtype)
             other = apply_gain(other, tl.load(weight + partner, turned, 0.0), offset, ROUND_FIRST, dtype)
         own, other = rounded(own, dtype), rounded(other, dtype)
     result = rounded(own * c, dtype) + rounded(tl.where(negative, -other, other) * s, dtype)

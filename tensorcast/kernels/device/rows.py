@@ -16,7 +16,31 @@ def _read(x, other, total, offsets, cols, live, COMBINE: tl.constexpr, ACT: tl.c
         tl.store(total + offsets + cols, value, live)
     elif COMBINE == "gate":
         value = rounded(activate(value, ACT, dtype), dtype) * tl.load(other + cols, live, 0.0).to(tl.float32)
+    elif COMBINE == "gate_first":
+        value *= activate(tl.load(other + cols, live, 0.0).to(tl.float32), ACT, tl.float32)
     return value
+
+
+@triton.jit
+def _activated(
+    y, other, cols, live, dtype: tl.constexpr, COMBINE: tl.constexpr, ACT: tl.constexpr, ROUND: tl.constexpr
+):
+    if COMBINE == "gate_last":
+        gate = activate(tl.load(other + cols, live, 0.0).to(tl.float32), ACT, tl.float32)
+        y = (rounded(y, dtype) if ROUND else y) * gate
+    elif COMBINE != "gate_first":
+        y = activate(rounded(y, dtype), ACT, dtype)
+    return y
+
+
+@triton.jit
+def _folded(row, SIZES: tl.constexpr, STRIDES: tl.constexpr):
+    """Where a row goes, when its digits in the bases SIZES, lowest first, and then what is left count STRIDES rows."""
+    place = 0
+    for axis in tl.static_range(len(SIZES)):
+        place += row % SIZES[axis] * STRIDES[axis]
+        row //= SIZES[axis]
+    return place + row * STRIDES[len(SIZES)]
 
 
 @triton.jit
@@ -90,11 +114,13 @@ def row_kernel(
     x, other, weight, bias, out, total, scales, given, given_zero, rows, x_stride, other_stride, eps, offset,
     WIDTH: tl.constexpr, COMBINE: tl.constexpr, NORM: tl.constexpr, ROUND_FIRST: tl.constexpr, ACT: tl.constexpr,
     ELEMENT: tl.constexpr, GROUP: tl.constexpr, ZEROS: tl.constexpr, POW2: tl.constexpr, SCALES: tl.constexpr,
-    ROWS: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr, PDL: tl.constexpr,
+    GAINS: tl.constexpr, FOLD_SIZES: tl.constexpr, FOLD_STRIDES: tl.constexpr, ROWS: tl.constexpr, HEAD: tl.constexpr,
+    TAIL: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One pass over [rows, WIDTH]: v = x, r(x + other) or r(act x) other; y = act(r(norm v)); then r(y) quantized.
 
     A row is held as two tiles of HEAD and TAIL columns, so a width such as 320 wastes no lanes. Sums are fp32.
+    A norm's gate multiplies v or y by act(other) instead. Rows take turns among GAINS weights.
     With an ELEMENT, a row has SCALES scales, unless a static one is `given`.
     """
     dtype: tl.constexpr = x.dtype.element_ty
@@ -106,6 +132,8 @@ def row_kernel(
     x += row * x_stride
     if other is not None:
         other += row * other_stride
+    if GAINS > 1:
+        weight += row % GAINS * WIDTH
     await_inputs(PDL)
     a = _read(x, other, total, row * WIDTH, a_cols, a_live, COMBINE, ACT)
     b = tl.zeros((ROWS, 1), tl.float32)
@@ -120,10 +148,10 @@ def row_kernel(
                 b = tl.where(b_live, b - mean, 0.0)
         inverse = tl.rsqrt((tl.sum(a * a, 1, keep_dims=True) + tl.sum(b * b, 1, keep_dims=True)) / WIDTH + eps)
         a = _affine(a * inverse, weight, bias, offset, a_cols, WIDTH, ROUND_FIRST, dtype)
-        a = activate(rounded(a, dtype), ACT, dtype)
+        a = _activated(a, other, a_cols, a_live, dtype, COMBINE, ACT, ROUND_FIRST)
         if TAIL:
             b = _affine(b * inverse, weight, bias, offset, b_cols, WIDTH, ROUND_FIRST, dtype)
-            b = activate(rounded(b, dtype), ACT, dtype)
+            b = _activated(b, other, b_cols, b_live, dtype, COMBINE, ACT, ROUND_FIRST)
 
     if scales is not None:
         codes: tl.constexpr = out.dtype.element_ty
@@ -135,6 +163,8 @@ def row_kernel(
         a = _quantized(a, scale, zero, scales, row < rows, codes, 0, WIDTH, ELEMENT, GROUP, POW2)
         if TAIL:
             b = _quantized(b, scale, zero, scales, row < rows, codes, HEAD, WIDTH, ELEMENT, GROUP, POW2)
+    if len(FOLD_SIZES) > 0:
+        row = _folded(row.to(tl.uint32), FOLD_SIZES, FOLD_STRIDES).to(tl.int64)
     tl.store(out + row * WIDTH + a_cols, a, a_live)
     if TAIL:
         tl.store(out + row * WIDTH + b_cols, b, b_live)
@@ -158,3 +188,54 @@ def epilogue_kernel(
     if residual is not None:
         y = rounded(y, dtype) + tl.load(residual + row * residual_stride + cols, live).to(tl.float32)
     tl.store(out + row * width + cols, y, live)
+
+
+@triton.jit(do_not_specialize=["rows", "entries"])
+def embed_kernel(
+    table, ids, starts, out, rows, entries, stride,
+    BAGS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """out[t] = r(sum over b of table[ids[t, b] + starts[b]]). Neighbouring programs read the same columns, from L1."""
+    blocks = tl.cdiv(rows, ROWS)
+    row = (tl.program_id(0) % blocks * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    cols = (tl.program_id(0) // blocks * BLOCK + tl.arange(0, BLOCK))[None, :]
+    ids += tl.minimum(row, rows - 1) * BAGS
+    total = tl.zeros((ROWS, BLOCK), tl.float32)
+    await_inputs(PDL)
+    highest = tl.zeros((ROWS, 1), tl.uint64)  # a negative id counts as a huge one
+    for bag in tl.range(0, BAGS, loop_unroll_factor=min(BAGS, 8)):
+        entry = tl.load(ids + bag).to(tl.int64)
+        if starts is not None:
+            entry += tl.load(starts + bag)
+        highest = tl.maximum(highest, entry.to(tl.uint64))
+        entry = tl.minimum(entry.to(tl.uint32), (entries - 1).to(tl.uint32))
+        total += tl.load(table + entry.to(tl.int64) * stride + cols, cols < WIDTH, 0.0).to(tl.float32)
+    tl.device_assert(highest < entries, "an id is outside the embedding table")
+    tl.store(out + row * WIDTH + cols, total, (row < rows) & (cols < WIDTH))
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def masked_quantize_kernel(
+    x, counts, out, scales, x_e, x_t, tokens, floor,
+    WIDTH: tl.constexpr, GROUP: tl.constexpr, POW2: tl.constexpr, ROWS: tl.constexpr, GROUPS: tl.constexpr,
+    PDL: tl.constexpr,
+):  # fmt: skip
+    """`ops.masked_per_token_quant`. A program takes GROUPS blocks of ROWS rows, and then of every grid-th ROWS."""
+    COUNT: tl.constexpr = triton.cdiv(WIDTH, GROUP)
+    expert = tl.program_id(2).to(tl.int64)
+    group = (tl.program_id(0) * GROUPS + tl.arange(0, GROUPS))[None, :, None]
+    lane = tl.arange(0, triton.next_power_of_2(GROUP))[None, None, :]
+    cols = group * GROUP + lane
+    await_inputs(PDL)
+    count = tl.minimum(tl.load(counts + expert), tokens).to(tl.int32)
+    for start in range(tl.program_id(1) * ROWS, count, tl.num_programs(1) * ROWS):
+        row = (start + tl.arange(0, ROWS)).to(tl.int64)[:, None, None]
+        live = (row < count) & (lane < GROUP) & (cols < WIDTH)
+        value = tl.load(x + expert * x_e + row * x_t + cols, live, 0.0).to(tl.float32)
+        scale = tl.div_rn(tl.maximum(tl.max(tl.abs(value), 2, keep_dims=True), floor), 448.0)
+        if POW2:
+            scale = power_below(scale, (1 << 23) - 1)
+        tl.store(scales + (expert * COUNT + group) * tokens + row, scale, (row < count) & (group < COUNT))
+        tl.store(
+            out + (expert * tokens + row) * WIDTH + cols, encode(quotient(value, scale), out.dtype.element_ty), live
+        )

@@ -1,4 +1,4 @@
-"""Turns a tile of stored weights into an operand of the matrix unit.
+"""The steps of a product on the matrix unit, from tiles of stored weights.
 
 Triton unpacks in the unit's own registers only if everything that it reads is a load or a constant. An index or a
 scalar among the operands would send each tile through shared memory once more.
@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 
 from tensorcast.kernels.device.codes import E2M1_UNIT, HAS_PTX, decode, read_scale, saturated, unpack
+
+BYTE_UNIT = tl.constexpr(1 / 16)  # of the sums of INT4 weights with INT8 inputs
 
 
 @triton.jit
@@ -96,8 +98,8 @@ def _byte_code(plane):
 
 
 @triton.jit
-def byte_tile(w, PLANE: tl.constexpr):
-    """INT4 codes times 16, as int8."""
+def _byte_tile(w, PLANE: tl.constexpr):
+    """INT4 codes over BYTE_UNIT, as int8."""
     planes = ()
     for plane in tl.static_range(4):
         if HAS_PTX:
@@ -105,3 +107,60 @@ def byte_tile(w, PLANE: tl.constexpr):
         else:
             planes += ((((w >> 4 * plane & 15) - 8) * 16).to(tl.int8),)
     return _in_column_order(planes, PLANE)
+
+
+@triton.jit
+def input_tile(value, x_factor, dtype: tl.constexpr, NATIVE: tl.constexpr):
+    """Unless NATIVE, 8-bit inputs are widened, and their group's scale `x_factor` is applied."""
+    if not NATIVE and value.dtype.primitive_bitwidth == 8:
+        value = decode(value).to(tl.float32)
+        value = saturated(value if x_factor is None else value * x_factor, dtype)
+    return value
+
+
+@triton.jit
+def _multiply(
+    total, w, value, scales, zeros, row, start, K: tl.constexpr, BLOCK_K: tl.constexpr, PLANE: tl.constexpr,
+    ELEMENT: tl.constexpr, GROUP: tl.constexpr, NATIVE: tl.constexpr,
+):  # fmt: skip
+    if NATIVE and ELEMENT == "fp8":
+        # Hopper sums FP8 products imprecisely, so it must hand its sums over to fp32 often.
+        total = tl.dot(w, value, total, max_num_imprecise_acc=min(BLOCK_K, 128))
+    elif NATIVE:
+        total += tl.dot(_byte_tile(w, PLANE) if PLANE else w, value).to(tl.float32)
+    else:
+        scale, zero = None, None
+        if scales is not None:
+            scale = per_group(scales + row, start, K, BLOCK_K, GROUP)
+        if zeros is not None:
+            zero = per_group(zeros + row, start, K, BLOCK_K, GROUP)
+        if ELEMENT != "":
+            w = weight_tile(w, scale, zero, value.dtype, PLANE, ELEMENT)
+        total = tl.dot(w, value, total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def sum_tile(
+    total, w, value, x_factor, scales, zeros, row, start, K: tl.constexpr, BLOCK_K: tl.constexpr, PLANE: tl.constexpr,
+    ELEMENT: tl.constexpr, GROUP: tl.constexpr, NATIVE: tl.constexpr,
+):  # fmt: skip
+    """total + w value, for the columns from `start`. If NATIVE, 8-bit codes meet in the matrix unit.
+
+    Where a step lies within one group, its sum is scaled, and not its terms.
+    """
+    FP4: tl.constexpr = ELEMENT == "mxfp4" or ELEMENT == "nvfp4"
+    LATE: tl.constexpr = scales is not None and (GROUP % BLOCK_K == 0 or GROUP == K) and not FP4
+    tl.static_assert(LATE or scales is None or not NATIVE, "the matrix unit takes no scales within a step")
+    if LATE or (NATIVE and x_factor is not None):
+        weight = x_factor if NATIVE and x_factor is not None else 1.0
+        if LATE:
+            weight *= per_group(scales + row, start, K, BLOCK_K, GROUP).to(tl.float32)
+        part = _multiply(
+            tl.zeros_like(total), w, value, None if LATE else scales, zeros, row, start, K, BLOCK_K, PLANE, ELEMENT,
+            GROUP, NATIVE,
+        )  # fmt: skip
+        total += part * weight
+    else:
+        total = _multiply(total, w, value, scales, zeros, row, start, K, BLOCK_K, PLANE, ELEMENT, GROUP, NATIVE)
+    return total

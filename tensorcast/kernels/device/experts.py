@@ -1,0 +1,253 @@
+"""Products with stacks of experts [E, ROWS_OUT, K]. A pair is a token and one of its TOP experts, counted token first.
+
+The tables g, z, s and b are those of `linear`, with an axis of experts in front. With a PAIRING, a stack has gate and
+up rows for each of its N channels. Which experts are read is data, so nothing is read before the wait.
+"""
+
+import triton
+import triton.language as tl
+
+from tensorcast.kernels.device.codes import column, decode
+from tensorcast.kernels.device.common import activate, await_inputs, rounded, stream
+from tensorcast.kernels.device.runs import fetch, group_of_runs, lanes, lift_of, load_by_run, sum_runs, unit_of
+from tensorcast.kernels.device.tiles import BYTE_UNIT, input_tile, sum_tile
+
+
+@triton.jit
+def _rows(block, N: tl.constexpr, BLOCK_N: tl.constexpr, RUN: tl.constexpr, PAIRING: tl.constexpr):
+    """A block's BLOCK_N rows of a stack. Halves come as RUN gate rows, then their up rows, and so on."""
+    lane = tl.arange(0, BLOCK_N)
+    if PAIRING == "halves":
+        channel = block * (BLOCK_N // 2) + lane // (2 * RUN) * RUN + lane % RUN
+        rows = (channel if 2 * N % BLOCK_N == 0 else tl.minimum(channel, N - 1)) + lane // RUN % 2 * N
+    else:
+        HEIGHT: tl.constexpr = N if PAIRING == "none" else 2 * N
+        rows = block * BLOCK_N + lane
+        if HEIGHT % BLOCK_N:  # wrapping, unlike clamping, keeps runs of a transposed stack contiguous
+            rows %= HEIGHT
+    return rows[:, None]
+
+
+@triton.jit
+def _affine(total, index, s, b, dtype: tl.constexpr):
+    if s is not None:
+        total *= tl.load(s + index).to(tl.float32)
+    if b is not None:
+        total += tl.load(b + index).to(tl.float32)
+    return rounded(total, dtype)
+
+
+@triton.jit
+def _capped(x, limit):
+    return tl.minimum(x, limit, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _gated(
+    y, dtype: tl.constexpr, RUN: tl.constexpr, PAIRING: tl.constexpr, ACT: tl.constexpr, ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr, CLAMP_LATE: tl.constexpr, OFFSET: tl.constexpr,
+):  # fmt: skip
+    """`ops.moe.Gate`, from the rows of `_rows` to their channels."""
+    if PAIRING == "none":
+        y = activate(y, ACT, dtype)
+    else:
+        APART: tl.constexpr = RUN if PAIRING == "halves" else 1
+        both = tl.permute(tl.reshape(y, (y.shape[0] // (2 * APART), 2, APART, y.shape[1])), (0, 2, 3, 1))
+        gate, up = tl.split(tl.reshape(both, (y.shape[0] // 2, y.shape[1], 2)))
+        if LIMIT > 0:
+            up = -_capped(-_capped(up, LIMIT), LIMIT)
+            gate = gate if CLAMP_LATE else _capped(gate, LIMIT)
+        gate = rounded(activate(gate * ALPHA, ACT, dtype) * (1 / ALPHA), dtype)
+        y = (_capped(gate, LIMIT) if CLAMP_LATE else gate) * rounded(up + OFFSET, dtype)
+    return y
+
+
+@triton.jit
+def _pairs(COUNT: tl.constexpr, CHOICES: tl.constexpr, TOP: tl.constexpr):
+    """This program's pair, or with CHOICES, the one that each of COUNT lanes works on."""
+    pair = tl.program_id(1)
+    if CHOICES:
+        pair = pair * TOP + tl.minimum(tl.arange(0, COUNT) // (COUNT // CHOICES), TOP - 1)[None, :]
+    return pair
+
+
+@triton.jit
+def _experts(ids, pair, EXPERTS: tl.constexpr):
+    return tl.minimum(tl.maximum(tl.load(ids + pair), 0), EXPERTS - 1).to(tl.int64)
+
+
+@triton.jit
+def chosen_kernel(
+    x, x_scale, w, g, z, s, order, b, out, ids, weights, residual, x_stride, w_e, w_n,
+    EXPERTS: tl.constexpr, TOP: tl.constexpr, N: tl.constexpr, K: tl.constexpr, WORDS: tl.constexpr,
+    ELEMENT: tl.constexpr, PLANE: tl.constexpr, ROWS: tl.constexpr, GROUP: tl.constexpr, X_GROUP: tl.constexpr,
+    PAIRING: tl.constexpr, ACT: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, CLAMP_LATE: tl.constexpr,
+    OFFSET: tl.constexpr, CHOICES: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Without CHOICES, a program takes one pair: out[pair] = gate(r(weight w x[token] + b)).
+
+    With them it takes a token's pairs side by side: out[token] = r(sum of weight r(w x[pair] + b)) + residual.
+    """
+    dtype: tl.constexpr = out.dtype.element_ty
+    HEIGHT: tl.constexpr = N if PAIRING == "none" else 2 * N
+    SIDES: tl.constexpr = max(CHOICES, 1)
+    SPAN: tl.constexpr = BLOCK // SIDES
+    lift: tl.constexpr = lift_of(ELEMENT)
+    rows = _rows(tl.program_id(0), N, BLOCK_N, 1, PAIRING)
+    await_inputs(PDL)
+    w += _experts(ids, _pairs(BLOCK // 2 if PLANE else BLOCK, CHOICES, TOP), EXPERTS) * w_e + rows.to(tl.int64) * w_n
+    by_run, by_lane = _pairs(BLOCK // 8, CHOICES, TOP), _pairs(BLOCK, CHOICES, TOP)
+    row = (_experts(ids, by_run, EXPERTS) * triton.cdiv(HEIGHT, ROWS) + rows // ROWS) * triton.cdiv(K, GROUP)
+    SHARE: tl.constexpr = 1 if CHOICES else TOP  # the pairs that read one row of x
+
+    total = tl.zeros((BLOCK_N, BLOCK // 8), tl.float32)
+    fetched = fetch(w, g, z, row, 0, K, WORDS, BLOCK, SPAN, PLANE, GROUP)
+    for start in tl.range(0, WORDS, SPAN, loop_unroll_factor=min(triton.cdiv(WORDS, SPAN), 4)):
+        following = fetched
+        if WORDS > SPAN:
+            following = fetch(w, g, z, row, start + SPAN, K, WORDS, BLOCK, SPAN, PLANE, GROUP)
+        values, sums = (), ()
+        for plane in tl.static_range(4 if PLANE else 1):
+            lane = lanes(BLOCK, SPAN) if PLANE else tl.max_contiguous(lanes(BLOCK, SPAN), 8)
+            k = column(start + lane, plane, PLANE)[None, :]
+            source = k if order is None else tl.load(order + _experts(ids, by_lane, EXPERTS) * K + k, k < K, 0)
+            value = decode(tl.load(x + by_lane // SHARE * x_stride + source, k < K, 0.0)).to(tl.float32)
+            value = tl.reshape(value * lift, (1, BLOCK // 8, 8))
+            if X_GROUP:
+                group = group_of_runs(start, plane, K, BLOCK, SPAN, PLANE, X_GROUP)
+                value *= load_by_run(x_scale, by_run // SHARE * triton.cdiv(K, X_GROUP) + group)[:, :, None]
+            sums += (tl.sum(value, 2) * (1 / lift),)
+            values += (value,)
+        total = sum_runs(total, fetched, values, sums, ELEMENT)
+        fetched = following
+
+    pair = _pairs(SIDES, CHOICES, TOP)
+    y = tl.sum(tl.reshape(total, (BLOCK_N, SIDES, SPAN // 8)), 2) * (unit_of(0, ELEMENT) if ELEMENT == "nvfp4" else 1.0)
+    if x_scale is not None and not X_GROUP:
+        y *= tl.load(x_scale + pair // SHARE)
+    weight = 1.0 if weights is None else tl.load(weights + pair).to(tl.float32)
+    y = _affine(y if CHOICES else y * weight, _experts(ids, pair, EXPERTS) * HEIGHT + rows, s, b, dtype)
+    if CHOICES:
+        chosen = tl.load(ids + pair)
+        real = (chosen >= 0) & (chosen < EXPERTS) & (tl.arange(0, SIDES)[None, :] < TOP)
+        y = tl.sum(tl.where(real, y * weight, 0.0), 1, keep_dims=True)
+    else:
+        y = _gated(y, dtype, 1, PAIRING, ACT, ALPHA, LIMIT, CLAMP_LATE, OFFSET)
+    channel = tl.program_id(0) * y.shape[0] + tl.arange(0, y.shape[0])[:, None]
+    if residual is not None:
+        y = rounded(y, dtype) + tl.load(residual + tl.program_id(1) * N + channel, channel < N).to(tl.float32)
+    tl.store(out + tl.program_id(1) * N + channel, y, channel < N)
+
+
+@triton.jit(do_not_specialize=["count", "tiles"])
+def plan_kernel(
+    ids, slots, owners, count, tiles, BLOCK_M: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+):  # fmt: skip
+    """Deals `count` pairs into tiles: slots [tiles, BLOCK_M] holds pairs, `owners` each tile's expert, and -1 none.
+
+    A program takes one expert. Its tiles start at (the pairs of lower experts) // BLOCK_M + its number, which leaves
+    room for every expert's last tile without any exchange between programs.
+    """
+    expert, lane = tl.program_id(0), tl.arange(0, BLOCK)
+    lower = tl.zeros((BLOCK,), tl.int32)
+    await_inputs(PDL)
+    for start in range(0, count, BLOCK):
+        chosen = tl.load(ids + start + lane, start + lane < count, -1)
+        lower += ((chosen >= 0) & (chosen < expert)).to(tl.int32)
+    before = tl.sum(lower)
+    first, own = before // BLOCK_M + expert, 0
+    for start in range(0, count, BLOCK):
+        mine = (tl.load(ids + start + lane, start + lane < count, -1) == expert).to(tl.int32)
+        tl.store(slots + first * BLOCK_M + own + tl.cumsum(mine) - 1, start + lane, mine != 0)
+        own += tl.sum(mine)
+    used = tl.cdiv(own, BLOCK_M)
+    rest = own + tl.arange(0, BLOCK_M)
+    tl.store(slots + first * BLOCK_M + rest, -1, rest < used * BLOCK_M)
+    end = tl.where(expert == tl.num_programs(0) - 1, tiles, (before + own) // BLOCK_M + expert + 1)
+    for start in range(first, end, BLOCK):
+        tl.store(owners + start + lane, tl.where(start + lane < first + used, expert, -1), start + lane < end)
+
+
+@triton.jit(do_not_specialize=["capacity"])
+def grouped_kernel(
+    x, x_scale, w, g, z, s, order, b, out, slots, owners, counts, weights,
+    x_e, x_t, scale_e, scale_t, scale_k, w_e, w_n, w_k, capacity,
+    SHARE: tl.constexpr, N: tl.constexpr, K: tl.constexpr, WORDS: tl.constexpr, ELEMENT: tl.constexpr,
+    PLANE: tl.constexpr, ROWS: tl.constexpr, GROUP: tl.constexpr, X_GROUP: tl.constexpr, NATIVE: tl.constexpr,
+    PAIRING: tl.constexpr, ACT: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, CLAMP_LATE: tl.constexpr,
+    OFFSET: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """out[pair] = gate(r(weight w x[pair // SHARE] + b)), for one tile of `plan_kernel`'s.
+
+    With `counts` in place of a plan, x and out are [E, capacity, .], and an expert's first rows are its pairs.
+    """
+    dtype: tl.constexpr = out.dtype.element_ty
+    HEIGHT: tl.constexpr = N if PAIRING == "none" else 2 * N
+    PLANES: tl.constexpr = 4 if PLANE else 1
+    RUN: tl.constexpr = 8  # rows this far apart meet in one thread of the matrix unit
+    blocks: tl.constexpr = triton.cdiv(HEIGHT, BLOCK_N)
+    tile, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
+    await_inputs(PDL)
+    if counts is None:
+        expert = tl.load(owners + tile).to(tl.int64)
+        pair = tl.load(slots + tile * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[None, :]
+        live, idle = pair >= 0, expert < 0
+    else:
+        expert, first = (tile // tl.cdiv(capacity, BLOCK_M)).to(tl.int64), tile % tl.cdiv(capacity, BLOCK_M) * BLOCK_M
+        count = tl.minimum(tl.load(counts + expert), capacity)
+        pair = (first + tl.arange(0, BLOCK_M)).to(tl.int64)[None, :]
+        live, idle = pair < count, first >= count
+    if idle:
+        return
+
+    rows = _rows(block, N, BLOCK_N, RUN, PAIRING)
+    row = (expert * triton.cdiv(HEIGHT, ROWS) + rows // ROWS) * triton.cdiv(K, GROUP)
+    w += expert * w_e + rows.to(tl.int64) * w_n
+    x += expert * x_e + pair // SHARE * x_t
+    if x_scale is not None:
+        x_scale += expert * scale_e + pair // SHARE * scale_t
+    total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    for start in range(0, K, BLOCK_K):
+        word = (start // PLANES + tl.arange(0, BLOCK_K // PLANES))[None, :]
+        k = (start + tl.arange(0, BLOCK_K))[:, None]
+        source = k if order is None else tl.load(order + expert * K + k, k < K, 0)
+        x_factor = None
+        if X_GROUP:
+            x_factor = tl.load(x_scale + start // X_GROUP * scale_k, live, 0.0)
+        words = stream(w + word * w_k, word < WORDS) if BLOCK_M <= 32 else tl.load(w + word * w_k, word < WORDS, 0.0)
+        value = input_tile(tl.load(x + source, live & (k < K), 0.0), x_factor, dtype, NATIVE)
+        total = sum_tile(total, words, value, x_factor, g, z, row, start, K, BLOCK_K, PLANE, ELEMENT, GROUP, NATIVE)
+
+    if NATIVE and PLANE:
+        total *= BYTE_UNIT
+    if x_scale is not None and not X_GROUP:
+        total *= tl.load(x_scale, live, 0.0)
+    if weights is not None:
+        total *= tl.load(weights + pair, live, 0.0).to(tl.float32)
+    y = _affine(total, expert * HEIGHT + rows, s, b, dtype)
+    y = _gated(y, dtype, RUN, PAIRING, ACT, ALPHA, LIMIT, CLAMP_LATE, OFFSET)
+    channel = block * y.shape[0] + tl.arange(0, y.shape[0])[:, None]
+    tl.store(out + (expert * capacity + pair) * N + channel, y, live & (channel < N))
+
+
+@triton.jit
+def mix_kernel(
+    y, ids, weights, residual, out, EXPERTS: tl.constexpr, TOP: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+):  # fmt: skip
+    """out[token] = r(sum of weight y[pair]) + residual, in a fixed order."""
+    blocks: tl.constexpr = triton.cdiv(N, BLOCK)
+    token = (tl.program_id(0) // blocks).to(tl.int64)
+    channel = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    await_inputs(PDL)
+    for choice in tl.static_range(TOP):
+        pair = token * TOP + choice
+        chosen = tl.load(ids + pair)
+        value = tl.load(y + pair * N + channel, channel < N).to(tl.float32)
+        if weights is not None:
+            value *= tl.load(weights + pair).to(tl.float32)
+        total += tl.where((chosen >= 0) & (chosen < EXPERTS), value, 0.0)
+    if residual is not None:
+        total = rounded(total, out.dtype.element_ty) + tl.load(residual + token * N + channel, channel < N)
+    tl.store(out + token * N + channel, total, channel < N)
