@@ -268,7 +268,7 @@ def time_settings(family: str, shape: Any, settings: list[Any]) -> None:
     expected, timed = checked_part(family, shape, ops.BODIES[op](*first)), []
     for setting in settings:
         error = relative_error(checked_part(family, shape, run(family, setting, [first])), expected, torch.bfloat16)
-        if error > 1:
+        if error > 2:  # the body rounds too
             print(f"WRONG by {error:.1f} times the allowance: {family} {shape} {setting}", flush=True)
         else:
             timed.append((time_in_graph(functools.partial(run, family, setting, calls)) / len(calls), setting))

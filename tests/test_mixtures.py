@@ -145,10 +145,11 @@ def test_a_state_space_layer_stays_right_around_its_gated_norm(device):
 
 
 def test_inklings_vision_tower_folds_in_its_norms_stores(device):
-    config = transformers.InklingVisionConfig(text_hidden_size=48, patch_size=4, num_hidden_layers=4)
+    config = transformers.InklingVisionConfig(text_hidden_size=48, patch_size=8, num_hidden_layers=5)
     model = randomize(transformers.InklingVisionModel(config)).to(device)
-    report = assert_matches_eager(model, torch.randn(5, 2, 4, 4, 3, device=device), **CLOSE)
-    assert_op_counts(report, {"tensorcast.norm_activation": 3, "aten.gelu": 0, "aten.permute": 1})
+    report = assert_matches_eager(model, torch.randn(5, 2, 8, 8, 3, device=device), **CLOSE)
+    assert_op_counts(report, {"tensorcast.norm_activation": 4, "aten.gelu": 0})
+    assert report.applied["fuse"]["norm_fold"] == 1  # the later folds move no row, and are views
 
 
 @pytest.mark.parametrize("tokens", [7, 0])

@@ -38,6 +38,12 @@ def _expansion(heads: Any) -> Any:
     return linear if same_shape(val(linear).shape, (batch, 1, tokens, count * size)) else None
 
 
+def _shared(heads: Any) -> Any:
+    """The one head that these repeat. A rank has a slice of the repeats."""
+    whole = heads.args[0] if is_op(heads, aten.slice) and heads.args[1] in (1, -3) else heads
+    return operand_of(whole, aten.expand) or heads
+
+
 def fuse_latent_attention(node: Any) -> Node | None:
     values = last_axis_slice(node.args[2]) if is_op(node, attention) else None
     if values is None or (linear := _expansion(values[0])) is None:
@@ -47,7 +53,7 @@ def fuse_latent_attention(node: Any) -> Node | None:
     queries, keys, layer = _parts(q, size), _parts(k, size), read_linear(linear)
     if not (queries and keys and layer) or last_axis_slice(keys[0]) != (heads, 0, size, 1):
         return None
-    shared, latent = keys[1].args[0] if is_op(keys[1], aten.expand) else keys[1], unquantized_input(layer)
+    shared, latent = _shared(keys[1]), unquantized_input(layer)
     whole = step == 1 and size + v_size == val(heads).shape[-1] and same(val(q).shape[1], val(heads).shape[1])
     if not whole or not same_shape(val(shared).shape[:3], val(latent).shape[:3]):
         raise Declined("its heads do not each have their own rows of the up-projection, and share the rest of a key")

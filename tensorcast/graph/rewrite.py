@@ -77,6 +77,15 @@ def _inputs_in(args: Any) -> list[Node]:
     return found
 
 
+def _with_sources(inputs: Sequence[Node]) -> list[Node]:
+    """The inputs, and what those of them read that were made for this rewrite and so have no other users."""
+    found = list(inputs)
+    for node in found:
+        if node.op == "call_function" and all(user in found for user in node.users):
+            found += [source for source in node.all_input_nodes if source not in found]
+    return found
+
+
 def _computation(olds: Sequence[Node], inputs: Sequence[Node]) -> set[Node]:
     """The nodes that compute `olds` from the memory of `inputs`."""
     given, found, pending = storages(*inputs), set(olds), list(olds)
@@ -111,8 +120,9 @@ def replace(olds: Node | Sequence[Node], target: Any, *args: Any, writes: Sequen
     """Compute `olds` (one for each result) by a single new node, which also does the in-place `writes`."""
     olds = [olds] if isinstance(olds, Node) else list(olds)
     inputs, gone = _inputs_in(args), [*olds, *writes]
-    work = _computation(gone, inputs)
-    read, written = storages(*inputs, *work), storages(*(t for write in writes for t in written_by(write)))
+    given = _with_sources(inputs)
+    work = _computation(gone, given)
+    read, written = storages(*given, *work), storages(*(t for write in writes for t in written_by(write)))
     for node in nodes_between(min(work), max(gone)):
         if node not in gone and storages(*written_by(node)) & read:
             raise Declined("an operand is overwritten partway through")

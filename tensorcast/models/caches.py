@@ -5,7 +5,7 @@ import weakref
 from typing import Any
 
 import torch
-from transformers import DynamicCache, StaticCache
+from transformers import DynamicCache, StaticCache, masking_utils
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
 from transformers.generation import GenerationMode
 
@@ -114,6 +114,20 @@ def prepare_cache(model: Any, settings: Any, kwargs: dict[str, Any], mode: Any, 
             owned = model._tensorcast.whole and model._tensorcast.options.changes_cache
             kwargs[name] = static_cache(model, batch * settings.num_return_sequences, _rounded_up(length), owned)
     return result
+
+
+def needs_own_masks(model: Any) -> bool:
+    """With a static cache, transformers 5.17 gives the function for chunked masks an argument that it does not take."""
+    kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    takes = inspect.signature(masking_utils.create_chunked_causal_mask).parameters
+    overridden = hasattr(type(model), "create_masks_for_generate")
+    return "chunked_attention" in kinds and "block_sequence_ids" not in takes and not overridden
+
+
+def own_masks(config: Any, **given: Any) -> dict[str, Any]:
+    config, makers = config.get_text_config(), masking_utils.LAYER_PATTERN_TO_MASK_FUNCTION_MAPPING
+    arguments = [given[name] for name in ("inputs_embeds", "attention_mask", "past_key_values", "position_ids")]
+    return {kind: makers[kind](config, *arguments) for kind in set(config.layer_types)}  # type: ignore[operator]
 
 
 def never_compile(model: Any, *_: Any, **__: Any) -> bool:

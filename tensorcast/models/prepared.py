@@ -174,6 +174,8 @@ def install(prepared: Prepared) -> Any:
 
         model._prepare_cache_for_generation = types.MethodType(caches.prepare_cache, model)
         model._valid_auto_compile_criteria = types.MethodType(caches.never_compile, model)
+        if caches.needs_own_masks(model):
+            model.create_masks_for_generate = caches.own_masks
     return model
 
 

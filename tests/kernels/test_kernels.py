@@ -9,11 +9,15 @@ pytest.importorskip("triton")
 from tensorcast import ops
 from tensorcast.bench.norm import norm_gelu, ulp_error
 from tensorcast.errors import TensorcastError
+from tensorcast.formats import SCHEMES
 from tensorcast.kernels import KERNELS
 from tensorcast.kernels.launch import TARGETS
 from tensorcast.kernels.registry import describe, objection
 from tensorcast.kernels.verify import all_kernels, compile_kernel, relative_error, verify_kernel
+from tensorcast.ops.moe import Gate, Mixture, Stack
+from tensorcast.ops.route import Routing
 from tensorcast.testing import compile_and_report
+from tensorcast.weights.packed import pack
 from tests.helpers import run_python
 
 each_kernel = pytest.mark.parametrize("kernel", all_kernels(), ids=lambda kernel: f"{kernel.op._opname}-{kernel.name}")
@@ -95,3 +99,52 @@ def test_rows_beyond_two_to_the_31_are_addressed():
     torch.testing.assert_close(KERNELS[ops.norm.rms_norm][0].run(x, *args)[-1], ops.norm.rms_norm(x[-1], *args))
     del x
     torch.cuda.empty_cache()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_experts_beyond_two_to_the_31_are_addressed(tokens):
+    """Only the last expert's weights are numbers."""
+    up, down = (
+        torch.full((66, *shape), torch.nan, dtype=torch.bfloat16, device="cuda") for shape in [(8192, 4096)] * 2
+    )
+    up[-1].normal_(0, 1 / 64), down[-1].normal_(0, 1 / 90)
+    x, ids = torch.randn(tokens, 4096, device="cuda").bfloat16(), torch.full((tokens, 1), 65, device="cuda")
+    stacks = Stack(up), Stack(down.view(66, 4096, 8192))
+    args = Mixture(x, ids, torch.ones(tokens, 1, device="cuda"), *stacks, Gate("silu", "none")).flat()
+    assert up[-1].storage_offset() > 2**31
+    assert relative_error(KERNELS[ops.moe.moe][0].run(*args), ops.moe.moe(*args), torch.bfloat16) <= 1
+    del up, down, stacks, args
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("routing", [Routing(8, "softmax", weighing="sum"), Routing(4, weighing="softmax")])
+def test_tied_scores_choose_the_experts_that_torch_chooses(routing):
+    args = (torch.randn(500, 128, device="cuda") * 3).round().bfloat16(), *routing, torch.float32
+    (weights, ids), (expected, chosen) = KERNELS[ops.route.route][0].run(*args), ops.route.route(*args)
+    assert torch.equal(ids.sort().values, chosen.sort().values)
+    torch.testing.assert_close(weights, expected)
+
+
+@pytest.mark.gpu
+def test_a_direct_call_of_the_masked_ops_runs_their_kernels_in_a_cuda_graph():
+    x, counts = torch.randn(4, 50, 256, device="cuda").bfloat16(), torch.tensor([50, 0, 7, 1], device="cuda")
+    record = pack(torch.randn(4, 128, 256, device="cuda") / 16, SCHEMES["fp8_block"])
+    rest = counts, *record[:4], None, "fp8 128x128", "fp8 1x128", torch.bfloat16
+
+    def product():
+        return torch.ops.tensorcast.masked_grouped_linear(
+            *torch.ops.tensorcast.masked_per_token_quant(x, counts), *rest
+        )
+
+    product()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = product()
+    counts[1] = 20
+    graph.replay()
+    expected = ops.BODIES[ops.moe.masked_grouped_linear](
+        *ops.BODIES[ops.quantize.masked_per_token_quant](x, counts), *rest
+    )
+    live = torch.arange(50, device="cuda") < counts[:, None]
+    assert relative_error(found[live], expected[live], torch.bfloat16) <= 1

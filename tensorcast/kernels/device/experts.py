@@ -7,9 +7,9 @@ up rows for each of its N channels. Which experts are read is data, so nothing i
 import triton
 import triton.language as tl
 
-from tensorcast.kernels.device.codes import column, decode
+from tensorcast.kernels.device.codes import decode
 from tensorcast.kernels.device.common import activate, await_inputs, rounded, stream
-from tensorcast.kernels.device.runs import fetch, group_of_runs, lanes, lift_of, load_by_run, sum_runs, unit_of
+from tensorcast.kernels.device.runs import fetch, group_of_runs, lift_of, load_by_run, run_starts, sum_runs, unit_of
 from tensorcast.kernels.device.tiles import BYTE_UNIT, input_tile, sum_tile
 
 
@@ -72,8 +72,21 @@ def _pairs(COUNT: tl.constexpr, CHOICES: tl.constexpr, TOP: tl.constexpr):
 
 
 @triton.jit
-def _experts(ids, pair, EXPERTS: tl.constexpr):
-    return tl.minimum(tl.maximum(tl.load(ids + pair), 0), EXPERTS - 1).to(tl.int64)
+def _nearest(chosen, EXPERTS: tl.constexpr):
+    return tl.minimum(tl.maximum(chosen, 0), EXPERTS - 1).to(tl.int32)
+
+
+@triton.jit
+def _experts(ids, pair, EXPERTS: tl.constexpr, CHOICES: tl.constexpr, TOP: tl.constexpr):
+    """The nearest expert to each pair's id. Scalars, unlike a loaded tile, fit any layout without an exchange."""
+    if CHOICES:
+        first = tl.program_id(1) * TOP
+        expert = tl.zeros_like(pair)
+        for choice in tl.static_range(TOP):
+            expert = tl.where(pair == first + choice, _nearest(tl.load(ids + first + choice), EXPERTS), expert)
+    else:
+        expert = _nearest(tl.load(ids + pair), EXPERTS)
+    return expert.to(tl.int64)
 
 
 @triton.jit
@@ -95,10 +108,15 @@ def chosen_kernel(
     lift: tl.constexpr = lift_of(ELEMENT)
     rows = _rows(tl.program_id(0), N, BLOCK_N, 1, PAIRING)
     await_inputs(PDL)
-    w += _experts(ids, _pairs(BLOCK // 2 if PLANE else BLOCK, CHOICES, TOP), EXPERTS) * w_e + rows.to(tl.int64) * w_n
-    by_run, by_lane = _pairs(BLOCK // 8, CHOICES, TOP), _pairs(BLOCK, CHOICES, TOP)
-    row = (_experts(ids, by_run, EXPERTS) * triton.cdiv(HEIGHT, ROWS) + rows // ROWS) * triton.cdiv(K, GROUP)
+    by_word = _pairs(BLOCK // 2 if PLANE else BLOCK, CHOICES, TOP)
+    w += _experts(ids, by_word, EXPERTS, CHOICES, TOP) * w_e + rows.to(tl.int64) * w_n
+    by_run = _pairs(BLOCK // 8, CHOICES, TOP) + tl.zeros((1, 1), tl.int32)
+    row = _experts(ids, by_run, EXPERTS, CHOICES, TOP) * triton.cdiv(HEIGHT, ROWS) + rows // ROWS
+    row *= triton.cdiv(K, GROUP)
+    if order is not None:
+        order += _experts(ids, by_run, EXPERTS, CHOICES, TOP)[:, :, None] * K
     SHARE: tl.constexpr = 1 if CHOICES else TOP  # the pairs that read one row of x
+    x += (by_run // SHARE * x_stride)[:, :, None]
 
     total = tl.zeros((BLOCK_N, BLOCK // 8), tl.float32)
     fetched = fetch(w, g, z, row, 0, K, WORDS, BLOCK, SPAN, PLANE, GROUP)
@@ -108,11 +126,9 @@ def chosen_kernel(
             following = fetch(w, g, z, row, start + SPAN, K, WORDS, BLOCK, SPAN, PLANE, GROUP)
         values, sums = (), ()
         for plane in tl.static_range(4 if PLANE else 1):
-            lane = lanes(BLOCK, SPAN) if PLANE else tl.max_contiguous(lanes(BLOCK, SPAN), 8)
-            k = column(start + lane, plane, PLANE)[None, :]
-            source = k if order is None else tl.load(order + _experts(ids, by_lane, EXPERTS) * K + k, k < K, 0)
-            value = decode(tl.load(x + by_lane // SHARE * x_stride + source, k < K, 0.0)).to(tl.float32)
-            value = tl.reshape(value * lift, (1, BLOCK // 8, 8))
+            k = (run_starts(start, plane, BLOCK, SPAN, PLANE) // 8 * 8)[:, :, None] + tl.arange(0, 8)[None, None, :]
+            source = k if order is None else tl.load(order + k, k < K, 0)
+            value = decode(tl.load(x + source, k < K, 0.0)).to(tl.float32) * lift
             if X_GROUP:
                 group = group_of_runs(start, plane, K, BLOCK, SPAN, PLANE, X_GROUP)
                 value *= load_by_run(x_scale, by_run // SHARE * triton.cdiv(K, X_GROUP) + group)[:, :, None]
@@ -126,7 +142,7 @@ def chosen_kernel(
     if x_scale is not None and not X_GROUP:
         y *= tl.load(x_scale + pair // SHARE)
     weight = 1.0 if weights is None else tl.load(weights + pair).to(tl.float32)
-    y = _affine(y if CHOICES else y * weight, _experts(ids, pair, EXPERTS) * HEIGHT + rows, s, b, dtype)
+    y = _affine(y if CHOICES else y * weight, _experts(ids, pair, EXPERTS, CHOICES, TOP) * HEIGHT + rows, s, b, dtype)
     if CHOICES:
         chosen = tl.load(ids + pair)
         real = (chosen >= 0) & (chosen < EXPERTS) & (tl.arange(0, SIDES)[None, :] < TOP)

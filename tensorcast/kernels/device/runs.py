@@ -11,8 +11,15 @@ from tensorcast.kernels.device.common import stream
 
 
 @triton.jit
-def lanes(COUNT: tl.constexpr, PERIOD: tl.constexpr):
-    return tl.arange(0, COUNT) if PERIOD == COUNT else tl.arange(0, COUNT) % PERIOD
+def _lanes(COUNT: tl.constexpr, PERIOD: tl.constexpr, RUN: tl.constexpr):
+    """0 to PERIOD, over and over, for a load that gives each thread RUN of them."""
+    return tl.max_contiguous(tl.arange(0, COUNT) if PERIOD == COUNT else tl.arange(0, COUNT) % PERIOD, RUN)
+
+
+@triton.jit
+def run_starts(start, plane, BLOCK: tl.constexpr, SPAN: tl.constexpr, PLANE: tl.constexpr):
+    """The column at which each run begins, in one plane."""
+    return column(start + 8 * _lanes(BLOCK // 8, SPAN // 8, 1), plane, PLANE)[None, :]
 
 
 @triton.constexpr_function
@@ -25,7 +32,7 @@ def lift_of(element):
 def group_of_runs(
     start, plane, K: tl.constexpr, BLOCK: tl.constexpr, SPAN: tl.constexpr, PLANE: tl.constexpr, GROUP: tl.constexpr
 ):
-    return tl.minimum(column(start + 8 * lanes(BLOCK // 8, SPAN // 8), plane, PLANE), K - 1)[None, :] // GROUP
+    return tl.minimum(run_starts(start, plane, BLOCK, SPAN, PLANE), K - 1) // GROUP
 
 
 @triton.jit
@@ -50,7 +57,7 @@ def fetch(
 ):  # fmt: skip
     """The words of each row from `start`, then scales and zeros for each run of 8, in each plane that differs."""
     PACK: tl.constexpr = 2 if PLANE else 4 if w.dtype.element_ty == tl.int32 else 1  # the words in one element of w
-    word = start // PACK + tl.max_contiguous(lanes(BLOCK // PACK, SPAN // PACK), 8 // PACK)[None, :]
+    word = start // PACK + _lanes(BLOCK // PACK, SPAN // PACK, 8 // PACK)[None, :]
     found_scales, found_zeros = (), ()
     for plane in tl.static_range(4 if PLANE and GROUP % (4 * PLANE) else 1):
         group = row + group_of_runs(start, plane, K, BLOCK, SPAN, PLANE, GROUP)
