@@ -203,7 +203,7 @@ def tile_variants(shapes: list[Any], *tiles: tuple[int, int, int]) -> Callable[[
     return lambda _: itertools.product(shapes, itertools.starmap(tuning.Tile, tiles))
 
 
-embed_variants = tile_variants([(20,), (1200,)], (1, 256, 1), (4, 256, 4), (16, 128, 4), (32, 64, 4), (32, 256, 8))
+embed_variants = tile_variants([(20,), (1200,)], (1, 256, 1), (1, 512, 1), (4, 512, 4), (16, 256, 4))
 masked_variants = tile_variants([(1024, 1024), (1024, 60)], (1, 1024, 4), (4, 1024, 4), (8, 512, 4), (16, 128, 4))
 FAMILIES: dict[str, tuple[Any, str, Callable[..., Any], Callable[[str], Any]]] = {
     "gemv": (ops.linear.fused_linear, "gemv", linear_call, gemv_variants),
@@ -229,7 +229,7 @@ def replacements(family: str, setting: Any, usual: Any = tuning.chosen) -> dict[
         return {"expert_tile": lambda *_: setting[0], "grouped": lambda *_: setting[1]}
     if family == "masked":
         return {"MASKED": setting}
-    return {{"wide": "gemm", "latent": "attention"}.get(family, family): lambda *_: setting}
+    return {family.replace("wide", "gemm"): lambda *_: setting}
 
 
 def run(family: str, setting: Any, calls: list[tuple[Any, ...]]) -> Any:

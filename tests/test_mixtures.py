@@ -108,9 +108,10 @@ def test_experts_and_absorbed_projections_are_quantized_and_routers_are_not(fami
 
 
 def test_a_glob_can_name_experts_or_one_of_their_stacks():
+    """In bf16, where transformers runs a grouped product that looks at the freed weights' strides."""
     quant = tc.QuantConfig(modules={"*.0.mlp.experts.down_proj": "fp8", "*.experts": "w4a16"})
-    model = tc.prepare(tiny_model("mixtral"), quant=quant)
-    model(torch.ones(1, 3).long())
+    model = tc.prepare(tiny_model("mixtral").bfloat16(), quant=quant)
+    assert model(torch.ones(1, 3).long()).logits.isfinite().all()
     assert tc.reports(model)[0].applied["quantize"] == {"fp8 experts": 1, "w4a16 experts": 3}
 
 

@@ -61,7 +61,9 @@ def attend(
         mask_strides = sum((t.expand(batch, heads, tokens, -1).stride()[:3] for t in (mask, spans)), ())
     group, pairs = heads // kv_heads, batch * kv_heads
     row_bytes = sum(next_power_of_2(n) for n in (size, 0 if v is None else v_size, rope_size) if n) * q.itemsize
-    setting = tuning.attention(tokens * group, pairs, keys, row_bytes, v is None, gpu_of(q))
+    if v is None and k_scales is not None:
+        row_bytes *= 2  # the codes are widened once as keys, and once as values
+    setting = (tuning.latent if v is None else tuning.attention)(tokens * group, pairs, keys, row_bytes, gpu_of(q))
     partial = softmax = None
     if setting.splits > 1:
         partial = allocate(q, (batch * tokens * heads, setting.splits, v_size), torch.float32)

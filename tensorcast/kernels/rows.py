@@ -114,7 +114,7 @@ def embed_sum_norm(table: Tensor, ids: Tensor, starts: Tensor | None, *rest: Any
     count = total.numel() // width
     setting = tuning.embed(count, gpu_of(table))
     launch(
-        embed_kernel, (cdiv(count, setting.rows) * cdiv(width, setting.block),),
+        embed_kernel, (count * cdiv(width, setting.block),),
         table, ids.contiguous(), dense(starts), total, count, entries, table.stride(0),
         BAGS=ids.shape[-1], WIDTH=width, ROWS=setting.rows, BLOCK=setting.block, num_warps=setting.warps,
         debug=True, sanitize_overflow=False,  # debug keeps the check of the ids

@@ -126,8 +126,9 @@ PREFILL = [
     ((1024,), Attention(64, 32, 1, 4, 2)),
     ((ANY,), Attention(16, 16, 1, 4, 1)),
 ]
-# (queries that share a latent,)
-LATENT = [((16,), Attention(16, 32, 1, 4, 3)), ((ANY,), Attention(32, 32, 1, 8, 3))]
+# (queries that share a latent,), where shared memory holds three tiles of 64 keys; otherwise NARROW_LATENT
+LATENT = [((32,), Attention(16, 64, 1, 4, 3)), ((ANY,), Attention(64, 64, 1, 8, 2))]
+NARROW_LATENT = Attention(16, 16, 1, 4, 3)
 MAX_SPLITS = 32
 # (bits a weight, whether a program takes all of a token's experts); `block_k` counts the columns of all those
 CHOSEN = [
@@ -140,13 +141,13 @@ CHOSEN = [
 EXPERT_TILES = [((8,), 16), ((24,), 32), ((64,), 64), ((ANY,), 128)]
 # (rows of a tile, bits a weight)
 GROUPED = [
-    ((32, 4), Gemm(64, 128, 1, 4, 4)),
-    ((32, ANY), Gemm(64, 128, 1, 4, 4)),
+    ((32, 4), Gemm(64, 256, 1, 4, 3)),
+    ((32, ANY), Gemm(64, 128, 1, 4, 5)),
     ((ANY, 8), Gemm(128, 128, 1, 8, 3)),
     ((ANY, ANY), Gemm(128, 64, 1, 8, 3)),
 ]
-# (tokens,)
-EMBED = [((64,), Tile(1, 256, 1)), ((ANY,), Tile(32, 64, 4))]
+# (tokens,): `rows` of the table are read at a time
+EMBED = [((64,), Tile(16, 256, 4)), ((ANY,), Tile(1, 512, 1))]
 MASKED = Tile(8, 512, 4)
 MASKED_PROGRAMS = 8192
 
@@ -208,7 +209,7 @@ def chosen(k: int, choices: int, itemsize: int, format: Format, gpu: Gpu) -> Gem
 
 
 def embed(tokens: int, gpu: Gpu) -> Tile:
-    return Tile(INTERPRETED_ROWS, 256, 4) if gpu == INTERPRETER else _look_up(EMBED, tokens)
+    return Tile(16, 256, 4) if gpu == INTERPRETER else _look_up(EMBED, tokens)
 
 
 def _fitted(found: Gemm, shape: GemmShape, format: Format, x_group: int, gpu: Gpu) -> Gemm:
@@ -228,12 +229,21 @@ def _fitted(found: Gemm, shape: GemmShape, format: Format, x_group: int, gpu: Gp
     return found._replace(block_k=block_k, splits=max(min(found.splits, shape.k // (4 * block_k)), 1), stages=stages)
 
 
-def attention(rows: int, pairs: int, keys: int, row_bytes: int, latent: bool, gpu: Gpu) -> Attention:
-    """`rows` queries share each of `pairs` KV heads. With too few of those to fill the GPU, the keys are split."""
+def _split(found: Attention, rows: int, pairs: int, keys: int, programs: int) -> Attention:
+    """With too few rows and heads for this many programs, the keys are split."""
+    splits = min(programs // (pairs * cdiv(rows, found.block_m)), cdiv(keys, found.block_n), MAX_SPLITS)
+    return found._replace(splits=next_power_of_2(max(splits, 1) + 1) // 2)
+
+
+def attention(rows: int, pairs: int, keys: int, row_bytes: int, gpu: Gpu) -> Attention:
+    """`rows` queries share each of `pairs` KV heads."""
     found = _look_up(DECODE if rows <= 32 else PREFILL, row_bytes)
-    if latent:
-        found = _look_up(LATENT, rows) if row_bytes < 2048 else PREFILL[-1][1]
-    programs = pairs * cdiv(rows, found.block_m)
-    splits = min(2 * gpu.sms // programs, cdiv(keys, found.block_n), MAX_SPLITS)
     stages = min(found.stages, gpu.shared_memory // (found.block_n * row_bytes) - 1)
-    return found._replace(splits=next_power_of_2(max(splits, 1) + 1) // 2, stages=max(stages, 1))
+    return _split(found._replace(stages=max(stages, 1)), rows, pairs, keys, 2 * gpu.sms)
+
+
+def latent(rows: int, pairs: int, keys: int, row_bytes: int, gpu: Gpu) -> Attention:
+    if gpu.shared_memory >= 3 * 64 * row_bytes and (rows <= 32 or gpu.capability < 100):
+        return _split(_look_up(LATENT, rows), rows, pairs, keys, gpu.sms)
+    stages = min(NARROW_LATENT.stages, gpu.shared_memory // (NARROW_LATENT.block_n * row_bytes) - 1)
+    return _split(NARROW_LATENT._replace(stages=max(stages, 1)), rows, pairs, keys, 2 * gpu.sms)

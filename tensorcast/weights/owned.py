@@ -1,5 +1,6 @@
 """KV caches that `prepare` owns. The model sees a stand-in of the full shape, and a rank holds only its own heads."""
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from tensorcast.errors import TensorcastError
 from tensorcast.weights.recipes import Recipe, cook
+
+_matrices: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 
 
 @dataclass
@@ -39,6 +42,16 @@ def local_cache(stand_in: Tensor, recipes: Sequence[Recipe]) -> Sequence[Tensor]
 
 
 def hollow(shape: Sequence[int], like: Tensor, fill: float) -> Tensor:
-    """A tensor of any shape in the memory of one element."""
+    """A tensor of any shape in the memory of one element.
+
+    Capturing a grouped product checks the strides of its matrices, so all stacks of one shape share one whole matrix.
+    """
     with torch.inference_mode(False):
-        return torch.full((), fill, dtype=like.dtype, device=like.device).expand(shape)
+        if len(shape) != 3:
+            return torch.full((), fill, dtype=like.dtype, device=like.device).expand(shape)
+        key = *shape[1:], like.dtype, like.device, str(fill)
+        if (matrix := _matrices.get(key)) is None:
+            matrix = _matrices[key] = torch.full(
+                shape[1:], fill, dtype=like.dtype, device=like.device
+            ).untyped_storage()
+        return torch.empty(0, dtype=like.dtype, device=like.device).set_(matrix, 0, shape, (0, shape[2], 1))

@@ -67,7 +67,7 @@ def test_gpt_oss_blocks_load_as_transformers_unpacks_them(tmp_path):
 
 @pytest.mark.parametrize(("family", "quant"), [("mixtral", "nvfp4"), ("llama4_text", "w4a16")])
 def test_experts_are_quantized_on_the_way_in_and_saved_as_they_are(family, quant, tmp_path):
-    original = tiny_model(family, **ONE)
+    original = tiny_model(family, **ONE).bfloat16()
     original.save_pretrained(tmp_path / "plain")
     model = tc.load(tmp_path / "plain", quant=quant, device="cpu")
     tc.save(model, tmp_path / "saved")

@@ -91,9 +91,11 @@ def _latent_attention(draw: Source) -> Cases:
     for tokens, keys, heads, size, rank, masking, cache in [
         (1, 150, 16, 128, 512, "window", ""),
         (3, 90, 6, 24, 96, "holes", "fp8"),
+        (4, 70, 16, 16, 512, "window", ""),
+        (2, 40, 20, 16, 512, "additive", "int8"),
         (130, 130, 2, 32, 64, "causal", ""),
         (0, 20, 2, 16, 32, "none", ""),
-    ][: 4 if draw.format == "none" else 2][draw.format not in ("none", "fp8_w8a16") :]:
+    ][slice(None) if draw.format == "none" else slice(1, 2)]:
         q, q_rope = draw(2, tokens, heads, size + size // 2).transpose(1, 2).split(size, -1)
         (latent, scales), (k_rope, rope_scales) = (_cache(draw, cache, 2, 1, keys, n) for n in (rank, size // 2))
         scheme, masked = FORMATS[draw.format], (_masks(draw, tokens, keys).get(masking), None)

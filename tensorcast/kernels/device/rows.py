@@ -190,28 +190,29 @@ def epilogue_kernel(
     tl.store(out + row * width + cols, y, live)
 
 
+@triton.jit
+def _entries(ids, starts, bag, BAGS: tl.constexpr):
+    entry = tl.load(ids + bag, bag < BAGS, 0).to(tl.int64)
+    return entry if starts is None else entry + tl.load(starts + bag, bag < BAGS, 0)
+
+
 @triton.jit(do_not_specialize=["rows", "entries"])
 def embed_kernel(
     table, ids, starts, out, rows, entries, stride,
     BAGS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """out[t] = r(sum over b of table[ids[t, b] + starts[b]]). Neighbouring programs read the same columns, from L1."""
-    blocks = tl.cdiv(rows, ROWS)
-    row = (tl.program_id(0) % blocks * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    cols = (tl.program_id(0) // blocks * BLOCK + tl.arange(0, BLOCK))[None, :]
-    ids += tl.minimum(row, rows - 1) * BAGS
+    row = (tl.program_id(0) % rows).to(tl.int64)
+    cols = (tl.program_id(0) // rows * BLOCK + tl.arange(0, BLOCK))[None, :]
     total = tl.zeros((ROWS, BLOCK), tl.float32)
     await_inputs(PDL)
-    highest = tl.zeros((ROWS, 1), tl.uint64)  # a negative id counts as a huge one
-    for bag in tl.range(0, BAGS, loop_unroll_factor=min(BAGS, 8)):
-        entry = tl.load(ids + bag).to(tl.int64)
-        if starts is not None:
-            entry += tl.load(starts + bag)
-        highest = tl.maximum(highest, entry.to(tl.uint64))
-        entry = tl.minimum(entry.to(tl.uint32), (entries - 1).to(tl.uint32))
-        total += tl.load(table + entry.to(tl.int64) * stride + cols, cols < WIDTH, 0.0).to(tl.float32)
-    tl.device_assert(highest < entries, "an id is outside the embedding table")
-    tl.store(out + row * WIDTH + cols, total, (row < rows) & (cols < WIDTH))
+    entry = _entries(ids + row * BAGS, starts, tl.arange(0, triton.next_power_of_2(BAGS)), BAGS)
+    tl.device_assert((entry >= 0) & (entry < entries), "an id is outside the embedding table")
+    for start in tl.range(0, BAGS, ROWS, loop_unroll_factor=min(triton.cdiv(BAGS, ROWS), 8)):
+        bag = start + tl.arange(0, ROWS)[:, None]
+        found = table + _entries(ids + row * BAGS, starts, bag, BAGS) * stride + cols
+        total += tl.load(found, (bag < BAGS) & (cols < WIDTH), 0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + cols, tl.sum(total, 0, keep_dims=True), cols < WIDTH)
 
 
 @triton.jit(do_not_specialize=["tokens"])
