@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from tabulate import tabulate
 from torch import Tensor
 
 from benchmarks.tune import COLD_BYTES, draw, latent_call
@@ -64,7 +63,7 @@ def masked_rows() -> Iterator[Row]:
     inputs = [draw(16, 1024, 7168) for _ in range(2)]
     for name, counts in {"all live": torch.full((16,), 1024), "half live": torch.linspace(0, 1024, 16)}.items():
         calls = [(x, counts.int().cuda()) for x in inputs]
-        codes = (function(*calls[0])[0][-1] for function in (ours, plain_quantization))
+        codes = (function(*calls[0])[0][-1] for function in (ours, ops.BODIES[ours]))
         require_right(code_error(*codes, "fp8", torch.float32))  # type: ignore[call-arg]
         label = f"masked quantization [16, 1024, 7168], {name}"
         yield label, microseconds(ours, calls), microseconds(theirs, calls), "Inductor"
@@ -108,5 +107,5 @@ def rows() -> Iterator[Row]:
 @torch.no_grad()
 def main() -> None:
     torch.manual_seed(0)
-    table = [(*row, row[2] / row[1]) for row in rows()]
-    print(tabulate(table, ("", "ours, us", "theirs, us", "", "theirs / ours"), floatfmt=".2f"), flush=True)
+    for name, ours, theirs, peer in rows():
+        print(f"{name}: {ours:.1f} us; {peer} {theirs:.1f} us, which is {theirs / ours:.2f} times ours", flush=True)
