@@ -98,13 +98,16 @@ GEMM = [
     ((ANY, ANY, ANY), Gemm(64, 128, 1, 4, 5)),
 ]
 # (K, channels)
-GEMV_INT4 = [((4096, 4096), Gemv(8, 4096, 4)), ((4096, 8192), Gemv(8, 2048, 2)), ((ANY, ANY), Gemv(4, 2048, 2))]
-GEMV_FP4 = [
-    ((4096, 4096), Gemv(2, 4096, 1)),
-    ((4096, 8192), Gemv(8, 2048, 2)),
-    ((4096, ANY), Gemv(4, 4096, 4)),
-    ((ANY, ANY), Gemv(2, 4096, 2)),
-]
+GEMV_NIBBLES = {
+    "int4": [((4096, 4096), Gemv(8, 4096, 4)), ((4096, 8192), Gemv(8, 2048, 2)), ((ANY, ANY), Gemv(4, 2048, 2))],
+    "mxfp4": [((4096, 4096), Gemv(2, 4096, 1)), ((4096, 8192), Gemv(8, 2048, 2)), ((ANY, ANY), Gemv(4, 4096, 4))],
+    "nvfp4": [
+        ((4096, 4096), Gemv(4, 4096, 4)),
+        ((4096, 8192), Gemv(8, 2048, 2)),
+        ((4096, ANY), Gemv(4, 4096, 4)),
+        ((ANY, ANY), Gemv(2, 4096, 2)),
+    ],
+}
 GEMM_NIBBLES = [
     ((ANY, 2048), Gemm(64, 128, 4, 4, 6)),
     ((4096, 8192), Gemm(64, 128, 2, 4, 8)),
@@ -164,8 +167,8 @@ def rows(count: int, width: int, gpu: Gpu) -> Rows:
 
 
 def gemv(channels: int, k: int, itemsize: int, format: Format, gpu: Gpu) -> Gemv:
-    nibbles = GEMV_INT4 if format.element == "int4" else GEMV_FP4
-    found = _look_up(nibbles, k, channels) if format.nibbles else _look_up(GEMV, itemsize, k, channels)
+    nibbles = GEMV_NIBBLES.get(format.element)
+    found = _look_up(nibbles, k, channels) if nibbles else _look_up(GEMV, itemsize, k, channels)
     block_n = INTERPRETED_ROWS if gpu == INTERPRETER else found.block_n
     return Gemv(block_n, min(found.block_k, max(next_power_of_2(k), 128)), found.warps)
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from tensorcast.kernels.device.codes import decode
-from tensorcast.kernels.device.common import LOG2E, await_inputs, prefetch_rows
+from tensorcast.kernels.device.common import LOG2E, await_inputs
 
 NEG_INF = tl.constexpr(float("-inf"))
 
@@ -104,14 +104,6 @@ def _step(
     return acc, new_peak, total * decay + tl.sum(weights, 1)
 
 
-@triton.jit
-def _share(low, high, SPLITS: tl.constexpr, BLOCK_N: tl.constexpr):
-    """This program's part of the keys from `low` to `high`."""
-    share = tl.cdiv(high - low, SPLITS * BLOCK_N) * BLOCK_N
-    low += tl.program_id(1) * share
-    return low, tl.minimum(high, low + share)
-
-
 @triton.jit(do_not_specialize=["tokens", "keys", "pairs", "spans_b", "spans_h", "spans_t"])
 def attention_kernel(
     q, k, v, p, r, k_scales, v_scales, r_scales, sinks, mask, spans, out, partial, softmax,
@@ -150,18 +142,6 @@ def attention_kernel(
         k_scales += pair * keys
         v_scales += pair * keys
     q_cols, v_cols = _columns(D), _columns(DV)
-    if MASK == "bool" or MASK == "add":
-        spans += b * spans_b + head * spans_h + t * spans_t
-    if PDL and SPLITS > 1:  # before the wait, spans may be stale, and then some keys are fetched in vain
-        low, high = 0, keys
-        if MASK == "bool" or MASK == "add":
-            low, high = tl.min(tl.load(spans, volatile=True)), tl.max(tl.load(spans + 1, volatile=True))
-        low, stop = _share(low, high, SPLITS, BLOCK_N)
-        key = tl.minimum(low + tl.arange(0, BLOCK_N), stop - 1)
-        key = tl.maximum(tl.minimum(key, keys - 1), 0).to(tl.int64)
-        prefetch_rows(k + key * k_s, D)
-        if v is not None:
-            prefetch_rows(v + key * v_s, DV)
     await_inputs(PDL)
 
     first = tl.zeros((BLOCK_M,), tl.int32)
@@ -170,6 +150,7 @@ def attention_kernel(
     if MASK == "causal":
         end = tl.minimum(row // GROUP + 1, keys)
     elif MASK != "none":
+        spans += b * spans_b + head * spans_h + t * spans_t
         first, end, holes = tl.load(spans), tl.load(spans + 1), tl.max(tl.load(spans + 2)) != 0
         mask += b * mask_b + head * mask_h + t * mask_t
     query = tl.load(q + (b * q_b + head * q_h + t * q_t)[:, None] + q_cols, q_cols < D, 0.0)
@@ -178,7 +159,9 @@ def attention_kernel(
         rope_query = tl.load(p + (b * p_b + head * p_h + t * p_t)[:, None] + _columns(DR), _columns(DR) < DR, 0.0)
     low, high = tl.min(first), tl.max(end)
     if SPLITS > 1:
-        low, high = _share(low, high, SPLITS, BLOCK_N)
+        share = tl.cdiv(high - low, SPLITS * BLOCK_N) * BLOCK_N
+        low += tl.program_id(1) * share
+        high = tl.minimum(high, low + share)
 
     acc = tl.zeros((BLOCK_M, v_cols.shape[1]), tl.float32)
     peak = tl.full((BLOCK_M,), NEG_INF, tl.float32)

@@ -16,15 +16,6 @@ def await_inputs(PDL: tl.constexpr):
 
 
 @triton.jit
-def prefetch_rows(starts, WIDTH: tl.constexpr):
-    """Ask L2 for rows of WIDTH elements. That is safe before the wait, because L2 sees every later write."""
-    LINE: tl.constexpr = 1024 // starts.dtype.element_ty.primitive_bitwidth
-    offsets = tl.minimum(tl.arange(0, triton.next_power_of_2(triton.cdiv(WIDTH, LINE))) * LINE, WIDTH - 1)
-    code: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
-    tl.inline_asm_elementwise(code, "=r,l", [starts[:, None] + offsets[None, :]], tl.int32, False, 1)
-
-
-@triton.jit
 def stream(pointers, live):
     """Weights are read once, so they should not push activations and the KV cache out of L2."""
     return tl.load(pointers, live, 0.0, eviction_policy="evict_first")

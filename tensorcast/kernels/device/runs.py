@@ -75,7 +75,11 @@ def sum_runs(total, fetched, values, value_sums, ELEMENT: tl.constexpr):
     w = tl.reshape(w, (total.shape[0], total.shape[1], 4 if len(values) > 1 else 8))
     part = tl.zeros_like(total)
     for plane in tl.static_range(len(values)):
-        if len(values) > 1:
+        if ELEMENT == "int4":  # two short chains of products are faster here, and one long one is for FP4
+            low, high = unpack_pairs(w, plane, ELEMENT)
+            even, odd = tl.split(tl.reshape(values[plane], (1, total.shape[1], 4, 2)))
+            sums = tl.sum(low * even, 2) + tl.sum(high * odd, 2)
+        elif len(values) > 1:
             low, high = unpack_pairs(w, plane, ELEMENT)
             sums = tl.sum(tl.interleave(low, high) * values[plane], 2)
         else:
