@@ -179,7 +179,7 @@ def _moe(node: Any) -> Work:
     m = Mixture.read(node.args)
     (tokens, top), width = map(expression, val(m.ids).shape), expression(val(m.x).shape[-1])
     (experts, rows), itemsize = map(expression, val(m.up.weight).shape[:2]), val(m.x).itemsize
-    inner, pairs = rows if m.gate.pairing == "none" else rows / 2, tokens * top
+    inner, pairs = m.gate.channels(rows), tokens * top
     idle = sympy.Pow(sympy.Max(1.0 - top / experts, 0.0), tokens, evaluate=False)
     read = node_bytes(*m.up[:6], *m.down[:6]) * (1 - idle) + node_bytes(m.x, m.ids, m.weights, m.residual, node)
     held = pairs * (inner + sympy.Piecewise((0, pairs <= GEMV_PAIRS), (width, True))) * itemsize

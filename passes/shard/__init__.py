@@ -1,7 +1,7 @@
 """Tensor parallelism: rewrites a graph into one rank's part of a plan. Collectives follow from the placements."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
@@ -12,6 +12,7 @@ from tensorcast.graph.aliasing import is_constant, root_of, weight_source
 from tensorcast.graph.nodes import args_of, aten, inputs_of, is_op, is_tensor, val
 from tensorcast.graph.rewrite import emit, evaluate, substitute
 from tensorcast.ops.collectives import all_gather, all_reduce
+from tensorcast.ops.moe import Mixture, Stack, moe
 from tensorcast.ops.quantize import QUANTIZERS
 from tensorcast.passes.context import Context
 from tensorcast.passes.linears import Linear, quantize_input, read_linear, unquantized_input, weight_bytes, write_linear
@@ -20,6 +21,7 @@ from tensorcast.passes.shard.plan import Plan, code_readers, plan_sharding
 from tensorcast.weights.recipes import Runs, take, take_nibbles
 
 LARGE_WEIGHT = 2**20  # bytes; a larger weight that stays whole is named in the report
+Weights = TypeVar("Weights", Linear, Stack)
 
 
 @dataclass
@@ -91,19 +93,41 @@ class Rank:
         for user in local.users:
             self.plan.needs[user][local] = self.plan.needs[user].pop(cache)
 
-    def _columns(self, node: Node, layer: Linear, split: Split) -> Linear:
-        """This rank's columns of a weight, with the scales and zero points of their groups."""
-        format, runs = parse_format(layer.format), split.runs[self.context.rank]
+    def _columns(self, node: Node, layer: Weights, split: Split) -> Weights:
+        """This rank's columns of a weight or a stack, with the scales and zero points of their groups."""
+        format, runs, last = parse_format(layer.format), split.runs[self.context.rank], val(layer.weight).ndim - 1
         weight = (
             emit(node, take_nibbles, layer.weight, runs)
             if format.nibbles
-            else self.part_of(layer.weight, split.on(1), node)
+            else self.part_of(layer.weight, split.on(last), node)
         )
         if not format.group:
             return layer._replace(weight=weight)
-        tiles, group = split.tiles(1, format.group)
+        tiles, group = split.tiles(last, format.group)
         scale, zero = (table and self.part_of(table, tiles, node) for table in (layer.scale, layer.zero))
         return layer._replace(weight=weight, scale=scale, zero=zero, format=str(format._replace(group=group)))
+
+    def _rows(self, node: Node, stack: Stack, split: Split) -> Stack:
+        format = parse_format(stack.format)
+        tiles, height = split.tiles(1, max(format.rows, 1))
+        cuts = {"weight": split, "outer": split, "bias": split, "scale": tiles, "zero": tiles}
+        parts: Any = {name: self.part_of(x, cut, node) for name, cut in cuts.items() if (x := getattr(stack, name))}
+        return stack._replace(**parts, format=str(format._replace(rows=min(format.rows, height))))
+
+    def sum_over_widths(self, node: Node) -> None:
+        """Each rank has some of every expert's inner channels, and the first one the last bias."""
+        self.localize(node)
+        m, split = Mixture.read(node.args), self.plan.widths[node]
+        inner, rows = sum(split.sizes), split.on(1)
+        if m.gate.pairing == "neighbours":
+            rows = split.moved(1, lambda index: 2 * index)
+        elif m.gate.pairing == "halves":
+            rows = Split(1, tuple((*runs, *((a + inner, b + inner) for a, b in runs)) for runs in split.runs))
+        down = self._columns(node, m.down, split)._replace(bias=None if self.context.rank else m.down.bias)
+        partial = emit(node, moe, *m._replace(up=self._rows(node, m.up, rows), down=down).flat())
+        partial.meta["placement"] = PARTIAL
+        substitute(node, emit(node, all_reduce, partial, len(split.runs)))
+        self.context.applied.update(["split_experts", "all_reduce"])
 
     def sum_over_ranks(self, node: Node, layer: Linear) -> None:
         """The bias is added once, after the sum."""
@@ -137,6 +161,8 @@ def shard_tensors(module: GraphModule, context: Context) -> None:
     for node in nodes:
         if node in plan.rows:
             rank.sum_over_ranks(node, read_linear(node))  # type: ignore[arg-type]
+        elif node in plan.widths:
+            rank.sum_over_widths(node)
         elif node.op != "placeholder" and not _only_feeds_sums(node, plan):
             context.applied.update(["split_linear"] if node in plan.held and read_linear(node) else [])
             rank.localize(node)
@@ -144,14 +170,14 @@ def shard_tensors(module: GraphModule, context: Context) -> None:
 
 def _report_whole_weights(graph: Graph, plan: Plan, context: Context) -> None:
     for node in graph.nodes:
-        if node.op != "call_function" or node in plan.held or node in plan.rows or weight_source(node):
+        if node.op != "call_function" or node in plan.held or node in plan.rows | plan.widths or weight_source(node):
             continue
         if layer := read_linear(node):
             context.skip(node, "a router, or a weight too small or not fixed, stays whole", weight_bytes(layer.weight))
             continue
         for weight in filter(is_constant, filter(is_tensor, node.all_input_nodes)):
             if weight_bytes(weight) >= LARGE_WEIGHT:
-                context.skip(node, "this op has no sharding rule, so its weight stays whole", weight_bytes(weight))
+                context.skip(node, "no sharding rule fits this op, so its weight stays whole", weight_bytes(weight))
 
 
 def check_placements(graph: Graph) -> None:

@@ -15,6 +15,7 @@ from tensorcast.formats import parse_format
 from tensorcast.graph.aliasing import storages, weight_source, written_by, written_storages
 from tensorcast.graph.nodes import args_of, aten, is_op, val
 from tensorcast.ops.attention import attention
+from tensorcast.ops.moe import Mixture, moe
 from tensorcast.ops.quantize import QUANTIZERS
 from tensorcast.passes.linears import Linear, read_linear, unquantized_input
 from tensorcast.passes.shard.placement import Misaligned, Split, locate, union
@@ -28,6 +29,7 @@ class Plan:
     held: dict[Node, Split] = field(default_factory=dict)  # values that are computed in parts
     needs: dict[Node, dict[Node, Split]] = field(default_factory=dict)  # the parts of inputs that those nodes read
     rows: dict[Node, Split] = field(default_factory=dict)  # linears that give partial sums, by their input's split
+    widths: dict[Node, Split] = field(default_factory=dict)  # experts that do, by the split of their inner channels
 
 
 def _shardable(node: Node) -> Linear | None:
@@ -138,4 +140,9 @@ def plan_sharding(graph: Graph, ranks: int) -> Plan:
             plan.needs[node] = needs_of(node, plan.held[node]) or {}
         elif width >= ranks:
             plan.rows[node] = _cuts(last, width, ranks)[0]
+    for node in graph.find_nodes(op="call_function", target=moe):
+        m = Mixture.read(node.args)
+        inner = m.gate.channels(val(m.up.weight).shape[1])
+        if m.down.order is None and m.residual is None and inner >= ranks:
+            plan.widths[node] = _cuts(2, inner, ranks, parse_format(m.down.format).group)[0]
     return plan

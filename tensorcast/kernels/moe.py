@@ -62,7 +62,7 @@ def _operands(stack: Stack, x: Tensor, x_scale: Tensor | None, gate: Gate) -> tu
     format = parse_format(stack.format)
     weight, *tables, bias = slot_of(format, *stack[:4], stack.bias)
     return [weight, *tables, dense(stack.order), bias], {
-        "N": stack.weight.shape[1] // (1 + (gate.pairing != "none")),
+        "N": gate.channels(stack.weight.shape[1]),
         "X_GROUP": group_of(x_scale, parse_format(stack.x_format)),
         "ACT": gate.activation,
         **{name.upper(): getattr(gate, name) for name in Gate._fields[1:]},
@@ -125,7 +125,7 @@ def _many(m: Mixture, early: Tensor | None, late: Tensor | None) -> Tensor:
         BLOCK_M=block_m, BLOCK=block, num_warps=block // 256,
     )  # fmt: skip
     plan = tiles, block_m, (slots, owners, None)
-    hidden = allocate(m.x, (pairs, m.up.weight.shape[1] // (1 + (m.gate.pairing != "none"))))
+    hidden = allocate(m.x, (pairs, m.gate.channels(m.up.weight.shape[1])))
     _grouped(*_quantized(m.x, m.up), m.up, m.gate, hidden, *plan, early, top)  # type: ignore[call-arg]
     y = _grouped(*_quantized(hidden, m.down), m.down, NO_GATE, allocate(m.x, (pairs, width)), *plan)  # type: ignore[call-arg]
     out, block = allocate(m.x, (tokens, width)), min(next_power_of_2(width), 1024)

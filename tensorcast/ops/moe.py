@@ -42,6 +42,9 @@ class Gate(NamedTuple):
     clamp_late: bool = False  # the cap follows the activation
     offset: float = 0.0
 
+    def channels(self, rows: Any) -> Any:
+        return rows if self.pairing == "none" else rows // 2
+
     def apply(self, y: Tensor) -> Tensor:
         if self.pairing == "none":
             return ACTIVATIONS[self.activation](y)

@@ -36,7 +36,8 @@ def take(source: Tensor, dim: int, runs: Runs) -> Tensor:
 
 def take_nibbles(words: Tensor, runs: Runs) -> Tensor:
     """`take`, of the columns of four-bit codes."""
-    return pack_nibbles(take(unpack_nibbles(words, 4 * words.shape[1]), 1, runs))
+    taken = pack_nibbles(take(unpack_nibbles(words.flatten(0, -2), 4 * words.shape[-1]), 1, runs))
+    return taken.unflatten(0, words.shape[:-1])
 
 
 def blank(cache: Tensor, element: str) -> Tensor:

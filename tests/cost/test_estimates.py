@@ -218,3 +218,21 @@ def test_a_cut_that_drops_a_kind_of_layer_says_how_many_to_keep():
     config = tiny_config("qwen3_5_text", layer_types=["linear_attention", "full_attention"])
     with pytest.raises(tc.TensorcastError, match="keeps no full_attention layer, and layers=2 would"):
         tc.estimate_step(config, layers=1, **H100)
+
+
+@pytest.mark.parametrize(("tokens", "read"), [(1, 2), (3, 4.625)])
+def test_only_the_experts_that_tokens_reach_are_read_and_all_are_held(tokens, read):
+    experts, one = tiny_model("mixtral").model.layers[0].mlp.experts, 3 * 96 * 64
+    inputs = torch.ones(tokens, 64), torch.ones(tokens, 2).long(), torch.ones(tokens, 2)
+    found = tc.estimate(experts, *inputs, hardware="h100")
+    beside = tokens * (2 * 64 * 4 + 2 * 12 + 2 * 2 * 96 * 4)  # x and the result, ids and weights, the inner channels
+    assert (found.bytes, found.flops) == (read * one * 4 + beside, tokens * 2 * 2 * one)
+    assert found.memory.weights == 8 * one * 4 and found.complete
+
+
+def test_deepseek_caches_and_reads_576_values_a_token_and_its_declared_experts_are_fp8():
+    found = tc.estimate_step("DeepSeek-V3.1", layers=4, batch=2, context=999, hardware="h100")
+    assert found.memory.kv_cache == 4 * 2 * 1000 * 576 * 2 and found.complete
+    attention, experts = (next(op for op in found.ops if op.name.endswith(n)) for n in ("latent_attention", "moe"))
+    assert attention.flops == 4 * 2 * 2 * 128 * (256 * 512 + 1000 * (512 + 576))
+    assert experts.bytes == pytest.approx(15.75 * 3 * 2048 * 7168, rel=1e-3)

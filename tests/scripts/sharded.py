@@ -33,6 +33,12 @@ def mixtures():
     for family in "deepseek_v3", "gpt_oss":
         report = assert_matches_eager(tiny_model(family), torch.randint(101, (2, 5)), parallel=ALL, **CLOSE)
         assert_op_counts(report, {"tensorcast.moe": 2, "tensorcast.latent_attention": 2 * (family == "deepseek_v3")})
+        assert report.applied["shard"]["split_experts"] == 2
+    block, x = tiny_model("mixtral", intermediate_size=200).model.layers[0].mlp, torch.randn(2, 5, 64)
+    for quant in "nvfp4_w4a16", tc.QuantConfig("fp8_w8a16", granularity="block", group_size=24):
+        whole, split = (compile_and_report(block, x, quant=quant, parallel=p) for p in (None, ALL))
+        torch.testing.assert_close(split[0], whole[0], **CLOSE)
+        assert_op_counts(split[1], {"tensorcast.all_reduce": 1})
 
 
 def callers_cache():

@@ -3,6 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tensorcast.errors import TensorcastError
 from tensorcast.formats import HEADS, SCHEMES, Format, Scheme, parse_format
 from tensorcast.ops import codes
 from tensorcast.ops.quantize import quantize_rows
@@ -65,3 +66,32 @@ def test_head_policies_have_their_error_on_gaussian_weights(policy, error):
     weight = torch.randn(256, 1024)
     found = pack(weight, HEADS[policy]).dequantize(HEADS[policy].weights, 1024)
     assert (found - weight).norm() / weight.norm() == pytest.approx(error, rel=0.15)
+
+
+@pytest.mark.parametrize("name", ["w4a16", "fp8_block", "nvfp4"])
+def test_a_stack_is_packed_as_each_of_its_experts_alone(name):
+    stack = torch.randn(70, 24, 40) * torch.rand(70, 1, 1)
+    record = pack(stack.mT.contiguous().mT, SCHEMES[name])
+    for expert in 0, 33, 69:
+        for own, alone in zip(record.expert(expert), pack(stack[expert], SCHEMES[name]), strict=True):
+            assert own is alone or torch.equal(own.float(), alone.float())
+
+
+@given(st.lists(st.integers(0, 5), min_size=1, max_size=4), st.integers(1, 300), st.booleans())
+def test_masked_quantization_scales_each_live_block_and_reads_no_dead_row(counts, width, pow2):
+    x, counts = torch.randn(len(counts), 5, width), torch.tensor(counts)
+    live = torch.arange(5) < counts[:, None]
+    x[0, 0], x[~live] = 0, torch.nan
+    codes, scales = torch.ops.tensorcast.masked_per_token_quant(x, counts, 128, pow2)
+    assert scales.mT.is_contiguous()
+    for block, scale, found in zip(
+        x[live].split(128, 1), scales[live].t(), codes.float()[live].split(128, 1), strict=True
+    ):
+        exact = block.abs().amax(1).clamp(min=1e-10) / 448
+        assert torch.equal(scale, exact.double().log2().ceil().exp2().float() if pow2 else exact)
+        assert torch.equal(found, (block / scale[:, None]).clamp(-448, 448).to(torch.float8_e4m3fn).float())
+
+
+def test_masked_quantization_refuses_counts_that_are_not_one_for_each_expert():
+    with pytest.raises(TensorcastError, match=r"whole counts \[experts\]"):
+        torch.ops.tensorcast.masked_per_token_quant(torch.ones(2, 3, 4), torch.ones(3).long())

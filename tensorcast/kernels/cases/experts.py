@@ -37,13 +37,13 @@ def _stack(draw: Source, scheme: Scheme, rows: int, width: int, bias: bool) -> S
 
 
 def _moe(draw: Source) -> Cases:
-    """Expert 1 gets no token and expert 0 most, and one id names no expert.
+    """Expert 1 gets no token and expert 0 most, and one id names no expert. Without a GPU, formats take turns.
 
     Only the first product's input is quantized: a code of the second's that rounding moves would hide any other error.
     """
-    first = list(FORMATS).index(draw.format) + draw.dtype.itemsize // 4
+    first = list(FORMATS).index(draw.format) + draw.dtype.itemsize // 2
     for index, (tokens, top, width, inner, gate, bias, early, added, *changes) in enumerate(MIXTURES):
-        if draw.format != "none" and (first + index) % 2 and draw.device.type != "cuda":
+        if draw.format != "none" and draw.device.type != "cuda" and index != first % (len(MIXTURES) - 1):
             continue
         scheme = variant(FORMATS[draw.format], *changes)  # type: ignore[arg-type]
         ids = torch.randint(EXPERTS + 3, (tokens, top), generator=draw.generator)
