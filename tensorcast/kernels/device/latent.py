@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from tensorcast.kernels.device.common import await_inputs, stream
-from tensorcast.kernels.device.tiles import per_group, weight_tile
+from tensorcast.kernels.device.tiles import weight_tile
 
 
 @triton.jit
@@ -14,16 +14,8 @@ def _weights(
 ):  # fmt: skip
     PLANES: tl.constexpr = 4 if PLANE else 1
     word = (start // PLANES + tl.arange(0, BLOCK_K // PLANES))[None, :]
-    tile = stream(w + word, word < WORDS)
     row = rows // ROWS * triton.cdiv(K, GROUP)
-    scale, zero = None, None
-    if g is not None:
-        scale = per_group(g + row, start, K, BLOCK_K, GROUP)
-    if z is not None:
-        zero = per_group(z + row, start, K, BLOCK_K, GROUP)
-    if ELEMENT != "":
-        tile = weight_tile(tile, scale, zero, dtype, PLANE, ELEMENT)
-    return tile
+    return weight_tile(stream(w + word, word < WORDS), g, z, row, start, dtype, K, BLOCK_K, PLANE, ELEMENT, GROUP)
 
 
 @triton.jit(do_not_specialize=["tokens", "count"])

@@ -13,7 +13,7 @@ BYTE_UNIT = tl.constexpr(1 / 16)  # of the sums of INT4 weights with INT8 inputs
 
 
 @triton.jit
-def per_group(table, start, K: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr):
+def _per_group(table, start, K: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr):
     """Entries of the rows `table` [N, 1], for BLOCK_K columns from `start`."""
     if GROUP == K or GROUP % BLOCK_K == 0:
         value = tl.load(table + tl.minimum(start, K - 1) // GROUP)
@@ -60,7 +60,7 @@ def _paired(a, b, ADDS: tl.constexpr):
 
 
 @triton.jit
-def weight_tile(w, scale, zero, dtype: tl.constexpr, PLANE: tl.constexpr, ELEMENT: tl.constexpr):
+def _values(w, scale, zero, dtype: tl.constexpr, PLANE: tl.constexpr, ELEMENT: tl.constexpr):
     """r((code - zero) * scale) for the words w. Both tables are optional, and as they are stored."""
     FP4: tl.constexpr = ELEMENT == "mxfp4" or ELEMENT == "nvfp4"
     HALF: tl.constexpr = dtype == tl.float16
@@ -88,6 +88,22 @@ def weight_tile(w, scale, zero, dtype: tl.constexpr, PLANE: tl.constexpr, ELEMEN
     else:
         value = saturated((value - zero) * read_scale(scale, ELEMENT), dtype)
     return value
+
+
+@triton.jit
+def weight_tile(
+    w, scales, zeros, row, start, dtype: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr, PLANE: tl.constexpr,
+    ELEMENT: tl.constexpr, GROUP: tl.constexpr,
+):  # fmt: skip
+    """The weights that the words w hold, for the columns from `start`. Their tables' rows begin at `row`."""
+    scale, zero = None, None
+    if scales is not None:
+        scale = _per_group(scales + row, start, K, BLOCK_K, GROUP)
+    if zeros is not None:
+        zero = _per_group(zeros + row, start, K, BLOCK_K, GROUP)
+    if ELEMENT != "":
+        w = _values(w, scale, zero, dtype, PLANE, ELEMENT)
+    return w
 
 
 @triton.constexpr_function
@@ -129,13 +145,7 @@ def _multiply(
     elif NATIVE:
         total += tl.dot(_byte_tile(w, PLANE) if PLANE else w, value).to(tl.float32)
     else:
-        scale, zero = None, None
-        if scales is not None:
-            scale = per_group(scales + row, start, K, BLOCK_K, GROUP)
-        if zeros is not None:
-            zero = per_group(zeros + row, start, K, BLOCK_K, GROUP)
-        if ELEMENT != "":
-            w = weight_tile(w, scale, zero, value.dtype, PLANE, ELEMENT)
+        w = weight_tile(w, scales, zeros, row, start, value.dtype, K, BLOCK_K, PLANE, ELEMENT, GROUP)
         total = tl.dot(w, value, total, input_precision="ieee")
     return total
 
@@ -155,7 +165,7 @@ def sum_tile(
     if LATE or (NATIVE and x_factor is not None):
         weight = x_factor if NATIVE and x_factor is not None else 1.0
         if LATE:
-            weight *= per_group(scales + row, start, K, BLOCK_K, GROUP).to(tl.float32)
+            weight *= _per_group(scales + row, start, K, BLOCK_K, GROUP).to(tl.float32)
         part = _multiply(
             tl.zeros_like(total), w, value, None if LATE else scales, zeros, row, start, K, BLOCK_K, PLANE, ELEMENT,
             GROUP, NATIVE,
