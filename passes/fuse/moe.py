@@ -34,7 +34,7 @@ def _top(node: Any, index: int) -> Any:
 
 
 def _summed(node: Any, keeps: bool) -> Any:
-    sums = is_op(node, aten.sum.dim_IntList) and len(node.args[1]) == 1 and node.args[2] == keeps
+    sums = is_op(node, aten.sum.dim_IntList) and len(node.args[1] or ()) == 1 and node.args[2] == keeps
     return node.args[0] if sums and is_last_axis(node.args[0], node.args[1][0]) else None
 
 
@@ -88,6 +88,12 @@ def _grouping(ranked: Any) -> tuple[Any, dict[str, Any]]:
     return scores if fits else None, fields
 
 
+def _may_choose_fill(scores: Node, top: int, grouping: dict[str, Any]) -> bool:
+    """The fill would then be a weight, where the op takes the expert's own score."""
+    lowest = -torch.inf if _curve(scores)[1] == "none" else 0
+    return grouping["fill"] > lowest or top * grouping["groups"] > grouping["kept_groups"] * val(scores).shape[1]
+
+
 def _read_routing(ids: Any, weights: Any) -> tuple[Node, Routing] | None:
     top, (chosen, weighing) = _top(ids, 1), _weighing(weights)
     ranked, grouping = _grouping(top.args[0]) if top else (None, {})
@@ -101,10 +107,8 @@ def _read_routing(ids: Any, weights: Any) -> tuple[Node, Routing] | None:
         bias = bias.args[0] if is_op(bias, aten.unsqueeze) and bias.args[1] == 0 else bias
         if scores is not ranked and (bias is None or not same_shape(val(bias).shape, val(scores).shape[1:])):
             return None
-    elif _top(chosen, 0) is not top:
+    elif _top(chosen, 0) is not top or (grouping and _may_choose_fill(scores, top.args[1], grouping)):
         return None
-    elif grouping and top.args[1] * grouping["groups"] > grouping["kept_groups"] * val(scores).shape[1]:
-        return None  # some of the weights would be the fill
     logits, scoring = _curve(scores)
     if val(ranked).dtype != torch.float32 and (scoring != "none" or bias is not None or grouping):
         raise Declined("it ranks scores that are not fp32, whose ties the op would not have")

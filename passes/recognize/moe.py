@@ -40,7 +40,7 @@ def _unshaped(node: Any) -> Any:
 def _same_rows(node: Any) -> Any:
     """Behind reshapes that keep each row whole."""
     source = _unshaped(node)
-    return source if is_tensor(source) and same(val(source).shape[-1], val(node).shape[-1]) else node
+    return source if is_tensor(source) and same_shape(val(source).shape[-1:], val(node).shape[-1:]) else node
 
 
 def _gathered(node: Any) -> tuple[Any, Any]:
@@ -97,7 +97,7 @@ class Pairs:
         return None, None
 
     def _weights_in(self, factor: Any) -> Any:
-        if not is_tensor(factor) or not same(val(factor).shape[-1], 1) or val(factor).is_complex():
+        if not is_tensor(factor) or not same_shape(val(factor).shape[-1:], (1,)) or val(factor).is_complex():
             return None
         if self.sort is None:
             return factor
@@ -201,6 +201,14 @@ def _unclamped(ids: Any, experts: int) -> Any:
     return ids
 
 
+def _wrapped(ids: Any, experts: int, before: Node) -> Node:
+    """Indexing counts a negative id from the end, where the op would skip it."""
+    source = _unshaped(ids)
+    if item_source(source, 1, aten.topk) or (is_op(source, aten.clamp.default) and source.args[1] == 0):
+        return ids
+    return emit(before, aten.remainder.Scalar, ids, experts)
+
+
 def _routed(total: Any) -> Mixture | None:
     terms = total.args[0]
     pairs = Pairs(val(terms).shape[1])
@@ -211,7 +219,8 @@ def _routed(total: Any) -> Mixture | None:
     first = pairs.projection(hidden)
     if first is None or pairs.weights is None or (x := pairs.tokens(first[0])) is None:
         raise Declined("its experts are not two products around a gate, of each token's row, summed by weights")
-    ids = pairs.sort.args[0] if pairs.sort else _unclamped(pairs.ids, val(first[1].weight).shape[0])
+    experts = val(first[1].weight).shape[0]
+    ids = pairs.sort.args[0] if pairs.sort else _wrapped(_unclamped(pairs.ids, experts), experts, total)
     return Mixture(x, _by_token(ids, terms, total), _by_token(pairs.weights, terms, total), first[1], second[1], gate)
 
 
@@ -241,11 +250,11 @@ def _dense(total: Any) -> Mixture | None:
     scaled = _same_rows(first.args[0]) if is_op(first, aten.bmm) else None
     for rows, scores in both_orders(scaled) if is_op(scaled, aten.mul.Tensor) else []:
         turned, experts = _unshaped(scores), val(second).shape[0]
-        if not is_op(rows, aten.repeat) or list(rows.args[1]) != [experts, 1] or not same(val(scores).shape[-1], 1):
+        if not is_op(rows, aten.repeat) or list(rows.args[1]) != [experts, 1] or not is_tensor(scores):
             continue
         swaps = is_op(turned, aten.t) or (is_op(turned, aten.transpose) and sum(turned.args[1:]) % 2)
         shaped = swaps and same_shape(val(turned).shape, val(second).shape[:2])
-        if shaped and (found := _sparse_scores(turned.args[0], total)):
+        if shaped and same(val(scores).shape[-1], 1) and (found := _sparse_scores(turned.args[0], total)):
             up, down = (_stack(product, product.args[1], True, None) for product in (first, second))
             return Mixture(rows.args[0], *found, up, down, gate, True)
     raise Declined("every expert runs on every token, and not on inputs that a top-k choice has zeroed")

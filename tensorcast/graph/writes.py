@@ -20,6 +20,7 @@ from tensorcast.graph.nodes import (
     same_layout,
     same_shape,
     sole_user,
+    symbols_in,
     val,
 )
 from tensorcast.graph.rewrite import emit, substitute
@@ -136,13 +137,20 @@ def _out_of_place(node: Any) -> Any:
     return new if alike(new, node) else None
 
 
+def _is_fixed_slice(view: Any) -> bool:
+    """A last axis of symbolic size may count tokens, and reading its bounds would compile a graph for each count."""
+    return is_op(view, aten.slice) and not symbols_in(val(view).shape[-1]) + symbols_in(val(view.args[0]).shape[-1])
+
+
 def _copied_parts(blank: Any) -> list[tuple[Node, Node]]:
-    """The slices of a new tensor's last axis that are each written once, side by side, before anything reads it."""
+    """The slices of a new tensor's last axis that are each written once, left to right, before anything reads it."""
     parts, end = list[tuple[Node, Node]](), 0
     for view in sorted(blank.users):
-        write, place = sole_user(view), last_axis_slice(view)
-        if place is None or not is_op(write, aten.copy_) or write.args[0] is not view or write.users:
+        write = sole_user(view)
+        if not is_op(write, aten.copy_) or write.args[0] is not view or write.users or not _is_fixed_slice(view):
             break
+        if (place := last_axis_slice(view)) is None or (parts and write < parts[-1][1]):
+            return []
         if (place[1], place[3]) != (end, 1) or not alike(view, write.args[1]):
             return []
         parts, end = [*parts, (view, write)], end + place[2]
