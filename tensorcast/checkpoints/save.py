@@ -152,11 +152,27 @@ def _records(model: Any) -> dict[str, tuple[Scheme, Packed, int]]:
     return found
 
 
+def _warn_of_misread_experts(model: Any) -> None:
+    """transformers raises no error for these, and its model then has other weights."""
+    packed = [(stack, packed_weight(model, stack.name)) for stack in stacks_of(model)]
+    formats = {pair[0].weights for _, pair in packed if pair}
+    problems = {
+        "has no rule to stack this model's experts": any(pair and not stack.mergeable for stack, pair in packed),
+        "drops the outer scales of NVFP4 experts": any(format.element == "nvfp4" for format in formats),
+        "drops the zero points of experts": any(format.zeros for format in formats),
+        "unpacks all experts in one format": len(formats) > 1,
+    }
+    if found := [problem for problem, applies in problems.items() if applies]:
+        warnings.warn(f"open this checkpoint with tensorcast.load: transformers {' and '.join(found)}", stacklevel=3)
+
+
 def _config(model: Any, records: dict[str, tuple[Scheme, Packed, int]]) -> dict[str, Any]:
     config, quant = json.loads(model.config.to_json_string()), model._tensorcast.options.quant
     config |= {"architectures": [type(model).__name__], "dtype": str(model.dtype).removeprefix("torch.")}
     kinds: dict[tuple[Scheme, str], list[str]] = {}
-    for name, (scheme, _, width) in records.items():
+    experts = {name for stack in stacks_of(model) for names in stack.parts() for name in names}
+    # transformers unpacks all experts by the first group
+    for name, (scheme, _, width) in sorted(records.items(), key=lambda item: item[0] not in experts):
         plain = scheme._replace(static=None if scheme.static is None else 0)
         kinds.setdefault((plain, json.dumps(_group(scheme, width, name))), []).append(name)
     groups = {f"group_{index}": kind for index, kind in enumerate(kinds)}
@@ -285,6 +301,7 @@ def save(model: Any, folder: str | os.PathLike[str]) -> None:
         model(*example_inputs_of(model) or ())  # a head that keeps its original is packed at the first call
     records = _records(model)
     config = _config(model, records)
+    _warn_of_misread_experts(model)
     extra = {
         f"{n}.{field}": getattr(r, field).cpu()
         for n, (s, r, _) in records.items()

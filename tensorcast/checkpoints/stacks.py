@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 MERGES = [("MergeModulelist", 0), ("Concatenate", 1)]
 
@@ -16,6 +17,7 @@ class ExpertStack:
     shape: tuple[int, int, int]  # [E, N, K]
     transposed: bool  # the model holds it as [E, K, N]
     spellings: tuple[tuple[str, ...], ...]  # the linears whose rows make up an expert, with * for its number
+    mergeable: bool  # transformers can read it from the linears of the first spelling
 
     def parts(self, spelling: int = 0) -> list[list[str]]:
         return [[name.replace("*", str(e)) for name in self.spellings[spelling]] for e in range(self.shape[0])]
@@ -52,6 +54,8 @@ def stacks_of(model: nn.Module) -> list[ExpertStack]:
         for name, shape in shapes.items():
             halves = name.startswith("gate_up") and getattr(module, "is_concatenated", True)
             plain = [*[(f"{path}.*.gate_proj", f"{path}.*.up_proj")] * halves, (f"{path}.*.{name}",)]
-            spellings = dict.fromkeys([*_merged_from(f"{path}.{name}", rules), *plain])
-            found.append(ExpertStack(f"{path}.{name}", shape, transposed, tuple(spellings)))
+            merged = list(_merged_from(f"{path}.{name}", rules))
+            spellings = tuple(dict.fromkeys([*merged, *plain]))
+            mergeable = bool(merged) or type(module).__name__ in MODULES_TO_PATCH_FOR_QUANTIZATION
+            found.append(ExpertStack(f"{path}.{name}", shape, transposed, spellings, mergeable))
     return found

@@ -34,6 +34,7 @@ def _one_token(model: Any) -> list[Any]:
         try:
             twin, _ = meta_copies(model, ())
             cache, twin.config.pad_token_id = DynamicCache(config=twin.config), None  # or it looks for padding
+            twin.config._experts_implementation = "batched_mm"  # the grouped product takes only bf16 on meta
             with torch.no_grad():
                 twin(
                     torch.zeros((1, 1), dtype=torch.long, device="meta"), use_cache=True, **{cache_keyword(twin): cache}

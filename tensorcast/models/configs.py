@@ -46,7 +46,7 @@ def _fields_of(model: str | os.PathLike[str], built_in: bool) -> dict[str, Any]:
     path = _config_path(name)
     if path is None and built_in and (known := catalog.look_up(name)):
         return known
-    fields = read_json(path or _download(name), "config")
+    fields = transformers.PreTrainedConfig._decode_special_floats(read_json(path or _download(name), "config"))
     text = fields.get("text_config")
     declared = fields.get("quantization_config") or (
         text.get("quantization_config") if isinstance(text, dict) else None

@@ -4,6 +4,8 @@ import transformers
 
 import tensorcast as tc
 from tensorcast.checkpoints.stacks import stacks_of
+from tensorcast.models.caches import static_cache
+from tensorcast.models.configs import find_config
 from tensorcast.models.prepared import packed_weight
 from tests.checkpoints import writers
 from tests.checkpoints.test_load import FOREIGN, IDS, WEIGHTS_ONLY, edit_config, edit_tensors
@@ -73,6 +75,41 @@ def test_experts_are_quantized_on_the_way_in_and_saved_as_they_are(family, quant
     tc.save(model, tmp_path / "saved")
     for other in tc.prepare(original, quant=quant), tc.load(tmp_path / "saved", device="cpu"):
         torch.testing.assert_close(stack_values(other), stack_values(model), rtol=0, atol=0)
+
+
+def saved_again(folder, family, quant, **changes):
+    tiny_model(family, **ONE, **changes).bfloat16().save_pretrained(folder / "plain")
+    model = tc.load(folder / "plain", quant=quant, device="cpu")
+    tc.save(model, folder / "saved")
+    return model
+
+
+def test_transformers_reads_saved_experts_whose_format_is_not_the_linears(tmp_path):
+    writers.library("compressed_tensors")
+    quant = tc.QuantConfig("fp8_w8a16", modules={"*.experts": "mxfp4_w4a16"})
+    model = saved_again(tmp_path, "qwen3_moe", quant)
+    opened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
+    for name, values in stack_values(model).items():
+        torch.testing.assert_close(opened.get_parameter(name).float(), values.float())
+
+
+@pytest.mark.parametrize(
+    ("family", "quant", "problem"), [("qwen3_moe", "nvfp4_w4a16", "outer scales"), ("gpt_oss", "w8a16", "no rule")]
+)
+def test_save_warns_of_experts_that_transformers_would_misread(family, quant, problem, tmp_path):
+    with pytest.warns(UserWarning, match=problem):
+        saved_again(tmp_path, family, quant, layer_types=["full_attention"])
+
+
+def test_a_config_may_hold_infinity_as_transformers_writes_it(tmp_path):
+    transformers.Mamba2Config(time_step_limit=(0.0, torch.inf)).save_pretrained(tmp_path)
+    assert find_config(tmp_path).time_step_limit[1] == torch.inf
+
+
+def test_an_fp32_mixtures_cache_has_the_widths_of_its_keys_and_values():
+    sizes = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "v_head_dim": 24}
+    model = tiny_model("mimo_v2_flash", **sizes)
+    assert {(layer.keys.shape[3], layer.values.shape[3]) for layer in static_cache(model, 1, 8).layers} == {(16, 24)}
 
 
 def test_a_routers_bias_stays_fp32_and_layers_that_the_model_lacks_are_passed_over(tmp_path):
