@@ -64,6 +64,12 @@ def _matrices_of(model: nn.Module) -> dict[str, Any]:
     return others | dict(linears_of(model))
 
 
+def _stored_name(tensors: Tensors, module: str) -> str:
+    """A quantized linear's name before transformers' renaming, which its config may go by."""
+    names = (f"{module}.{name}" for name in ("qweight", "weight_packed", "weight"))
+    return next(tensors.entry(name).key for name in names if name in tensors).rpartition(".")[0]
+
+
 def find_layers(
     model: nn.Module, stacks: Sequence[ExpertStack], tensors: Tensors, declared: Config | None, origin: object
 ) -> dict[str, Stored]:
@@ -72,6 +78,7 @@ def find_layers(
     def layer_of(name: str, shape: tuple[int, int]) -> Layer | None:
         found = declared_scheme(declared, name, origin) if declared else None
         if is_quantized(tensors, name):
+            found = found or (declared_scheme(declared, _stored_name(tensors, name), origin) if declared else None)
             if declared is None or found is None:
                 raise TensorcastError(f"{tensors.label} holds quantized weights for {name}, but {origin} declares none")
             return Layer(tensors, declared, name, shape, found)

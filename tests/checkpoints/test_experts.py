@@ -101,6 +101,15 @@ def test_save_warns_of_experts_that_transformers_would_misread(family, quant, pr
         saved_again(tmp_path, family, quant, layer_types=["full_attention"])
 
 
+def test_a_config_may_name_experts_as_the_checkpoint_does(tmp_path):
+    model, folder = saved_again(tmp_path, "mixtral", tc.QuantConfig(modules={"*.experts": "w8a16"})), tmp_path / "saved"
+    declared = find_config(folder).quantization_config
+    declared["config_groups"]["group_0"]["targets"] = ["re:.*block_sparse_moe.experts"]
+    edit_config(folder, quantization_config=declared, tensorcast=None)
+    edit_tensors(folder, lambda t: t.update({key.replace(".mlp.", ".block_sparse_moe."): t.pop(key) for key in [*t]}))
+    torch.testing.assert_close(stack_values(tc.load(folder, device="cpu")), stack_values(model), rtol=0, atol=0)
+
+
 def test_a_config_may_hold_infinity_as_transformers_writes_it(tmp_path):
     transformers.Mamba2Config(time_step_limit=(0.0, torch.inf)).save_pretrained(tmp_path)
     assert find_config(tmp_path).time_step_limit[1] == torch.inf
