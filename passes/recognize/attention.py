@@ -16,6 +16,7 @@ from tensorcast.graph.nodes import (
     is_op,
     is_tensor,
     named_args,
+    operand_of,
     same,
     same_shape,
     symbols_in,
@@ -177,7 +178,7 @@ def _unshifted(scores: Any, chain: list[Node]) -> Any:
 def _without_sinks(scores: Any, chain: list[Node]) -> tuple[Any, Node]:
     """For scores that are joined by one more for each head: those before, and the heads' own."""
     parts: Any = scores.args[0] if is_op(scores, aten.cat) and is_last_axis(scores, scores.args[1]) else ()
-    column: Any = parts[-1].args[0] if len(parts) == 2 and is_op(parts[-1], aten.expand) else None
+    column: Any = (operand_of(parts[1], aten.expand) or parts[1]) if len(parts) == 2 else None
     sinks: Any = column
     while is_op(sinks, aten.reshape, aten.unsqueeze, aten.to.dtype):
         sinks = sinks.args[0]

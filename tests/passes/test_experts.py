@@ -144,3 +144,13 @@ GATED_NORMS = {
 @pytest.mark.parametrize("case", GATED_NORMS)
 def test_norms_beside_gates_stay_right(case):
     assert_matches_eager(GATED_NORMS[case], torch.randn(2, 4, 4), torch.randn(2, 4, 4), torch.randn(4))
+
+
+@pytest.mark.parametrize(("batch", "tokens"), [(1, 1), (2, 3)])
+def test_sinks_reach_attention_also_where_nothing_expands_them(batch, tokens):
+    def attend(q, k, v, sinks):
+        column = sinks.reshape(1, -1, 1, 1).expand(batch, -1, tokens, -1)
+        return torch.cat([q @ k.mT, column], -1).softmax(-1)[..., :-1] @ v
+
+    q, k, v = (torch.randn(batch, 2, length, 8) for length in (tokens, 5, 5))
+    assert_op_counts(assert_matches_eager(attend, q, k, v, torch.randn(2)), {"tensorcast.attention": 1})
