@@ -102,6 +102,11 @@ def _einsum(node: Any) -> Work:
     return _stream(node)._replace(flops=flops, unit=_unit(operands[0]))
 
 
+def _triangular_solve(node: Any) -> Work:
+    triangle = node.args[0]
+    return _stream(node)._replace(flops=_size(*val(node).shape, val(triangle).shape[-1]), unit=_unit(triangle))
+
+
 def _grouped_product(node: Any) -> Work:
     """Only the experts that some row reaches are read, if rows choose among them uniformly."""
     x, weights = node.args[:2]
@@ -237,8 +242,9 @@ STREAMS = [
     *ops.quantize.QUANTIZERS, ops.rope.rope, ops.rope.qk_rope, ops.attention.mask_spans, ops.route.route,
     ops.quantize.masked_per_token_quant,
     *_packets(
-        "sort argsort topk cumsum cumprod histc bincount searchsorted bucketize multinomial _foreach_add_ scatter "
-        "scatter_add scatter_reduce index_add index_copy index_put masked_scatter _assert_async _assert_tensor_metadata"
+        "sort argsort topk cumsum cumprod cummax cummin histc bincount searchsorted bucketize multinomial scatter "
+        "_foreach_add_ scatter_add scatter_reduce index_add index_copy index_put masked_scatter _assert_async "
+        "_assert_tensor_metadata"
     ),
 ]  # fmt: skip
 FORMULAS: dict[Any, Callable[[Any], Work]] = {
@@ -248,6 +254,7 @@ FORMULAS: dict[Any, Callable[[Any], Work]] = {
     **dict.fromkeys(_packets("conv1d conv2d conv3d convolution conv_transpose1d conv_transpose2d"), _convolution),
     **dict.fromkeys(_packets("index_copy_ index_put_ index_add_ scatter_ scatter_add_ copy_"), _write),
     aten.einsum: _einsum,
+    aten.linalg_solve_triangular: _triangular_solve,
     aten._grouped_mm: _grouped_product,
     aten.scaled_dot_product_attention: _attention,
     ops.attention.attention: _attention,

@@ -183,6 +183,8 @@ def price_step(config: Any, batch: int, tokens: int, context: int, options: Mapp
     backend, notes = _with_declared(model, options)
     try:
         cache = caches.static_cache(model, batch, context + tokens, owned=backend.options.changes_cache)
+        if context:
+            caches.start_states(model, cache, batch)
     except Exception as error:
         raise TensorcastError(f"transformers cannot build a static cache for this model: {_cause(error)}") from error
     ids = torch.zeros((batch, tokens), dtype=torch.long, device="meta")

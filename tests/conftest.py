@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import pytest
@@ -21,6 +22,12 @@ def hub_is_reachable():
         return bool(cached_file("HuggingFaceTB/SmolLM2-135M-Instruct", "config.json"))
     except OSError:
         return False
+
+
+def pytest_collection_finish():
+    """Collections would otherwise walk all of torch and transformers, over and over."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

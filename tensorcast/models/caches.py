@@ -28,17 +28,27 @@ def _guessed(model: Any) -> list[Any]:
     return [[torch.empty(1, heads, 1, size, device="meta")] * 2 for heads, size in zip(*sizes, strict=True)]
 
 
+def _run_one_token(twin: Any, cache: Any, batch: int) -> None:
+    """On a meta copy of a model, whose config this changes."""
+    twin.config.pad_token_id = None  # or it looks for padding
+    twin.config._experts_implementation = "batched_mm"  # the grouped product takes only bf16 on meta
+    with torch.no_grad():
+        twin(torch.zeros((batch, 1), dtype=torch.long, device="meta"), use_cache=True, **{cache_keyword(twin): cache})
+
+
+def start_states(model: Any, cache: Any, batch: int) -> None:
+    """Give a meta cache its recurrent states. Without them, such a layer takes a step for the start of a text."""
+    if any(type(layer) is not StaticLayer for layer in cache.layers):
+        _run_one_token(meta_copies(model, ())[0], cache, batch)
+
+
 def _one_token(model: Any) -> list[Any]:
     """Each layer's keys and values for one token, from a run on the meta device, because config fields can mislead."""
     if model not in _probed:
         try:
             twin, _ = meta_copies(model, ())
-            cache, twin.config.pad_token_id = DynamicCache(config=twin.config), None  # or it looks for padding
-            twin.config._experts_implementation = "batched_mm"  # the grouped product takes only bf16 on meta
-            with torch.no_grad():
-                twin(
-                    torch.zeros((1, 1), dtype=torch.long, device="meta"), use_cache=True, **{cache_keyword(twin): cache}
-                )
+            cache = DynamicCache(config=twin.config)
+            _run_one_token(twin, cache, 1)
             _probed[model] = [(getattr(layer, "keys", None), getattr(layer, "values", None)) for layer in cache.layers]
         except (RuntimeError, NotImplementedError):
             _probed[model] = _guessed(model)

@@ -165,7 +165,7 @@ def test_the_peak_of_activations_decides_the_fit():
 
 def test_what_an_estimate_leaves_out_is_in_its_notes():
     found = tc.estimate_step(
-        "DeepSeek-V3.1", layers=4, context=8, parallel=tc.ParallelConfig(tensor_parallel_size=2), **H100
+        "DeepSeek-V3.1", layers=1, context=8, parallel=tc.ParallelConfig(tensor_parallel_size=2), **H100
     )
     assert "quantizes to fp8_block" in str(found) and "The shard pass left" in str(found)
 
@@ -236,3 +236,11 @@ def test_deepseek_caches_and_reads_576_values_a_token_and_its_declared_experts_a
     attention, experts = (next(op for op in found.ops if op.name.endswith(n)) for n in ("latent_attention", "moe"))
     assert attention.flops == 4 * 2 * 2 * 128 * (256 * 512 + 1000 * (512 + 576))
     assert experts.bytes == pytest.approx(15.75 * 3 * 2048 * 7168, rel=1e-3)
+
+
+def test_a_hybrids_decode_continues_from_its_recurrent_state():
+    found = tc.estimate_step(
+        tiny_config("qwen3_5_moe_text"), batch=2, context=9, hardware="h100", quant=tc.QuantConfig(kv_cache="int8")
+    )
+    keys_and_values, recurrent = 2 * 2 * 2 * 10 * (16 + 4), 2 * 4 * 16 * 16 * 2
+    assert found.complete and found.memory.kv_cache >= keys_and_values + recurrent
