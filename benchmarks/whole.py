@@ -6,28 +6,30 @@ import torch
 
 import tensorcast as tc
 from tensorcast.bench.contenders import Case, Step
-from tensorcast.bench.timing import time_calls
 from tensorcast.models.configs import build_model, find_config
 
-PROMPT, NEW = 128, 128
+TOKENS = 256
+
+
+def tokens_per_second(model: torch.nn.Module, name: str) -> float:
+    """A greedy loop for one sequence from context 1,024, with its host time. The first run compiles and records."""
+    step = Step(model, Case(name))
+    for count in 4, TOKENS:
+        step.reset()
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(count):
+            logits = step.through(model)()
+            step.ids.copy_(logits.argmax(-1))
+        if not logits.isfinite().all():
+            raise SystemExit("the logits are not finite")
+    return TOKENS / (time.perf_counter() - start)
 
 
 @torch.no_grad()
 def main(name: str) -> None:
-    """The step is at context 1,024. `generate` is transformers' loop, with its prefill, for one sequence."""
     torch.manual_seed(0)
     model = build_model(find_config(name), "cuda").requires_grad_(False)
-    prompt = torch.randint(model.config.vocab_size, (1, PROMPT), device="cuda")
     for quant in None, "w4a16":
-        tc.prepare(model, quant=quant)
-        step = Step(model, Case(name))
-        call = step.through(model)
-        if not torch.from_numpy(step.logits(call)).isfinite().all():
-            raise SystemExit("the logits are not finite")
-        seconds = min(time_calls(call, step.reset) for _ in range(2))
-        for _ in range(2):  # the first compiles
-            start = time.perf_counter()
-            model.generate(prompt, do_sample=False, min_new_tokens=NEW, max_new_tokens=NEW).cpu()
-            rate = NEW / (time.perf_counter() - start)
-        held = torch.cuda.memory_allocated() / 1e9
-        print(f"{name} {quant}: step {1 / seconds:.0f} tokens/s, generate {rate:.0f}, {held:.1f} GB", flush=True)
+        rate = tokens_per_second(tc.prepare(model, quant=quant), name)
+        print(f"{name} {quant}: {rate:.0f} tokens/s, {torch.cuda.memory_allocated() / 1e9:.1f} GB held", flush=True)

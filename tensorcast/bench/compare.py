@@ -52,8 +52,8 @@ def _lookup_bytes(model: Any) -> int:
 def _work(pipe: Any) -> None:
     """The model arrives after the start, or the parent would wait for each process to import torch."""
     try:
-        name, model, case = pipe.recv()
-        pipe.send(_bounds(case, _lookup_bytes(model))) if name == "bounds" else serve(name, model, case, pipe)
+        name, given, case = pipe.recv()
+        pipe.send(_bounds(case, given)) if name == "bounds" else serve(name, given, case, pipe)
     except EOFError:
         pass  # it was not given a turn
     except Exception as error:
@@ -138,7 +138,7 @@ def compare(jobs: Sequence[tuple[Case, Sequence[str]]]) -> list[dict[str, Any]]:
         exact = {case: exact_logits(model, case) for case, model in models.items()}
         torch.cuda.empty_cache()
         for (case, name), pipe in pipes.items():
-            pipe.send((name, models[case], case))
+            pipe.send((name, _lookup_bytes(models[case]) if name == "bounds" else models[case], case))
         ready, waiting = {}, {pipe: key for key, pipe in pipes.items()}
         while waiting:
             for pipe in multiprocessing.connection.wait(list(waiting)):

@@ -10,6 +10,7 @@ from tensorcast import ops
 from tensorcast.formats import Scheme
 from tensorcast.kernels.cases.source import Cases, Source, variant
 from tensorcast.kernels.registry import FORMATS
+from tensorcast.ops.codes import spread
 from tensorcast.ops.library import Op
 from tensorcast.ops.moe import Gate, Mixture, Stack
 from tensorcast.ops.quantize import quantize_rows
@@ -39,7 +40,8 @@ def _stack(draw: Source, scheme: Scheme, rows: int, width: int, bias: bool) -> S
 def _moe(draw: Source) -> Cases:
     """Expert 1 gets no token and expert 0 most, and one id names no expert. Without a GPU, formats take turns.
 
-    Only the first product's input is quantized: a code of the second's that rounding moves would hide any other error.
+    One code that rounding moves across a tie would hide any other error. So only the first product's input is
+    quantized, and it lies on its format's grid already.
     """
     first = list(FORMATS).index(draw.format) + draw.dtype.itemsize // 2
     for index, (tokens, top, width, inner, gate, bias, early, added, *changes) in enumerate(MIXTURES):
@@ -52,6 +54,11 @@ def _moe(draw: Source) -> Cases:
         down = _stack(draw, Scheme(scheme.weights), width, inner, bias)
         weights, early = draw(tokens, top).float().sigmoid(), early and not scheme.activations.element
         x, residual = draw(1, tokens, width), draw(1, tokens, width) if added else None
+        if scheme.activations.element:
+            codes, scales = quantize_rows(x, str(scheme.inputs))
+            x = (codes.float() * (scales if scheme.inputs.wide else spread(scales, scheme.inputs, 0, width))).to(
+                x.dtype
+            )
         yield Mixture(x, ids.to(draw.device), weights, up, down, gate, early, residual).flat()
 
 
