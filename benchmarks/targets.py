@@ -59,7 +59,8 @@ def main() -> None:
                 times = compare_linears(*args)
                 print(f"{name}, us:", *(f"{who} {seconds * 1e6:.1f}" for who, seconds in times.items()), flush=True)
         else:
-            print(*map(show_results, compare(MODELS[group])), sep="\n\n", end="\n\n", flush=True)
+            for result in compare(MODELS[group]):
+                print(show_results(result), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -120,8 +120,8 @@ def _finish(case: Case, ready: dict[str, Any], pipe: Any, exact: Any, weight_byt
     return row | (answer if isinstance(answer, dict) else {"latency_s": answer})
 
 
-def compare(jobs: Sequence[tuple[Case, Sequence[str]]]) -> list[dict[str, Any]]:
-    """For each case and its peers: the bounds, and each contender's time, start-up, peak memory and error."""
+def compare(jobs: Sequence[tuple[Case, Sequence[str]]]) -> Iterator[dict[str, Any]]:
+    """Each case as it is timed: the bounds, and each contender's time, start-up, peak memory and error."""
     for case, peers in jobs:
         check_step(case.batch, case.tokens, case.context)
         for peer in peers:
@@ -145,14 +145,12 @@ def compare(jobs: Sequence[tuple[Case, Sequence[str]]]) -> list[dict[str, Any]]:
                 case, name = key = waiting.pop(pipe)
                 ready[key] = _receive(pipe)
                 print(f"{len(ready)} of {len(keys)} ready: {name}, {case.model}", file=sys.stderr, flush=True)
-        results = []
         for case, model in models.items():
             weights = sum(parameter.nbytes for parameter in model.parameters())
             own = [key for key in keys if key[0] == case and key[1] != "bounds"]
             rows = {key[1]: _finish(case, ready[key], pipes[key], exact[case], weights) for key in own}
             bounds = {"predicted_s": None, "floor_s": None} | ready[case, "bounds"]
-            results.append({**vars(case), "gpu": torch.cuda.get_device_name(), **bounds, "contenders": rows})
-        return results
+            yield {**vars(case), "gpu": torch.cuda.get_device_name(), **bounds, "contenders": rows}
 
 
 def show_results(result: dict[str, Any]) -> str:

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from tensorcast.backend import get_backend
 from tensorcast.bench.timing import CALLS, time_calls
+from tensorcast.checkpoints.stacks import stacks_of
 from tensorcast.models.caches import cache_keyword, static_cache
 
 CHECKED = 2  # sequences whose logits are compared
-PROBES = 5  # inputs that they are compared on, as rounding can send one token to another expert
+PROBES = 5  # inputs that a mixture is compared on, as rounding can send one token to another expert
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ class Step:
         generator = torch.Generator(model.device).manual_seed(0)
         draw: Any = {"generator": generator, "device": model.device}
         self.ids = torch.randint(model.config.vocab_size, (case.batch, case.tokens), **draw)[:rows]
-        self.probes = [(self.ids + turn) % model.config.vocab_size for turn in range(PROBES)]
+        turns = range(PROBES if stacks_of(model) else 1)
+        self.probes = [(self.ids + turn) % model.config.vocab_size for turn in turns]
         self.context, self.layers = case.context, []
         self.kwargs: dict[str, Any] = {"use_cache": case.context > 0, "logits_to_keep": 1}
         if case.context:
@@ -128,7 +130,9 @@ def serve(name: str, model: Any, case: Case, pipe: Any) -> None:
         step, start = Step(model, case), time.perf_counter()
         torch.cuda.reset_peak_memory_stats()
         call = CONTENDERS[name](model, step, case)
-        step.logits(call)  # the first calls compile and record
+        for _ in range(3):  # these compile and record
+            step.reset()
+            call()
         logits = step.logits(call)
         ready = {"logits": logits, "startup_s": time.perf_counter() - start, "peak": torch.cuda.max_memory_allocated()}
         if name == "tensorcast":

@@ -1,6 +1,8 @@
 """Checks each registered kernel against its op's PyTorch body, evaluated in fp64."""
 
+import contextlib
 import copy
+import functools
 import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -93,6 +95,17 @@ def code_error(actual: Tensor, expected: Tensor, element: str, dtype: torch.dtyp
     return max(moved.item(), far.nan_to_num(torch.inf, torch.inf).max().item())
 
 
+@contextlib.contextmanager
+def _fp32_sums() -> Iterator[None]:
+    """By torch's default, cuBLAS may add partial sums in 16 bits. That is the user's setting, and eager has it too."""
+    names = [f"allow_{kind}_reduced_precision_reduction" for kind in ("bf16", "fp16")]
+    with contextlib.ExitStack() as restore:
+        for name in filter(functools.partial(getattr, torch.backends.cuda.matmul), names):
+            restore.callback(setattr, torch.backends.cuda.matmul, name, True)
+            setattr(torch.backends.cuda.matmul, name, False)
+        yield
+
+
 def _error(kernel: Kernel, args: Any, dtype: torch.dtype) -> float:
     """Products are held to fp64. Codes and spans depend on the working type's own rounding, so they are held to it."""
     call = describe(kernel.op, args)
@@ -101,7 +114,7 @@ def _error(kernel: Kernel, args: Any, dtype: torch.dtype) -> float:
     exact = not (rounds or call.get("k_cache", call.get("codes", args[0])).dtype in BYTES)
     given = _widened(list(args), torch.float64) if exact or "x_format" in call else copy.deepcopy(args)
     expected = _results(kernel, BODIES[kernel.op](*given), given)
-    with poisoned_outputs():
+    with poisoned_outputs(), _fp32_sums():
         actual = _results(kernel, kernel.run(*args), args)
     errors = []
     for index, (got, want) in enumerate(zip(actual, expected, strict=True)):
