@@ -1,6 +1,7 @@
 """Run under torchrun: each rank checks sharded results against its own unsharded ones."""
 
 import copy
+import gc
 import os
 import sys
 
@@ -122,6 +123,7 @@ def smollm():
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
+    gc.set_threshold(50_000)
     for name in sys.argv[1:]:
         torch.manual_seed(0)
         globals()[name]()
