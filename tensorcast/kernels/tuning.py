@@ -1,4 +1,4 @@
-"""Launch settings, found with benchmarks/tune.py on an H100. Nothing is tuned at run time."""
+"""Launch settings, found with benchmarks.tune on an H100. Nothing is tuned at run time."""
 
 import math
 from collections.abc import Sequence
