@@ -87,10 +87,10 @@ def _quantize(node: Node, layer: Linear, scheme: Scheme, made: dict[Any, dict[st
 
 
 def _quantize_stack(node: Node, stack: Stack, context: Context) -> Stack:
-    source = weight_source(stack.weight)
-    scheme = source.meta.get("scheme", UNPLANNED) if source else "its weight is computed or written in the graph"
     if stack.format:
         return stack
+    source = weight_source(stack.weight)
+    scheme = source.meta.get("scheme", UNPLANNED) if source else "its weight is computed or written in the graph"
     if not isinstance(scheme, Scheme):
         context.skip(node, scheme, weight_bytes(stack.weight))
         return stack

@@ -100,9 +100,15 @@ def fuse_activation(node: Node) -> Node | None:
     return None
 
 
+def residual_terms(node: Node) -> list[tuple[Any, Any]]:
+    """Each way to read a sum as a branch that nothing else uses and the stream it joins, the later branch first."""
+    orders = sorted(both_orders(node), reverse=True) if _adds_alike(node) else []
+    return [(branch, stream) for branch, stream in orders if sole_user(branch) and stream is not branch]
+
+
 def fuse_residual(node: Node) -> Node | None:
-    for branch, stream in sorted(both_orders(node), reverse=True) if _adds_alike(node) else []:
-        if (fused := _read(branch)) and fused.residual is None and sole_user(branch) and stream is not branch:
+    for branch, stream in residual_terms(node):
+        if (fused := _read(branch)) and fused.residual is None:
             return _write([node], fused._replace(residual=stream))
     return None
 

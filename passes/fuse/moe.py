@@ -7,7 +7,6 @@ from torch.fx import Node
 
 from tensorcast.graph.aliasing import aliased_input
 from tensorcast.graph.nodes import (
-    alike,
     aten,
     both_orders,
     is_last_axis,
@@ -17,12 +16,12 @@ from tensorcast.graph.nodes import (
     item_source,
     same,
     same_shape,
-    sole_user,
     val,
 )
 from tensorcast.graph.rewrite import Declined, replace
 from tensorcast.ops.moe import Mixture, moe
 from tensorcast.ops.route import Routing, route
+from tensorcast.passes.fuse.linears import residual_terms
 from tensorcast.passes.recognize.norms import unwidened
 
 
@@ -128,9 +127,8 @@ def fuse_routing(node: Any) -> Node | None:
 
 
 def fuse_residual(node: Node) -> Node | None:
-    adds = is_op(node, aten.add.Tensor) and alike(*node.args[:2])
-    for branch, stream in sorted(both_orders(node), reverse=True) if adds else []:
-        mixture = Mixture.read(branch.args) if is_op(branch, moe) and sole_user(branch) else None
-        if mixture and mixture.residual is None and stream is not branch and not aliased_input(node):
+    for branch, stream in residual_terms(node):
+        mixture = Mixture.read(branch.args) if is_op(branch, moe) else None
+        if mixture and mixture.residual is None and not aliased_input(node):
             return replace(node, moe, *mixture._replace(residual=stream).flat())
     return None
