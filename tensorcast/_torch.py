@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -178,6 +178,11 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def versions_of(tensors: Iterable[torch.Tensor]) -> list[int]:
+    """`version_of` for many, none of which was made in inference mode."""
+    return list(map(operator.attrgetter("_version"), tensors))
 
 
 def compile_with_inductor(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

@@ -4,7 +4,8 @@ A node's `meta` holds:
 
     val        its fake value
     module     the path of the module that made it
-    role       for an input: "parameter", "buffer" (it has a fixed address), "cache" (`prepare` owns it) or "input"
+    role       for an input: "parameter", "buffer" (it has a fixed address), "cache" (`prepare` owns it) or "input";
+               once lowered, "derived" for what the weight store supplies
     name       for an input: the name that its owner knows it by
     owned      for a parameter: whether that name comes from the whole model; `head` then names the head that it is
     written    for an input: whether the graph writes to it

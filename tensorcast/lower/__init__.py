@@ -48,7 +48,7 @@ def lower(program: Program, inputs: Sequence[Any], options: Options, report: Rep
     donate_residuals(flat.graph)
     derive = bind_weights(flat)
     check_stand_ins(flat.graph, inputs)
-    run: Callable[..., Any] = flat.forward
+    run: Callable[..., Any] = lambda *inputs, derived: flat.forward(*inputs)  # noqa: E731
     if on_gpu and options.cuda_graphs:
         if reason := why_not_replayable(program) or _waits_for_values(flat):
             report.skipped.append(Skip("lower", "", "", f"no CUDA graph: {reason}"))
@@ -57,11 +57,12 @@ def lower(program: Program, inputs: Sequence[Any], options: Options, report: Rep
 
     def compiled(*inputs: Any) -> Any:
         report.calls += 1
+        tensors, addresses = derive(inputs)
         if torch.is_grad_enabled():
             with torch.no_grad():
-                outputs = run(*inputs, *derive(inputs))
+                outputs = run(*inputs, *tensors, derived=addresses)
         else:
-            outputs = run(*inputs, *derive(inputs))
+            outputs = run(*inputs, *tensors, derived=addresses)
         torch.autograd.graph.increment_version([inputs[index] for index in written])  # kernels write unseen
         return outputs
 

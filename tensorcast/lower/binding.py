@@ -10,20 +10,21 @@ from tensorcast.graph.nodes import inputs_of
 from tensorcast.graph.rewrite import erase_dead
 from tensorcast.weights.owned import local_cache
 from tensorcast.weights.recipes import Recipe, Step, recipe_results
-from tensorcast.weights.store import Binding, needs_original, released_name
+from tensorcast.weights.store import Binding, Derived, needs_original, released_name
 
 
 def _lift(graph: Graph, results: dict[Recipe, list[Node]], like: Node) -> None:
+    role = "buffer" if like.meta["role"] == "cache" else "derived"
     for nodes in results.values():
         with graph.inserting_after(inputs_of(graph)[-1]):
             lifted = graph.placeholder(f"{like.name}_derived")
         lifted.target = lifted.name
-        lifted.meta = {"val": nodes[0].meta["val"], "role": "buffer", "written": like.meta["written"]}
+        lifted.meta = {"val": nodes[0].meta["val"], "role": role, "written": like.meta["written"]}
         for node in nodes:
             node.replace_all_uses_with(lifted)
 
 
-def bind_weights(module: GraphModule) -> Callable[[Sequence[Any]], list[Tensor]]:
+def bind_weights(module: GraphModule) -> Callable[[Sequence[Any]], Derived]:
     """Returns the function from the graph's first inputs to the ones added here."""
     graph, found = module.graph, recipe_results(module.graph)
     positions = {node: index for index, node in enumerate(inputs_of(graph))}
@@ -43,10 +44,13 @@ def bind_weights(module: GraphModule) -> Callable[[Sequence[Any]], list[Tensor]]
     cuts = [(positions[source], list(found[source])) for source in caches]
     if not cuts:
         return binding
-    return lambda inputs: [
-        *binding(inputs),
-        *(t for place, recipes in cuts for t in local_cache(inputs[place], recipes)),
-    ]
+
+    def with_caches(inputs: Sequence[Any]) -> Derived:
+        weights, addresses = binding(inputs)
+        buffers = (buffer for place, recipes in cuts for buffer in local_cache(inputs[place], recipes))
+        return Derived([*weights, *buffers], addresses)
+
+    return with_caches
 
 
 def check_stand_ins(graph: Graph, inputs: Sequence[Any]) -> None:

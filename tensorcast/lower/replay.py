@@ -103,26 +103,29 @@ class Replayer:
         self.numbers = [index for index, node in inputs if not is_tensor(node)]
         self.shaped = [index for index, node in tensors if symbols_in(val(node))]
         self.copied = [index for index, node in tensors if _is_copied(node)]
-        self.in_place = [index for index, _ in tensors if index not in self.copied]
+        self.in_place = [index for index, node in tensors if node.meta["role"] != "derived" and not _is_copied(node)]
         self.seen: OrderedDict[Any, bool] = OrderedDict()  # whether it is worth recording
         self.recordings: OrderedDict[Any, Recording] = OrderedDict()
         self.failed = False
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, *inputs: Any, derived: bytes = b"") -> Any:
+        """`derived` stands for the addresses of the derived weights."""
         recorder = None if self.failed else self.recorder(self.device)
         if recorder is None:
             return self.run(*inputs)
         key = (
             recorder,
+            derived,
             *[inputs[index] for index in self.numbers],
             *[(inputs[index].shape, inputs[index].stride()) for index in self.shaped],
-            *[inputs[index].data_ptr() for index in self.in_place],
+            *map(Tensor.data_ptr, map(inputs.__getitem__, self.in_place)),
         )
         with _lock:
             recording = self.recordings.get(key) or (self.seen.get(key) and self._record(key, recorder, inputs))
             if recording:
+                outputs = self._replay(recording, inputs)
                 self.recordings.move_to_end(key)
-                return self._replay(recording, inputs)
+                return outputs
         outputs = self.run(*inputs)
         with _lock:
             _remember(self.seen, key, self._worth_recording(inputs, outputs), MAX_SIGHTINGS)

@@ -1,16 +1,18 @@
 """Keeps what recipes make, for every graph that needs it, for as long as the source lives."""
 
+import array
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tensorcast._torch import version_of
+from tensorcast._torch import version_of, versions_of
 from tensorcast.errors import TensorcastError
 from tensorcast.formats import Scheme
 from tensorcast.weights.packed import Packed
@@ -110,25 +112,35 @@ def needs_original(name: str) -> TensorcastError:
     )
 
 
+class Derived(NamedTuple):
+    """A graph's derived weights. They are repacked in place, so their addresses are read only once."""
+
+    tensors: list[Tensor]
+    addresses: bytes
+
+
 class Binding:
-    """Supplies one graph's derived inputs. Each call checks the sources' identity, address and version."""
+    """Supplies one graph's derived weights. Each call checks the sources' identity, address and version."""
 
     def __init__(self, recipes: dict[int, list[Recipe]], unversioned: Sequence[int] = ()) -> None:
         self.recipes = recipes  # by the source's position among the graph's inputs
         self.unversioned = unversioned  # plain inputs: if torch counts no writes to one, it is packed at every call
-        self.last: list[tuple[Any, list[Tensor], list[Any]]] = []
+        self.last: list[tuple[Any, list[bool], list[int], Derived, list[Any]]] = []
 
-    def __call__(self, inputs: Sequence[Any]) -> list[Tensor]:
-        sources = [inputs[position] for position in self.recipes]
+    def __call__(self, inputs: Sequence[Any]) -> Derived:
+        sources = list(map(inputs.__getitem__, self.recipes))
         for source in (inputs[position] for position in self.unversioned):
             if source.is_inference():
                 repack(source, source)
-        stamps = list(map(id, sources)), list(map(Tensor.data_ptr, sources)), list(map(version_of, sources))
-        for seen, results, _ in self.last:
-            if seen == stamps:
-                return results
+        places = list(map(id, sources)), list(map(Tensor.data_ptr, sources))
+        for seen, counted, versions, derived, _ in self.last:
+            if seen == places and versions == versions_of(itertools.compress(sources, counted)):
+                return derived
         results = [made for pair in zip(sources, self.recipes.values(), strict=True) for made in fetch(*pair)]
+        derived = Derived(results, array.array("Q", map(Tensor.data_ptr, results)).tobytes())
+        counted = [not source.is_inference() for source in sources]
+        versions = versions_of(itertools.compress(sources, counted))
         # When a source dies its id may be reused, and its results must go with it.
         forget: Callable[[Any], None] = lambda _, last=self.last: last.clear()  # type: ignore[misc]  # noqa: E731
-        self.last[:] = [(stamps, results, [weakref.ref(source, forget) for source in sources])]
-        return results
+        self.last[:] = [(places, counted, versions, derived, [weakref.ref(source, forget) for source in sources])]
+        return derived

@@ -56,9 +56,9 @@ def test_weights_made_in_inference_mode_pack_and_refresh():
 def test_results_keep_their_buffers_and_die_with_their_source():
     source, recipe = torch.arange(6.0), (Step(take, (0, ((1, 3),))),)
     binding = store.Binding({0: [recipe]})
-    made = weakref.ref(binding([source])[0])
+    made = weakref.ref(binding([source]).tensors[0])
     source += 1
-    assert binding([source])[0] is made() and made().tolist() == [2, 3]
+    assert binding([source]).tensors[0] is made() and made().tolist() == [2, 3]
     del source
     gc.collect()
     assert made() is None

@@ -30,6 +30,15 @@ def decode(w):
 
 
 @triton.jit
+def widened(x, PAIRED: tl.constexpr):
+    """`decode` into fp32. PAIRED takes two instructions for two of bf16, and not three, but more registers."""
+    if PAIRED and HAS_PTX and x.dtype == tl.bfloat16:
+        code: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xFFFF0000;"
+        x = tl.inline_asm_elementwise(code, "=&r,=r,r", [x], tl.float32, True, 2)
+    return decode(x).to(tl.float32)
+
+
+@triton.jit
 def unpack_small(w, PLANE: tl.constexpr, ELEMENT: tl.constexpr):
     """Codes as fp32 in the fewest instructions, for one plane of nibbles or for whole codes.
 
@@ -47,15 +56,42 @@ def unpack_small(w, PLANE: tl.constexpr, ELEMENT: tl.constexpr):
     return value
 
 
+@triton.constexpr_function
+def _select_code(mask):
+    return f"lop3.b32 $0, $1, $2, {mask}, 0xE4;"
+
+
+@triton.jit
+def _select(ones, zeros, MASK: tl.constexpr):
+    """Each bit from `ones` where MASK has it set, and otherwise from `zeros`."""
+    if HAS_PTX:
+        chosen = tl.inline_asm_elementwise(_select_code(MASK), "=r,r,r", [ones, zeros], tl.int32, True, 1)
+    else:
+        chosen = ones & MASK | zeros & ~MASK
+    return chosen
+
+
+@triton.jit
+def _shifted(bits, BY: tl.constexpr):
+    """bits << BY on the multiplier, as the logic unit is the busier. The grid's depth is a 1 that ptxas cannot see."""
+    if HAS_PTX and BY:
+        factor = tl.num_programs(2) << BY
+        bits = tl.inline_asm_elementwise("mul.lo.s32 $0, $1, $2;", "=r,r,r", [bits, factor], tl.int32, True, 1)
+    else:
+        bits <<= BY
+    return bits
+
+
 @triton.jit
 def unpack_pairs(w, PLANE: tl.constexpr, ELEMENT: tl.constexpr):
     """`unpack_small` of the low and of the high word in each int32, which share some of its instructions."""
     if ELEMENT == "int4":
         low, high = w & (15 << 4 * PLANE), (w >> 16) & (15 << 4 * PLANE)
     else:
-        SHIFT: tl.constexpr = 4 * (PLANE % 2)
-        both = (w >> 8 * (PLANE // 2)) & (0x000F000F << SHIFT)
-        low, high = both * (65 << 22 - SHIFT) & -0x7E400000, both * (65 << 6 - SHIFT) & -0x7E400000
+        # One selection puts the signs of four nibbles as far above their other bits as fp32 has them.
+        apart = _select(w, w << 6, 0x00770077) if PLANE < 2 else _select(w >> 6, w, 0x01DC01DC)
+        FOOT: tl.constexpr = 4 * PLANE - 6 * (PLANE // 2)
+        low, high = _shifted(apart, 22 - FOOT) & -0x7E400000, _shifted(apart, 6 - FOOT) & -0x7E400000
     return _as_float(low), _as_float(high)
 
 

@@ -9,7 +9,7 @@ terms. Then y = r(r(act r(sum + bias)) r(up)) + residual.
 import triton
 import triton.language as tl
 
-from tensorcast.kernels.device.codes import column, decode, read_scale, saturated, unpack
+from tensorcast.kernels.device.codes import column, decode, read_scale, saturated, unpack, widened
 from tensorcast.kernels.device.common import activate, await_inputs, rounded, stream
 from tensorcast.kernels.device.runs import fetch, group_of_runs, lift_of, load_by_run, sum_byte_runs, sum_runs, unit_of
 from tensorcast.kernels.device.tiles import BYTE_UNIT, input_tile, sum_tile
@@ -117,13 +117,13 @@ def gemv_kernel(
             for plane in tl.static_range(4 if PLANE else 1):
                 lane = tl.arange(0, BLOCK) if PLANE else tl.max_contiguous(tl.arange(0, BLOCK), 8)
                 k = column(start + lane, plane, PLANE)[None, :]
-                value = decode(tl.load(x + k, k < K, 0.0)).to(tl.float32)
+                value = widened(tl.load(x + k, k < K, 0.0), PLANE)
                 if NORM == "rms":
                     squares += tl.sum(tl.reshape(value * value, (1, BLOCK // 8, 8)), 2)
                 elif NORM == "layer":
                     value = (value - mean) * inverse
                 if norm_weight is not None:
-                    value *= tl.load(norm_weight + k, k < K, 0.0).to(tl.float32) * lift + offset * lift
+                    value *= widened(tl.load(norm_weight + k, k < K, 0.0), PLANE) * lift + offset * lift
                 else:
                     value *= lift
                 if norm_bias is not None:

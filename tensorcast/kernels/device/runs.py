@@ -60,11 +60,15 @@ def fetch(
     word = start // PACK + _lanes(BLOCK // PACK, SPAN // PACK, 8 // PACK)[None, :]
     found_scales, found_zeros = (), ()
     for plane in tl.static_range(4 if PLANE and GROUP % (4 * PLANE) else 1):
-        group = row + group_of_runs(start, plane, K, BLOCK, SPAN, PLANE, GROUP)
+        if PLANE and PLANE % GROUP == 0 and K % (4 * PLANE) == 0:  # then the planes share one address, and an offset
+            group = row + group_of_runs(start, 0, K - 3 * PLANE, BLOCK, SPAN, PLANE, GROUP)
+            offset = plane * PLANE // GROUP
+        else:
+            group, offset = row + group_of_runs(start, plane, K, BLOCK, SPAN, PLANE, GROUP), 0
         if scales is not None:
-            found_scales += (load_by_run(scales, group),)
+            found_scales += (load_by_run(scales + offset, group),)
         if zeros is not None:
-            found_zeros += (load_by_run(zeros, group),)
+            found_zeros += (load_by_run(zeros + offset, group),)
     return stream(w + word, word < WORDS // PACK), found_scales, found_zeros
 
 
