@@ -42,7 +42,7 @@ class Cost:
 def _timed(name: str, absorbed: tuple[str, ...], work: Work, gpu: Hardware | None) -> Cost:
     if gpu is None:
         return Cost(name, absorbed, work)
-    spans_nodes = work.group > gpu.gpus_per_node
+    spans_nodes = work.reach > gpu.gpus_per_node
     link = (gpu.link_between_nodes if spans_nodes else None) or gpu.link_in_node
     compute = sympy.sympify(work.flops) / (getattr(gpu, work.unit) or gpu.bf16)
     memory, wire = sympy.sympify(work.bytes) / gpu.bandwidth, sympy.sympify(work.wire) / link

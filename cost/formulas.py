@@ -11,9 +11,21 @@ from torch.fx import Node
 from tensorcast import ops
 from tensorcast.formats import parse_format
 from tensorcast.graph.aliasing import root_of, written_by
-from tensorcast.graph.nodes import aten, expression, is_op, is_ours, is_pointwise, named_args, same, tensors_in, val
+from tensorcast.graph.nodes import (
+    args_of,
+    aten,
+    expression,
+    is_op,
+    is_ours,
+    is_pointwise,
+    named_args,
+    same,
+    tensors_in,
+    val,
+)
 from tensorcast.ops.attention import ABSORBED_TOKENS
 from tensorcast.ops.codes import FP8
+from tensorcast.ops.collectives import group_of
 from tensorcast.ops.linear import FEW_TOKENS
 from tensorcast.ops.moe import GEMV_PAIRS, Mixture
 from tensorcast.weights.recipes import origin_of
@@ -36,6 +48,7 @@ class Work(NamedTuple):
     message: Any = 0  # for a collective: this rank's input, in bytes
     wire: Any = 0  # for a collective: the bytes that each rank sends
     group: int = 1
+    reach: int = 1  # the run of ranks that the group lies in
     known: bool = True
 
 
@@ -162,7 +175,9 @@ def _attended(node: Any) -> tuple[Any, Any]:
 def _attention(node: Any) -> Work:
     (q, k, v), (pairs, share) = node.args[:3], _attended(node)
     flops = 2 * pairs * (expression(val(q).shape[-1]) + expression(val(v).shape[-1]))
-    return Work(node_bytes(q, node) + node_bytes(k, v, *node.args[8:10]) * share, flops, _unit(q))
+    return Work(
+        node_bytes(q, node) + node_bytes(k, v, *node.args[8:10]) * share + node_bytes(*node.args[10:]), flops, _unit(q)
+    )
 
 
 def _latent_attention(node: Any) -> Work:
@@ -185,7 +200,10 @@ def _moe(node: Any) -> Work:
     (tokens, top), width = map(expression, val(m.ids).shape), expression(val(m.x).shape[-1])
     (experts, rows), itemsize = map(expression, val(m.up.weight).shape[:2]), val(m.x).itemsize
     inner, pairs = m.gate.channels(rows), tokens * top
-    idle = sympy.Pow(sympy.Max(1.0 - top / experts, 0.0), tokens, evaluate=False)
+    if isinstance(m.capacity, Node):  # it follows from the tokens of all ranks that dispatch to this one
+        tokens = sum(map(expression, val(args_of(m.capacity)[0])))
+        pairs = tokens * top * sympy.Float(m.share)
+    idle = sympy.Pow(sympy.Max(1.0 - top * m.share / experts, 0.0), tokens, evaluate=False)
     read = node_bytes(*m.up[:6], *m.down[:6]) * (1 - idle) + node_bytes(m.x, m.ids, m.weights, m.residual, node)
     held = pairs * (inner + sympy.Piecewise((0, pairs <= GEMV_PAIRS), (width, True))) * itemsize
     return Work(
@@ -222,14 +240,12 @@ def _write(node: Node) -> Work:
     return Work(2 * node_bytes(*(source for source in node.all_input_nodes if source not in written_by(node))))
 
 
-def _all_reduce(node: Any) -> Work:
-    size, ranks = node_bytes(node), node.args[1]
-    return Work(0, message=size, wire=2 * size * (ranks - 1) / ranks, group=ranks)
-
-
-def _all_gather(node: Any) -> Work:
-    ranks = len(node.args[2])
-    return Work(0, message=node_bytes(node.args[0]), wire=node_bytes(node) * (ranks - 1) / ranks, group=ranks)
+def _collective(node: Any) -> Work:
+    """A rank sends all but its own part of the whole tensor, and an all-reduce does that twice."""
+    ranks, stride = group_of(node.target, [val(arg) for arg in node.args])
+    message, passes = node_bytes(node.args[0]), 2 if is_op(node, ops.collectives.all_reduce) else 1
+    whole = node_bytes(node) if is_op(node, ops.collectives.all_gather) else message
+    return Work(0, message=message, wire=passes * whole * (ranks - 1) / ranks, group=ranks, reach=ranks * stride)
 
 
 def _packets(names: str) -> list[Any]:
@@ -240,7 +256,8 @@ STREAMS = [
     ops.norm.rms_norm, ops.norm.layer_norm, ops.norm.norm_activation, ops.norm.norm_quantize, ops.norm.add_norm,
     ops.norm.add_norm_quantize, ops.activation.gated_activation, ops.activation.gated_quantize,
     *ops.quantize.QUANTIZERS, ops.rope.rope, ops.rope.qk_rope, ops.attention.mask_spans, ops.route.route,
-    ops.quantize.masked_per_token_quant,
+    ops.quantize.masked_per_token_quant, ops.dispatch.pack_rows, ops.dispatch.dispatch, ops.dispatch.combine,
+    ops.dispatch.dequantize_rows,
     *_packets(
         "sort argsort topk cumsum cumprod cummax cummin histc bincount searchsorted bucketize multinomial scatter "
         "_foreach_add_ scatter_add scatter_reduce index_add index_copy index_put masked_scatter _assert_async "
@@ -267,8 +284,7 @@ FORMULAS: dict[Any, Callable[[Any], Work]] = {
     ops.cache.cache_write: _write,
     ops.linear.fused_linear: _linear,
     ops.rope.qk_rope_cache: _rope_and_write,
-    ops.collectives.all_reduce: _all_reduce,
-    ops.collectives.all_gather: _all_gather,
+    **dict.fromkeys(ops.collectives.COLLECTIVES, _collective),
 }
 LOOKUPS = _packets("embedding index index_select gather take_along_dim")  # they read no more than they give
 FUSIBLE = LOOKUPS + _packets(

@@ -115,11 +115,13 @@ def _notes(program: Program, options: Options) -> Iterator[str]:
             yield f"The {gpu.name} has no {unit.upper()} matrix unit, so those products are priced as bf16."
         elif unpacked and unit in ("fp4", "int8"):
             yield f"Products are priced on the {unit.upper()} unit. tensorcast's own kernels unpack them to 16 bits."
-    if options.ranks > gpu.gpus_per_node:
+    if any(node.meta["cost"].work.reach > gpu.gpus_per_node for node, _ in program.walk()):
         link = (
             "its datasheet rate, which nothing here has measured" if gpu.link_between_nodes else "the rate within one"
         )
-        yield f"The group spans nodes. The link between them is priced at {link}."
+        yield f"A group spans nodes. The link between them is priced at {link}."
+    if options.parallel._mixes_tokens:
+        yield "Every attention group is taken to bring as many tokens as this one."
 
 
 def price(module: GraphModule, program: Program | None, options: Options, report: Report) -> Callable[..., Any]:

@@ -17,7 +17,8 @@ Rewrite = Callable[[Any], Node | None]  # the node that it made, if the pattern 
 @dataclass
 class Context:
     options: Options
-    rank: int = 0  # within the tensor-parallel group
+    rank: int = 0
+    repeated: bool = False  # whether the graph is a block, and not the one that calls them
     applied: Counter[str] = field(default_factory=Counter)
     skipped: list[tuple[str, str, str, int]] = field(default_factory=list)  # module, op, reason, weight bytes
 

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from tensorcast.errors import TensorcastError
     from tensorcast.estimates import estimate, estimate_step
     from tensorcast.models.prepared import prepare, refresh
-    from tensorcast.options import ParallelConfig, QuantConfig
+    from tensorcast.options import QuantConfig
+    from tensorcast.parallel import ParallelConfig
     from tensorcast.report import Report
 
 __version__ = "0.1.0"
@@ -48,7 +49,8 @@ _HOMES = {
     "errors": ("TensorcastError",),
     "estimates": ("estimate", "estimate_step"),
     "models.prepared": ("prepare", "refresh"),
-    "options": ("ParallelConfig", "QuantConfig"),
+    "options": ("QuantConfig",),
+    "parallel": ("ParallelConfig",),
     "report": ("Report",),
 }
 

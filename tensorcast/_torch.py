@@ -119,6 +119,10 @@ def faking(mode: Any) -> Iterator[None]:
         yield
 
 
+def is_faking() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def _compiles_so_far() -> int:
     found = CompileContext.current_compile_id()
     return (found and found.frame_compile_id) or 0

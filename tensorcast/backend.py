@@ -16,13 +16,14 @@ from tensorcast.dumps import write_dumps
 from tensorcast.errors import TensorcastError, require_choice
 from tensorcast.graph.capture import Uncapturable, needs_gradients
 from tensorcast.lower import lower, lower_whole
-from tensorcast.ops.collectives import join_group, rank_in_group
+from tensorcast.models.checks import check_experts
 from tensorcast.options import Options
 from tensorcast.passes import fuse, recognize
 from tensorcast.passes.quantize import quantize_linears
 from tensorcast.passes.quantize_cache import quantize_caches
 from tensorcast.passes.shard import shard_tensors
 from tensorcast.pipeline import Pass, rewrite, timed
+from tensorcast.ranks import groups
 from tensorcast.report import Report, Skip
 
 BUILT_IN: list[tuple[str, Pass]] = [
@@ -32,6 +33,7 @@ BUILT_IN: list[tuple[str, Pass]] = [
     ("quantize_cache", quantize_caches),  # only with QuantConfig.kv_cache
     ("fuse", fuse.fuse_ops),
 ]
+SWITCHES = ("blocks", "kernels", "inductor", "lone_ranks")  # what `disable` takes besides passes and rewrites
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 _passes = list(BUILT_IN)
@@ -44,7 +46,7 @@ class Backend:
     __name__ = "tensorcast"
 
     def __init__(self, options: Options, owner: nn.Module | None = None) -> None:
-        names = [*(name for name, _ in _passes), *recognize.REWRITES, *fuse.REWRITES, "blocks", "kernels", "inductor"]
+        names = [*(name for name, _ in _passes), *recognize.REWRITES, *fuse.REWRITES, *SWITCHES]
         for name in options.disable:
             require_choice("pass or rewrite to disable", name, names)
         if options.kv_cache and options.target == "triton" and owner is None:
@@ -75,9 +77,12 @@ class Backend:
         try:
             if options.target == "triton" and needs_gradients(module):
                 raise Uncapturable("it needs gradients; for inference, call it under torch.no_grad()")
-            rank = rank_in_group(options.ranks) if options.target == "triton" else 0
+            rank = groups.rank() % options.parallel._span if options.target == "triton" else 0
             passes = [entry for entry in _passes if entry[1] is not quantize_caches or options.kv_cache]
-            return rewrite(module, inputs, passes, options, rank, report, self.owner)
+            program = rewrite(module, inputs, passes, options, rank, report, self.owner)
+            if options.parallel.expert_parallel_size > 1 and _is_whole_model(report):
+                check_experts([report], options)
+            return program
         except Uncapturable as reason:
             if options.repacks_weights and options.target == "triton":
                 raise TensorcastError(f"this graph cannot be quantized or sharded, because {reason}") from reason
@@ -92,8 +97,10 @@ class Backend:
             with timed(report, "cost"):
                 compiled = price(module, program, options, report)
         else:
-            if options.ranks > 1:
-                join_group(options.parallel.world_size, inputs)
+            if options.shards:
+                groups.join(options.parallel, inputs)
+            elif options.parallel.world_size > 1:
+                groups.check_world(options.parallel)
             with timed(report, "lower"):
                 compiled = (
                     lower(program, inputs, options, report) if program else lower_whole(module, inputs, options, report)
@@ -101,6 +108,12 @@ class Backend:
         if folder := options.dump_dir or os.environ.get("TENSORCAST_DUMP_DIR"):
             write_dumps(report, folder, options.hardware)
         return compiled, report
+
+
+def _is_whole_model(report: Report) -> bool:
+    """Whether one graph reaches from an embedding to an output head."""
+    graph = next(iter(report._programs.values())).top.graph
+    return any(node.meta.get("part") == "head" for node in graph.nodes) and "aten.embedding" in report.ops("capture")
 
 
 def _amended(options: Options, mode: str | None, changes: Mapping[str, Any]) -> Options:

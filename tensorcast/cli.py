@@ -14,7 +14,9 @@ import tensorcast as tc
 from tensorcast.errors import TensorcastError, require_count
 from tensorcast.files import read_text, write_text
 from tensorcast.formats import HEADS, KV_CACHES, SCHEMES
-from tensorcast.options import ENGINES, Options, ParallelConfig, QuantConfig
+from tensorcast.options import ENGINES, Options, QuantConfig
+from tensorcast.parallel import ParallelConfig
+from tensorcast.ranks import launch
 
 MODEL_HELP = "a Hub id, a folder or a config.json"
 NORM_BENCH = "rmsnorm-gelu"
@@ -25,6 +27,7 @@ PARALLEL_FLAGS = {
     "--mlp-tp": "mlp_tensor_parallel_size",
     "--lmhead-tp": "lmhead_tensor_parallel_size",
     "--ep": "expert_parallel_size",
+    "--expert-tp": "expert_tensor_parallel_size",
 }
 
 
@@ -39,7 +42,7 @@ def _quant(args: argparse.Namespace) -> Any:
 def _options(args: argparse.Namespace, **more: Any) -> dict[str, Any]:
     """The backend's options, checked before anything slow begins."""
     require_count("--batch", args.batch)
-    sizes = {name: getattr(args, name) for name in (*PARALLEL_FLAGS.values(), "embedding_parallel")}
+    sizes = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(ParallelConfig)}
     options = {
         "quant": _quant(args),
         "parallel": ParallelConfig(**{k: v for k, v in sizes.items() if v is not None}),
@@ -51,6 +54,8 @@ def _options(args: argparse.Namespace, **more: Any) -> dict[str, Any]:
 def _generate(args: argparse.Namespace) -> int:
     options = _options(args)
     require_count("--max-new-tokens", args.max_new_tokens)
+    if options["parallel"].world_size > 1 and not launch.is_rank():
+        return launch.start_ranks(options["parallel"].world_size, args.argv)
     from tensorcast.models.text import generate_text
 
     texts, tokens = generate_text(args.model, args.prompt, args.batch, args.max_new_tokens, not args.raw, options)
@@ -146,9 +151,8 @@ def _quantize(args: argparse.Namespace) -> int:
     return 0
 
 
-def _verify(args: argparse.Namespace) -> int:
+def _verify_kernels(ops: Sequence[str]) -> list[Any]:
     import torch
-    from tabulate import tabulate
 
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"
@@ -156,7 +160,23 @@ def _verify(args: argparse.Namespace) -> int:
         from tensorcast.kernels.verify import verify_all
     except ModuleNotFoundError as error:
         raise TensorcastError(f"kernels need {error.name}, which is not installed") from error
-    verdicts = verify_all(args.op or ())
+    return verify_all(ops)
+
+
+def _verify(args: argparse.Namespace) -> int:
+    from tabulate import tabulate
+
+    if args.ranks is None:
+        verdicts = _verify_kernels(args.op or ())
+    else:
+        require_count("--ranks", args.ranks)
+        if args.ranks > 1 and not launch.is_rank():
+            return launch.start_ranks(args.ranks, args.argv)
+        from tensorcast.ranks.check import check_ranks
+
+        verdicts = list(check_ranks(args.ranks))
+    if args.ranks and os.environ.get("RANK", "0") != "0":
+        return 0
     rows = [dataclasses.asdict(verdict) | {"status": verdict.status} for verdict in verdicts]
     print(json.dumps(rows, indent=2) if args.json else tabulate(rows, "keys", floatfmt=".2f"))
     return int(not all(verdict.passed for verdict in verdicts))
@@ -183,7 +203,9 @@ def _add_layout(parser: argparse.ArgumentParser) -> None:
     _add_quantization(layout)
     for flag, name in PARALLEL_FLAGS.items():
         layout.add_argument(flag, dest=name, type=int, metavar="N", help=name.replace("_", " "))
-    layout.add_argument("--embedding-parallel", choices=("col", "row"))
+    layout.add_argument("--embedding-parallel", type=str.lower, choices=("col", "row"), help="split the embedding")
+    layout.add_argument("--sequence-parallel", action="store_true", help="share out a prefill's norms and sums")
+    layout.add_argument("--fp8-dispatch", action="store_true", help="send tokens to other ranks' experts in FP8")
 
 
 def _add_step(parser: argparse.ArgumentParser, context: int | None) -> None:
@@ -209,6 +231,7 @@ def _parser() -> argparse.ArgumentParser:
     generate = command(_generate, "answer a prompt greedily through the backend, on the GPU if there is one")
     generate.add_argument("prompt", metavar="PROMPT")
     generate.add_argument("--max-new-tokens", type=int, default=64, metavar="N")
+    generate.add_argument("--timeout", dest="timeout_s", type=float, metavar="S", help="seconds to wait for a rank")
     generate.add_argument("--raw", action="store_true", help="continue the prompt, without the model's chat template")
     estimate = command(_estimate, "time and memory of one forward pass on a GPU that need not be here")
     estimate.add_argument("--hardware", required=True, help="a profile's name, such as h100, or its file")
@@ -236,7 +259,9 @@ def _parser() -> argparse.ArgumentParser:
     quantize = command(_quantize, "write a quantized checkpoint in the compressed-tensors format")
     quantize.add_argument("folder", metavar="FOLDER")
     verify = command(_verify, "every kernel against its reference, on the GPU or in Triton's interpreter")
-    verify.add_argument("--op", action="append", help="only this op's kernels; may repeat")
+    either = verify.add_mutually_exclusive_group()
+    either.add_argument("--op", action="append", help="only this op's kernels; may repeat")
+    either.add_argument("--ranks", type=int, metavar="N", help="instead, sharded models on N ranks against whole ones")
     return parser
 
 
@@ -249,9 +274,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         args = _parser().parse_args(argv)
+        args.argv = sys.argv[1:] if argv is None else list(argv)
         return args.run(args)
     except TensorcastError as error:
-        print(f"tensorcast: {error}", file=sys.stderr)
+        if not launch.hand_up(str(error)):
+            print(f"tensorcast: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -9,6 +9,7 @@ from typing import Any
 from tensorcast.cost.hardware import Hardware, find_hardware
 from tensorcast.errors import TensorcastError, require_choice, require_count
 from tensorcast.formats import HEADS, KV_CACHES, SCHEMES, Format, Scheme
+from tensorcast.parallel import ParallelConfig
 
 ENGINES = ("tensorcast", "vllm", "sglang", "trtllm")
 GRANULARITIES = ("tensor", "channel", "group", "block")
@@ -117,46 +118,6 @@ class QuantConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ParallelConfig:
-    """How the ranks share a model. Ranks beyond one tensor-parallel group hold data-parallel copies.
-
-    `world_size` defaults to the tensor-parallel size, and each part's size to `tensor_parallel_size`.
-    """
-
-    world_size: Any = None
-    tensor_parallel_size: int = 1
-    o_proj_tensor_parallel_size: Any = None
-    mlp_tensor_parallel_size: Any = None
-    lmhead_tensor_parallel_size: Any = None
-    expert_parallel_size: int = 1
-    embedding_parallel: str | None = None
-
-    def __post_init__(self) -> None:
-        size = self.tensor_parallel_size
-        require_count("tensor_parallel_size", size)
-        require_count("expert_parallel_size", self.expert_parallel_size)
-        parts = [f"{part}_tensor_parallel_size" for part in ("o_proj", "mlp", "lmhead")]
-        for name in ("world_size", *parts):
-            if getattr(self, name) is None:
-                object.__setattr__(self, name, size)
-            require_count(name, getattr(self, name))
-        if self.world_size % size:
-            sizes = ", ".join(str(n) for n in range(1, min(self.world_size, 4096) + 1) if self.world_size % n == 0)
-            raise TensorcastError(
-                f"tensor_parallel_size {size} does not divide world_size {self.world_size}; sizes that do: {sizes}"
-            )
-        if self.embedding_parallel is not None:
-            require_choice("embedding_parallel", self.embedding_parallel, ("col", "row"))
-        for name, works in {
-            **dict.fromkeys(parts, size),
-            "expert_parallel_size": 1,
-            "embedding_parallel": None,
-        }.items():
-            if getattr(self, name) != works:
-                raise TensorcastError(f"{name}={getattr(self, name)!r} is not supported; {works} works")
-
-
-@dataclass(frozen=True, kw_only=True)
 class Options:
     """Everything that compiling depends on besides the graph. docs/backend.md describes the fields."""
 
@@ -199,9 +160,13 @@ class Options:
         return cls(**options)
 
     @property
-    def ranks(self) -> int:
-        """The size of a tensor-parallel group."""
-        return self.parallel.tensor_parallel_size
+    def shards(self) -> bool:
+        return self.parallel._span > 1 or self.keeps_lone_ranks
+
+    @property
+    def keeps_lone_ranks(self) -> bool:
+        """Whether a group of one rank has its collectives all the same, which tries them where there is one GPU."""
+        return "lone_ranks" in self.disable
 
     @property
     def kv_cache(self) -> str | None:
@@ -210,8 +175,8 @@ class Options:
     @property
     def changes_cache(self) -> bool:
         """Whether a rank's KV cache differs from the one that the model sees."""
-        return self.ranks > 1 or bool(self.kv_cache)
+        return self.parallel.tensor_parallel_size > 1 or bool(self.kv_cache)
 
     @property
     def repacks_weights(self) -> bool:
-        return self.quant is not None or self.ranks > 1
+        return self.quant is not None or self.shards

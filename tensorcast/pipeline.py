@@ -66,7 +66,7 @@ def _outline(top: GraphModule, options: Options) -> Program:
 def _run_pass(name: str, run: Pass, program: Program, options: Options, rank: int, report: Report) -> None:
     applied = report.applied[name] = Counter()
     for module, calls in program.modules():
-        context = Context(options, rank)
+        context = Context(options, rank, module is not program.top)
         if isinstance(result := run(module, context), GraphModule) and result is not module:
             module.graph = result.graph
         for node in module.graph.nodes:

@@ -9,9 +9,10 @@ import torch
 from tensorcast import _torch
 from tensorcast.backend import get_backend
 from tensorcast.dumps import show_program
+from tensorcast.ranks.threads import run_ranks
 from tensorcast.report import Report
 
-__all__ = ["assert_matches_eager", "assert_op_counts", "assert_op_order", "compile_and_report"]
+__all__ = ["assert_matches_eager", "assert_op_counts", "assert_op_order", "compile_and_report", "run_ranks"]
 
 
 def _fail(problem: str, report: Report, after: str | None = None) -> AssertionError:

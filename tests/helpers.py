@@ -10,6 +10,7 @@ import transformers
 from torch import nn
 
 from tensorcast.ops.quantize import quantize_rows
+from tensorcast.parallel import ParallelConfig
 
 ROOT = Path(__file__).parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -65,6 +66,15 @@ def tiny_config(family="llama", **changes):
 
 def tiny_model(family="llama", **changes):
     return randomize(transformers.AutoModelForCausalLM.from_config(tiny_config(family, **changes)))
+
+
+def layout(world, attention, o_proj=None, mlp=None, head=None, **more):
+    parts = {
+        "o_proj_tensor_parallel_size": o_proj,
+        "mlp_tensor_parallel_size": mlp,
+        "lmhead_tensor_parallel_size": head,
+    }
+    return ParallelConfig(world_size=world, tensor_parallel_size=attention, **parts, **more)
 
 
 def padded_batch(device="cpu"):

@@ -21,16 +21,20 @@ def folder(tmp_path):
     return str(tmp_path)
 
 
-def test_generate_gives_eagers_tokens_alone_and_under_torchrun(folder, capsys):
+def test_generate_gives_eagers_tokens_alone_and_on_ranks_that_it_starts(folder, capsys):
     expected = greedy(transformers.AutoModelForCausalLM.from_pretrained(folder), torch.tensor([[5, 6]]), tokens=3)[
         :, 2:
     ]
     command = ["generate", folder, "w5 w6", "--max-new-tokens", "3", "--json"]
     assert main(command) == 0
     assert json.loads(capsys.readouterr().out)["tokens"] == expected.tolist()
-    assert (
-        json.loads(run_python("-m", "tensorcast", *command, "--tp", "2", ranks=2).stdout)["tokens"] == expected.tolist()
-    )
+    assert json.loads(run_python("-m", "tensorcast", *command, "--tp", "2").stdout)["tokens"] == expected.tolist()
+
+
+def test_a_refusal_of_ranks_that_generate_started_is_shown_once(tmp_path):
+    done = run_python("-m", "tensorcast", "generate", str(tmp_path), "Hello", "--tp", "2", check=False)
+    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1), done.stderr
+    assert str(tmp_path) in done.stderr
 
 
 def test_estimate_prints_only_json_and_writes_a_trace(folder, tmp_path, capsys):

@@ -117,7 +117,7 @@ def _read_routing(ids: Any, weights: Any) -> tuple[Node, Routing] | None:
 
 
 def fuse_routing(node: Any) -> Node | None:
-    if not is_op(node, moe):
+    if not is_op(node, moe) or node.meta.get("routed"):
         return None
     _, ids, weights = node.args[:3]
     found = _read_routing(ids, weights) if "pinned" not in ids.meta | weights.meta else None

@@ -1,92 +1,36 @@
-"""Chooses what each rank computes. Every rank reaches the same plan, because it holds the runs of all of them.
+"""Chooses what each rank computes. Every rank reaches the same plan, because it holds the runs of all of them."""
 
-A linear whose input is split gives a partial sum. From each such linear, the wish for a split travels back through
-the graph until it meets linears that can make it from their own rows. Whatever lies between is split with them.
-"""
-
-from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NoReturn
 
 from torch.fx import Graph, Node
 
 from tensorcast.errors import TensorcastError
 from tensorcast.formats import parse_format
-from tensorcast.graph.aliasing import storages, weight_source, written_by, written_storages
-from tensorcast.graph.nodes import args_of, aten, is_op, val
-from tensorcast.ops.attention import attention
+from tensorcast.graph.aliasing import is_free, root_of, written_by, written_storages
+from tensorcast.graph.nodes import aten, is_op, val
 from tensorcast.ops.moe import Mixture, moe
+from tensorcast.ops.norm import layer_norm, rms_norm
 from tensorcast.ops.quantize import QUANTIZERS
+from tensorcast.options import Options
+from tensorcast.parallel import divisors
 from tensorcast.passes.linears import Linear, read_linear, unquantized_input
-from tensorcast.passes.shard.placement import Misaligned, Split, locate, union
+from tensorcast.passes.shard.placement import Misaligned, Split
+from tensorcast.passes.shard.regions import Region, follow, shardable, treats_tokens_alone
 from tensorcast.passes.shard.rules import needs_of
 
 ALIGNMENT = 16  # kernels load whole vectors from widths that this divides
+ATTENTION, O_PROJ, MLP, HEAD, EXPERT = (
+    f"{part}tensor_parallel_size" for part in ("", "o_proj_", "mlp_", "lmhead_", "expert_")
+)
 
 
 @dataclass
-class Plan:
-    held: dict[Node, Split] = field(default_factory=dict)  # values that are computed in parts
-    needs: dict[Node, dict[Node, Split]] = field(default_factory=dict)  # the parts of inputs that those nodes read
+class Plan(Region):
     rows: dict[Node, Split] = field(default_factory=dict)  # linears that give partial sums, by their input's split
     widths: dict[Node, Split] = field(default_factory=dict)  # experts that do, by the split of their inner channels
-
-
-def _shardable(node: Node) -> Linear | None:
-    layer = read_linear(node)
-    fixed = layer is not None and weight_source(layer.weight) and node.meta.get("part") != "router"
-    return layer if fixed and all(isinstance(size, int) for size in val(layer.weight).shape) else None  # type: ignore[union-attr]
-
-
-def _is_owned_cache(node: Node, split: Split) -> bool:
-    plain = all(is_op(user, aten.index_copy_, attention) for user in node.users)
-    return node.meta.get("role") == "cache" and split.dim == 1 and plain
-
-
-def _follow(start: Node, first: Split, row: Node, plan: Plan, written: set[int]) -> Plan:
-    """The region that a wish for `first` of `start` reaches. It is empty if no linear there can make the split."""
-    wishes: defaultdict[Node, dict[Node, Split]] = defaultdict(dict)
-    wishes[start] = {user: first for user in start.users if user is row or row in code_readers(user)}
-    region, pending = Plan(), {start}
-    while pending:
-        node = max(pending)
-        pending.remove(node)
-        split = union(wishes[node].values())
-        if split is None or node in plan.held or node in plan.rows:
-            continue
-        needs = {} if _is_owned_cache(node, split) else needs_of(node, split)
-        if needs is None or (read_linear(node) and not _shardable(node)):
-            continue
-        escapes = any(user not in region.held and user not in wishes[start] for user in node.users)
-        if escapes and locate(((0, val(node).shape[split.dim]),), split.gathered) is None:
-            continue
-        # A cache that the caller can see stays whole: the wish passes on, and only new keys and values are gathered.
-        cache = args_of(node)[0] if written_by(node) else node
-        if _is_owned_cache(cache, split) or not (storages(node) & written or (escapes and is_op(node, aten.cat))):
-            region.held[node], region.needs[node] = split, needs
-        elif not is_op(node, aten.cat, aten.index_copy_):
-            continue
-        for source, part in needs.items() if not read_linear(node) else ():
-            writers = [user for user in source.users if source in written_by(user) and user < node]
-            for wished in (source, *writers):
-                wishes[wished][node] = part
-                pending.add(wished)
-    return _rooted(region)
-
-
-def code_readers(node: Node) -> list[Node]:
-    """Two steps on: from a quantizer to the linears that read its codes."""
-    quantizes = is_op(node, *QUANTIZERS)
-    return [second for first in node.users for second in first.users] if quantizes else []
-
-
-def _rooted(region: Plan) -> Plan:
-    """Keep what follows from a split linear or cache. The rest is cheaper computed whole, and cut afterwards."""
-    kept = Plan()
-    for node in sorted(region.held):
-        if read_linear(node) or node.op == "placeholder" or any(source in kept.held for source in region.needs[node]):
-            kept.held[node], kept.needs[node] = region.held[node], region.needs[node]
-    return kept if any(map(read_linear, kept.held)) else Plan()
+    homes: dict[Node, int] = field(default_factory=dict)  # for each planned node, the size of the group that runs it
+    whole: dict[Node, str] = field(default_factory=dict)  # why a node's weights are not split
 
 
 def _cuts(dim: int, size: int, ranks: int, group: int = 0) -> list[Split]:
@@ -101,48 +45,138 @@ def _cuts(dim: int, size: int, ranks: int, group: int = 0) -> list[Split]:
     return sorted(cuts, key=slowest)
 
 
-def _pair_up(row: Node, x: Node, ranks: int, plan: Plan, written: set[int]) -> tuple[Split, Plan] | None:
-    group = parse_format(layer.format).group if (layer := read_linear(row)) else 0
-    for cut in _cuts(val(x).ndim - 1, val(x).shape[-1], ranks, group):
-        try:
-            return cut, _follow(x, cut, row, plan, written)
-        except Misaligned:
-            continue
-    return None
+def split_rows(dim: int, rows: int, ranks: int) -> Split:
+    """An output head and its tied embedding are cut alike, so that a rank holds their slice once."""
+    return Split.even(dim, rows, ranks, ALIGNMENT if rows >= 64 * ALIGNMENT * ranks else 1)
 
 
-def _refuse(row: Node, x: Node, ranks: int, plan: Plan, written: set[int]) -> Any:
-    most = next(count for count in range(ranks - 1, 0, -1) if _pair_up(row, x, count, plan, written))
-    works = "only 1 works" if most == 1 else f"sizes that work: {', '.join(map(str, range(1, most + 1)))}"
-    raise TensorcastError(
-        f"tensor_parallel_size {ranks} cannot work: the input of {row.meta['module'] or row.name} has only {most} "
-        f"heads or channels to share out; {works}"
-    )
+def _feeds(node: Node, plan: Plan) -> bool:
+    """Whether a linear's result is only normalized and cached on its way into split linears, as a latent is."""
+    seen, pending = {node}, [node]
+    while pending:
+        for user in pending.pop().users:
+            if read_linear(user) and user in plan.held:
+                return any(is_op(step, rms_norm, layer_norm) for step in seen)
+            if user.op == "call_function" and (
+                is_free(user)
+                or written_by(user)
+                or is_op(user, rms_norm, layer_norm, aten.cat, aten.clone, *QUANTIZERS)
+            ):
+                pending += {user, *written_by(user)} - seen
+                seen |= {user, *written_by(user)}
+    return False
 
 
-def plan_sharding(graph: Graph, ranks: int) -> Plan:
-    plan, written = Plan(), written_storages(graph)
-    layers = [(node, layer) for node in reversed(graph.nodes) if (layer := _shardable(node))]
-    for node, layer in layers:
+class Planner:
+    def __init__(self, graph: Graph, options: Options) -> None:
+        self.options, self.plan, self.written = options, Plan(), written_storages(graph)
+        self.mixtures = graph.find_nodes(op="call_function", target=moe)
+
+    def size(self, name: str, node: Node) -> int:
+        """A value without an axis of tokens stays in its attention group."""
+        return getattr(self.options.parallel, name if val(node).ndim > 1 else ATTENTION)
+
+    def is_split(self, name: str, node: Node) -> bool:
+        splits = self.size(name, node) > 1 or self.options.keeps_lone_ranks
+        if not splits:
+            self.plan.whole[node] = f"{name} is 1"
+        return splits
+
+    def _pair_up(self, row: Node, layer: Linear, ranks: int) -> tuple[Split, Region] | None:
         x = unquantized_input(layer)
-        if node in plan.held or node.meta.get("part") == "head":
-            continue
-        if (alone := _pair_up(node, x, 1, plan, written)) and alone[1].held:
-            plan.rows[node], region = _pair_up(node, x, ranks, plan, written) or _refuse(node, x, ranks, plan, written)
-            plan.held |= region.held
-            plan.needs |= region.needs
-    for node, layer in layers:
-        rows, width, last = val(layer.weight).shape[0], val(layer.x).shape[-1], val(node).ndim - 1
-        if node in plan.held or node in plan.rows:
-            continue
-        if rows >= ranks:
-            plan.held[node] = Split.even(last, rows, ranks, ALIGNMENT if rows >= 64 * ALIGNMENT * ranks else 1)
+        for cut in _cuts(val(x).ndim - 1, val(x).shape[-1], ranks, parse_format(layer.format).group):
+            try:
+                return cut, follow(x, cut, row, self.plan.homes, self.written)
+            except Misaligned:
+                continue
+        return None
+
+    def refuse(self, name: str, what: str, most: int) -> NoReturn:
+        config = self.options.parallel
+        asked = getattr(config, name)
+        name = ATTENTION if name != "expert_parallel_size" and asked == config.tensor_parallel_size else name
+        sizes = divisors(config.world_size) if asked < config.world_size else range(1, most + 1)
+        works = "only 1 works" if most == 1 else f"sizes that work: {', '.join(str(n) for n in sizes if n <= most)}"
+        raise TensorcastError(f"{name} {asked} cannot work: there are only {most} {what} to share out; {works}")
+
+    def _region(self, row: Node, layer: Linear, name: str) -> tuple[Split, Region]:
+        ranks = self.size(name, row)
+        if found := self._pair_up(row, layer, ranks):
+            return found
+        most = next(count for count in range(ranks - 1, 0, -1) if self._pair_up(row, layer, count))
+        self.refuse(name, f"heads or channels before {row.meta['module'] or row.name}", most)
+
+    def _mlp_size(self, region: Region) -> str:
+        """Shared experts are split as the routed ones are, so that their layer reduces once."""
+        inputs = {root_of(unquantized_input(layer)) for layer in map(read_linear, region.held) if layer}
+        return EXPERT if any(root_of(node.args[0]) in inputs for node in self.mixtures) else MLP
+
+    def pair(self, row: Node, layer: Linear) -> None:
+        """Attention, and whatever else mixes tokens, stays with its own. Only its last linear may take others."""
+        alone = self._pair_up(row, layer, 1)
+        if alone is None or not alone[1].held:
+            return
+        inner = outer = self._mlp_size(alone[1]) if treats_tokens_alone(alone[1], row) else ATTENTION
+        cut, region = self._region(row, layer, inner)
+        if inner == ATTENTION or not treats_tokens_alone(region, row):
+            cut, region = (cut, region) if inner == ATTENTION else self._region(row, layer, ATTENTION)
+            inner, outer, width = ATTENTION, O_PROJ, sum(cut.sizes)
+            if self.size(outer, row) > width:
+                self.refuse(outer, f"input channels of {row.meta['module'] or row.name}", width)
+            if self.size(outer, row) != len(cut.runs):
+                cut = _cuts(cut.dim, width, self.size(outer, row), parse_format(layer.format).group)[0]
+        self.is_split(outer, row)
+        self.plan.rows[row], self.plan.homes[row] = cut, len(cut.runs)
+        for node, split in region.held.items():
+            self.plan.homes[node] = len(split.runs)
+            if self.is_split(inner, node):
+                self.plan.held[node], self.plan.needs[node] = split, region.needs[node]
+
+    def lone(self, node: Node, layer: Linear, among_others: bool) -> None:
+        """A linear outside every region is cut by its rows and gathered, where that is worth a collective."""
+        plan, name = self.plan, HEAD if node.meta.get("part") == "head" else ATTENTION
+        rows, width, last, ranks = (
+            len(val(layer.weight)),
+            val(layer.x).shape[-1],
+            val(node).ndim - 1,
+            self.size(name, node),
+        )
+        if not self.is_split(name, node):
+            plan.homes[node] = ranks
+        elif name != HEAD and _feeds(node, plan):
+            plan.whole[node] = "each rank needs all of its narrow result, so a split would cost a collective"
+        elif rows >= (max(ranks, ALIGNMENT) if among_others and name != HEAD else ranks):
+            plan.held[node], plan.homes[node] = split_rows(last, rows, ranks), ranks
             plan.needs[node] = needs_of(node, plan.held[node]) or {}
-        elif width >= ranks:
-            plan.rows[node] = _cuts(last, width, ranks)[0]
-    for node in graph.find_nodes(op="call_function", target=moe):
-        m = Mixture.read(node.args)
-        inner = m.gate.channels(val(m.up.weight).shape[1])
-        if m.down.order is None and m.residual is None and inner >= ranks:
-            plan.widths[node] = _cuts(2, inner, ranks, parse_format(m.down.format).group)[0]
+        elif width >= ranks and not among_others:
+            plan.rows[node], plan.homes[node] = _cuts(last, width, ranks)[0], ranks
+
+    def experts(self, node: Node) -> None:
+        m, ranks = Mixture.read(node.args), self.options.parallel.expert_tensor_parallel_size
+        (count, rows, _), places = val(m.up.weight).shape, self.options.parallel.expert_parallel_size
+        if m.residual is not None or val(node).ndim < 2:
+            return
+        if places > count:
+            self.refuse("expert_parallel_size", f"experts in {node.meta['module'] or node.name}", count)
+        if ranks > 1 and (m.down.order is not None or m.gate.channels(rows) < ranks):
+            self.plan.whole[node] = "its experts' channels are too few or in another order, so each keeps its width"
+            self.plan.homes[node] = ranks if places > 1 else self.options.parallel.tensor_parallel_size
+            return
+        self.plan.homes[node] = ranks
+        if ranks > 1 or (places == 1 and self.is_split(MLP, node)):
+            self.plan.widths[node] = _cuts(2, m.gate.channels(rows), ranks, parse_format(m.down.format).group)[0]
+
+
+def plan_sharding(graph: Graph, options: Options) -> Plan:
+    planner = Planner(graph, options)
+    plan, layers = planner.plan, [(node, layer) for node in reversed(graph.nodes) if (layer := shardable(node))]
+    for node, layer in layers:
+        if node not in plan.homes and node.meta.get("part") != "head":
+            planner.pair(node, layer)
+    for node in planner.mixtures:
+        planner.experts(node)
+    among_others = bool(plan.homes)
+    for node, layer in layers:
+        if node not in plan.homes:
+            planner.lone(node, layer, among_others)
     return plan

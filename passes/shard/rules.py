@@ -45,8 +45,10 @@ def _all_but_named(position: int) -> Rule:
 def _reshape(node: Any, split: Split) -> Needs | None:
     source = node.args[0]
     before, after = val(source).shape, val(node).shape
-    outer = math.prod(after[: split.dim])
-    candidates = [dim for dim in range(len(before)) if same(math.prod(before[:dim]), outer)]
+    outer, inner = math.prod(after[: split.dim]), math.prod(after[split.dim :])
+    starts = [(math.prod(before[:dim]), math.prod(before[dim:])) for dim in range(len(before))]
+    empty = same(outer, 0)  # a group without tokens must reach the plan of the others
+    candidates = [dim for dim, (lead, rest) in enumerate(starts) if (same(rest, inner) if empty else same(lead, outer))]
     if not candidates or not isinstance(before[candidates[-1]], int):
         return None
     dim = candidates[-1]  # the axes before it in the list have size 1
@@ -145,7 +147,8 @@ RULES: dict[Any, Rule] = {
     ops.activation.gated_activation: _pointwise,
     **dict.fromkeys(
         [
-            *ops.quantize.QUANTIZERS, ops.collectives.all_reduce, ops.collectives.all_gather,
+            *ops.quantize.QUANTIZERS, *ops.collectives.COLLECTIVES,
+            ops.dispatch.pack_rows, ops.dispatch.dispatch, ops.dispatch.combine, ops.dispatch.dequantize_rows,
             ops.norm.norm_activation, ops.norm.norm_quantize, ops.norm.add_norm, ops.norm.add_norm_quantize,
             ops.activation.gated_quantize, ops.linear.fused_linear, ops.rope.qk_rope, ops.rope.qk_rope_cache,
             ops.attention.mask_spans, ops.cache.cache_write, ops.linear.refine_logits, ops.norm.embed_sum_norm,

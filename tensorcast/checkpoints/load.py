@@ -27,6 +27,7 @@ from tensorcast.models.checks import check_globs
 from tensorcast.models.configs import build_model, find_config
 from tensorcast.models.prepared import Prepared, check_options, example_inputs_of, install, prepare
 from tensorcast.options import Options
+from tensorcast.ranks.groups import own_device
 from tensorcast.weights import store
 from tensorcast.weights.owned import hollow
 from tensorcast.weights.packed import Packed
@@ -179,9 +180,10 @@ def load(model: str | os.PathLike[str], *, dtype: Any = None, device: Any = None
     """A prepared causal language model from a Hub id or a folder of safetensors. Takes the backend's options.
 
     16-bit weights are quantized as `quant` says while they are read, and a quantized checkpoint keeps its codes. The
-    defaults are the checkpoint's dtype, and the GPU if there is one.
+    defaults are the checkpoint's dtype, and the GPU if there is one: under torchrun, this rank's.
     """
-    settings, device = check_options(options), _device(device)
+    settings = check_options(options)
+    device = _device(own_device() if device is None and settings.parallel.world_size > 1 else device)
     if not isinstance(model, str | os.PathLike):
         raise TensorcastError(f"load takes a Hub id or a folder, not a {type(model).__name__}; prepare takes a model")
     if settings.quant and settings.quant.needs_calibration:

@@ -290,7 +290,7 @@ def save(model: Any, folder: str | os.PathLike[str]) -> None:
     prepared, target = getattr(model, "_tensorcast", None), Path(folder).expanduser().resolve()
     if prepared is None or not isinstance(model, transformers.PreTrainedModel):
         raise TensorcastError("save takes a transformers model from tensorcast.load or tensorcast.prepare")
-    if prepared.options.ranks > 1:
+    if prepared.options.shards:
         raise TensorcastError("a rank holds only its part of the weights; save a model that is not sharded")
     if prepared.options.quant and not prepared.whole and not prepared.backend.reports:
         raise TensorcastError("this model is quantized at its first call; call it before saving it")

@@ -12,6 +12,7 @@ A node's `meta` holds:
     pinned     the captured value, where someone can observe its layout
     scheme     for a linear, or an input that is a stack of experts: the quantization planned for it
     part       for a linear: "head" or "router"
+    routed     for experts: whether their routing has been fused already, where it could be
     placement  how ranks share it, once sharded
     absorbed   the names of the ops that it replaced
     shared     whether it is computed once for all the blocks that have the same inputs

@@ -6,7 +6,8 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from tensorcast._torch import OpOverload, storage_id, tree_leaves
-from tensorcast.graph.nodes import SCALARS, inputs_of, named_args, tensors_in, val
+from tensorcast.graph.nodes import SCALARS, inputs_of, is_op, named_args, tensors_in, val
+from tensorcast.ops.tokens import COUNTING
 from tensorcast.weights.recipes import is_step
 
 
@@ -47,7 +48,7 @@ def aliased_input(node: Node) -> Node | None:
 
 def is_free(node: Node) -> bool:
     """Whether a node launches nothing: a view, a size, or a part of another node's result."""
-    if node.op != "call_function" or node.target is operator.getitem or is_step(node):
+    if node.op != "call_function" or node.target is operator.getitem or is_step(node) or is_op(node, *COUNTING):
         return True
     if written_by(node):
         return False

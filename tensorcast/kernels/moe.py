@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from tensorcast.formats import parse_format
+from tensorcast.formats import Format, parse_format
 from tensorcast.kernels import tuning
-from tensorcast.kernels.device.experts import chosen_kernel, grouped_kernel, mix_kernel, plan_kernel
+from tensorcast.kernels.device.experts import chosen_kernel, grouped_kernel, mix_kernel, place_kernel, plan_kernel
 from tensorcast.kernels.device.route import route_kernel
 from tensorcast.kernels.launch import Gpu, allocate, as_rows, dense, dense_last, gpu_of, launch
-from tensorcast.kernels.linear import group_of, is_native, layout_of, slot_of
+from tensorcast.kernels.linear import dequantize, group_of, is_native, layout_of, slot_of
 from tensorcast.kernels.registry import FORMATS, Call, register
-from tensorcast.kernels.rows import run_rows, too_wide
+from tensorcast.kernels.rows import masked_per_token_quant, run_rows, too_wide
+from tensorcast.ops.dispatch import dequantize_rows
 from tensorcast.ops.moe import GEMV_PAIRS, Gate, Mixture, Stack, masked_grouped_linear, moe
 from tensorcast.ops.route import Routing, route
 
@@ -115,8 +116,8 @@ def _grouped(
 
 
 def _many(m: Mixture, early: Tensor | None, late: Tensor | None) -> Tensor:
-    (experts, width, _), (tokens, top), pairs = m.down.weight.shape, m.ids.shape, m.ids.numel()
-    block_m = tuning.expert_tile(pairs, experts)
+    (experts, width, _), top, pairs = m.down.weight.shape, m.ids.shape[1], m.ids.numel()
+    block_m = tuning.expert_tile(int(pairs * m.share), experts)
     tiles = pairs // block_m + experts
     slots, owners = (allocate(m.x, shape, torch.int32) for shape in ((tiles, block_m), (tiles,)))
     block = min(max(next_power_of_2(pairs), 256), 4096)
@@ -128,12 +129,43 @@ def _many(m: Mixture, early: Tensor | None, late: Tensor | None) -> Tensor:
     hidden = allocate(m.x, (pairs, m.gate.channels(m.up.weight.shape[1])))
     _grouped(*_quantized(m.x, m.up), m.up, m.gate, hidden, *plan, early, top)  # type: ignore[call-arg]
     y = _grouped(*_quantized(hidden, m.down), m.down, NO_GATE, allocate(m.x, (pairs, width)), *plan)  # type: ignore[call-arg]
+    return _mixed(m, y, None, late)
+
+
+def _mixed(m: Mixture, y: Tensor, places: Tensor | None, weights: Tensor | None) -> Tensor:
+    (experts, width, _), (tokens, top) = m.down.weight.shape, m.ids.shape
     out, block = allocate(m.x, (tokens, width)), min(next_power_of_2(width), 1024)
     launch(
-        mix_kernel, (tokens * cdiv(width, block),), y, m.ids, late, m.residual, out,
+        mix_kernel, (tokens * cdiv(width, block),), y, m.ids, places, weights, m.residual, out,
         EXPERTS=experts, TOP=top, N=width, BLOCK=block,
     )  # fmt: skip
     return out
+
+
+def _quantized_masked(x: Tensor, counts: Tensor, stack: Stack) -> tuple[Any, ...]:
+    """Other formats quantize the dead rows too, which affect nothing."""
+    format = parse_format(stack.x_format)
+    if format.element == "fp8" and format.group and not format.wide:
+        return masked_per_token_quant(x, counts, format.group, format.pow2)
+    return _quantized(x, stack)
+
+
+def _masked(m: Mixture, weights: Tensor | None) -> Tensor:
+    """The tokens that other ranks sent, on the layout [experts, capacity, .] whose shape no route changes."""
+    (experts, width, _), pairs, (codes, x_scale) = m.down.weight.shape, m.ids.numel(), _quantized(m.x, m.up)
+    rows, scales = (t if t is None else allocate(t, (experts, m.capacity, t.shape[1])) for t in (codes, x_scale))
+    places, counts = allocate(m.x, (pairs,), torch.int64), allocate(m.x, (experts,), torch.int32)
+    launch(
+        place_kernel, (pairs + experts,),
+        codes, x_scale, m.ids, rows, scales, places, counts, codes.stride(0), pairs, m.capacity,
+        EXPERTS=experts, TOP=m.ids.shape[1], K=width, GROUPS=0 if scales is None else scales.shape[2], BLOCK=1024,
+    )  # fmt: skip
+    block_m = tuning.expert_tile(int(pairs * m.share), experts)
+    plan = experts * cdiv(m.capacity, block_m), block_m, (None, None, counts)
+    hidden, y = (allocate(m.x, (experts, m.capacity, n)) for n in (m.gate.channels(m.up.weight.shape[1]), width))
+    _grouped(rows, scales, m.up, m.gate, hidden, *plan)  # type: ignore[arg-type]
+    _grouped(*_quantized_masked(hidden, counts, m.down), m.down, NO_GATE, y, *plan)  # type: ignore[call-arg]
+    return _mixed(m, y, places, weights)
 
 
 @register(moe, "experts", declines=_declines, formats=tuple(FORMATS))
@@ -144,7 +176,9 @@ def experts(*args: Any) -> Tensor:
         return given.x.new_zeros(given.x.shape) if given.residual is None else dense(given.residual.clone())  # type: ignore[return-value]
     m = given._replace(x=as_rows(given.x), ids=given.ids.contiguous(), residual=dense(given.residual))
     early, late = (dense(m.weights), None) if m.weigh_input else (None, dense(m.weights))
-    if m.ids.numel() > GEMV_PAIRS or not (_streams(m.up) and _streams(m.down)):
+    if m.capacity and not m.weigh_input:
+        return _masked(m, late).view(given.x.shape)
+    if m.ids.numel() > GEMV_PAIRS or m.share < 1 or not (_streams(m.up) and _streams(m.down)):
         return _many(m, early, late).view(given.x.shape)
     hidden = _chosen(m.x, m.up, m.gate, m.ids, early, False, None)
     return _chosen(hidden, m.down, NO_GATE, m.ids, late, True, m.residual).view(given.x.shape)
@@ -160,3 +194,9 @@ def masked(x: Tensor, x_scale: Tensor | None, counts: Tensor, *rest: Any) -> Ten
     out, block_m = allocate(x, (experts, capacity, stack.weight.shape[1]), rest[-1]), tuning.masked_tile(capacity)
     plan = None, None, counts.contiguous()
     return _grouped(dense_last(x), x_scale, stack, NO_GATE, out, experts * cdiv(capacity, block_m), block_m, plan)
+
+
+@register(dequantize_rows, "dequantize")
+def received_rows(x: Tensor, scales: Tensor, group: int, dtype: torch.dtype) -> Tensor:
+    format = Format("fp8", 1, group)
+    return dequantize(slot_of(format, x, scales, None, None, None), format, x.shape[1], dtype)

@@ -1,5 +1,7 @@
 """From a rewritten graph to something that runs: our kernels, Inductor for the rest, and a CUDA graph around both."""
 
+import functools
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,13 +12,18 @@ from tensorcast import _torch
 from tensorcast.graph.nodes import inputs_of, is_ours, op_name, tensors_in, val
 from tensorcast.graph.program import Program
 from tensorcast.lower.binding import bind_weights, check_stand_ins
+from tensorcast.lower.counts import Counts, lift_counts, reach
 from tensorcast.lower.donation import donate_residuals
-from tensorcast.lower.replay import Replayer, why_not_replayable
+from tensorcast.lower.overlap import begin_collectives, hoist_independent_work
+from tensorcast.lower.replay import Replayer, run_unrecorded, why_not_replayable
 from tensorcast.lower.select import select_kernels
 from tensorcast.lower.stretches import compile_stretches
 from tensorcast.ops import BODIES
 from tensorcast.ops.moe import masked_grouped_linear, moe
 from tensorcast.options import Options
+from tensorcast.parallel import ParallelConfig
+from tensorcast.ranks.ballot import Ballot
+from tensorcast.ranks.groups import uses_nccl
 from tensorcast.report import Choice, Report, Skip
 
 
@@ -29,6 +36,7 @@ def _lower_blocks(program: Program, options: Options, report: Report, inductor: 
     program = program.copy()
     program = Program(program.inlined(lambda block: not any(map(is_ours, block.graph.nodes))))
     for module, _ in program.modules():
+        hoist_independent_work(module.graph)
         if inductor:
             compile_stretches(module, report)
         select_kernels(module, options, report)
@@ -41,28 +49,49 @@ def _waits_for_values(flat: GraphModule) -> str | None:
     return next((f"the PyTorch body of {op_name(op)} works on the host" for op in waiting), None)
 
 
+def _ballot(flat: GraphModule, counts: Counts | None, config: ParallelConfig) -> Ballot | None:
+    """Among the ranks that take this step together, if they could disagree on a CUDA graph."""
+    if not (uses_nccl() and (counts or any(map(reach, flat.graph.nodes)))):
+        return None
+    return Ballot(config._span if counts else config.tensor_parallel_size, config.timeout_s)
+
+
+def _runner(flat: GraphModule, objection: str | None, ballot: Ballot | None, report: Report) -> Callable[..., Any]:
+    if objection is None:
+        return Replayer(flat, report, ballot=ballot)
+    report.skipped.append(Skip("lower", "", "", f"no CUDA graph: {objection}"))
+    return functools.partial(run_unrecorded, flat.forward, ballot)
+
+
 def lower(program: Program, inputs: Sequence[Any], options: Options, report: Report) -> Callable[..., Any]:
     on_gpu = _on_gpu([val(node) for node in program.top.graph.nodes])
     flat = _lower_blocks(program, options, report, on_gpu and "inductor" not in options.disable)
     written = [index for index, node in enumerate(inputs_of(flat.graph)) if node.meta["written"]]
     donate_residuals(flat.graph)
-    derive = bind_weights(flat)
+    if overlapped := begin_collectives(flat.graph):
+        report.applied["lower"] = Counter(overlapped_collective=overlapped)
+    derive, counts = bind_weights(flat), lift_counts(flat, options.parallel)
     check_stand_ins(flat.graph, inputs)
-    run: Callable[..., Any] = lambda *inputs, derived: flat.forward(*inputs)  # noqa: E731
     if on_gpu and options.cuda_graphs:
-        if reason := why_not_replayable(program) or _waits_for_values(flat):
-            report.skipped.append(Skip("lower", "", "", f"no CUDA graph: {reason}"))
-        else:
-            run = Replayer(flat, report)
+        objection = why_not_replayable(program) or _waits_for_values(flat)
+        run = _runner(flat, objection, _ballot(flat, counts, options.parallel), report)
+    else:
+        run = functools.partial(run_unrecorded, flat.forward, None)
+
+    def step(inputs: Sequence[Any]) -> Any:
+        tensors, addresses = derive(inputs)
+        if counts is None:
+            return run(*inputs, *tensors, derived=addresses)
+        found = counts(inputs)
+        return run(*inputs, *tensors, found, derived=addresses, recordable=not counts.reads_routes(found))
 
     def compiled(*inputs: Any) -> Any:
         report.calls += 1
-        tensors, addresses = derive(inputs)
         if torch.is_grad_enabled():
             with torch.no_grad():
-                outputs = run(*inputs, *tensors, derived=addresses)
+                outputs = step(inputs)
         else:
-            outputs = run(*inputs, *tensors, derived=addresses)
+            outputs = step(inputs)
         torch.autograd.graph.increment_version([inputs[index] for index in written])  # kernels write unseen
         return outputs
 

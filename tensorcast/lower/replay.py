@@ -14,11 +14,13 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from tensorcast import _torch
-from tensorcast.errors import first_line
+from tensorcast.errors import TensorcastError, first_line
 from tensorcast.graph.aliasing import is_free, storages
 from tensorcast.graph.nodes import inputs_of, is_op, is_tensor, op_name, symbols_in, tensors_in, val
 from tensorcast.graph.program import Program
 from tensorcast.ops.collectives import COLLECTIVES
+from tensorcast.ranks.ballot import LAUNCH, RECORD, Ballot
+from tensorcast.ranks.groups import uses_nccl
 from tensorcast.report import Report, Skip
 
 MIN_OPS = 4  # fewer are launched as fast as a graph's inputs and outputs are copied
@@ -35,9 +37,8 @@ def why_not_replayable(program: Program) -> str | None:
     if len({tensor.device for node in nodes for tensor in tensors_in(val(node))}) > 1:
         return "its tensors are on more than one device"
     for node in nodes:
-        if getattr(node.target, "namespace", "aten") not in ("aten", "prims", "tensorcast") or is_op(
-            node, *COLLECTIVES
-        ):
+        foreign = getattr(node.target, "namespace", "aten") not in ("aten", "prims", "tensorcast")
+        if foreign or (is_op(node, *COLLECTIVES) and not uses_nccl()):
             return f"{op_name(node.target)} may work on the host"
     outputs = [storages(node) for node in program.top.graph.output_node().all_input_nodes]
     everything = [*storages(*inputs_of(program.top.graph)), *(storage for owned in outputs for storage in owned)]
@@ -83,6 +84,7 @@ class Recording:
     replay: Callable[[], None]
     buffers: list[Tensor]
     outputs: Sequence[Any]
+    number: int  # the same on all ranks that recorded together
 
 
 def _is_copied(node: Any) -> bool:
@@ -95,10 +97,13 @@ def _is_copied(node: Any) -> bool:
 class Replayer:
     """Small inputs are copied into a recording's buffers. The addresses of all others are part of its key."""
 
-    def __init__(self, module: GraphModule, report: Report, recorder: Callable[[Any], Any] = current_recorder) -> None:
+    def __init__(
+        self, module: GraphModule, report: Report, recorder: Callable[[Any], Any] = current_recorder,
+        ballot: Ballot | None = None,
+    ) -> None:  # fmt: skip
         inputs = list(enumerate(inputs_of(module.graph)))
         tensors = [(index, node) for index, node in inputs if node.users and is_tensor(node)]
-        self.run, self.report, self.recorder = module.forward, report, recorder
+        self.run, self.report, self.recorder, self.ballot = module.forward, report, recorder, ballot
         self.device = next(t.device for node in module.graph.nodes for t in tensors_in(val(node)))
         self.numbers = [index for index, node in inputs if not is_tensor(node)]
         self.shaped = [index for index, node in tensors if symbols_in(val(node))]
@@ -108,11 +113,11 @@ class Replayer:
         self.recordings: OrderedDict[Any, Recording] = OrderedDict()
         self.failed = False
 
-    def __call__(self, *inputs: Any, derived: bytes = b"") -> Any:
+    def __call__(self, *inputs: Any, derived: bytes = b"", recordable: bool = True) -> Any:
         """`derived` stands for the addresses of the derived weights."""
-        recorder = None if self.failed else self.recorder(self.device)
+        recorder = self.recorder(self.device) if recordable and not self.failed else None
         if recorder is None:
-            return self.run(*inputs)
+            return run_unrecorded(self.run, self.ballot, *inputs)
         key = (
             recorder,
             derived,
@@ -120,11 +125,15 @@ class Replayer:
             *[(inputs[index].shape, inputs[index].stride()) for index in self.shaped],
             *map(Tensor.data_ptr, map(inputs.__getitem__, self.in_place)),
         )
+        recording = self.recordings.get(key)
+        choice = recording.number if recording else RECORD if self.seen.get(key) else LAUNCH
+        choice, number = self.ballot.cast(choice) if self.ballot else (choice, 0)
         with _lock:
-            recording = self.recordings.get(key) or (self.seen.get(key) and self._record(key, recorder, inputs))
-            if recording:
+            if choice == RECORD:
+                recording = self._record(recorder, inputs, number)
+            if recording and choice != LAUNCH:
                 outputs = self._replay(recording, inputs)
-                self.recordings.move_to_end(key)
+                _remember(self.recordings, key, recording, MAX_RECORDINGS)
                 return outputs
         outputs = self.run(*inputs)
         with _lock:
@@ -143,26 +152,35 @@ class Replayer:
         if skip not in self.report.skipped:
             self.report.skipped.append(skip)
 
-    def _record(self, key: Any, recorder: Any, inputs: Sequence[Any]) -> Recording | None:
+    def _record(self, recorder: Any, inputs: Sequence[Any], number: int) -> Recording | None:
         static = list(inputs)
         with torch.inference_mode(False):
             for index in self.copied:
                 static[index] = inputs[index].new_empty_strided(inputs[index].shape, inputs[index].stride())
         try:
             replay, outputs = recorder(lambda: self.run(*static))
-        except RuntimeError as error:
+        except (RuntimeError, TensorcastError) as error:
             self.failed = True
             self._note(f"recording failed: {first_line(error)}")
             return None
-        _remember(self.recordings, key, Recording(replay, [static[i] for i in self.copied], outputs), MAX_RECORDINGS)
-        return self.recordings[key]
+        if self.ballot:
+            self.ballot.keep(replay)
+        return Recording(replay, [static[index] for index in self.copied], outputs, number)
 
     def _replay(self, recording: Recording, inputs: Sequence[Any]) -> Any:
         if self.copied:
             _torch.copy_all(recording.buffers, [inputs[index] for index in self.copied])
         recording.replay()
         self.report.replays += 1
+        if self.ballot:
+            self.ballot.watch(self.device)
         return tuple(output.clone() if isinstance(output, Tensor) else output for output in recording.outputs)
+
+
+def run_unrecorded(run: Callable[..., Any], ballot: Ballot | None, *inputs: Any, **_: Any) -> Any:
+    if ballot:
+        ballot.cast(LAUNCH)
+    return run(*inputs)
 
 
 def _bytes(values: Sequence[Any]) -> int:

@@ -7,8 +7,9 @@ from typing import Any
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from tensorcast.graph.nodes import is_ours, op_name, val
+from tensorcast.graph.nodes import is_ours, op_name, tensors_in, val
 from tensorcast.ops import BODIES
+from tensorcast.ops.collectives import COLLECTIVES
 from tensorcast.options import Options
 from tensorcast.report import Choice, Report
 
@@ -16,7 +17,7 @@ from tensorcast.report import Choice, Report
 def _candidates(node: Node, options: Options) -> tuple[list[Any], str]:
     """The kernels that may run a node, best first, and why others may not."""
     args = map_arg(node.args, val)
-    device = args[0].device  # type: ignore[union-attr]
+    device = tensors_in(args[0])[0].device
     if "kernels" in options.disable:
         return [], "kernels are disabled"
     if importlib.util.find_spec("triton") is None:
@@ -52,6 +53,8 @@ def select_kernels(module: GraphModule, options: Options, report: Report) -> Non
     for node in filter(is_ours, list(module.graph.nodes)):
         kernels, declined = _candidates(node, options)
         name = ", then ".join(kernel.name for kernel in kernels) or "PyTorch body"
+        if node.target in COLLECTIVES:
+            name, declined = "torch.distributed", "a collective"
         reasons = [", then ".join(_tokens_served(kernel.tokens) for kernel in kernels), declined]
         report.kernels.append(Choice(op_name(node.target), node.meta["module"], name, "; ".join(filter(None, reasons))))
         node.meta["op"] = node.target

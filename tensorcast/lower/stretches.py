@@ -12,6 +12,7 @@ from tensorcast.errors import first_line
 from tensorcast.graph.aliasing import is_free, root_of, written_by
 from tensorcast.graph.nodes import is_ours, op_name, symbol_inputs, symbols_in, val
 from tensorcast.graph.rewrite import eliminate_dead_code
+from tensorcast.lower.counts import of_any_size
 from tensorcast.report import Choice, Report, Skip
 from tensorcast.weights.recipes import is_step
 
@@ -31,13 +32,13 @@ def _hoist_recipes(graph: Graph) -> set[Node]:
 
 def _runs(graph: Graph) -> list[list[Node]]:
     """A write to memory from outside a run stays eager, because Inductor would write a copy and then copy it back."""
-    hoisted = _hoist_recipes(graph)
+    hoisted, eager = _hoist_recipes(graph), of_any_size(graph)
     runs: list[list[Node]] = [[]]
     for node in graph.nodes:
         unpacks = node.target is operator.getitem and node.args[0] not in runs[-1]
         if node in hoisted or unpacks:
             continue
-        plain = node.op == "call_function" and not is_ours(node)
+        plain = node.op == "call_function" and not is_ours(node) and node not in eager
         if plain and all(root_of(target) in runs[-1] for target in written_by(node)):
             runs[-1].append(node)
         elif runs[-1]:

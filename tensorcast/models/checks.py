@@ -32,9 +32,23 @@ def check_globs(model: nn.Module, options: Options) -> None:
             )
 
 
+def check_experts(reports: Sequence[Report], options: Options) -> None:
+    ranks = options.parallel.expert_parallel_size
+    if (
+        ranks > 1
+        and "shard" not in options.disable
+        and not any(r.applied["shard"]["place_experts"] for r in reports if "shard" in r.applied)
+    ):
+        raise TensorcastError(
+            f"expert_parallel_size {ranks} needs a mixture of experts, and this model is dense or its experts are not "
+            "recognized; 1 works, with tensor_parallel_size"
+        )
+
+
 def check_effect(reports: Sequence[Report], options: Options) -> None:
     weights = options.quant and options.quant != QuantConfig(kv_cache=options.kv_cache)
-    for stage, asked in {"quantize": weights, "shard": options.ranks > 1}.items():
+    check_experts(reports, options)
+    for stage, asked in {"quantize": weights, "shard": options.shards}.items():
         if asked and stage not in options.disable and not any(report.applied.get(stage) for report in reports):
             reasons = dict.fromkeys(skip.reason for report in reports for skip in report.skipped if skip.stage == stage)
             raise TensorcastError(

@@ -17,10 +17,11 @@ from tensorcast.backend import Backend
 from tensorcast.cost.memory import resident_forms
 from tensorcast.errors import TensorcastError, first_line
 from tensorcast.formats import Scheme
+from tensorcast.models import lockstep
 from tensorcast.models.calibration import calibrate
 from tensorcast.models.checks import check_effect, check_globs
-from tensorcast.ops.collectives import join_group
 from tensorcast.options import Options
+from tensorcast.ranks import groups
 from tensorcast.report import Report, Skip
 from tensorcast.weights import store
 from tensorcast.weights.packed import Packed
@@ -90,8 +91,8 @@ class Prepared:
             _install_output_hooks(self.model)
             with torch.no_grad():
                 recipes = self._trial(args, kwargs)
-        if self.options.ranks > 1:
-            join_group(self.options.parallel.world_size, list(self.model.parameters()))
+        if self.options.shards:
+            groups.join(self.options.parallel, self.model.parameters())
         gc.collect()  # the trial's frames hold the originals
         return recipes
 
@@ -106,6 +107,8 @@ class Prepared:
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.options.parallel._mixes_tokens and (ids := lockstep.empty_ids(self.model, args, kwargs)) is not None:
+            return lockstep.step_without_tokens(self.model, ids)
         with self.lock, torch.no_grad(), _more_graphs():
             if not self.planned:
                 self.plan(args, kwargs)
@@ -176,14 +179,18 @@ def install(prepared: Prepared) -> Any:
         model._valid_auto_compile_criteria = types.MethodType(caches.never_compile, model)
         if caches.needs_own_masks(model):
             model.create_masks_for_generate = caches.own_masks
+        if prepared.options.parallel._mixes_tokens:
+            model.generate = types.MethodType(lockstep.generate, model)
     return model
 
 
 def uninstall(model: Any) -> Any:
     """Give a model whose originals are all there its own forward back."""
     model.forward = vars(model).pop("_tensorcast").__wrapped__
-    for name in "_prepare_cache_for_generation", "_valid_auto_compile_criteria":
+    for name in "_prepare_cache_for_generation", "_valid_auto_compile_criteria", "create_masks_for_generate":
         vars(model).pop(name, None)
+    if getattr(vars(model).get("generate"), "__func__", None) is lockstep.generate:
+        del model.generate
     return model
 
 
@@ -206,6 +213,8 @@ def prepare(model: Any, *, example_inputs: Sequence[Any] | None = None, **option
     prepared = Prepared(model, earlier.__wrapped__ if earlier else model.forward, settings)
     example = (example_inputs,) if isinstance(example_inputs, Tensor) else example_inputs
     check_globs(model, settings)
+    if settings.parallel.world_size > 1 and not settings.shards:
+        groups.check_world(settings.parallel)
     if settings.quant and settings.quant.needs_calibration:
         if not example:
             raise TensorcastError("static activations are calibrated on example_inputs; pass some typical ones")

@@ -1,6 +1,5 @@
 """What the command line does with text: generating it over transformers' loop, and judging quantization on it."""
 
-import os
 from typing import Any
 
 import torch
@@ -12,22 +11,14 @@ from tensorcast.errors import TensorcastError
 from tensorcast.files import folder_of
 from tensorcast.models.configs import find_config, load_tokenizer
 from tensorcast.models.prepared import uninstall
-from tensorcast.ops.collectives import join_group
 from tensorcast.options import Options
 from tensorcast.quality import Quality, logits_of, measure_quality, quantized_twin, windows_of
+from tensorcast.ranks.groups import check_world, own_device
 
 
 def working_type(device: torch.device) -> torch.dtype | None:
     """The checkpoint's own on a GPU. Most CPUs are faster in fp32."""
     return None if device.type == "cuda" else torch.float32
-
-
-def own_device() -> torch.device:
-    """This rank's GPU, or the CPU where there are too few GPUs for the ranks."""
-    if torch.cuda.device_count() < int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
-        return torch.device("cpu")
-    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-    return torch.device("cuda", torch.cuda.current_device())
 
 
 def _tokenizer_of(name: str) -> Any:
@@ -47,8 +38,7 @@ def generate_text(
 ) -> tuple[list[str], list[list[int]]]:
     """Each sequence's new text, and its new token ids."""
     device = own_device()
-    if options["parallel"].world_size > 1:
-        join_group(options["parallel"].world_size, [torch.empty(0, device=device)])
+    check_world(options["parallel"])
     model, tokenizer = load(name, dtype=working_type(device), device=device, **options), _tokenizer_of(name)
     chat = chat and bool(tokenizer.chat_template)
     if chat:

@@ -66,6 +66,8 @@ class Mixture(NamedTuple):
     gate: Gate
     weigh_input: bool = False
     residual: Any = None
+    share: float = 1.0
+    capacity: Any = 0
 
     @classmethod
     def read(cls, args: Sequence[Any]) -> "Mixture":
@@ -88,11 +90,14 @@ def moe(
     down_weight: Tensor, down_scale: Tensor | None, down_zero: Tensor | None, down_outer: Tensor | None,
     down_order: Tensor | None, down_bias: Tensor | None, down_format: str, down_x_format: str,
     activation: str, pairing: str, alpha: float, limit: float, clamp_late: bool, offset: float,
-    weigh_input: bool, residual: Tensor | None,
+    weigh_input: bool, residual: Tensor | None, share: float, capacity: int,
 ) -> Tensor:  # fmt: skip
     """For x [..., H], and ids and weights [tokens, k]: the sum of weight * down(gate(up(x))) over a token's experts.
 
     With `weigh_input` the weight multiplies x instead. An id that names no expert adds nothing. The sum is fp32.
+
+    Two hints serve a rank that holds some of the experts. About a `share` of the ids name one of them, and unless
+    `capacity` is 0, none is named more often than that.
     """
     up = Stack(up_weight, up_scale, up_zero, up_outer, up_order, up_bias, up_format, up_x_format)
     down = Stack(down_weight, down_scale, down_zero, down_outer, down_order, down_bias, down_format, down_x_format)

@@ -9,20 +9,7 @@ from tensorcast.passes.shard import check_placements
 from tensorcast.passes.shard.placement import PARTIAL, Split, indices, locate
 from tensorcast.passes.shard.rules import RULES
 from tensorcast.testing import compile_and_report
-from tests.helpers import run_python, tiny_model
-
-
-@pytest.mark.parametrize(
-    ("ranks", "cases"),
-    [
-        (2, ["small_cases", "families", "callers_cache", "quantized_activations"]),
-        (3, ["callers_cache", "mixtures", "quantized_weights"]),
-        (4, ["owned_cache", "data_parallel"]),
-        pytest.param(3, ["smollm"], marks=pytest.mark.hub),
-    ],
-)
-def test_ranks_under_torchrun_match_one_process(ranks, cases):
-    assert run_python("-m", "tests.scripts.sharded", *cases, ranks=ranks).stdout.count("passed") == ranks * len(cases)
+from tests.helpers import layout, tiny_model
 
 
 def test_more_ranks_than_heads_is_refused_by_prepare_with_the_sizes_that_work():
@@ -37,9 +24,45 @@ def test_running_without_enough_processes_points_to_torchrun():
         compile_and_report(tiny_model(), torch.ones(1, 3).long(), parallel=tc.ParallelConfig(tensor_parallel_size=2))
 
 
-def test_a_size_that_does_not_divide_the_world_is_refused():
-    with pytest.raises(tc.TensorcastError, match="sizes that do: 1, 2, 4"):
-        tc.ParallelConfig(world_size=4, tensor_parallel_size=3)
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"world_size": 4, "tensor_parallel_size": 3}, "tensor_parallel_size 3 .* sizes that do: 1, 2, 4"),
+        ({"world_size": 6, "mlp_tensor_parallel_size": 4}, "mlp_tensor_parallel_size 4 does not divide"),
+        ({"world_size": 4, "expert_parallel_size": 4, "expert_tensor_parallel_size": 2}, "size 8 does not divide"),
+        ({"lmhead_tensor_parallel_size": 0}, "at least 1, not 0"),
+        ({"expert_parallel_size": -2}, "at least 1, not -2"),
+        ({"world_size": 10**12}, "at most"),
+        ({"embedding_parallel": "column"}, "did you mean 'col'"),
+        ({"tensor_parallel_size": 2, "fp8_dispatch": True}, "needs expert_parallel_size"),
+        ({"timeout_s": 0}, "seconds"),
+    ],
+)
+def test_a_layout_that_cannot_be_is_refused(fields, message):
+    with pytest.raises(tc.TensorcastError, match=message):
+        tc.ParallelConfig(**fields)
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "message"), [("llama", 2, "needs a mixture of experts"), ("mixtral", 9, "only 8 experts")]
+)
+def test_expert_parallelism_needs_enough_experts(family, ranks, message):
+    model, config = tiny_model(family, num_hidden_layers=1), tc.ParallelConfig(expert_parallel_size=ranks)
+    with pytest.raises(tc.TensorcastError, match=message):
+        tc.prepare(model, parallel=config)
+    with pytest.raises(tc.TensorcastError, match=message):
+        compile_and_report(model, torch.ones(1, 3).long(), parallel=config)
+
+
+def test_large_weights_that_stay_whole_are_named():
+    model, ids = tiny_model(num_hidden_layers=1, vocab_size=5000), torch.ones(1, 3).long()
+    options = {"target": "cost", "hardware": "h100"}
+    for choice, wanted in (None, ["model.embed_tokens", "lm_head"]), ("row", ["lm_head"]):
+        result, report = compile_and_report(
+            model, ids, parallel=layout(2, 2, head=1, embedding_parallel=choice), **options
+        )
+        assert [skip.module for skip in report.skipped if skip.weight_bytes == 5000 * 64 * 4] == wanted
+        assert result.logits.shape == (1, 3, 5000)
 
 
 def test_the_checker_rejects_a_partial_sum_before_a_nonlinearity():

@@ -1,9 +1,13 @@
-"""Run under torchrun: each rank checks sharded results against its own unsharded ones."""
+"""Run under torchrun: each rank checks sharded results against its own unsharded ones.
+
+Arguments name cases or model families. Without any, every family runs.
+"""
 
 import copy
 import gc
 import os
 import sys
+import tempfile
 
 import torch
 import torch.nn.functional as F
@@ -13,33 +17,54 @@ from torch import nn
 import tensorcast as tc
 from tensorcast.models.caches import cache_keyword, static_cache
 from tensorcast.testing import assert_matches_eager, assert_op_counts, compile_and_report
+from tensorcast.weights import store
 from tensorcast.weights.owned import OwnedCache
-from tests.helpers import CLOSE, SMOL, greedy, padded_batch, randomize, round_weights, tiny_model
+from tests.helpers import (
+    CLOSE,
+    FAMILIES,
+    MIXTURES,
+    SMOL,
+    greedy,
+    layout,
+    padded_batch,
+    randomize,
+    round_weights,
+    tiny_model,
+)
 
 RANKS, RANK = int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"])
+LOGITS = {"output_logits": True, "return_dict_in_generate": True}
 ALL = tc.ParallelConfig(tensor_parallel_size=RANKS)
 
 
-def families():
-    for family in "qwen3", "phi3", "gemma2":
-        report = assert_matches_eager(tiny_model(family), torch.randint(101, (2, 5)), parallel=ALL, **CLOSE)
-        assert_op_counts(report, {"tensorcast.all_reduce": 4})
-    report = assert_matches_eager(
-        tiny_model(), torch.randint(101, (2, 5)), kwargs={"use_cache": False}, parallel=ALL, dynamic=True, **CLOSE
-    )
-    assert_op_counts(report, {"tensorcast.all_reduce": 4, "tensorcast.all_gather": 1})
+def family_matches(family):
+    """Prefill and cached decode. Families take turns at the layouts, and groups at the lengths of their texts."""
+    half, turn = RANKS // 2, list(FAMILIES | MIXTURES).index(family)
+    placed = {"expert_parallel_size": 2} if family in MIXTURES else {}
+    config = [
+        layout(RANKS, RANKS, embedding_parallel="row", sequence_parallel=True),
+        layout(RANKS, half, RANKS, RANKS, RANKS, **placed),
+        layout(RANKS, RANKS, half, half, half, embedding_parallel="col", **placed),
+    ][turn % 3]
+    model, (ids, mask), group = tiny_model(family), padded_batch(), RANK // config.tensor_parallel_size
+    given = ids[group:, group:], mask[group:, group:], 2 + group
+    expected, found = greedy(model, *given, **LOGITS), greedy(tc.prepare(model, parallel=config), *given, **LOGITS)
+    torch.testing.assert_close(found.logits, expected.logits, **CLOSE)
+    assert torch.equal(found.sequences, expected.sequences)
+    assert all(report.applied["shard"]["split_linear"] for report in tc.reports(model))
 
 
-def mixtures():
-    for family in "deepseek_v3", "gpt_oss":
-        report = assert_matches_eager(tiny_model(family), torch.randint(101, (2, 5)), parallel=ALL, **CLOSE)
-        assert_op_counts(report, {"tensorcast.moe": 2, "tensorcast.latent_attention": 2 * (family == "deepseek_v3")})
-        assert report.applied["shard"]["split_experts"] == 2
-    block, x = tiny_model("mixtral", intermediate_size=200).model.layers[0].mlp, torch.randn(2, 5, 64)
-    for quant in "nvfp4_w4a16", tc.QuantConfig("fp8_w8a16", granularity="block", group_size=24):
-        whole, split = (compile_and_report(block, x, quant=quant, parallel=p) for p in (None, ALL))
-        torch.testing.assert_close(split[0], whole[0], **CLOSE)
-        assert_op_counts(split[1], {"tensorcast.all_reduce": 1})
+def loaded():
+    """A rank holds its slice of the weights, and the tied table once."""
+    model, (ids, mask) = tiny_model("qwen3", vocab_size=2000), padded_batch()
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        sharded = tc.load(folder, parallel=layout(RANKS, RANKS, embedding_parallel="row"))
+    assert torch.equal(greedy(sharded, ids, mask, 1), greedy(model, ids, mask, 1))
+    stand_ins = {id(slot.stand_in): slot.stand_in for slot in sharded._tensorcast.slots}.values()
+    held = [*(made for x in stand_ins for made in store._entries[x].made.values()), *sharded.parameters()]
+    whole = sum(x.nbytes for x in model.parameters())
+    assert whole / RANKS < sum(x.nbytes for x in held if not x.is_meta) < 1.01 * whole / RANKS
 
 
 def callers_cache():
@@ -51,9 +76,8 @@ def callers_cache():
 
 def owned_cache():
     model, (ids, mask) = tiny_model(), padded_batch()
-    settings = {"output_logits": True, "return_dict_in_generate": True}
-    expected = greedy(round_weights(copy.deepcopy(model)), ids, mask, **settings)
-    found = greedy(tc.prepare(model, parallel=ALL, quant="fp8_w8a16"), ids, mask, **settings)
+    expected = greedy(round_weights(copy.deepcopy(model)), ids, mask, **LOGITS)
+    found = greedy(tc.prepare(model, parallel=ALL, quant="fp8_w8a16"), ids, mask, **LOGITS)
     torch.testing.assert_close(found.logits, expected.logits, **CLOSE)
     assert_op_counts(tc.reports(model)[-1], {"tensorcast.all_gather": 1, "tensorcast.qk_rope_cache": 2})
     if RANKS != 3:
@@ -105,12 +129,6 @@ def quantized_weights():
         assert_op_counts(split[1], {"tensorcast.all_reduce": 2})
 
 
-def data_parallel():
-    model = tiny_model()
-    ids = torch.randint(101, (2, 3 + RANK // 2), generator=torch.Generator().manual_seed(RANK // 2))
-    assert_matches_eager(model, ids, parallel=tc.ParallelConfig(world_size=RANKS, tensor_parallel_size=2), **CLOSE)
-
-
 def smollm():
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     ids = transformers.AutoTokenizer.from_pretrained(SMOL)(
@@ -124,7 +142,7 @@ def smollm():
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
     gc.set_threshold(50_000)
-    for name in sys.argv[1:]:
+    for name in sys.argv[1:] or FAMILIES | MIXTURES:
         torch.manual_seed(0)
-        globals()[name]()
+        family_matches(name) if name in FAMILIES | MIXTURES else globals()[name]()
         print("passed", name, flush=True)

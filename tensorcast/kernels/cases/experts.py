@@ -59,7 +59,15 @@ def _moe(draw: Source) -> Cases:
             x = (codes.float() * (scales if scheme.inputs.wide else spread(scales, scheme.inputs, 0, width))).to(
                 x.dtype
             )
-        yield Mixture(x, ids.to(draw.device), weights, up, down, gate, early, residual).flat()
+        mixture = Mixture(x, ids.to(draw.device), weights, up, down, gate, early, residual)
+        yield mixture.flat()
+        if tokens in (2, 23):
+            yield mixture._replace(weigh_input=False, share=0.5, capacity=tokens * top).flat()
+
+
+def _received(draw: Source) -> Cases:
+    for tokens, width in (5, 640), (70, 200), (0, 128):
+        yield *quantize_rows(draw(tokens, width), "fp8 1x128"), 128, draw.dtype
 
 
 def _route(draw: Source) -> Cases:
@@ -99,6 +107,7 @@ def _masked_linear(draw: Source) -> Cases:
 
 CASES: dict[Op, Callable[[Source], Cases]] = {
     ops.moe.moe: _moe,
+    ops.dispatch.dequantize_rows: _received,
     ops.route.route: _route,
     ops.quantize.masked_per_token_quant: _masked_quant,
     ops.moe.masked_grouped_linear: _masked_linear,

@@ -184,6 +184,42 @@ def plan_kernel(
         tl.store(owners + start + lane, tl.where(start + lane < first + used, expert, -1), start + lane < end)
 
 
+@triton.jit
+def _copy_row(source, target, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    for start in range(0, WIDTH, BLOCK):
+        lane = start + tl.arange(0, BLOCK)
+        tl.store(target + lane, tl.load(source + lane, lane < WIDTH), lane < WIDTH)
+
+
+@triton.jit(do_not_specialize=["count", "capacity"])
+def place_kernel(
+    x, x_scale, ids, out, out_scale, places, counts, x_stride, count, capacity,
+    EXPERTS: tl.constexpr, TOP: tl.constexpr, K: tl.constexpr, GROUPS: tl.constexpr, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+):  # fmt: skip
+    """Copies each of `count` pairs' rows into the masked layout [EXPERTS, capacity, K], in order, and notes its place.
+
+    A program takes a pair, and counts the earlier ones of its expert. The last EXPERTS programs count all of theirs.
+    """
+    pair, lane = tl.program_id(0), tl.arange(0, BLOCK)
+    await_inputs(PDL)
+    expert = tl.where(pair < count, tl.load(ids + pair, pair < count, 0), pair - count).to(tl.int64)
+    if (expert < 0) | (expert >= EXPERTS):
+        tl.store(places + pair, 0)
+        return
+    end, earlier = tl.minimum(pair, count), tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, end, BLOCK):
+        earlier += (tl.load(ids + start + lane, start + lane < end, -1) == expert).to(tl.int32)
+    if pair >= count:
+        tl.store(counts + expert, tl.sum(earlier))
+    else:
+        place, token = expert * capacity + tl.minimum(tl.sum(earlier), capacity - 1), (pair // TOP).to(tl.int64)
+        tl.store(places + pair, place)
+        _copy_row(x + token * x_stride, out + place * K, K, BLOCK)
+        if x_scale is not None:
+            _copy_row(x_scale + token * GROUPS, out_scale + place * GROUPS, GROUPS, BLOCK)
+
+
 @triton.jit(do_not_specialize=["capacity"])
 def grouped_kernel(
     x, x_scale, w, g, z, s, order, b, out, slots, owners, counts, weights,
@@ -248,10 +284,10 @@ def grouped_kernel(
 
 @triton.jit
 def mix_kernel(
-    y, ids, weights, residual, out, EXPERTS: tl.constexpr, TOP: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
+    y, ids, places, weights, residual, out, EXPERTS: tl.constexpr, TOP: tl.constexpr, N: tl.constexpr,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """out[token] = r(sum of weight y[pair]) + residual, in a fixed order."""
+    """out[token] = r(sum of weight y[pair]) + residual, in a fixed order. With `places`, those are y's rows."""
     blocks: tl.constexpr = triton.cdiv(N, BLOCK)
     token = (tl.program_id(0) // blocks).to(tl.int64)
     channel = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
@@ -260,7 +296,8 @@ def mix_kernel(
     for choice in tl.static_range(TOP):
         pair = token * TOP + choice
         chosen = tl.load(ids + pair)
-        value = tl.load(y + pair * N + channel, channel < N).to(tl.float32)
+        row = pair if places is None else tl.load(places + pair)
+        value = tl.load(y + row * N + channel, channel < N).to(tl.float32)
         if weights is not None:
             value *= tl.load(weights + pair).to(tl.float32)
         total += tl.where((chosen >= 0) & (chosen < EXPERTS), value, 0.0)

@@ -1,0 +1,36 @@
+"""Where attention groups share a part of a model, each must take every step, also one that has nothing to compute."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorcast.ranks.steps import step_until_all_finish
+
+
+def empty_ids(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | None:
+    """The token ids of a call that has none. transformers' models cannot run on those."""
+    ids = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
+    takes_ids = getattr(model, "main_input_name", None) == "input_ids" and isinstance(ids, Tensor)
+    return ids if takes_ids and ids.numel() == 0 else None  # type: ignore[union-attr]
+
+
+def _idle_step(model: Any) -> Any:
+    return model.forward(torch.zeros((1, 1), dtype=torch.long, device=model.device), use_cache=False)
+
+
+def step_without_tokens(model: Any, ids: Tensor) -> Any:
+    """One token stands in, and no cache is touched. The outputs have the empty shape."""
+    outputs = _idle_step(model)
+    tensors = {name: x for name, x in outputs.items() if isinstance(x, Tensor) and x.shape[:2] == (1, 1)}
+    return type(outputs)(**{name: x.new_empty((*ids.shape, *x.shape[2:])) for name, x in tensors.items()})
+
+
+def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """transformers' `generate`, which returns once every group has finished. A group may bring no prompt."""
+    ids = empty_ids(model, args, kwargs)
+    result = ids if ids is not None and len(ids) == 0 else type(model).generate(model, *args, **kwargs)
+    if model._tensorcast.options.parallel._mixes_tokens:
+        step_until_all_finish(lambda: _idle_step(model), model._tensorcast.options.parallel._span)
+    return result

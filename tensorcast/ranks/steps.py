@@ -1,0 +1,49 @@
+"""What a run of ranks tells one another on the host, once a step: token counts, and whether a group has finished."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+
+from tensorcast.errors import TensorcastError
+from tensorcast.ranks.groups import gather_numbers
+
+FINISHED = -1
+MAX_RUNS = 31  # of equal counts. A message has one size whatever its graph, so that a mismatch can be told.
+Counts = tuple[tuple[int, ...], ...]  # for each place in a graph, each attention group's tokens
+
+
+@functools.lru_cache(maxsize=256)
+def _encode(outline: int, counts: tuple[int, ...]) -> list[int]:
+    runs = [number for count, same in itertools.groupby(counts) for number in (count, len(list(same)))]
+    if len(runs) > 2 * MAX_RUNS:
+        raise TensorcastError(
+            f"where groups share tokens, a graph's token count may change {MAX_RUNS - 1} times at most"
+        )
+    return [outline, *runs, *[0] * (2 * MAX_RUNS - len(runs))]
+
+
+@functools.lru_cache(maxsize=256)
+def _decode(messages: tuple[tuple[int, ...], ...]) -> Counts:
+    runs = (zip(message[1::2], message[2::2], strict=True) for message in messages)
+    return tuple(zip(*([count for count, times in own for _ in range(times)] for own in runs), strict=True))
+
+
+def exchange(counts: Sequence[int], outline: int, group_size: int, span: int) -> Counts:
+    """`outline` stands for the graph's collectives between groups. A group that has finished first joins the step."""
+    own = _encode(outline, tuple(counts))
+    messages = gather_numbers(own, span)
+    if any(message[0] == FINISHED for message in messages):
+        messages = gather_numbers(own, span)
+    if any(message[0] != outline for message in messages):
+        raise TensorcastError("the attention groups run different graphs in one step; call the same model on each")
+    if any(message != messages[rank - rank % group_size] for rank, message in enumerate(messages)):
+        raise TensorcastError(
+            f"the {group_size} ranks of an attention group bring different token counts; give them the same inputs"
+        )
+    return _decode(tuple(map(tuple, messages[::group_size])))
+
+
+def step_until_all_finish(step: Callable[[], object], span: int) -> None:
+    """The other groups' tokens still need this rank's weights."""
+    while any(message[0] != FINISHED for message in gather_numbers(_encode(FINISHED, ()), span)):
+        step()

@@ -1,0 +1,53 @@
+"""Ranks as processes, over gloo or NCCL."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import FAMILIES, MIXTURES, ROOT, run_python
+
+ON_FOUR = ["llama", "deepseek_v3"]
+ON_TWO = [family for family in FAMILIES | MIXTURES if family not in ON_FOUR]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "cases"),
+    [
+        (2, ["small_cases", "callers_cache", "quantized_activations", "loaded", *ON_TWO[:6]]),
+        (2, ON_TWO[6:]),
+        (3, ["quantized_weights"]),
+        (4, ["owned_cache", *ON_FOUR]),
+        pytest.param(3, ["smollm"], marks=pytest.mark.hub),
+    ],
+)
+def test_ranks_under_torchrun_match_one_process(ranks, cases):
+    assert run_python("-m", "tests.scripts.sharded", *cases, ranks=ranks).stdout.count("passed") == ranks * len(cases)
+
+
+@pytest.mark.parametrize("fate", ["dies", "stalls"])
+def test_the_others_end_with_an_error_when_a_rank(fate, tmp_path):
+    """No launcher stands over these ranks to end them."""
+    env = os.environ | {"WORLD_SIZE": "2", "TENSORCAST_STORE": str(tmp_path / "store"), "GLOO_SOCKET_IFNAME": "lo"}
+    command, pipes = [sys.executable, "-m", "tests.scripts.lost", fate], {"stderr": subprocess.PIPE, "text": True}
+    survivor, lost = (subprocess.Popen(command, env=env | {"RANK": rank}, cwd=ROOT, **pipes) for rank in "01")
+    try:
+        message = survivor.communicate(timeout=200)[1]
+    finally:
+        for process in survivor, lost:
+            process.kill()
+            process.communicate()
+    assert survivor.returncode == 1 and "TensorcastError: rank 0 lost another rank" in message, message
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("ranks", "backend"), [(1, "nccl"), (2, "gloo")])
+def test_ranks_on_one_gpu_run_our_kernels_and_match_the_whole_model(ranks, backend):
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    done = run_python("-m", "tensorcast", "verify", "--json", f"--ranks={ranks}", CUDA_VISIBLE_DEVICES=first)
+    print(done.stdout)
+    for row in json.loads(done.stdout):
+        assert (row["status"], row["backend"], row["replays"] > 0) == ("passed", backend, backend == "nccl"), row
+        assert row["kernels"] > 10 and "all_reduce" in row["collectives"], row

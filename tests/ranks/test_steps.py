@@ -1,0 +1,75 @@
+"""What ranks agree on, with the ranks as threads of this process."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import tensorcast as tc
+from tensorcast.lower.replay import Replayer
+from tensorcast.ranks import steps
+from tensorcast.ranks.ballot import Ballot
+from tensorcast.testing import compile_and_report, run_ranks
+from tests.helpers import CLOSE, greedy, layout, run_python, tiny_model
+from tests.lower.test_replay import fake_recorder
+
+
+def test_groups_without_prompts_or_tokens_keep_stepping_and_counts_are_exchanged_once_a_step(monkeypatch):
+    model, ids, exchanges = tiny_model(num_hidden_layers=1), torch.randint(2, 101, (2, 4)), []
+    exchange = steps.exchange
+    monkeypatch.setattr(
+        steps, "exchange", lambda counts, *rest: exchanges.append(len(counts)) or exchange(counts, *rest)
+    )
+
+    def rank(number):
+        sharded = tc.prepare(copy.deepcopy(model), parallel=layout(2, 1, 1, 2, 2))
+        own = ids[: 2 * number]
+        return greedy(sharded, own, tokens=3), sharded(own, use_cache=False).logits
+
+    (nothing, no_logits), (tokens, logits) = run_ranks(2, rank)
+    assert (len(nothing), no_logits.shape) == (0, (0, 4, 101))
+    assert torch.equal(tokens, greedy(model, ids, tokens=3))
+    torch.testing.assert_close(logits, model(ids).logits, **CLOSE)
+    assert exchanges == [4] * 2 * 4  # the way in and out, for the MLP and the head; two ranks, four steps
+
+
+@pytest.mark.parametrize(
+    ("counts", "outlines", "message"), [((1, 2), (7, 7), "same inputs"), ((1, 1), (7, 8), "different graphs")]
+)
+def test_ranks_that_disagree_are_told_how(counts, outlines, message):
+    with pytest.raises(tc.TensorcastError, match=message):
+        run_ranks(2, lambda rank: steps.exchange([counts[rank]], outlines[rank], 2, 2))
+
+
+def test_a_thread_that_never_comes_is_named():
+    layer = nn.Linear(4, 1)
+    with pytest.raises(tc.TensorcastError, match="1 never came to its all_reduce"):
+        run_ranks(2, lambda rank: rank or compile_and_report(layer, torch.ones(1, 4), parallel=layout(2, 2)))
+
+
+def test_ranks_replay_only_what_they_recorded_together():
+    weights = [nn.Parameter(torch.tensor([value])) for value in (2.0, 3.0)]
+    turns = [0, 0, 0, 0, 0, 0], [0, 0, 0, 1, 1, 1]  # the second rank moves on to another address
+
+    def rank(number):
+        _, report = compile_and_report(lambda x, w: x * w, torch.ones(1), weights[0])
+        history, recorded = [], []
+        recorder = lambda work: recorded.append(len(history)) or fake_recorder(work)  # noqa: E731
+        run = Replayer(report.graphs["fuse"], report, lambda _: recorder, Ballot(2, 1.0))
+        for turn in turns[number]:
+            assert run(torch.ones(1), weights[turn])[0] == weights[turn]
+            history.append(report.replays)
+        return history, recorded
+
+    assert run_ranks(2, rank) == [([0, 1, 2, 2, 3, 4], [1, 4])] * 2
+
+
+def test_a_replay_that_never_ends_ends_the_process():
+    script = (
+        "import time, types; from tensorcast.ranks.watchdog import watch\n"
+        "watch(types.SimpleNamespace(query=lambda: True), 0.1); time.sleep(0.6); print('alive', flush=True)\n"
+        "watch(types.SimpleNamespace(query=lambda: False), 0.1); time.sleep(30)"
+    )
+    done = run_python("-c", script, check=False)
+    assert (done.returncode, done.stdout, "timeout_s" in done.stderr) == (1, "alive\n", True)

@@ -1,0 +1,20 @@
+"""Two ranks take a step together, and then the second one dies or stalls."""
+
+import dataclasses
+import os
+import sys
+import time
+
+import torch
+
+from tensorcast.ops.collectives import all_reduce
+from tensorcast.parallel import ParallelConfig
+from tensorcast.ranks import groups
+
+config = ParallelConfig(tensor_parallel_size=2)
+groups.join(config, [])
+assert all_reduce(torch.ones(1), 2).item() == 2
+groups.join(dataclasses.replace(config, timeout_s=3), [])
+if groups.rank():
+    os._exit(3) if sys.argv[1] == "dies" else time.sleep(600)
+all_reduce(torch.ones(1), 2)
