@@ -63,7 +63,8 @@ def shard_tensors(module: GraphModule, context: Context) -> None:
     graph, config = module.graph, context.options.parallel
     if not context.options.shards:
         return
-    if config.expert_parallel_size > 1 or config.expert_tensor_parallel_size != config.tensor_parallel_size:
+    in_place = (config.expert_parallel_size, config.expert_tensor_parallel_size) == (1, config.tensor_parallel_size)
+    if not in_place or context.options.keeps_lone_ranks:
         _fuse_routing(module, context)
     shard_embeddings(graph, context)
     plan, nodes, inputs = plan_sharding(graph, context.options), list(graph.nodes), inputs_of(graph)

@@ -73,9 +73,10 @@ def shard_experts(node: Node, rank: Rank, tokens: Tokens) -> Term:
     m = m._replace(**{name: _experts(rank, node, getattr(m, name), places, index) for name in ("up", "down")})  # type: ignore[arg-type]
     if split := rank.plan.widths.get(node):
         m = _channels(rank, node, m, split)
-    rank.context.applied.update(["split_experts"] * bool(split) + ["place_experts"] * (ranks > 1))
-    if home != tokens.own or ranks > 1:
+    travels = ranks > 1 or rank.context.options.keeps_lone_ranks
+    rank.context.applied.update(["split_experts"] * bool(split) + ["place_experts"] * travels)
+    if home != tokens.own or travels:
         x, (ids, weights) = tokens.send(m.x, home, node), tokens.send_together([m.ids, m.weights], home, node)
         m = m._replace(x=x, ids=ids, weights=weights)
-    y = _dispatched(node, m, tokens, home, places, index) if ranks > 1 else _local(node, m)
+    y = _dispatched(node, m, tokens, home, places, index) if travels else _local(node, m)
     return Term(y, home, split is not None)

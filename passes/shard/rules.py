@@ -52,6 +52,8 @@ def _reshape(node: Any, split: Split) -> Needs | None:
     if not candidates or not isinstance(before[candidates[-1]], int):
         return None
     dim = candidates[-1]  # the axes before it in the list have size 1
+    if 0 in (dim, split.dim):  # heads that are merged with tokens could be cut for one token, and not for more
+        return None
 
     def edge(index: int) -> int:
         if index * before[dim] % after[split.dim]:

@@ -50,7 +50,8 @@ class Shares:
     def of(self, x: Node, before: Node) -> Node:
         if x in self.known:
             return self.known[x]
-        sizes, start = self._sizes(val(x).shape, before), 0
+        sizes = self._sizes(val(x).shape, before)
+        start: Any = 0
         for size in sizes[: self.index]:
             start = emit(before, operator.add, start, size) if isinstance(size, Node) else start + size
         rows = emit(before, aten.contiguous.default, as_rows(x, before))

@@ -20,8 +20,8 @@ from tensorcast.passes.linears import Linear, quantize_input, unquantized_input
 
 def regroups(node: Any) -> bool:
     """Whether a node is a reshape that leaves each token's row as it is."""
-    shapes = [val(x).shape for x in (node, node.args[0])] if is_op(node, aten.reshape) else [()]
-    return all(shapes) and same(shapes[0][-1], shapes[1][-1])
+    shapes = [val(x).shape for x in (node, node.args[0])] if is_op(node, aten.reshape) else []
+    return bool(shapes) and all(shapes) and same(shapes[0][-1], shapes[1][-1])
 
 
 def as_rows(x: Node, before: Node, ndim: int = 2) -> Node:

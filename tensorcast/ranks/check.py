@@ -63,7 +63,7 @@ def _verdict(name: str, config: ParallelConfig, device: torch.device) -> Verdict
     """Each attention group has prompts and an answer of its own length. The first one's are too long for decode."""
     model, number = _model(config.world_size, device), groups.rank() // config.tensor_parallel_size
     ids = torch.randint(251, (2, 3 + number if number else 70), generator=torch.Generator().manual_seed(number))
-    settings = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
+    settings: Any = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
     settings |= {"max_new_tokens": NEW_TOKENS + number % 2, "attention_mask": torch.ones_like(ids).to(device)}
     sharded = prepare(copy.deepcopy(model), parallel=config, disable="lone_ranks" if config.world_size == 1 else ())
     expected, found = (torch.stack(x.generate(ids.to(device), **settings).logits) for x in (model, sharded))

@@ -51,3 +51,4 @@ def test_ranks_on_one_gpu_run_our_kernels_and_match_the_whole_model(ranks, backe
     for row in json.loads(done.stdout):
         assert (row["status"], row["backend"], row["replays"] > 0) == ("passed", backend, backend == "nccl"), row
         assert row["kernels"] > 10 and "all_reduce" in row["collectives"], row
+    assert "all_to_all" in row["collectives"]

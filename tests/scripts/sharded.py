@@ -12,6 +12,7 @@ import tempfile
 import torch
 import torch.nn.functional as F
 import transformers
+from safetensors.torch import save_file
 from torch import nn
 
 import tensorcast as tc
@@ -58,7 +59,8 @@ def loaded():
     """A rank holds its slice of the weights, and the tied table once."""
     model, (ids, mask) = tiny_model("qwen3", vocab_size=2000), padded_batch()
     with tempfile.TemporaryDirectory() as folder:
-        model.save_pretrained(folder)
+        model.config.save_pretrained(folder)  # the model's own method writes on the first rank alone
+        save_file(dict(model.named_parameters()), f"{folder}/model.safetensors")
         sharded = tc.load(folder, parallel=layout(RANKS, RANKS, embedding_parallel="row"))
     assert torch.equal(greedy(sharded, ids, mask, 1), greedy(model, ids, mask, 1))
     stand_ins = {id(slot.stand_in): slot.stand_in for slot in sharded._tensorcast.slots}.values()
