@@ -77,6 +77,11 @@ class ParallelConfig:
         return math.lcm(*self._sizes.values())
 
     @property
+    def _has_several_groups(self) -> bool:
+        """Whether there is more than one attention group, so that one may be left without tokens."""
+        return self.world_size > self.tensor_parallel_size
+
+    @property
     def _mixes_tokens(self) -> bool:
         """Whether attention groups bring their tokens together, and so must take each step together."""
         return self._span > self.tensor_parallel_size

@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 from tensorcast.errors import TensorcastError
 from tensorcast.formats import parse_format
 from tensorcast.graph.aliasing import is_free, root_of, written_by, written_storages
-from tensorcast.graph.nodes import aten, is_op, val
+from tensorcast.graph.nodes import args_of, aten, is_op, val
 from tensorcast.ops.moe import Mixture, moe
 from tensorcast.ops.norm import layer_norm, rms_norm
 from tensorcast.ops.quantize import QUANTIZERS
@@ -16,7 +16,7 @@ from tensorcast.options import Options
 from tensorcast.parallel import divisors
 from tensorcast.passes.linears import Linear, read_linear, unquantized_input
 from tensorcast.passes.shard.placement import Misaligned, Split
-from tensorcast.passes.shard.regions import Region, follow, shardable, treats_tokens_alone
+from tensorcast.passes.shard.regions import Region, follow, reorders, shardable, treats_tokens_alone
 from tensorcast.passes.shard.rules import needs_of
 
 ALIGNMENT = 16  # kernels load whole vectors from widths that this divides
@@ -83,10 +83,12 @@ class Planner:
         return splits
 
     def _pair_up(self, row: Node, layer: Linear, ranks: int) -> tuple[Split, Region] | None:
-        x = unquantized_input(layer)
+        reader, x = row, unquantized_input(layer)
+        if reorders(x):  # the parts are gathered, reordered and cut anew
+            reader, x = x, args_of(x)[0]
         for cut in _cuts(val(x).ndim - 1, val(x).shape[-1], ranks, parse_format(layer.format).group):
             try:
-                return cut, follow(x, cut, row, self.plan.homes, self.written)
+                return cut, follow(x, cut, reader, self.plan.homes, self.written)
             except Misaligned:
                 continue
         return None
@@ -96,7 +98,9 @@ class Planner:
         asked = getattr(config, name)
         name = ATTENTION if name != "expert_parallel_size" and asked == config.tensor_parallel_size else name
         sizes = divisors(config.world_size) if asked < config.world_size else range(1, most + 1)
-        works = "only 1 works" if most == 1 else f"sizes that work: {', '.join(str(n) for n in sizes if n <= most)}"
+        listed = ", ".join(str(n) for n in sizes if n <= most)
+        listed = f"1 to {most}" if isinstance(sizes, range) and most > 16 else listed
+        works = "only 1 works" if most == 1 else f"sizes that work: {listed}"
         raise TensorcastError(f"{name} {asked} cannot work: there are only {most} {what} to share out; {works}")
 
     def _region(self, row: Node, layer: Linear, name: str) -> tuple[Split, Region]:

@@ -11,13 +11,25 @@ from dataclasses import dataclass, field
 from torch.fx import Node
 
 from tensorcast.graph.aliasing import storages, weight_source, written_by
-from tensorcast.graph.nodes import args_of, aten, is_op, is_pointwise, is_tensor, last_axis_slice, val
+from tensorcast.graph.nodes import (
+    alike,
+    args_of,
+    aten,
+    is_op,
+    is_pointwise,
+    is_tensor,
+    last_axis_slice,
+    same_shape,
+    val,
+)
+from tensorcast.graph.rewrite import has_effect
 from tensorcast.ops.activation import gated_activation
 from tensorcast.ops.attention import attention
 from tensorcast.ops.quantize import QUANTIZERS
-from tensorcast.passes.linears import Linear, read_linear
+from tensorcast.passes.linears import Linear, read_linear, unquantized_input
 from tensorcast.passes.shard.placement import Split, locate, union
 from tensorcast.passes.shard.rules import needs_of
+from tensorcast.passes.shard.tokens import regroups
 
 
 @dataclass
@@ -32,8 +44,13 @@ def shardable(node: Node) -> Linear | None:
     return layer if fixed and all(isinstance(size, int) for size in val(layer.weight).shape) else None  # type: ignore[union-attr]
 
 
+def _is_window(node: Node) -> bool:
+    """Some of a cache's tokens on their way into attention, as a prefill without a mask reads them."""
+    return is_op(node, aten.slice) and node.args[1] in (2, -2) and all(is_op(user, attention) for user in node.users)
+
+
 def _is_owned_cache(node: Node, split: Split) -> bool:
-    plain = all(is_op(user, aten.index_copy_, attention) for user in node.users)
+    plain = all(is_op(user, aten.index_copy_, attention) or _is_window(user) for user in node.users)
     return node.meta.get("role") == "cache" and split.dim == 1 and plain
 
 
@@ -55,10 +72,10 @@ def follow(start: Node, first: Split, row: Node, taken: Collection[Node], writte
         if escapes and locate(((0, val(node).shape[split.dim]),), split.gathered) is None:
             continue
         # A cache that the caller can see stays whole: the wish passes on, and only new keys and values are gathered.
-        cache = args_of(node)[0] if written_by(node) else node
+        cache = args_of(node)[0] if written_by(node) or _is_window(node) else node
         if _is_owned_cache(cache, split) or not (storages(node) & written or (escapes and is_op(node, aten.cat))):
             region.held[node], region.needs[node] = split, needs
-        elif not is_op(node, aten.cat, aten.index_copy_):
+        elif not (is_op(node, aten.cat, aten.index_copy_) or _is_window(node)):
             continue
         for source, part in needs.items() if not read_linear(node) else ():
             writers = [user for user in source.users if source in written_by(user) and user < node]
@@ -83,13 +100,41 @@ def _rooted(region: Region) -> Region:
     return kept if any(map(read_linear, kept.held)) else Region()
 
 
+def _is_common(node: Node) -> bool:
+    """Whether all attention groups have the same value: it follows from the model's weights and buffers alone."""
+    seen, pending = {node}, [node]
+    while pending:
+        x = pending.pop()
+        fixed = is_tensor(x) and x.meta.get("role") in ("parameter", "buffer") and not x.meta.get("written")
+        if not fixed and has_effect(x):
+            return False
+        pending += set(x.all_input_nodes) - seen
+        seen.update(x.all_input_nodes)
+    return True
+
+
+def _entrance(layer: Linear) -> Node:
+    """A linear's input, before it is regrouped, reordered or quantized."""
+    x = unquantized_input(layer)
+    while regroups(x) or reorders(x):
+        x = args_of(x)[0]
+    return x
+
+
+def reorders(node: Node) -> bool:
+    """Whether a node permutes channels, as a weight in act-order needs."""
+    return is_op(node, aten.index_select) and args_of(node)[1] == -1 and alike(node, node.args[0])
+
+
 def treats_tokens_alone(region: Region, row: Node) -> bool:
-    """Whether a region could run on any tokens: they enter through its linears, and leave through `row` alone."""
+    """Whether a region could run on any tokens: one tensor enters through its linears, and leaves through `row`."""
+    layers = {node: layer for node in region.held if (layer := read_linear(node))}
     for node in region.held:
         others = [x for x in node.all_input_nodes if x not in region.held]
         light = is_pointwise(node) or is_op(node, gated_activation, aten.clone) or last_axis_slice(node)
-        if not (read_linear(node) or (light and all(is_tensor(x) and val(x).ndim <= 1 for x in others))):
+        if not (node in layers or (light and all(is_tensor(x) and val(x).ndim <= 1 and _is_common(x) for x in others))):
             return False
         if not all(user in region.held or user is row or code_readers(user) == [row, row] for user in node.users):
             return False
-    return bool(region.held)
+    shapes = all(same_shape(val(node).shape[:-1], val(row).shape[:-1]) for node in layers)
+    return shapes and len(set(map(_entrance, layers.values()))) == 1

@@ -65,12 +65,14 @@ class Shares:
 
     def retype(self, node: Node, before: Node) -> None:
         """An input, or a block's result, holds a share from now on."""
-        users, shape = list(node.users), val(node).shape
+        users, shape, written = list(node.users), val(node).shape, storages(node) & self.tokens.written
         node.meta["val"], pinned = self._like(val(node)), node.meta.pop("pinned", None)
         whole = self.gather(node, shape, before)
         whole.meta |= {} if pinned is None else {"pinned": pinned}
         for user in users:
             user.replace_input_with(node, whole)
+        if written:
+            del self.known[whole]  # the share does not see the write
 
     def scatter(self, total: Node, term: Term) -> None:
         rows = term._replace(node=as_rows(term.node, total)).marked().node
@@ -105,9 +107,10 @@ def share_sequences(module: GraphModule, terms: dict[Node, Term], tokens: Tokens
         for total, term in terms.items()
         if total.users and term[1:] == (tokens.own, True) and val(total).ndim > 1 and not same(val(total).shape[-2], 1)
     }
+    terms = {total: term for total, term in terms.items() if not storages(total) & tokens.written}
     for stream in inputs_of(graph) if repeated else ():
         summed = "role" not in stream.meta and any(is_op(user, aten.add.Tensor) for user in stream.users)
-        if summed and any(alike(stream, total) for total in terms):
+        if summed and not storages(stream) & tokens.written and any(alike(stream, total) for total in terms):
             shares.retype(stream, inputs_of(graph)[-1].next)
     for node in nodes:
         if node in terms:

@@ -17,7 +17,7 @@ from tensorcast.graph.nodes import (
     sole_user,
     val,
 )
-from tensorcast.graph.rewrite import emit, substitute
+from tensorcast.graph.rewrite import emit
 from tensorcast.ops.collectives import all_reduce, reduce_scatter
 from tensorcast.ops.linear import fused_linear
 from tensorcast.ops.moe import moe
@@ -46,7 +46,7 @@ class Sums:
         """Let the whole value stand for `node`."""
         total = emit(node, all_reduce, term.marked().node, term.home) if term.partial else term.node
         total = self.tokens.bring_back(total, term.home, val(node).shape, node)
-        substitute(node, total)
+        self.tokens.substitute(node, total)
         if term.partial or term.home != self.tokens.own:
             self.terms[total] = term
 

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from tensorcast.errors import TensorcastError
 from tensorcast.graph.aliasing import storages, written_storages
 from tensorcast.graph.nodes import args_of, aten, is_op, same, same_shape, val
-from tensorcast.graph.rewrite import emit
+from tensorcast.graph.rewrite import emit, substitute
 from tensorcast.graph.sizes import Sizes
 from tensorcast.ops import tokens as ops
 from tensorcast.ops.collectives import all_gather
@@ -50,6 +50,11 @@ class Tokens:
         self.sizes, self.written = Sizes(graph), written_storages(graph)
         self.sent: dict[Any, Any] = {}
 
+    def substitute(self, old: Node, new: Node) -> None:
+        """What wrote to the old value now writes to the new one."""
+        self.written |= storages(new) if storages(old) & self.written else set()
+        substitute(old, new)
+
     def size(self, size: Any, before: Node) -> Any:
         if not self.sizes.can_build(size):
             raise TensorcastError(f"ranks cannot share {size} tokens, because no input of the graph gives that number")
@@ -76,9 +81,10 @@ class Tokens:
 
     def send(self, x: Node, home: int, before: Node) -> Node:
         """[tokens, width] for this rank's group of size `home`."""
-        while regroups(x):
+        written = storages(x) & self.written  # restoring its layout may yet part it from what it is a view of
+        while regroups(x) and not written:
             x = args_of(x)[0]
-        if (x, home) not in self.sent or storages(x) & self.written:
+        if (x, home) not in self.sent or written:
             self.sent[x, home] = self._move(as_rows(x, before), val(x).shape, self.own, home, before)
         return self.sent[x, home]
 

@@ -16,8 +16,15 @@ def empty_ids(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Ten
     return ids if takes_ids and ids.numel() == 0 else None  # type: ignore[union-attr]
 
 
-def _idle_step(model: Any) -> Any:
-    return model.forward(torch.zeros((1, 1), dtype=torch.long, device=model.device), use_cache=False)
+def _idle_step(model: Any, generating: bool = False) -> Any:
+    """`generate` runs an encoder once and by itself, so its steps are the decoder's."""
+    ids = torch.zeros((1, 1), dtype=torch.long, device=model.device)
+    if not getattr(model.config, "is_encoder_decoder", False):
+        return model.forward(ids, use_cache=False)
+    if not generating:
+        return model.forward(ids, decoder_input_ids=ids, use_cache=False)
+    encoded = ids.new_zeros((1, 1, model.config.hidden_size), dtype=model.dtype)
+    return model.forward(encoder_outputs=(encoded,), decoder_input_ids=ids, use_cache=False)
 
 
 def step_without_tokens(model: Any, ids: Tensor) -> Any:
@@ -32,5 +39,5 @@ def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
     ids = empty_ids(model, args, kwargs)
     result = ids if ids is not None and len(ids) == 0 else type(model).generate(model, *args, **kwargs)
     if model._tensorcast.options.parallel._mixes_tokens:
-        step_until_all_finish(lambda: _idle_step(model), model._tensorcast.options.parallel._span)
+        step_until_all_finish(lambda: _idle_step(model, True), model._tensorcast.options.parallel._span)
     return result

@@ -107,7 +107,8 @@ class Prepared:
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.options.parallel._mixes_tokens and (ids := lockstep.empty_ids(self.model, args, kwargs)) is not None:
+        ids = lockstep.empty_ids(self.model, args, kwargs) if self.options.parallel._has_several_groups else None
+        if ids is not None:
             return lockstep.step_without_tokens(self.model, ids)
         with self.lock, torch.no_grad(), _more_graphs():
             if not self.planned:
@@ -179,7 +180,7 @@ def install(prepared: Prepared) -> Any:
         model._valid_auto_compile_criteria = types.MethodType(caches.never_compile, model)
         if caches.needs_own_masks(model):
             model.create_masks_for_generate = caches.own_masks
-        if prepared.options.parallel._mixes_tokens:
+        if prepared.options.parallel._has_several_groups:
             model.generate = types.MethodType(lockstep.generate, model)
     return model
 

@@ -34,6 +34,7 @@ class World:
     backend: str  # for tensors on a GPU
     timeout_s: float = ParallelConfig.timeout_s
     groups: dict[Any, "Group"] = field(default_factory=dict)
+    joined: set[tuple[ParallelConfig, str]] = field(default_factory=set)  # layouts, each with its kind of device
 
 
 _worlds: weakref.WeakKeyDictionary[Any, World] = weakref.WeakKeyDictionary()
@@ -109,16 +110,16 @@ def uses_nccl() -> bool:
     return stand_in.get() is None and _started() and _world().backend == "nccl"
 
 
-def group(size: int, stride: int, device: torch.device) -> Any:
-    """Every rank must first ask for a group at the same point, because that creates it."""
+def group(size: int, stride: int, device: torch.device, renew: bool = False) -> Any:
+    """Every rank must first ask for a group at the same point, because that creates it, as does a renewed timeout."""
     if world_size() % (size * stride):
         raise TensorcastError(f"{world_size()} ranks do not form groups of {size} that lie {stride} apart")
     if thread := stand_in.get():
         return thread.group(members(size, stride, thread.rank))
     world = _world()
     backend = world.backend if device.type == "cuda" else "gloo"
-    key = size, stride if size > 1 else 1, backend, world.timeout_s
-    if key not in world.groups:
+    key = size, stride if size > 1 else 1, backend
+    if key not in world.groups or (renew and world.groups[key].timeout_s != world.timeout_s):
         everyone = dict.fromkeys(members(size, stride, own) for own in range(world_size()))
         with _answered(world.timeout_s):
             handle, _ = dist.new_subgroups_by_enumeration(
@@ -181,15 +182,21 @@ def check_world(config: ParallelConfig) -> None:
 
 
 def join(config: ParallelConfig, values: Iterable[Any]) -> None:
-    """Start the process group if no one has, and make every group that a graph of this layout can use."""
+    """Start the process group if no one has, and make every group that a graph of this layout can use.
+
+    Only a layout's first graph does anything, because one rank may compile another while the rest do not.
+    """
     check_world(config)
     if stand_in.get():
         return
     device = next((x.device for x in values if getattr(x, "is_cuda", False)), torch.device("cpu"))
     if not _started():
         _start(config, device)
+    if (config, device.type) in _world().joined:
+        return
     _world().timeout_s = config.timeout_s
     hosts = [(size, 1, torch.device("cpu")) for size in (config.tensor_parallel_size, config._span)]
     for size, stride, place in *((*shape, device) for shape in config._groups), *hosts:
         if size > 1:
-            group(size, stride, place)
+            group(size, stride, place, renew=True)
+    _world().joined.add((config, device.type))

@@ -15,7 +15,8 @@ from tensorcast.formats import SCHEMES
 from tensorcast.ops.tokens import DECODE_TOKENS, shares
 from tensorcast.parallel import divisors
 from tensorcast.testing import assert_matches_eager, assert_op_counts, assert_op_order, compile_and_report, run_ranks
-from tests.helpers import CLOSE, layout, randomize, tiny_model
+from tests.checkpoints import writers
+from tests.helpers import CLOSE, greedy, layout, randomize, tiny_model
 
 
 class Small(nn.Module):
@@ -157,6 +158,54 @@ def test_quantized_experts_keep_their_values_when_placed_and_split():
         for found, report in run_ranks(4, lambda _: run(parallel=config)):  # noqa: B023
             torch.testing.assert_close(found, whole, **CLOSE)
             assert_op_counts(report, {"tensorcast.all_reduce": 1, "tensorcast.all_to_all": 2})
+
+
+@pytest.mark.parametrize("factor", ["a sum", "a linear of the first token"])
+def test_an_mlp_that_reads_its_own_groups_values_keeps_to_its_own_tokens(factor):
+    up, gate, down = nn.Linear(8, 12), nn.Linear(8, 12), nn.Linear(12, 8)
+
+    def mlp(x):
+        return down(up(x) * (x.sum() if factor == "a sum" else gate(x[:, :1])))
+
+    for report in on_ranks(mlp, layout(2, 1, 2, 2), [torch.randn(2, 3, 8), torch.randn(1, 2, 8)]):
+        assert_op_counts(report, {"tensorcast.all_reduce": 1})
+
+
+@pytest.mark.parametrize("config", [layout(2, 2, sequence_parallel=True), layout(2, 1, 1, 2)])
+def test_a_write_to_a_finished_sum_is_seen_by_what_follows(config):
+    mlp = nn.Sequential(nn.Linear(8, 12), nn.ReLU(), nn.Linear(12, 8))
+
+    def function(x):
+        y = mlp(x)
+        before = mlp(y)
+        y.view(-1, 8).mul_(2)
+        return y + before * mlp(y)
+
+    on_ranks(function, config, [torch.randn(1, 3, 8), torch.randn(2, 2, 8)])
+
+
+def test_a_prefill_without_a_mask_cuts_the_cache_as_decode_does():
+    """transformers then gives attention a slice of the cache."""
+    model, ids = tiny_model("qwen3", num_hidden_layers=1), torch.randint(2, 101, (1, 4))
+
+    def rank(_):
+        sharded = tc.prepare(copy.deepcopy(model), parallel=layout(2, 2))
+        return greedy(sharded, ids, tokens=2), [report.count("tensorcast.all_gather") for report in tc.reports(sharded)]
+
+    for tokens, gathers in run_ranks(2, rank):
+        assert torch.equal(tokens, greedy(model, ids, tokens=2)) and gathers == [1, 1]
+
+
+def test_act_order_costs_a_gather_before_each_sum_and_attention_stays_split(tmp_path):
+    declared = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False, "desc_act": True}
+    model, ids = writers.write_checkpoint(tmp_path, writers.gptq(4, True), declared), torch.randint(101, (1, 4))
+
+    def rank(_):
+        sharded = tc.load(tmp_path, device="cpu", parallel=layout(2, 2))
+        torch.testing.assert_close(sharded(ids, use_cache=False).logits, model(ids).logits, **CLOSE)
+        assert_op_counts(tc.reports(sharded)[0], {"tensorcast.all_gather": 3, "tensorcast.all_reduce": 2})
+
+    run_ranks(2, rank)
 
 
 def test_one_graph_serves_any_token_counts():

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import tensorcast as tc
@@ -11,7 +12,7 @@ from tensorcast.lower.replay import Replayer
 from tensorcast.ranks import steps
 from tensorcast.ranks.ballot import Ballot
 from tensorcast.testing import compile_and_report, run_ranks
-from tests.helpers import CLOSE, greedy, layout, run_python, tiny_model
+from tests.helpers import CLOSE, greedy, layout, randomize, run_python, tiny_model
 from tests.lower.test_replay import fake_recorder
 
 
@@ -32,6 +33,28 @@ def test_groups_without_prompts_or_tokens_keep_stepping_and_counts_are_exchanged
     assert torch.equal(tokens, greedy(model, ids, tokens=3))
     torch.testing.assert_close(logits, model(ids).logits, **CLOSE)
     assert exchanges == [4] * 2 * 4  # the way in and out, for the MLP and the head; two ranks, four steps
+
+
+def test_a_group_that_shares_nothing_may_bring_no_prompts_too():
+    model, nothing = tiny_model(num_hidden_layers=1), torch.zeros((0, 4), dtype=torch.long)
+
+    def rank(number):
+        if number == 0:
+            own = tc.prepare(model, parallel=layout(2, 1))
+            assert (len(greedy(own, nothing)), own(nothing).logits.shape) == (0, (0, 4, 101))
+
+    run_ranks(2, rank)
+
+
+def test_a_finished_group_of_an_encoder_decoder_steps_with_the_decoder_alone():
+    sizes = {"vocab_size": 101, "d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+    model = randomize(transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes, decoder_start_token_id=0)))
+    ids = torch.randint(2, 101, (1, 4))
+
+    def rank(number):
+        return greedy(tc.prepare(copy.deepcopy(model), parallel=layout(2, 1, 1, 2)), ids[:number], tokens=1)
+
+    assert torch.equal(run_ranks(2, rank)[1], greedy(model, ids, tokens=1))
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,8 @@ config = ParallelConfig(tensor_parallel_size=2)
 groups.join(config, [])
 assert all_reduce(torch.ones(1), 2).item() == 2
 groups.join(dataclasses.replace(config, timeout_s=3), [])
+if groups.rank() == 0:
+    groups.join(config, [])  # as when it alone compiles another graph of the first layout, which must change nothing
 if groups.rank():
     os._exit(3) if sys.argv[1] == "dies" else time.sleep(600)
 all_reduce(torch.ones(1), 2)
