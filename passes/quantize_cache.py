@@ -2,8 +2,8 @@
 
 from torch.fx import GraphModule, Node
 
-from tensorcast.graph.nodes import args_of, aten, is_op
-from tensorcast.graph.rewrite import emit
+from tensorcast.graph.nodes import args_of, aten, is_op, same, val
+from tensorcast.graph.rewrite import emit, erase_dead
 from tensorcast.ops.attention import ATTENTIONS
 from tensorcast.ops.cache import cache_write
 from tensorcast.passes.context import Context, apply_rewrites
@@ -18,6 +18,20 @@ def _is_owned(cache: Node) -> bool:
 def _is_plain_use(cache: Node, user: Node) -> bool:
     writes = is_op(user, aten.index_copy_) and user.args[0] is cache and user.args[1] in (2, -2)
     return writes or is_op(user, *ATTENTIONS)
+
+
+def _unslice(node: Node) -> None:
+    """Without padding, transformers gives causal attention the cache's first slots. The later ones are never seen."""
+    parts = args_of(node)[1:3]
+    if node.args[6] and all(
+        is_op(x, aten.slice)
+        and (*x.args[1:3], x.args[4]) == (2, 0, 1)
+        and same(val(x).shape[2], val(node).shape[2])
+        and _is_owned(x.args[0])
+        for x in parts
+    ):
+        node.args = (node.args[0], *(x.args[0] for x in parts), *node.args[3:])
+        erase_dead(parts)
 
 
 def _split(cache: Node, element: str) -> tuple[Node, Node]:
@@ -36,6 +50,7 @@ def quantize_caches(module: GraphModule, context: Context) -> None:
     parts: dict[Node, tuple[Node, Node]] = {}
     apply_rewrites(module, context, {"latent_attention": fuse_latent_attention})  # so that it reads the cache itself
     for node in [node for node in module.graph.nodes if is_op(node, *ATTENTIONS)]:
+        _unslice(node)
         caches = args_of(node)[1:3]
         if not all(map(_is_owned, caches)):
             context.skip(node, "its cache is not one that a prepared model's generate made")
