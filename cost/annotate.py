@@ -6,12 +6,13 @@ from typing import Any
 import sympy
 from torch.fx import Graph, Node
 
+from tensorcast.cost.collectives import algorithms, at_full_rate
 from tensorcast.cost.formulas import LOOKUPS, Work, is_fusible, node_bytes, work_of
 from tensorcast.cost.hardware import Hardware
-from tensorcast.graph.aliasing import aliased_input, is_free
-from tensorcast.graph.nodes import args_of, aten, inputs_of, is_op, op_name
+from tensorcast.cost.masks import mark_masks
+from tensorcast.graph.aliasing import is_free
+from tensorcast.graph.nodes import is_op, op_name
 from tensorcast.graph.program import Program
-from tensorcast.ops.attention import ATTENTIONS
 
 ZERO = sympy.Integer(0)
 NO_WORK = Work(ZERO)
@@ -42,10 +43,11 @@ class Cost:
 def _timed(name: str, absorbed: tuple[str, ...], work: Work, gpu: Hardware | None) -> Cost:
     if gpu is None:
         return Cost(name, absorbed, work)
-    spans_nodes = work.reach > gpu.gpus_per_node
-    link = (gpu.link_between_nodes if spans_nodes else None) or gpu.link_in_node
     compute = sympy.sympify(work.flops) / (getattr(gpu, work.unit) or gpu.bf16)
-    memory, wire = sympy.sympify(work.bytes) / gpu.bandwidth, sympy.sympify(work.wire) / link
+    memory, wire = sympy.sympify(work.bytes) / gpu.bandwidth, ZERO
+    if work.group > 1:
+        kind, _, sizes = work.calls[0]
+        wire = sympy.Min(*algorithms(kind, sizes[0], work.group, work.stride, gpu, at_full_rate).values())
     roofline = sympy.Max(compute, memory, evaluate=not (compute + memory).free_symbols) if work.flops != 0 else memory
     return Cost(name, absorbed, work, compute, memory, wire, roofline + work.side_bytes / gpu.bandwidth + wire)
 
@@ -86,35 +88,9 @@ def _price_kernel(group: set[Node], gpu: Hardware | None) -> None:
     nodes[-1].meta["cost"] = _timed(*label, Work(node_bytes(*reads.values(), *stored)), gpu)
 
 
-def _counts(node: Any) -> bool:
-    """Whether a value is consecutive positions."""
-    while isinstance(node, Node) and (aliased_input(node) or is_op(node, aten.add, aten.index)):
-        node = node.args[0]
-    return is_op(node, aten.arange)
-
-
-def _is_causal(mask: Any) -> bool:
-    """Whether a mask is a comparison of key and query positions, narrowed or converted."""
-    if not isinstance(mask, Node):
-        return False
-    if is_op(mask, aten.le.Tensor, aten.ge.Tensor):
-        return all(map(_counts, mask.args))
-    if is_op(mask, aten.__and__, aten.bitwise_and, aten.logical_and):
-        return any(map(_is_causal, mask.args))
-    converts = aliased_input(mask) or is_op(mask, aten.where, aten.to)
-    return is_op(mask, aten.tril) or bool(converts and _is_causal(mask.args[0]))
-
-
-def _mark_causal(graph: Graph, call: Node | None) -> None:
-    outer = dict(zip(inputs_of(graph), args_of(call), strict=True)) if call else {}
-    for node in graph.nodes:
-        if is_op(node, *ATTENTIONS, aten.scaled_dot_product_attention):
-            node.meta["causal"] = _is_causal(outer.get(node.args[3], node.args[3]))
-
-
 def annotate(program: Program, gpu: Hardware | None) -> None:
     for module, calls in program.modules():
-        _mark_causal(module.graph, calls[0])
+        mark_masks(module.graph, calls)
         for node in module.graph.nodes:
             node.meta["cost"] = Cost()
             if not is_free(node) and not is_fusible(node):

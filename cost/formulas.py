@@ -9,7 +9,8 @@ import torch
 from torch.fx import Node
 
 from tensorcast import ops
-from tensorcast.formats import parse_format
+from tensorcast.cost.timing import Call
+from tensorcast.formats import parse_format, scheme_like
 from tensorcast.graph.aliasing import root_of, written_by
 from tensorcast.graph.nodes import (
     args_of,
@@ -32,6 +33,8 @@ from tensorcast.weights.recipes import origin_of
 
 # How many tokens a static cache holds already. That is a tensor's value, so the graph has no size for it.
 CONTEXT = sympy.Symbol("context", integer=True, nonnegative=True)
+# How many keys back a block's mask lets a query see. Layers with and without a window share one block.
+WINDOW = sympy.Symbol("window", integer=True, positive=True)
 # The matrix unit for each pair of weights and activations. Any other pair is dequantized to the working type.
 UNITS = {
     ("fp8", "fp8"): "fp8", ("int8", "int8"): "int8", ("int4", "int8"): "int8", ("mxfp4", "mxfp4"): "fp4",
@@ -45,10 +48,10 @@ class Work(NamedTuple):
     unit: str = "bf16"  # the field of `Hardware` that gives the rate of these FLOPs
     side_bytes: Any = 0  # moved by the kernels that run before and after the product
     scratch: Any = 0  # bytes held only while the op runs
+    calls: tuple[Call, ...] = ()  # without any, it is one kernel that streams its bytes
     message: Any = 0  # for a collective: this rank's input, in bytes
-    wire: Any = 0  # for a collective: the bytes that each rank sends
     group: int = 1
-    reach: int = 1  # the run of ranks that the group lies in
+    stride: int = 1
     known: bool = True
 
 
@@ -76,6 +79,14 @@ def _matrix_unit(format: str, x_format: str, itemsize: int) -> str:
     return UNITS.get(elements) or ("fp32" if itemsize >= 4 else "bf16")
 
 
+def _scheme(format: str, x_format: str, itemsize: int) -> str:
+    return scheme_like(parse_format(format), parse_format(x_format)) if format else "fp32" if itemsize >= 4 else "bf16"
+
+
+def _cache_format(cache: Any) -> str:
+    return {1: "fp8", 2: "bf16"}.get(val(cache).itemsize, "fp32")
+
+
 def _stream(node: Node) -> Work:
     return Work(node_bytes(node, *node.all_input_nodes))
 
@@ -84,8 +95,12 @@ def _product(left: int) -> Callable[[Any], Work]:
     """Each element of the result sums over the last axis of the operand at `left`."""
 
     def formula(node: Any) -> Work:
-        x = node.args[left]
-        return _stream(node)._replace(flops=2 * _size(*val(node).shape, val(x).shape[-1]), unit=_unit(x))
+        (x, weight), shape = node.args[left : left + 2], val(node).shape
+        work = _stream(node)._replace(flops=2 * _size(*shape, val(x).shape[-1]), unit=_unit(x))
+        if weight is None or val(weight).ndim != 2 or not shape:
+            return work
+        sizes = _size(*shape[:-1]), _size(shape[-1]), _size(val(x).shape[-1])
+        return work._replace(calls=(Call("gemm", work.unit.replace("int8", "w8a8"), sizes),))
 
     return formula
 
@@ -143,12 +158,16 @@ def _linear(node: Any) -> Work:
         held += tokens * channels * itemsize
     held = sympy.Piecewise((0, tokens <= FEW_TOKENS), (held, True))
     flops = 2 * tokens * channels * expression(val(x).shape[-1])
+    after = 2 if call.get("gated") else int(call.get("activation", "none") != "none")
+    widths = (_size(val(weight).shape[0]) for weight in weights)
+    sizes = tokens, _size(val(x).shape[-1]), int(call.get("kind", "none") != "none"), after, *widths
     return Work(
         _stream(node).bytes,
         flops,
         _matrix_unit(call["format"], call["x_format"], itemsize),
         side_bytes=2 * held,
         scratch=held,
+        calls=(Call("linear", _scheme(call["format"], call["x_format"], itemsize), sizes),),
     )
 
 
@@ -157,7 +176,7 @@ def is_cached(node: Node) -> bool:
 
 
 def _attended(node: Any) -> tuple[Any, Any]:
-    """The (query, key) pairs of all heads, and the share of the keys that is read.
+    """The keys that a query sees on average, and those that are read.
 
     Under a mask, a static cache is read up to its live length, and the new tokens see one another causally.
     """
@@ -167,31 +186,48 @@ def _attended(node: Any) -> tuple[Any, Any]:
     live = keys
     if mask is not None and is_cached(k):
         live, causal = sympy.Min(CONTEXT + tokens, keys), True
-    seen = sympy.Min(tokens, live)
-    pairs = tokens * live - seen * (seen - 1) / 2 if causal else tokens * keys
-    return _size(*val(q).shape[:-2]) * pairs, live / keys if keys != 0 else 0
+    if not causal or tokens == 0:
+        return live, live
+    reach = sympy.Min(live, node.meta.get("window", live))
+    short = sympy.Min(sympy.Max(reach - live + tokens, 0), reach)  # the queries that see fewer than that
+    return reach - short * (short - 1) / (2 * tokens), sympy.Min(live, reach + tokens - 1)
 
 
 def _attention(node: Any) -> Work:
-    (q, k, v), (pairs, share) = node.args[:3], _attended(node)
-    flops = 2 * pairs * (expression(val(q).shape[-1]) + expression(val(v).shape[-1]))
-    return Work(
-        node_bytes(q, node) + node_bytes(k, v, *node.args[8:10]) * share + node_bytes(*node.args[10:]), flops, _unit(q)
+    (q, k, v), (seen, read) = node.args[:3], _attended(node)
+    queries, keys, width = (
+        _size(*val(q).shape[:-1]),
+        _size(val(k).shape[-2]),
+        _size(val(q).shape[-1] + val(v).shape[-1]),
     )
+    moved = node_bytes(q, node, *node.args[10:]) + node_bytes(k, v, *node.args[8:10]) * (
+        read / keys if keys != 0 else 0
+    )
+    heads, kv_heads = (_size(*val(x).shape[-3:-2]) for x in (q, k))
+    sizes = _size(*val(q).shape[:-3]), _size(val(q).shape[-2]), seen, read, heads, kv_heads, width
+    calls = (Call("attention", _cache_format(k), sizes),) if queries * keys != 0 else ()
+    return Work(moved, 2 * queries * seen * width, _unit(q), calls=calls)
 
 
 def _latent_attention(node: Any) -> Work:
     """Few new tokens meet the latent itself. For many, all of it is expanded first."""
-    (q, latent, k_rope), (pairs, share) = node.args[:3], _attended(node)
+    (q, latent, k_rope), (seen, live) = node.args[:3], _attended(node)
     batch, heads, tokens = map(expression, val(q).shape[:3])
     keys, rank, rope = map(expression, (*val(latent).shape[2:], val(k_rope).shape[-1]))
-    rows = expression(val(node.args[10]).shape[0])
+    rows, pairs = expression(val(node.args[10]).shape[0]), batch * heads * tokens * seen
     absorbs = tokens <= ABSORBED_TOKENS
     absorbed = 2 * batch * tokens * rows * rank + 2 * pairs * (2 * rank + rope)
     expanded = 2 * batch * keys * rows * rank + 2 * pairs * (rows / heads + rope)
     held = sympy.Piecewise((2 * batch * tokens * heads * rank, absorbs), (batch * keys * rows, True)) * val(q).itemsize
-    read = node_bytes(q, node.args[7], *node.args[10:14], node) + node_bytes(latent, k_rope, *node.args[8:10]) * share
-    return Work(read, sympy.Piecewise((absorbed, absorbs), (expanded, True)), _unit(q), 2 * held, held)
+    cache = node_bytes(latent, k_rope, *node.args[8:10]) * (live / keys if keys != 0 else 0)
+    few, many = sympy.Piecewise((batch, absorbs), (0, True)), sympy.Piecewise((0, absorbs), (batch, True))
+    calls = (
+        Call("latent_decode", _cache_format(latent), (few, live, heads * tokens, 1, 2 * rank + rope, rank + rope)),
+        Call("gemm", "bf16", (many * keys, rows, rank)),
+        Call("latent_prefill", "bf16", (many, tokens, seen, heads, heads, rows / heads + rope)),
+    )
+    flops = sympy.Piecewise((absorbed, absorbs), (expanded, True))
+    return Work(node_bytes(q, node.args[7], *node.args[10:14], node) + cache, flops, _unit(q), 2 * held, held, calls)
 
 
 def _moe(node: Any) -> Work:
@@ -206,9 +242,15 @@ def _moe(node: Any) -> Work:
     idle = sympy.Pow(sympy.Max(1.0 - top * m.share / experts, 0.0), tokens, evaluate=False)
     read = node_bytes(*m.up[:6], *m.down[:6]) * (1 - idle) + node_bytes(m.x, m.ids, m.weights, m.residual, node)
     held = pairs * (inner + sympy.Piecewise((0, pairs <= GEMV_PAIRS), (width, True))) * itemsize
-    return Work(
-        read, 2 * pairs * width * (rows + inner), _matrix_unit(m.up.format, m.up.x_format, itemsize), 2 * held, held
-    )
+    sizes = tokens, width, (rows + inner) / 3, top, experts / sympy.Float(m.share), m.share, 0
+    calls = (Call("experts", _scheme(m.up.format, m.up.x_format, itemsize), sizes),)
+    unit = _matrix_unit(m.up.format, m.up.x_format, itemsize)
+    return Work(read, 2 * pairs * width * (rows + inner), unit, 2 * held, held, calls)
+
+
+def _quantizer(node: Node) -> Work:
+    work = _stream(node)
+    return work._replace(calls=(Call("quantize", "bf16", (work.bytes,)),))
 
 
 def _masked_linear(node: Any) -> Work:
@@ -241,11 +283,11 @@ def _write(node: Node) -> Work:
 
 
 def _collective(node: Any) -> Work:
-    """A rank sends all but its own part of the whole tensor, and an all-reduce does that twice."""
     ranks, stride = group_of(node.target, [val(arg) for arg in node.args])
-    message, passes = node_bytes(node.args[0]), 2 if is_op(node, ops.collectives.all_reduce) else 1
+    message = node_bytes(node.args[0])
     whole = node_bytes(node) if is_op(node, ops.collectives.all_gather) else message
-    return Work(0, message=message, wire=passes * whole * (ranks - 1) / ranks, group=ranks, reach=ranks * stride)
+    call = Call(node.target._opname, "bf16", (whole, ranks, stride))
+    return Work(0, calls=(call,), message=message, group=ranks, stride=stride)
 
 
 def _packets(names: str) -> list[Any]:
@@ -255,7 +297,7 @@ def _packets(names: str) -> list[Any]:
 STREAMS = [
     ops.norm.rms_norm, ops.norm.layer_norm, ops.norm.norm_activation, ops.norm.norm_quantize, ops.norm.add_norm,
     ops.norm.add_norm_quantize, ops.activation.gated_activation, ops.activation.gated_quantize,
-    *ops.quantize.QUANTIZERS, ops.rope.rope, ops.rope.qk_rope, ops.attention.mask_spans, ops.route.route,
+    ops.rope.rope, ops.rope.qk_rope, ops.attention.mask_spans, ops.route.route,
     ops.quantize.masked_per_token_quant, ops.dispatch.pack_rows, ops.dispatch.dispatch, ops.dispatch.combine,
     ops.dispatch.dequantize_rows,
     *_packets(
@@ -266,6 +308,7 @@ STREAMS = [
 ]  # fmt: skip
 FORMULAS: dict[Any, Callable[[Any], Work]] = {
     **dict.fromkeys(STREAMS, _stream),
+    **dict.fromkeys(ops.quantize.QUANTIZERS, _quantizer),
     **dict.fromkeys(_packets("linear matmul mm bmm mv dot _int_mm _scaled_mm"), _product(0)),
     **dict.fromkeys(_packets("addmm baddbmm addmv"), _product(1)),
     **dict.fromkeys(_packets("conv1d conv2d conv3d convolution conv_transpose1d conv_transpose2d"), _convolution),

@@ -1,16 +1,33 @@
 """GPUs as data: the built-in profiles, and the file format for others."""
 
+import dataclasses
+import functools
 import json
 import math
 import os
-from dataclasses import MISSING, asdict, dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from tensorcast.cost.kernels import FORMATS, MODELS, PARAMETERS
 from tensorcast.errors import TensorcastError, require_choice, require_count
 from tensorcast.files import read_json, write_text
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 had no kernels
+FOLDER = Path(__file__).with_name("profiles")
+NAMES = ("a100", "h100", "h200", "b200", "l40s", "rtx4090", "mi300x")
+
+
+class Fit(NamedTuple):
+    """The parameters of one engine's kernels of one kind and format."""
+
+    engine: str
+    kind: str
+    format: str
+    measured_on: str
+    samples: int
+    error: float | None  # the mean, as a share of the time, on shapes left out of the fit
+    parameters: tuple[tuple[str, float], ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,11 +47,12 @@ class Hardware:
     link_in_node: float  # one direction, for each GPU
     link_between_nodes: float | None = None
     gpus_per_node: int = 8
+    kernels: tuple[Fit, ...] = dataclasses.field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str):
             raise TensorcastError(f"a hardware profile's name must be text, not {self.name!r}")
-        for field in fields(self)[1:]:
+        for field in fields(self)[1:-1]:
             value = getattr(self, field.name)
             if field.type is int:
                 whole = int(value) if isinstance(value, float) and value.is_integer() else value  # as in 80e9
@@ -42,45 +60,72 @@ class Hardware:
                 object.__setattr__(self, field.name, whole)
             elif not (value is None and field.default is None) and not _is_rate(value):
                 raise TensorcastError(f"{field.name} must be a positive number, not {value!r}")
+        if not isinstance(self.kernels, list | tuple):
+            raise TensorcastError(f"kernels must be a list, not {self.kernels!r}")
+        object.__setattr__(self, "kernels", tuple(map(_checked_fit, self.kernels)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        write_text(path, json.dumps({"version": FORMAT_VERSION, **asdict(self)}, indent=2) + "\n")
+        """JSON with a line for each field and for each fit."""
+        values = {"version": FORMAT_VERSION} | {field.name: getattr(self, field.name) for field in fields(self)[:-1]}
+        fits = [json.dumps(fit._asdict() | {"parameters": dict(fit.parameters)}) for fit in self.kernels]
+        lines = [f"  {json.dumps(name)}: {json.dumps(value)},\n" for name, value in values.items()]
+        write_text(
+            path, "".join(["{\n", *lines, '  "kernels": [', ",".join(f"\n    {fit}" for fit in fits), "\n  ]\n}\n"])
+        )
+
+
+def _checked_fit(given: Any) -> Fit:
+    values = given._asdict() if isinstance(given, Fit) else given
+    if not isinstance(values, dict) or set(values) != set(Fit._fields):
+        raise TensorcastError(f"each of a profile's kernels must have exactly {', '.join(Fit._fields)}")
+    require_choice("kind of kernel", values["kind"], MODELS)
+    require_choice("format", values["format"], FORMATS)
+    what, names = f"{values['engine']}'s {values['format']} {values['kind']}", MODELS[values["kind"]].parameters
+    parameters = dict(values["parameters"]) if isinstance(values["parameters"], dict | tuple) else {}
+    if set(parameters) != set(names):
+        raise TensorcastError(f"the parameters of {what} must be {', '.join(names)}")
+    for name, value in parameters.items():
+        _, low, high = PARAMETERS[name]
+        if type(value) not in (int, float) or not low <= value <= high:
+            raise TensorcastError(f"{name} of {what} must lie between {low} and {high}, not {value!r}")
+    require_count(f"the samples of {what}", values["samples"], 0)
+    if not all(isinstance(values[name], str) for name in ("engine", "measured_on")):
+        raise TensorcastError(f"engine and measured_on of {what} must be text")
+    if values["error"] not in (None, 0) and not _is_rate(values["error"]):
+        raise TensorcastError(f"the error of {what} must be a share of its time or null, not {values['error']!r}")
+    return Fit(**values | {"parameters": tuple(parameters.items())})
 
 
 def _is_rate(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf
 
 
-# TFLOP/s in bf16, fp32, fp8, fp4 and int8; MiB; TB/s; SMs; MiB of L2; GB/s in a node and between nodes
-_DATASHEETS: dict[str, tuple[Any, ...]] = {
-    "a100": (312, 19.5, None, None, 624, 81920, 2.039, 108, 40, 300, 25),
-    "h100": (989, 67, 1979, None, 1979, 81559, 3.35, 132, 50, 450, 50),
-    "h200": (989, 67, 1979, None, 1979, 143771, 4.8, 132, 60, 450, 50),
-    "b200": (2250, 75, 4500, 9000, 4500, 183359, 7.7, 148, 126, 900, 100),
-    "l40s": (362, 91.6, 733, None, 733, 46068, 0.864, 142, 96, 32, 50),
-    "rtx4090": (165, 82.6, 330, None, 661, 24564, 1.008, 128, 72, 32, None),
-    "mi300x": (1307, 163.4, 2615, None, 2615, 196608, 5.3, 304, 32, 448, None),
-}
-_UNITS = {
-    "bf16": 1e12, "fp32": 1e12, "fp8": 1e12, "fp4": 1e12, "int8": 1e12, "memory": 2**20, "bandwidth": 1e12, "sms": 1,
-    "l2": 2**20, "link_in_node": 1e9, "link_between_nodes": 1e9,
-}  # fmt: skip
-PROFILES = {
-    name: Hardware(name=name, **{key: x and x * unit for (key, unit), x in zip(_UNITS.items(), row, strict=True)})
-    for name, row in _DATASHEETS.items()
-}
-
-
 def _read_profile(path: Path) -> Hardware:
     values = read_json(path, "hardware profile")
     version = values.pop("version", None)
-    if version != FORMAT_VERSION:
-        raise TensorcastError(f"{path} has format version {version!r}; this release reads version {FORMAT_VERSION}")
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise TensorcastError(
+            f"{path} has format version {version!r}; this release reads versions 1 to {FORMAT_VERSION}"
+        )
     for key in values:
         require_choice(f"field in {path}:", key, [field.name for field in fields(Hardware)])
     if missing := [field.name for field in fields(Hardware) if field.default is MISSING and field.name not in values]:
         raise TensorcastError(f"the hardware profile {path} lacks {', '.join(missing)}")
-    return Hardware(**values)
+    try:
+        return Hardware(**values)
+    except TensorcastError as error:
+        raise TensorcastError(f"in the hardware profile {path}, {error}") from error
+
+
+@functools.cache
+def _built_in(name: str) -> Hardware:
+    return _read_profile(FOLDER / f"{name}.json")
+
+
+def name_of_card(device_name: str) -> str | None:
+    """The built-in profile for a name that CUDA reports. An H100's PCIe and NVL cards have other rates."""
+    words = device_name.lower().replace("rtx ", "rtx").replace("-", " ").split()
+    return None if {"pcie", "nvl"} & set(words) else next((name for name in NAMES if name in words), None)
 
 
 def find_hardware(wanted: Any) -> Hardware:
@@ -88,11 +133,9 @@ def find_hardware(wanted: Any) -> Hardware:
     if isinstance(wanted, Hardware):
         return wanted
     if wanted is None:
-        raise TensorcastError(f"an estimate needs hardware: a profile's file, or one of {', '.join(PROFILES)}")
+        raise TensorcastError(f"an estimate needs hardware: a profile's file, or one of {', '.join(NAMES)}")
     name = str(wanted).strip().lower()
-    if name not in PROFILES and (
-        isinstance(wanted, os.PathLike) or name.endswith(".json") or os.path.isfile(str(wanted))
-    ):
+    if name not in NAMES and (isinstance(wanted, os.PathLike) or name.endswith(".json") or os.path.isfile(str(wanted))):
         return _read_profile(Path(wanted))
-    require_choice("hardware", name, PROFILES)
-    return PROFILES[name]
+    require_choice("hardware", name, NAMES)
+    return _built_in(name)

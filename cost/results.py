@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple, Self
 from tabulate import tabulate
 
 from tensorcast.cost.hardware import Hardware
-from tensorcast.errors import TensorcastError, require_count
+from tensorcast.errors import TensorcastError, require_choice, require_count
 
 
 class Event(NamedTuple):
@@ -26,6 +27,14 @@ class Event(NamedTuple):
     bound: str
     absorbed: tuple[str, ...]
     known: bool
+    roofline_s: float = 0.0
+    doubt_s: float = 0.0
+    carried_s: float = 0.0
+    start_s: float = 0.0
+
+
+def duration(events: Sequence[Event]) -> float:
+    return max((event.start_s + event.latency_s for event in events), default=0.0)
 
 
 class Step(NamedTuple):
@@ -60,11 +69,11 @@ class Memory:
     fits: bool
 
 
-def _total(events: list[Event]) -> OpCost:
+def _total(name: str, events: list[Event]) -> OpCost:
     bound = max({e.bound for e in events}, key=lambda kind: (sum(e.latency_s for e in events if e.bound == kind), kind))
-    absorbed = tuple(dict.fromkeys(name for event in events for name in event.absorbed))
+    absorbed = tuple(dict.fromkeys(op for event in events for op in event.absorbed))
     seconds, flops, moved = (sum(getattr(e, field) for e in events) for field in ("latency_s", "flops", "bytes"))
-    return OpCost(events[0].name, len(events), seconds, flops, moved, bound, absorbed)
+    return OpCost(name, len(events), seconds, flops, moved, bound, absorbed)
 
 
 def show_bytes(count: float) -> str:
@@ -84,8 +93,23 @@ def show_seconds(seconds: float) -> str:
     )
 
 
+def _what_would_fit(memory: Memory) -> str:
+    """If sharding divided everything evenly, so a layout may need more."""
+    ranks, room = (
+        -(-(memory.weights + memory.kv_cache + memory.activations) // memory.capacity),
+        memory.capacity - memory.weights,
+    )
+    share = 100 * room // max(memory.kv_cache + memory.activations, 1)
+    smaller = (
+        f"{share}% of this batch would fit, or"
+        if share > 0
+        else "The weights leave no room, so it needs fewer bits, or"
+    )
+    return f"{smaller} a split over at least {ranks} times as many GPUs."
+
+
 class Estimate:
-    """The cost for one rank. Times are roofline bounds from datasheet rates, with ops one after another."""
+    """The cost for one rank."""
 
     def __init__(self) -> None:
         self.hardware: Hardware | None = None
@@ -98,7 +122,25 @@ class Estimate:
 
     @property
     def latency_s(self) -> float:
-        return sum(event.latency_s for event in self._events)
+        return duration(self._events)
+
+    @property
+    def roofline_s(self) -> float:
+        """The ops in turn at the datasheet's rates."""
+        return sum(event.roofline_s for event in self._events)
+
+    def _share(self, field: str) -> float:
+        return sum(getattr(e, field) for e in self._events) / (sum(e.latency_s for e in self._events) or 1.0)
+
+    @property
+    def expected_error(self) -> float:
+        """As a share of the time: the kernels' mean errors, if none cancelled another."""
+        return self._share("doubt_s")
+
+    @property
+    def carried_over(self) -> float:
+        """The share of the time whose parameters were not measured for this GPU, engine and format."""
+        return self._share("carried_s")
 
     @property
     def flops(self) -> int:
@@ -126,20 +168,29 @@ class Estimate:
     @property
     def ops(self) -> list[OpCost]:
         """The slowest first."""
+        return self._grouped(lambda event: event.name)
+
+    @property
+    def modules(self) -> list[OpCost]:
+        """`ops`, by the module that they run in. Layers that differ only in their number are one."""
+        return self._grouped(lambda event: re.sub(r"\b\d+\b", "*", event.module) or "(outside any module)")
+
+    def _grouped(self, name_of: Callable[[Event], str]) -> list[OpCost]:
         groups: dict[str, list[Event]] = {}
         for event in self._events:
-            groups.setdefault(event.name, []).append(event)
-        return sorted(map(_total, groups.values()), key=lambda op: -op.latency_s)
+            groups.setdefault(name_of(event), []).append(event)
+        return sorted((_total(name, events) for name, events in groups.items()), key=lambda op: -op.latency_s)
 
-    def table_averages(self) -> str:
+    def table_averages(self, by: str = "op") -> str:
+        require_choice("grouping", by, ("op", "module"))
         total = self.latency_s or 1.0
         rows = [
             (op.name, op.calls, show_seconds(op.latency_s), show_seconds(op.latency_s / op.calls),
              f"{op.latency_s / total:.1%}", f"{op.flops / 1e9:.2f}", show_bytes(op.bytes), op.bound,
              ", ".join(op.absorbed))
-            for op in self.ops
+            for op in (self.ops if by == "op" else self.modules)
         ]  # fmt: skip
-        headers = "op", "calls", "total", "average", "share", "GFLOP", "moved", "bound", "absorbed"
+        headers = by, "calls", "total", "average", "share", "GFLOP", "moved", "bound", "absorbed"
         layout = (
             {"colalign": ("left", *["right"] * 6, "left", "left"), "maxcolwidths": [*[None] * 8, 44]} if rows else {}
         )
@@ -147,7 +198,7 @@ class Estimate:
 
     def get_trace_events(self) -> list[dict[str, Any]]:
         """Chrome's trace events, in microseconds. Collectives have a track of their own."""
-        trace, now = [], 0.0
+        trace = []
         for event in self._events:
             args = {key: getattr(event, key) for key in ("module", "flops", "bytes", "bound")}
             args["absorbed"] = list(event.absorbed)
@@ -156,32 +207,47 @@ class Estimate:
                 args |= {"message_size_bytes": event.message_bytes, "group_size": event.group_size}
             place = {"cat": "communication" if collective else "compute", "pid": 0, "tid": int(collective)}
             trace.append(
-                {"name": event.name, "ph": "X", "ts": now, "dur": event.latency_s * 1e6, **place, "args": args}
+                {
+                    "name": event.name,
+                    "ph": "X",
+                    "ts": event.start_s * 1e6,
+                    "dur": event.latency_s * 1e6,
+                    **place,
+                    "args": args,
+                }
             )
-            now += event.latency_s * 1e6
         return trace
 
     def to_dict(self) -> dict[str, Any]:
-        names = "latency_s", "flops", "bytes", "complete", "unknown_ops", "unpriced_ops", "notes"
-        parts = {"memory": dataclasses.asdict(self.memory), "ops": [dataclasses.asdict(op) for op in self.ops]}
-        return {name: getattr(self, name) for name in names} | parts
+        names = "latency_s", "roofline_s", "expected_error", "carried_over", "flops", "bytes", "complete", "unknown_ops"
+        lists = {name: list(map(dataclasses.asdict, getattr(self, name))) for name in ("ops", "modules")}
+        plain = {name: getattr(self, name) for name in (*names, "unpriced_ops", "notes")}
+        return plain | {"memory": dataclasses.asdict(self.memory)} | lists
 
-    def __str__(self) -> str:
+    def summary(self) -> str:
+        """The verdict first: whether it fits, how long it takes, what limits it, and how far to trust that."""
         memory, gpu = self.memory, self.hardware.name if self.hardware else "GPU"
-        used = memory.weights + memory.kv_cache + memory.activations
+        used, carried = memory.weights + memory.kv_cache + memory.activations, self.carried_over
+        source = f"measured on the {gpu}" if carried < 0.005 else f"carried over for {carried:.0%} of the time"
         lines = [
-            self.table_averages(),
-            "",
-            f"Time    at least {show_seconds(self.latency_s)} (the roofline bound on each {gpu})",
-            f"Memory  {show_bytes(used)} of {show_bytes(memory.capacity)}: {'fits' if memory.fits else 'does not fit'} "
-            f"(weights {show_bytes(memory.weights)}, KV cache {show_bytes(memory.kv_cache)}, "
+            f"Memory  {'fits' if memory.fits else 'does not fit'}: {show_bytes(used)} of {show_bytes(memory.capacity)} "
+            f"on each {gpu} (weights {show_bytes(memory.weights)}, KV cache {show_bytes(memory.kv_cache)}, "
             f"activations {show_bytes(memory.activations)})",
+            f"Time    {show_seconds(self.latency_s)}, give or take {self.expected_error:.0%} (parameters {source}); "
+            f"the roofline is {show_seconds(self.roofline_s)}",
         ]
+        if self.hardware and not memory.fits:
+            lines.insert(1, f"        {_what_would_fit(memory)}")
+        for op in self.ops[:1] if self.latency_s else ():
+            lines.append(f"Limit   {op.bound}: {op.name} takes {op.latency_s / self.latency_s:.0%} of the time")
         if self.unknown_ops:
             lines.append(f"Incomplete: no formula for {', '.join(self.unknown_ops)}")
         if self.unpriced_ops:
             lines.append(f"Incomplete: no price for {', '.join(self.unpriced_ops)}")
         return "\n".join([*lines, *self.notes])
+
+    def __str__(self) -> str:
+        return f"{self.summary()}\n\n{self.table_averages()}"
 
 
 _open: ContextVar[tuple["Runtime", ...]] = ContextVar("runtimes", default=())
@@ -214,7 +280,8 @@ class Runtime(Estimate):
         if self.hardware is not None and self.hardware != hardware:
             raise TensorcastError(f"this Runtime prices for {self.hardware.name}; open another for {hardware.name}")
         self.hardware = hardware
-        self._events += step.events
+        start = self.latency_s
+        self._events += [event._replace(start_s=start + event.start_s) for event in step.events]
         self.notes += [note for note in step.notes if note not in self.notes]
         passing = sum(size for kind, _, size in step.inputs if kind == "activations")
         for kind, identity, size in step.inputs:

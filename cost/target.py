@@ -11,8 +11,9 @@ from torch.fx import Graph, GraphModule, Node
 from tensorcast._torch import storage_id
 from tensorcast.cost import memory
 from tensorcast.cost.annotate import annotate
-from tensorcast.cost.formulas import CONTEXT, node_bytes
-from tensorcast.cost.results import Event, Step, open_runtimes
+from tensorcast.cost.formulas import CONTEXT, WINDOW, Work, node_bytes
+from tensorcast.cost.results import Event, Step, duration, open_runtimes
+from tensorcast.cost.timing import Call, Time, Timer
 from tensorcast.formats import parse_format
 from tensorcast.graph.nodes import args_of, expression, inputs_of, is_ours, is_tensor, named_args, val
 from tensorcast.graph.program import Program, module_path
@@ -27,34 +28,42 @@ def _sizes_of(value: Any) -> Sequence[Any]:
     return value.shape if isinstance(value, torch.Tensor) else [value] if type(value) in (int, torch.SymInt) else []
 
 
-def _bind(graph: Graph, given: Sequence[Sequence[int]], context: int) -> Sizes:
+def _bind(graph: Graph, given: Sequence[Sequence[int]], context: int, window: int = FULL) -> Sizes:
     pairs = zip(inputs_of(graph), given, strict=True)
     found = {
         expression(own): size for node, sizes in pairs for own, size in zip(_sizes_of(val(node)), sizes, strict=True)
     }
-    return (CONTEXT, context), *((symbol, size) for symbol, size in found.items() if symbol.is_Symbol)
+    return (CONTEXT, context), (WINDOW, window), *((symbol, size) for symbol, size in found.items() if symbol.is_Symbol)
 
 
 def _value(term: Any, sizes: Sizes) -> float:
     return float(sympy.sympify(term).xreplace({symbol: sympy.Integer(size) for symbol, size in sizes}))
 
 
-def _event(node: Node, sizes: Sizes) -> Event:
+def _calls(work: Work, sizes: Sizes) -> list[Call]:
+    moved = work.bytes + work.side_bytes
+    plain = Call("product", work.unit.replace("int8", "w8a8").replace("fp4", "nvfp4"), (work.flops, moved))
+    calls = work.calls or [plain if work.flops != 0 else Call("stream", "bf16", (moved,))]
+    return [call._replace(sizes=tuple(_value(size, sizes) for size in call.sizes)) for call in calls]
+
+
+def _event(node: Node, sizes: Sizes, timer: Timer) -> Event:
     cost = node.meta["cost"]
     times = {"memory": cost.memory_s, "compute": cost.compute_s, "communication": cost.link_s}
     flops, moved, message = (round(_value(term, sizes)) for term in (cost.flops, cost.bytes, cost.work.message))
     bound = max(times, key=lambda kind: _value(times[kind], sizes))
-    where, seconds = node.meta.get("module", ""), _value(cost.latency_s, sizes)
+    time = timer.time(_calls(cost.work, sizes)) if moved or message else Time()
     return Event(
-        cost.name, where, seconds, flops, moved, message, cost.work.group, bound, cost.absorbed, cost.work.known
-    )
+        cost.name, node.meta.get("module", ""), time.seconds, flops, moved, message, cost.work.group, bound,
+        cost.absorbed, cost.work.known, _value(cost.latency_s, sizes), time.doubt_s, time.carried_s,
+    )  # fmt: skip
 
 
 class Pricer:
     """Evaluates an annotated program's expressions. A block is evaluated once for each set of sizes it meets."""
 
-    def __init__(self, program: Program) -> None:
-        self.program, self.blocks = program, program.blocks
+    def __init__(self, program: Program, timer: Timer) -> None:
+        self.program, self.blocks, self.timer = program, program.blocks, timer
         self.forms = memory.resident_forms(program)
         self.returned = memory.returned_cache(program)
         self.live = {m.graph: memory.live_bytes(m.graph, self.returned) for m, _ in program.modules()}
@@ -63,18 +72,27 @@ class Pricer:
         self.reads_cache = any(CONTEXT in cost.bytes.free_symbols for cost in costs)
 
     def _evaluate(self, graph: Graph, sizes: Sizes) -> tuple[list[Event], int]:
-        """A graph's events, and the peak of its activations."""
-        events, peak = [], 0
+        """A graph's events, and the peak of its activations. A collective holds up only what needs its result."""
+        events, peak, now, link_free = [], 0, 0.0, 0.0
+        arrivals: dict[Node, float] = {}
         value = functools.cache(lambda term: round(_value(term, sizes)))
         for node in graph.nodes:
-            inner_peak = 0
+            inner, inner_peak = list[Event](), 0
+            now = max([now, *(arrivals.get(source, 0.0) for source in node.all_input_nodes)])
             if node.op == "call_module":
                 block = self.blocks[node.target].graph
                 given = [[value(expression(size)) for size in _sizes_of(val(arg))] for arg in args_of(node)]
-                inner, inner_peak = self.evaluate(block, _bind(block, given, sizes[0][1]))
-                events += [event._replace(module=module_path(event.module, node)) for event in inner]
+                inner, inner_peak = self.evaluate(block, _bind(block, given, sizes[0][1], node.meta["window"]))
+                inner = [event._replace(module=module_path(event.module, node)) for event in inner]
             elif node.meta["cost"].name:
-                events.append(_event(node, sizes))
+                inner = [_event(node, sizes, self.timer)]
+            sends = node.meta["cost"].work.group > 1
+            start = max(now, link_free) if sends else now
+            events += [event._replace(start_s=start + event.start_s) for event in inner]
+            if sends:
+                link_free = arrivals[node] = start + duration(inner)
+            else:
+                now += duration(inner)
             peak = max(peak, value(self.live[graph][node]) + inner_peak)
         return events, peak
 
@@ -107,15 +125,13 @@ def _is_unpacked(node: Node) -> bool:
 
 def _notes(program: Program, options: Options) -> Iterator[str]:
     gpu = options.hardware
-    if options.engine != "tensorcast":
-        yield f"A roofline is the same for every engine, so {options.engine} is priced as tensorcast is."
     works = {(node.meta["cost"].work.unit, _is_unpacked(node)) for node, _ in program.walk()}
     for unit, unpacked in sorted(works):
         if getattr(gpu, unit) is None:
             yield f"The {gpu.name} has no {unit.upper()} matrix unit, so those products are priced as bf16."
-        elif unpacked and unit in ("fp4", "int8"):
-            yield f"Products are priced on the {unit.upper()} unit. tensorcast's own kernels unpack them to 16 bits."
-    if any(node.meta["cost"].work.reach > gpu.gpus_per_node for node, _ in program.walk()):
+        elif unpacked and unit == "fp4" and options.engine == "tensorcast":
+            yield "tensorcast's kernels unpack FP4 to 16 bits, and are priced so. Other engines use the FP4 unit."
+    if any((work := node.meta["cost"].work).group * work.stride > gpu.gpus_per_node for node, _ in program.walk()):
         link = (
             "its datasheet rate, which nothing here has measured" if gpu.link_between_nodes else "the rate within one"
         )
@@ -131,7 +147,7 @@ def price(module: GraphModule, program: Program | None, options: Options, report
         missing = Event("an uncaptured graph", "", 0.0, 0, 0, 0, 1, "memory", (), False)
     else:
         annotate(program, options.hardware)
-        pricer, notes = Pricer(program), list(_notes(program, options))
+        pricer, notes = Pricer(program, Timer(options.hardware, options.engine)), list(_notes(program, options))
         for node, call in program.walk():
             if not (cost := node.meta["cost"]).work.known:
                 report.skipped.append(

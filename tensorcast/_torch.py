@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch._dynamo
+from torch._C._dynamo import eval_frame as _eval_frame
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.exc import (
     BackendCompilerFailed,
@@ -148,17 +149,18 @@ def _carry(placeholder: Node) -> bool:
     return True
 
 
-def specialize_floats(module: GraphModule) -> None:
+def specialize_floats(module: GraphModule, always: bool) -> None:
     """Where Dynamo made a Python float an input, have it capture again with the float a guarded constant.
 
     Patterns need constants. But a float that keeps changing stays an input, or it would use up Dynamo's recompiles.
+    Ranks need them `always`, because they must reach one plan however often each has compiled.
     """
     fresh = []
     for node in module.graph.find_nodes(op="placeholder"):
         memo = getattr(node.meta.get("example_value"), "item_memo", None)
         name = getattr(memo.node._expr, "name", None) if isinstance(memo, torch.SymFloat) else None
         if name and not TensorifyState.should_specialize(name):
-            fresh += [] if _compiles_so_far() >= FLOAT_VALUES and _carry(node) else [name]
+            fresh += [] if not always and _compiles_so_far() >= FLOAT_VALUES and _carry(node) else [name]
     for name in fresh:
         TensorifyState.specialize(name)
     if fresh:
@@ -215,6 +217,40 @@ def recompile_limit(limit: int) -> Callable[[], contextlib.AbstractContextManage
             revert()
 
     return raised
+
+
+def _swap_call_state(state: dict[str, Any]) -> dict[str, Any]:
+    before = {name: getattr(_eval_frame, name)(value) for name, value in state.items() if name != "recompile_limit"}
+    before["recompile_limit"], torch._dynamo.config.recompile_limit = (
+        torch._dynamo.config.recompile_limit,
+        state["recompile_limit"],
+    )
+    return before
+
+
+def outside_compiled_calls() -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Makes contexts in which Dynamo's process-wide state is what it is now.
+
+    A compiled call sets that state and restores it, which goes wrong when calls in several threads interleave.
+    """
+    override = getattr(_eval_frame, "_EvalFrameOverride", None)
+    neutral = {
+        "set_eval_frame_override": override and override.NONE,
+        "set_fullgraph_error_on_nested_compile": False,
+        "set_fullgraph_compiled_frame_count": -1,
+    }
+    state = {name: value for name, value in neutral.items() if hasattr(_eval_frame, name)}
+    state["recompile_limit"] = torch._dynamo.config.recompile_limit
+
+    @contextlib.contextmanager
+    def set_aside() -> Iterator[None]:
+        own = _swap_call_state(state)
+        try:
+            yield
+        finally:
+            _swap_call_state(own)
+
+    return set_aside
 
 
 def compile_afresh(function: Callable[..., Any], backend: Any, **settings: Any) -> Callable[..., Any]:

@@ -16,6 +16,7 @@ from tensorcast.dumps import write_dumps
 from tensorcast.errors import TensorcastError, require_choice
 from tensorcast.graph.capture import Uncapturable, needs_gradients
 from tensorcast.lower import lower, lower_whole
+from tensorcast.lower.overlap import hoist_independent_work
 from tensorcast.models.checks import check_experts
 from tensorcast.options import Options
 from tensorcast.passes import fuse, recognize
@@ -73,7 +74,7 @@ class Backend:
     def rewrite(self, module: GraphModule, inputs: Sequence[Any], report: Report) -> Any:
         """The graph after all passes, as a Program, or None if it must run as it is."""
         options = self.options
-        _torch.specialize_floats(module)
+        _torch.specialize_floats(module, options.shards)
         try:
             if options.target == "triton" and needs_gradients(module):
                 raise Uncapturable("it needs gradients; for inference, call it under torch.no_grad()")
@@ -95,6 +96,8 @@ class Backend:
         program = self.rewrite(module, inputs, report)
         if options.target == "cost":
             with timed(report, "cost"):
+                for block, _ in program.modules() if program else ():
+                    hoist_independent_work(block.graph)  # into the order that lowering gives it
                 compiled = price(module, program, options, report)
         else:
             if options.shards:

@@ -151,6 +151,19 @@ def _quantize(args: argparse.Namespace) -> int:
     return 0
 
 
+def _calibrate(args: argparse.Namespace) -> int:
+    from tabulate import tabulate
+
+    from tensorcast.calibrate import calibrate
+
+    profile = calibrate(args.profile, args.hardware, args.tables or (), args.save_table)
+    rows = [dict(zip(fit._fields[:-1], fit, strict=False)) for fit in profile.kernels]
+    print(
+        json.dumps(rows, indent=2) if args.json else f"{tabulate(rows, 'keys', floatfmt='.1%')}\nWrote {args.profile}"
+    )
+    return 0
+
+
 def _verify_kernels(ops: Sequence[str]) -> list[Any]:
     import torch
 
@@ -223,7 +236,7 @@ def _parser() -> argparse.ArgumentParser:
         added = commands.add_parser(run.__name__.lstrip("_"), help=summary, description=summary)
         added.set_defaults(run=run)
         added.add_argument("--json", action="store_true", help="print JSON and nothing else")
-        if run is not _verify:
+        if run not in (_verify, _calibrate):
             added.add_argument("model", metavar="MODEL", help=MODEL_HELP)
             _add_quantization(added) if run in (_quality, _quantize) else _add_layout(added)
         return added
@@ -258,6 +271,12 @@ def _parser() -> argparse.ArgumentParser:
     quality.add_argument("--worst", type=int, default=10, metavar="N", help="layers to list")
     quantize = command(_quantize, "write a quantized checkpoint in the compressed-tensors format")
     quantize.add_argument("folder", metavar="FOLDER")
+    calibrate = command(_calibrate, "fit a hardware profile to our kernels on this GPU, or to tables of measured times")
+    calibrate.add_argument("profile", metavar="PROFILE", nargs="?", default="profile.json", help="the file to write")
+    calibrate.add_argument("--hardware", help="the profile with the datasheet figures; by default this GPU's")
+    source = calibrate.add_mutually_exclusive_group()
+    source.add_argument("--tables", action="append", metavar="DIR", help="a folder of measurements; may repeat")
+    source.add_argument("--save-table", metavar="FILE", help="also write this GPU's measurements")
     verify = command(_verify, "every kernel against its reference, on the GPU or in Triton's interpreter")
     either = verify.add_mutually_exclusive_group()
     either.add_argument("--op", action="append", help="only this op's kernels; may repeat")

@@ -106,3 +106,16 @@ HEADS = {
 REMAINDER = Format("int4", group=128, scale_type="float32")  # what a residual head keeps of its FP8 part's error
 REFINED_LOGITS = 128
 KV_CACHES = {"fp8": FP8, "int8": INT8}
+
+
+def scheme_like(weights: Format, inputs: Format) -> str:
+    """The named scheme whose operands are of the same kinds as a product's. Group sizes and zero points may differ."""
+    if not weights.element:
+        return "none"
+    if inputs.element and not inputs.wide:
+        tiled = weights.group or weights.rows > 1 or inputs.group
+        return {"int8": "w8a8", "int4": "w4a8"}.get(weights.element, "fp8_block" if tiled else "fp8")
+    kinds = {
+        (s.weights.element, s.inputs.wide): name for name, s in SCHEMES.items() if s.inputs.wide or not s.inputs.element
+    }
+    return kinds.get((weights.element, inputs.wide)) or kinds[weights.element, False]

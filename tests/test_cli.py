@@ -64,7 +64,7 @@ def test_explain_says_what_was_done_and_declined(folder, tmp_path, capsys):
         ("estimate Qwen3-8B --hardware h100 --batch 0", "at least 1"),
         ("estimate Qwen3-8B --hardware h100 --context 99999999999999", "at most"),
         ("estimate Qwen3-8B --hardware h100 --layers 99", "36 layers"),
-        ("estimate Qwen3-8B --hardware h100 --layers 1 --tp 33", "31, 32"),
+        ("estimate Qwen3-8B --hardware h100 --layers 1 --tp 33", "1 to 32"),
         ("estimate missing/config.json --hardware h100", "cannot read"),
         ("bench Qwen3-8B --peers nobody", "eager, inductor, tuned"),
         ("frobnicate", "generate"),

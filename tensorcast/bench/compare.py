@@ -11,7 +11,7 @@ import torch
 from tabulate import tabulate
 
 from tensorcast.bench.contenders import CONTENDERS, Case, exact_logits, serve
-from tensorcast.cost.hardware import PROFILES
+from tensorcast.cost.hardware import find_hardware, name_of_card
 from tensorcast.cost.results import show_bytes, show_seconds
 from tensorcast.errors import TensorcastError, first_line, require_choice
 from tensorcast.estimates import check_step, estimate_step
@@ -31,10 +31,9 @@ def require_gpu() -> None:
 
 def _bounds(case: Case, lookup_bytes: int) -> dict[str, Any]:
     """The prediction, and the floor: weights and live cache streamed once, or the products at the best known rates."""
-    device = torch.cuda.get_device_name().lower().replace(" ", "")
-    gpu = next((profile for name, profile in PROFILES.items() if name in device), None)
-    if gpu is None:
+    if (name := name_of_card(torch.cuda.get_device_name())) is None:
         return {"error": "this GPU has no profile"}
+    gpu = find_hardware(name)
     fields: Any = vars(case) | {"quant": case.quant or "none"}
     found = estimate_step(**fields, hardware=gpu)
     attention = sum(op.flops for op in found.ops if "attention" in op.name)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorcast.formats import SCHEMES, Format, Scheme, parse_format
+from tensorcast.formats import SCHEMES, Format, Scheme, parse_format, scheme_like
 from tensorcast.kernels.launch import INTERPRETER, Gpu, find_gpu
 from tensorcast.ops.library import BODIES, Op
 
@@ -63,17 +63,7 @@ def _formats(call: Call) -> tuple[Format, Format]:
 
 
 def format_of(call: Call) -> str:
-    """The named scheme whose operands are of the same kinds as a product's. Group sizes and zero points may differ."""
-    weights, inputs = _formats(call)
-    if not weights.element:
-        return "none"
-    if inputs.element and not inputs.wide:
-        tiled = weights.group or weights.rows > 1 or inputs.group
-        return {"int8": "w8a8", "int4": "w4a8"}.get(weights.element, "fp8_block" if tiled else "fp8")
-    kinds = {
-        (s.weights.element, s.inputs.wide): name for name, s in SCHEMES.items() if s.inputs.wide or not s.inputs.element
-    }
-    return kinds.get((weights.element, inputs.wide)) or kinds[weights.element, False]
+    return scheme_like(*_formats(call))
 
 
 def unpacking(call: Call, gpu: Gpu) -> str:

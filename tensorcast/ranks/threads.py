@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from tensorcast._torch import outside_compiled_calls
 from tensorcast.errors import TensorcastError, require_count
 from tensorcast.ranks import groups
 
@@ -20,6 +21,7 @@ class Table:
     """What the ranks have brought to each collective, by its group and its number there."""
 
     alive: int
+    set_aside: Callable[[], Any] = field(default_factory=outside_compiled_calls)
     turn: threading.Condition = field(default_factory=threading.Condition)
     brought: defaultdict[Any, dict[int, Any]] = field(default_factory=lambda: defaultdict(dict))
     waiting: dict[int, Callable[[], bool]] = field(default_factory=dict)
@@ -66,7 +68,8 @@ class ThreadGroup:
         def wait() -> object:
             ready = table.waiting[rank] = lambda: len(brought) == len(self.members)
             table.turn.notify_all()
-            table.turn.wait_for(lambda: ready() or table.stuck())
+            with table.set_aside():
+                table.turn.wait_for(lambda: ready() or table.stuck())
             del table.waiting[rank]
             if not ready():
                 absent = ", ".join(str(member) for member in self.members if member not in brought)

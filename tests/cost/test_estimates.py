@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import tensorcast as tc
 from tensorcast.cost.formulas import CONTEXT, FORMULAS
-from tensorcast.cost.hardware import PROFILES
+from tensorcast.cost.hardware import find_hardware
 from tensorcast.models.caches import cache_keyword, static_cache
 from tensorcast.ops import BODIES
 from tests.helpers import tiny_config, tiny_model
@@ -34,7 +34,7 @@ def test_a_linear_costs_its_roofline(tokens, width, channels):
     found = tc.estimate(layer, torch.empty(tokens, width, dtype=torch.bfloat16), **H100)
     flops, moved = 2 * tokens * width * channels, 2 * (tokens * width + width * channels + tokens * channels)
     assert (found.flops, found.bytes, found.memory.weights) == (flops, moved, 2 * width * channels)
-    assert found.latency_s == pytest.approx(max(flops / 989e12, moved / 3.35e12))
+    assert found.roofline_s == pytest.approx(max(flops / 989e12, moved / 3.35e12))
 
 
 @pytest.mark.parametrize("where", ["cpu", "meta"])
@@ -143,14 +143,16 @@ def test_a_tied_table_is_held_once_on_any_number_of_ranks():
         assert found.memory.weights == pytest.approx(50000 * 64 * 4, rel=0.02)
 
 
-@pytest.mark.parametrize(("gpus_per_node", "seconds"), [(4, 15e-6), (2, 150e-6)])
-def test_an_all_reduce_runs_at_its_slowest_link(gpus_per_node, seconds):
+@pytest.mark.parametrize(("gpus_per_node", "seconds"), [(4, 15e-6), (2, 60e-6)])
+def test_an_all_reduce_takes_its_best_algorithm_over_the_links(gpus_per_node, seconds):
     gpu = dataclasses.replace(
-        PROFILES["h100"], link_in_node=100e9, link_between_nodes=10e9, gpus_per_node=gpus_per_node
+        find_hardware("h100"), link_in_node=100e9, link_between_nodes=10e9, gpus_per_node=gpus_per_node
     )
     mlp = nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 1000))
     found = tc.estimate(mlp, torch.ones(250, 8), hardware=gpu, parallel=tc.ParallelConfig(tensor_parallel_size=4))
-    assert row(found, "tensorcast.all_reduce").latency_s == pytest.approx(seconds)
+    (event,) = (event for event in found._events if event.name == "tensorcast.all_reduce")
+    assert event.latency_s > event.roofline_s == pytest.approx(seconds)
+    assert (event.carried_s > 0) == any("spans nodes" in note for note in found.notes) == (gpus_per_node == 2)
 
 
 def test_the_peak_of_activations_decides_the_fit():
@@ -159,7 +161,7 @@ def test_the_peak_of_activations_decides_the_fit():
 
     x = torch.ones(1000)
     assert tc.estimate(chain, x, **H100).memory.activations == 4000 + 4000 + 8000  # x, and the sort's two results
-    gpus = (dataclasses.replace(PROFILES["h100"], memory=size) for size in (16000, 15999))
+    gpus = (dataclasses.replace(find_hardware("h100"), memory=size) for size in (16000, 15999))
     assert [tc.estimate(chain, x, hardware=gpu).memory.fits for gpu in gpus] == [True, False]
 
 

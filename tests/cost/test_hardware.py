@@ -3,7 +3,7 @@ import json
 import pytest
 
 import tensorcast as tc
-from tensorcast.cost.hardware import PROFILES, find_hardware
+from tensorcast.cost.hardware import NAMES, find_hardware
 
 VERSION_1 = {
     "version": 1, "name": "mine", "memory": 1e3, "bandwidth": 1e12, "bf16": 1e14, "fp32": 1e13, "sms": 10, "l2": 100,
@@ -11,10 +11,10 @@ VERSION_1 = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("name", PROFILES)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_profile_survives_its_file(name, tmp_path):
-    PROFILES[name].save(tmp_path / "gpu.json")
-    assert find_hardware(str(tmp_path / "gpu.json")) == find_hardware(name.upper()) == PROFILES[name]
+    find_hardware(name).save(tmp_path / "gpu.json")
+    assert find_hardware(str(tmp_path / "gpu.json")) == find_hardware(name.upper()) == find_hardware(name)
 
 
 def test_a_version_1_file_opens(tmp_path):
@@ -26,7 +26,7 @@ def test_a_version_1_file_opens(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "reads version 1"),
+        ({"version": 3}, "reads versions 1 to 2"),
         ({"bandwith": 1}, "did you mean 'bandwidth'"),
         ({"bf16": 0}, "bf16 must be a positive"),
         ({"bf16": float("nan")}, "bf16 must be a positive"),

@@ -21,7 +21,7 @@ QUANTIZED = {
     "w4a8": {"dynamic_quantize_symmetric", "int4_linear"},
     "mxfp4": {"dynamic_quantize_mxfp4", "mxfp4_linear"},
 }
-EVERY = bool(os.environ.get("TENSORCAST_TEST_EVERY_LAYOUT"))  # all 60 at full depth take a quarter of an hour
+EVERY = bool(os.environ.get("TENSORCAST_TEST_EVERY_LAYOUT"))  # all 60 at full depth take half an hour
 CASES = list(itertools.product(MODELS, LAYOUTS, QUANTIZED))
 
 

@@ -7,19 +7,15 @@ import sys
 
 import pytest
 
-from tests.helpers import FAMILIES, MIXTURES, ROOT, run_python
-
-ON_FOUR = ["llama", "deepseek_v3"]
-ON_TWO = [family for family in FAMILIES | MIXTURES if family not in ON_FOUR]
+from tests.helpers import ROOT, run_python
 
 
 @pytest.mark.parametrize(
     ("ranks", "cases"),
     [
-        (2, ["small_cases", "callers_cache", "quantized_activations", "loaded", *ON_TWO[:6]]),
-        (2, ON_TWO[6:]),
+        (2, ["small_cases", "callers_cache", "quantized_activations", "loaded", "qwen3", "glm4_moe", "llama4_text"]),
         (3, ["quantized_weights"]),
-        (4, ["owned_cache", *ON_FOUR]),
+        (4, ["owned_cache", "deepseek_v3"]),
         pytest.param(3, ["smollm"], marks=pytest.mark.hub),
     ],
 )

@@ -65,6 +65,15 @@ def test_ranks_that_disagree_are_told_how(counts, outlines, message):
         run_ranks(2, lambda rank: steps.exchange([counts[rank]], outlines[rank], 2, 2))
 
 
+def test_threads_that_took_turns_inside_compiled_calls_leave_dynamo_as_it_was():
+    layer, limit = nn.Linear(4, 1), torch._dynamo.config.recompile_limit
+    x, config = torch.ones(1, 4), layout(3, 3)
+    run_ranks(3, lambda _: tc.prepare(copy.deepcopy(layer), parallel=config)(x))
+    backend = tc.get_backend()
+    torch.compile(lambda x: (x + 1) * 2 if (x + 1).sum().item() else x, backend=backend)(x)
+    assert (len(backend.reports), torch._dynamo.config.recompile_limit) == (2, limit)
+
+
 def test_a_thread_that_never_comes_is_named():
     layer = nn.Linear(4, 1)
     with pytest.raises(tc.TensorcastError, match="1 never came to its all_reduce"):

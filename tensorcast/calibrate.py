@@ -1,0 +1,54 @@
+"""`tensorcast calibrate`: from measurements, taken here or given, to a hardware profile."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from tensorcast.cost.calibration.fit import calibrated
+from tensorcast.cost.calibration.tables import TABLES, Samples, as_table, read_tables
+from tensorcast.cost.hardware import NAMES, Hardware, find_hardware, name_of_card
+from tensorcast.errors import TensorcastError
+from tensorcast.files import write_text
+
+
+def _local_gpu(hardware: str | None) -> Hardware:
+    import torch
+
+    if not torch.cuda.is_available():
+        raise TensorcastError("there is no CUDA GPU to measure; give --tables and --hardware to fit measurements")
+    card = torch.cuda.get_device_name()
+    if not (wanted := hardware or name_of_card(card)):
+        raise TensorcastError(
+            f"the {card} is none of {', '.join(NAMES)}; write its datasheet figures in a profile, and give --hardware"
+        )
+    return find_hardware(wanted)
+
+
+def _from_tables(folders: Sequence[str], gpu: Hardware) -> Samples:
+    samples = Samples()
+    for folder in folders:
+        if not (found := read_tables(Path(folder).expanduser(), gpu.name)):
+            names = ", ".join(f"{name.format(gpu=gpu.name)}.csv" for name in TABLES)
+            raise TensorcastError(f"{folder} has no measurements of {gpu.name}; tables are named {names}")
+        for family, own in found.items():
+            samples.setdefault(family, []).extend(own)
+    return samples
+
+
+def calibrate(path: str, hardware: str | None, tables: Sequence[str], table_path: str | None) -> Hardware:
+    for target in filter(None, (path, table_path)):
+        parent = next(folder for folder in Path(target).absolute().parents if folder.exists())
+        if os.path.isdir(target) or not (parent.is_dir() and os.access(parent, os.W_OK)):
+            raise TensorcastError(f"cannot write a file at {target}")
+    gpu = find_hardware(hardware) if tables else _local_gpu(hardware)
+    if tables:
+        samples = _from_tables(tables, gpu)
+    else:
+        from tensorcast.bench.samples import measure_kernels
+
+        samples = measure_kernels()
+    if table_path:
+        write_text(table_path, as_table(samples))
+    profile = calibrated(gpu, samples)
+    profile.save(path)
+    return profile
