@@ -127,7 +127,7 @@ def test_a_named_model_is_priced_from_its_graph():
     weights = [2 * table + layers, 2 * table + layers / 2, table * 1.25 + layers / 4]
     assert [found.memory.weights for found in (whole, fp8, split)] == pytest.approx(weights, rel=1e-3)
     assert whole.memory.kv_cache == 4 * split.memory.kv_cache == 4 * 1024 * 2 * 2 * 8 * 128 * 2
-    assert whole.latency_s == pytest.approx((table + layers + whole.memory.kv_cache) / 3.35e12, rel=0.01)
+    assert whole.roofline_s == pytest.approx((table + layers + whole.memory.kv_cache) / 3.35e12, rel=0.01)
     assert whole.complete and whole.memory.fits
     assert "tensorcast.rms_norm" in row(whole, "tensorcast.fused_linear").absorbed
     trace = json.loads(json.dumps(split.get_trace_events()))
