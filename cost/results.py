@@ -224,6 +224,12 @@ class Estimate:
         plain = {name: getattr(self, name) for name in (*names, "unpriced_ops", "notes")}
         return plain | {"memory": dataclasses.asdict(self.memory)} | lists
 
+    def to_html(self, title: str = "tensorcast estimate") -> str:
+        """One page that needs no other file: the verdict, the memory, a roofline plot, a timeline and the tables."""
+        from tensorcast.cost.page import render
+
+        return render(self, title)
+
     def summary(self) -> str:
         """The verdict first: whether it fits, how long it takes, what limits it, and how far to trust that."""
         memory, gpu = self.memory, self.hardware.name if self.hardware else "GPU"

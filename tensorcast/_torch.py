@@ -219,6 +219,12 @@ def recompile_limit(limit: int) -> Callable[[], contextlib.AbstractContextManage
     return raised
 
 
+def settle_fake_devices() -> None:
+    """Without a GPU, torch's first fake mode installs a stand-in for one, which lives only as long as its thread."""
+    with FakeTensorMode():
+        pass
+
+
 def _swap_call_state(state: dict[str, Any]) -> dict[str, Any]:
     before = {name: getattr(_eval_frame, name)(value) for name, value in state.items() if name != "recompile_limit"}
     before["recompile_limit"], torch._dynamo.config.recompile_limit = (

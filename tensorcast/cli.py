@@ -71,6 +71,8 @@ def _estimate(args: argparse.Namespace) -> int:
     if args.trace:
         write_text(args.trace, json.dumps({"traceEvents": estimate.get_trace_events()}))
     heading = f"{args.model}: " + ", ".join(f"{name} {value}" for name, value in step.items())
+    if args.html:
+        write_text(args.html, estimate.to_html(heading))
     print(json.dumps(estimate.to_dict(), indent=2) if args.json else f"{heading}\n\n{estimate}")
     return 0
 
@@ -251,6 +253,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_step(estimate, 0)
     estimate.add_argument("--engine", default=ENGINES[0], choices=ENGINES)
     estimate.add_argument("--trace", metavar="FILE", help="write a Chrome trace")
+    estimate.add_argument("--html", metavar="FILE", help="write a report with plots")
     explain = command(_explain, "what each pass did and declined; writes the graph dumps")
     explain.add_argument("--hardware", default="h100", help="for the costs in the dumps")
     _add_step(explain, 1024)

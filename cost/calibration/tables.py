@@ -4,6 +4,7 @@ import csv
 import inspect
 import io
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -35,10 +36,17 @@ Samples = dict[Family, list[Sample]]
 
 class Row(dict[str, str]):
     def numbers(self, names: str) -> list[float]:
-        values = [float(self[name].replace(",", ".")) for name in names.split()]
-        if not all(0 < value < math.inf for value in values):
-            raise ValueError(f"{names.replace(' ', ', ')} must be positive")
-        return values
+        """Separators are refused, as 1,536 and 1.536 each have two readings."""
+        for name in names.split():
+            if not re.fullmatch(r"0*[1-9][0-9]{0,17}([.,]00?)?", self[name]):
+                raise ValueError(f"{name} must be a positive whole number without separators, not {self[name]!r}")
+        return [float(self[name].replace(",", ".")) for name in names.split()]
+
+    def seconds(self) -> float:
+        text = self["latency_us"]
+        if re.fullmatch(r"[1-9][0-9]{0,2},[0-9]{3}", text) or not 0 < float(text.replace(",", ".")) < math.inf:
+            raise ValueError(f"latency_us must be a positive number without separators of thousands, not {text!r}")
+        return float(text.replace(",", ".")) * 1e-6
 
 
 def _decode(row: Row) -> Any:
@@ -118,7 +126,7 @@ def _rows(path: Path) -> Iterator[tuple[int, Row]]:
     lines = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
     try:
         names = [name.strip().lower() for name in next(lines, [])]
-        for cells in filter(any, lines):
+        for cells in filter(lambda cells: "".join(cells).strip(), lines):
             yield lines.line_num, Row(zip(names, (cell.strip().lower() for cell in cells), strict=False))
     except csv.Error as error:
         raise TensorcastError(f"{path}, line {lines.line_num}: {error}") from error
@@ -136,7 +144,7 @@ def read_tables(folder: Path, gpu: str) -> Samples:
                 if row.get("gpu", gpu.lower()) == gpu.lower() and (call := names[name](row)):
                     kind, format, sizes = call
                     require_choice("dtype", format := FORMAT_NAMES.get(format, format), FORMATS)
-                    sample = Sample(sizes, row.numbers("latency_us")[0] * 1e-6)
+                    sample = Sample(sizes, row.seconds())
                     found[Family(row["source"].partition("-")[0], kind, format)].append(sample)
             except (KeyError, ValueError, TensorcastError) as error:
                 problem = f"it has no {error}" if isinstance(error, KeyError) else error

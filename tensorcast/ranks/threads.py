@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from tensorcast._torch import outside_compiled_calls
+from tensorcast._torch import outside_compiled_calls, settle_fake_devices
 from tensorcast.errors import TensorcastError, require_count
 from tensorcast.ranks import groups
 
@@ -86,6 +86,7 @@ def run_ranks(world_size: int, function: Callable[[int], T]) -> list[T]:
     Gives the results by rank, or raises the first error. Ranks that wait for one another in vain fail at once.
     """
     require_count("world_size", world_size)
+    settle_fake_devices()
     table, results, errors = Table(world_size), dict[int, T](), list[BaseException]()
 
     def run(rank: int) -> None:

@@ -51,7 +51,12 @@ def test_calibrate_learns_a_table_and_the_profile_then_predicts_it(separator, en
 
 @pytest.mark.parametrize(
     ("line", "message"),
-    [("vllm,bf16,1,2", "line 2: it has no 'k'"), ("vllm,bf17,1,2,3,4", "'bf16'"), ("vllm,bf16,1,2,3,-4", "positive")],
+    [
+        ("vllm,bf16,1,2", "line 2: it has no 'k'"),
+        ('vllm,bf16,1,"1,536",3,4', "n must be a positive whole number"),
+        ("vllm,bf17,1,2,3,4", "'bf16'"),
+        ("vllm,bf16,1,2,3,-4", "positive"),
+    ],
 )
 def test_a_broken_table_is_refused_by_its_line(line, message, tmp_path, capsys):
     (tmp_path / "gemm_h100.csv").write_text(f"source,dtype,m,n,k,latency_us\n{line}\n")
