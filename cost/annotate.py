@@ -6,10 +6,10 @@ from typing import Any
 import sympy
 from torch.fx import Graph, Node
 
-from tensorcast.cost.collectives import algorithms, at_full_rate
-from tensorcast.cost.formulas import LOOKUPS, Work, is_fusible, node_bytes, work_of
+from tensorcast.cost.formulas import LOOKUPS, is_fusible, node_bytes, work_of
 from tensorcast.cost.hardware import Hardware
 from tensorcast.cost.masks import mark_masks
+from tensorcast.cost.work import Work, roofline
 from tensorcast.graph.aliasing import is_free
 from tensorcast.graph.nodes import is_op, op_name
 from tensorcast.graph.program import Program
@@ -20,14 +20,11 @@ NO_WORK = Work(ZERO)
 
 @dataclass(frozen=True)
 class Cost:
-    """Sympy expressions. Times are zero without hardware. A node that launches nothing has no name."""
+    """Sympy expressions. The time is zero without hardware. A node that launches nothing has no name."""
 
     name: str = ""
     absorbed: tuple[str, ...] = ()
     work: Work = NO_WORK
-    compute_s: Any = ZERO
-    memory_s: Any = ZERO
-    link_s: Any = ZERO
     latency_s: Any = ZERO
     stored: bool = True  # False for a value that never leaves a fused kernel
 
@@ -43,13 +40,12 @@ class Cost:
 def _timed(name: str, absorbed: tuple[str, ...], work: Work, gpu: Hardware | None) -> Cost:
     if gpu is None:
         return Cost(name, absorbed, work)
-    compute = sympy.sympify(work.flops) / (getattr(gpu, work.unit) or gpu.bf16)
-    memory, wire = sympy.sympify(work.bytes) / gpu.bandwidth, ZERO
-    if work.group > 1:
-        kind, _, sizes = work.calls[0]
-        wire = sympy.Min(*algorithms(kind, sizes[0], work.group, work.stride, gpu, at_full_rate).values())
-    roofline = sympy.Max(compute, memory, evaluate=not (compute + memory).free_symbols) if work.flops != 0 else memory
-    return Cost(name, absorbed, work, compute, memory, wire, roofline + work.side_bytes / gpu.bandwidth + wire)
+
+    def longest(times: Any) -> Any:
+        return sympy.Max(*times, evaluate=not any(time.free_symbols for time in times))
+
+    limits = roofline(work.converted(sympy.sympify), gpu, longest, lambda times: sympy.Min(*times))
+    return Cost(name, absorbed, work, limits.total)
 
 
 def _kernels(graph: Graph) -> list[set[Node]]:

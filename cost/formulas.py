@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import sympy
 import torch
 from torch.fx import Node
 
 from tensorcast import ops
-from tensorcast.cost.timing import Call
+from tensorcast.cost.work import Call, Work
 from tensorcast.formats import parse_format, scheme_like
 from tensorcast.graph.aliasing import root_of, written_by
 from tensorcast.graph.nodes import (
@@ -40,19 +40,6 @@ UNITS = {
     ("fp8", "fp8"): "fp8", ("int8", "int8"): "int8", ("int4", "int8"): "int8", ("mxfp4", "mxfp4"): "fp4",
     ("nvfp4", "nvfp4"): "fp4",
 }  # fmt: skip
-
-
-class Work(NamedTuple):
-    bytes: Any
-    flops: Any = 0
-    unit: str = "bf16"  # the field of `Hardware` that gives the rate of these FLOPs
-    side_bytes: Any = 0  # moved by the kernels that run before and after the product
-    scratch: Any = 0  # bytes held only while the op runs
-    calls: tuple[Call, ...] = ()  # without any, it is one kernel that streams its bytes
-    message: Any = 0  # for a collective: this rank's input, in bytes
-    group: int = 1
-    stride: int = 1
-    known: bool = True
 
 
 def _size(*sizes: Any) -> Any:

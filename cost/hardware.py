@@ -118,8 +118,8 @@ def _read_profile(path: Path) -> Hardware:
 
 
 @functools.cache
-def _built_in(name: str) -> Hardware:
-    return _read_profile(FOLDER / f"{name}.json")
+def _built_in() -> dict[str, Hardware]:
+    return {name: _read_profile(FOLDER / f"{name}.json") for name in NAMES}
 
 
 def name_of_card(device_name: str) -> str | None:
@@ -138,4 +138,4 @@ def find_hardware(wanted: Any) -> Hardware:
     if name not in NAMES and (isinstance(wanted, os.PathLike) or name.endswith(".json") or os.path.isfile(str(wanted))):
         return _read_profile(Path(wanted))
     require_choice("hardware", name, NAMES)
-    return _built_in(name)
+    return _built_in()[name]

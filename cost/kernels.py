@@ -53,6 +53,7 @@ PARAMETERS = {
     "bulk_growth": Bounds(0.3, 0, 1),
     "unpacking": Bounds(0.3, 0, 10),
     "sorting": Bounds(0.5, 0, 50),
+    "clock": Bounds(0.9, 0.2, 1),
 }
 TILES = np.array([(64, 32), (64, 64), (64, 128), (128, 64), (128, 128), (128, 256), (256, 128)], float).T
 
@@ -150,6 +151,11 @@ def collective(p: Parameters, gpu: Rates, wire: Any, ranks: Any) -> Any:
     return start * US + sending + slow * bulk / np.maximum(_both(slow, bulk, p), 1e-30)
 
 
+def sustained(p: Parameters, gpu: Rates, burst_us: Any) -> Any:
+    """A product that never pauses, from its time in a burst. The power limit lowers the clock."""
+    return burst_us * US / p["clock"]
+
+
 class Model(NamedTuple):
     time: Callable[..., Any]
     parameters: tuple[str, ...]
@@ -176,6 +182,7 @@ MODELS = {
     "latent_prefill": PREFILL,
     "experts": EXPERTS,
     "few_experts": EXPERTS,
+    "sustained": Model(sustained, ("clock",)),
     **dict.fromkeys(("all_reduce", "all_gather", "reduce_scatter", "all_to_all"), COLLECTIVE),
 }
 # The matrix unit, the bytes for a stored value, and whether inputs are quantized.

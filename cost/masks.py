@@ -5,9 +5,11 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from tensorcast.cost.formulas import WINDOW
-from tensorcast.graph.aliasing import aliased_input
+from tensorcast.graph.aliasing import aliased_input, root_of
 from tensorcast.graph.nodes import args_of, aten, inputs_of, is_op
+from tensorcast.graph.program import Program
 from tensorcast.ops.attention import ATTENTIONS
+from tensorcast.weights.recipes import origin_of
 
 NO_WINDOW = 2**40
 
@@ -55,3 +57,16 @@ def mark_masks(graph: Graph, calls: list[Any]) -> None:
             node.meta["window"] = WINDOW if mask in outer and len(masks) == 1 else windows[node]
         if call:
             call.meta["window"] = min(windows.values(), default=NO_WINDOW)
+
+
+def cache_windows(program: Program) -> dict[Node, int]:
+    """The inputs whose keys or values are only ever read through a window, and the widest such window."""
+    found: dict[Node, int] = {}
+    for node, call in program.walk():
+        if is_op(node, *ATTENTIONS, aten.scaled_dot_product_attention):
+            outer: Any = dict(zip(inputs_of(node.graph), args_of(call), strict=True)) if call else {}
+            window = call.meta["window"] if call and node.meta["window"] is WINDOW else node.meta["window"]
+            for cache in (origin_of(root_of(x)) for x in args_of(node)[1:3]):
+                source = outer.get(cache, cache)
+                found[source] = max(found.get(source, 0), window)
+    return {source: window for source, window in found.items() if window < NO_WINDOW}

@@ -1,9 +1,8 @@
 """What a graph keeps in memory: weights as `prepare` would hold them, the KV cache, and the peak of its activations."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import sympy
 from torch.fx import Graph, Node
 
 from tensorcast.cost.formulas import node_bytes
@@ -67,8 +66,8 @@ def returned_cache(program: Program) -> set[Node]:
     return {node for node in found & returned if node.op != "placeholder"}
 
 
-def live_bytes(graph: Graph, apart: set[Node]) -> dict[Node, Any]:
-    """The bytes of activations that are alive while each node runs, without the values in `apart`."""
+def live_bytes(graph: Graph, apart: set[Node], place: Callable[[Any], int]) -> dict[Node, list[int]]:
+    """The sizes of the activations that are alive while each node runs, without the values in `apart`."""
     owner = {node: root_of(node) for node in graph.nodes}
     last = {owner[source]: node for node in graph.nodes for source in node.all_input_nodes}
     live: dict[Node, Any] = {}
@@ -76,8 +75,8 @@ def live_bytes(graph: Graph, apart: set[Node]) -> dict[Node, Any]:
     for node in graph.nodes:
         made = node.op == "call_function" and owner[node] is node and is_tensor(node) and not is_step(node)
         if made and node not in apart and node.meta["cost"].stored:
-            held[node] = node_bytes(node)
+            held[node] = place(node_bytes(node))
         several = node.op == "call_function" and not is_tensor(node) and node.meta["cost"].name
-        live[node] = sympy.Add(*held.values(), node.meta["cost"].work.scratch, node_bytes(node) if several else 0)
+        live[node] = [*held.values(), place(node.meta["cost"].work.scratch), place(node_bytes(node) if several else 0)]
         held = {value: size for value, size in held.items() if last.get(value, value) > node}
     return live

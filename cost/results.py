@@ -3,48 +3,16 @@
 import contextlib
 import dataclasses
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from tabulate import tabulate
 
+from tensorcast.cost.events import Event, Step, duration, timeline
 from tensorcast.cost.hardware import Hardware
 from tensorcast.errors import TensorcastError, require_choice, require_count
-
-
-class Event(NamedTuple):
-    """One launch of one op."""
-
-    name: str
-    module: str
-    latency_s: float
-    flops: int
-    bytes: int
-    message_bytes: int
-    group_size: int
-    bound: str
-    absorbed: tuple[str, ...]
-    known: bool
-    roofline_s: float = 0.0
-    doubt_s: float = 0.0
-    carried_s: float = 0.0
-    start_s: float = 0.0
-
-
-def duration(events: Sequence[Event]) -> float:
-    return max((event.start_s + event.latency_s for event in events), default=0.0)
-
-
-class Step(NamedTuple):
-    """One call of one graph."""
-
-    events: list[Event]
-    inputs: list[tuple[str, Any, int]]  # each one's kind of memory, identity and bytes
-    returned_cache: int
-    peak: int
-    notes: list[str]
 
 
 @dataclass(frozen=True)
@@ -69,11 +37,26 @@ class Memory:
     fits: bool
 
 
-def _total(name: str, events: list[Event]) -> OpCost:
-    bound = max({e.bound for e in events}, key=lambda kind: (sum(e.latency_s for e in events if e.bound == kind), kind))
-    absorbed = tuple(dict.fromkeys(op for event in events for op in event.absorbed))
-    seconds, flops, moved = (sum(getattr(e, field) for e in events) for field in ("latency_s", "flops", "bytes"))
-    return OpCost(name, len(events), seconds, flops, moved, bound, absorbed)
+def _total(name: str, runs: list[tuple[Event, int]]) -> OpCost:
+    """Of events and how often each runs."""
+    times = dict.fromkeys((event.bound for event, _ in runs), 0.0)
+    for event, count in runs:
+        times[event.bound] += event.latency_s * count
+    absorbed = tuple(dict.fromkeys(op for event, _ in runs for op in event.absorbed))
+    flops, moved = (sum(getattr(event, field) * count for event, count in runs) for field in ("flops", "bytes"))
+    calls, bound = sum(count for _, count in runs), max(times, key=times.__getitem__)
+    return OpCost(name, calls, sum(times.values()), flops, moved, bound, absorbed)
+
+
+def _grouped(runs: Iterable[tuple[Event, int]], name_of: Callable[[Event], str]) -> list[OpCost]:
+    groups: dict[str, list[tuple[Event, int]]] = {}
+    for run in runs:
+        groups.setdefault(name_of(run[0]), []).append(run)
+    return sorted((_total(name, group) for name, group in groups.items()), key=lambda op: -op.latency_s)
+
+
+def without_numbers(module: str) -> str:
+    return re.sub(r"\b\d+\b", "*", module)
 
 
 def show_bytes(count: float) -> str:
@@ -93,19 +76,12 @@ def show_seconds(seconds: float) -> str:
     )
 
 
-def _what_would_fit(memory: Memory) -> str:
-    """If sharding divided everything evenly, so a layout may need more."""
-    ranks, room = (
-        -(-(memory.weights + memory.kv_cache + memory.activations) // memory.capacity),
-        memory.capacity - memory.weights,
-    )
-    share = 100 * room // max(memory.kv_cache + memory.activations, 1)
-    smaller = (
-        f"{share}% of this batch would fit, or"
-        if share > 0
-        else "The weights leave no room, so it needs fewer bits, or"
-    )
-    return f"{smaller} a split over at least {ranks} times as many GPUs."
+def _what_would_fit(memory: Memory, smaller: list[str]) -> str:
+    """The split is as if it divided everything evenly, so a layout may need more."""
+    ranks = -(-(memory.weights + memory.kv_cache + memory.activations) // memory.capacity)
+    if memory.weights >= memory.capacity:
+        smaller = [f"weights in {100 * memory.capacity // memory.weights}% of their bits or less"]
+    return f"What would fit: {', or '.join([*smaller, f'a split over at least {ranks} times as many GPUs'])}."
 
 
 class Estimate:
@@ -115,22 +91,45 @@ class Estimate:
         self.hardware: Hardware | None = None
         self.notes: list[str] = []  # what the figures assume or leave out
         self.unpriced_ops: list[str] = []  # ops that ran outside every graph
-        self._events: list[Event] = []
+        self._steps: list[Step] = []
+        self._smaller: Callable[[], list[str]] = list  # the largest sizes that fit, in words
         self._resident: dict[str, dict[Any, int]] = {"weights": {}, "kv_cache": {}}
         self._returned_cache = 0
         self._activations = 0
 
+    def _add(self, step: Step, hardware: Hardware) -> None:
+        self.hardware = hardware
+        self._steps.append(step)
+        self.notes += [note for note in step.notes if note not in self.notes]
+        passing = sum(size for kind, _, size in step.inputs if kind == "activations")
+        for kind, identity, size in step.inputs:
+            self._resident.get(kind, {})[identity] = size
+        self._returned_cache = max(self._returned_cache, step.returned_cache)
+        self._activations = max(self._activations, step.peak + passing)
+
+    @property
+    def _runs(self) -> list[tuple[Event, int]]:
+        """Each distinct event, and how often it runs."""
+        return [(event, count) for step in self._steps for events, count in step.parts for event in events]
+
+    @property
+    def _events(self) -> list[Event]:
+        return list(timeline(self._steps))
+
+    def _sum(self, field: str) -> Any:
+        return sum(getattr(event, field) * count for event, count in self._runs)
+
     @property
     def latency_s(self) -> float:
-        return duration(self._events)
+        return sum((duration(events) * count for step in self._steps for events, count in step.parts), 0.0)
 
     @property
     def roofline_s(self) -> float:
         """The ops in turn at the datasheet's rates."""
-        return sum(event.roofline_s for event in self._events)
+        return self._sum("roofline_s")
 
     def _share(self, field: str) -> float:
-        return sum(getattr(e, field) for e in self._events) / (sum(e.latency_s for e in self._events) or 1.0)
+        return self._sum(field) / (self._sum("latency_s") or 1.0)
 
     @property
     def expected_error(self) -> float:
@@ -144,15 +143,15 @@ class Estimate:
 
     @property
     def flops(self) -> int:
-        return sum(event.flops for event in self._events)
+        return self._sum("flops")
 
     @property
     def bytes(self) -> int:
-        return sum(event.bytes for event in self._events)
+        return self._sum("bytes")
 
     @property
     def unknown_ops(self) -> list[str]:
-        return sorted({event.name for event in self._events if not event.known})
+        return sorted({event.name for event, _ in self._runs if not event.known})
 
     @property
     def complete(self) -> bool:
@@ -168,18 +167,13 @@ class Estimate:
     @property
     def ops(self) -> list[OpCost]:
         """The slowest first."""
-        return self._grouped(lambda event: event.name)
+        return _grouped(self._runs, lambda event: event.name)
 
     @property
     def modules(self) -> list[OpCost]:
         """`ops`, by the module that they run in. Layers that differ only in their number are one."""
-        return self._grouped(lambda event: re.sub(r"\b\d+\b", "*", event.module) or "(outside any module)")
-
-    def _grouped(self, name_of: Callable[[Event], str]) -> list[OpCost]:
-        groups: dict[str, list[Event]] = {}
-        for event in self._events:
-            groups.setdefault(name_of(event), []).append(event)
-        return sorted((_total(name, events) for name, events in groups.items()), key=lambda op: -op.latency_s)
+        runs = ((event, 1) for event in self._events)
+        return _grouped(runs, lambda event: without_numbers(event.module) or "(outside any module)")
 
     def table_averages(self, by: str = "op") -> str:
         require_choice("grouping", by, ("op", "module"))
@@ -243,7 +237,7 @@ class Estimate:
             f"the roofline is {show_seconds(self.roofline_s)}",
         ]
         if self.hardware and not memory.fits:
-            lines.insert(1, f"        {_what_would_fit(memory)}")
+            lines.insert(1, f"        {_what_would_fit(memory, self._smaller())}")
         for op in self.ops[:1] if self.latency_s else ():
             lines.append(f"Limit   {op.bound}: {op.name} takes {op.latency_s / self.latency_s:.0%} of the time")
         if self.unknown_ops:
@@ -282,16 +276,8 @@ class Runtime(Estimate):
         self._alive.clear()
         self._exits.close()
 
-    def _add(self, step: Step, hardware: Hardware, weights: Sequence[Any]) -> None:
+    def _gather(self, step: Step, hardware: Hardware, weights: Sequence[Any]) -> None:
         if self.hardware is not None and self.hardware != hardware:
             raise TensorcastError(f"this Runtime prices for {self.hardware.name}; open another for {hardware.name}")
-        self.hardware = hardware
-        start = self.latency_s
-        self._events += [event._replace(start_s=start + event.start_s) for event in step.events]
-        self.notes += [note for note in step.notes if note not in self.notes]
-        passing = sum(size for kind, _, size in step.inputs if kind == "activations")
-        for kind, identity, size in step.inputs:
-            self._resident.get(kind, {})[identity] = size
+        self._add(step, hardware)
         self._alive |= {id(weight): weight for weight in weights}
-        self._returned_cache = max(self._returned_cache, step.returned_cache)
-        self._activations = max(self._activations, step.peak + passing)

@@ -8,19 +8,14 @@ from typing import Any, NamedTuple
 from tensorcast.cost.collectives import algorithms
 from tensorcast.cost.hardware import Fit, Hardware, find_hardware
 from tensorcast.cost.kernels import COLLECTIVE, FORMATS, MODELS, OURS, rates_of, regimes
+from tensorcast.cost.work import Call
 
 FEW_TOKENS, NORM_IN_GEMM, DECODE_TOKENS = 64, 16, 8
 FUSED_WHEN_WIDE = ("w8a8", "w4a8", "fp8_block")  # our GEMM takes any number of tokens in these formats
+THROTTLED = ("gemm", "prefill", "experts")
+SUSTAINED = False
 # What carrying parameters over adds to their error, in quadrature.
 OTHER_GPU, OTHER_KERNEL, UNSCORED = 0.2, 0.2, 0.15
-
-
-class Call(NamedTuple):
-    """What an op asks of a GPU. Sizes are expressions in a formula, and numbers once it is evaluated."""
-
-    kind: str
-    format: str
-    sizes: tuple[Any, ...]
 
 
 class Time(NamedTuple):
@@ -62,11 +57,17 @@ class Timer:
     def _fit(self, kind: str, format: str, sizes: Sequence[float]) -> tuple[Fit, float]:
         return self._best((*regimes(kind, sizes), *["prefill"] * (kind == "latent_prefill")), format)
 
+    def _clock(self, format: str) -> float:
+        """Our kernels are timed in bursts, and a step keeps the matrix units busy for far longer."""
+        return dict(self._best(("sustained",), format)[0].parameters)["clock"] if SUSTAINED else 1.0
+
     def kernel(self, kind: str, format: str, *sizes: float, link: float | None = None) -> Time:
         if self.engine == OURS and format in ("mxfp4", "nvfp4"):
             format += "_w4a16"  # they are unpacked on any GPU
         fit, added = self._fit(kind, format, sizes)
         rates = rates_of(self.gpu, format)._replace(link=link or self.gpu.link_in_node)
+        if fit.engine == OURS and fit.kind in THROTTLED:
+            rates = rates._replace(peak=rates.peak * self._clock(format))
         seconds = float(MODELS[fit.kind].time(dict(fit.parameters), rates, *sizes))
         added = added or OTHER_GPU * (rates.link != self.gpu.link_in_node)
         return Time(seconds, seconds * math.hypot(fit.error or UNSCORED, added), seconds * bool(added))
@@ -121,3 +122,6 @@ class Timer:
     def time(self, calls: Sequence[Call]) -> Time:
         """A call whose first size is 0 launches nothing."""
         return functools.reduce(Time.plus, (t for call in calls if call.sizes[0] for t in self._kernels(call)), Time())
+
+
+timer_for = functools.lru_cache(maxsize=32)(Timer)

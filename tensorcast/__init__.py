@@ -14,8 +14,9 @@ if TYPE_CHECKING:
     from tensorcast.cost.hardware import Hardware
     from tensorcast.cost.results import Estimate, Runtime
     from tensorcast.errors import TensorcastError
-    from tensorcast.estimates import estimate, estimate_step
+    from tensorcast.estimates import estimate
     from tensorcast.models.prepared import prepare, refresh
+    from tensorcast.named import estimate_step
     from tensorcast.options import QuantConfig
     from tensorcast.parallel import ParallelConfig
     from tensorcast.report import Report
@@ -47,8 +48,9 @@ _HOMES = {
     "cost.hardware": ("Hardware",),
     "cost.results": ("Estimate", "Runtime"),
     "errors": ("TensorcastError",),
-    "estimates": ("estimate", "estimate_step"),
+    "estimates": ("estimate",),
     "models.prepared": ("prepare", "refresh"),
+    "named": ("estimate_step",),
     "options": ("QuantConfig",),
     "parallel": ("ParallelConfig",),
     "report": ("Report",),

@@ -168,6 +168,29 @@ def specialize_floats(module: GraphModule, always: bool) -> None:
     TensorifyState.clear()  # or it would hold for every later compile, of any function
 
 
+def make_dynamic(tensor: torch.Tensor, axes: Sequence[int]) -> None:
+    """Have Dynamo take these axes for symbols, unless the code needs their values."""
+    torch._dynamo.maybe_mark_dynamic(tensor, list(axes))
+
+
+def symbol_facts(
+    module: GraphModule, axes: Sequence[Sequence[str | None]]
+) -> tuple[dict[Any, str], list[Any], set[str]]:
+    """From a name for some axes of each input: the symbols' names, the guards on them, and the names made constant."""
+    values = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+    sizes = [
+        (size, name)
+        for value, names in zip(values, axes, strict=True)
+        for size, name in zip(getattr(value, "shape", ()), names, strict=False)
+        if name
+    ]
+    fixed = {name for size, name in sizes if isinstance(size, int) or size.node.expr.is_number}
+    nodes = [(size.node, name) for size, name in sizes if not isinstance(size, int)]
+    named = {term: name for node, name in nodes for term in (node.expr, node._expr) if term.is_Symbol}
+    guards = nodes[0][0].shape_env.guards if nodes else []
+    return named, [guard.expr for guard in guards if guard.expr.free_symbols <= named.keys()], fixed
+
+
 def source_name(placeholder: Node) -> str:
     """The Python expression that Dynamo reads an input from."""
     source = getattr(placeholder, "_dynamo_source", None)

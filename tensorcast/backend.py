@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,10 +10,12 @@ from torch import nn
 from torch.fx import GraphModule
 
 from tensorcast import _torch
+from tensorcast.cost.annotate import annotate
 from tensorcast.cost.target import price
 from tensorcast.dumps import write_dumps
 from tensorcast.errors import TensorcastError, require_choice
 from tensorcast.graph.capture import Uncapturable, needs_gradients
+from tensorcast.graph.program import Program
 from tensorcast.lower import lower, lower_whole
 from tensorcast.lower.overlap import hoist_independent_work
 from tensorcast.models.checks import check_experts
@@ -71,16 +72,16 @@ class Backend:
         _recent.append(report)
         return compiled
 
-    def rewrite(self, module: GraphModule, inputs: Sequence[Any], report: Report) -> Any:
-        """The graph after all passes, as a Program, or None if it must run as it is."""
+    def rewrite(self, module: GraphModule, inputs: Sequence[Any], report: Report, copies: Any = None) -> Any:
+        """The graph after all passes, as a Program with those `copies`, or None if it must run as it is."""
         options = self.options
         _torch.specialize_floats(module, options.shards)
         try:
             if options.target == "triton" and needs_gradients(module):
                 raise Uncapturable("it needs gradients; for inference, call it under torch.no_grad()")
             rank = groups.rank() % options.parallel._span if options.target == "triton" else 0
-            passes = [entry for entry in _passes if entry[1] is not quantize_caches or options.kv_cache]
-            program = rewrite(module, inputs, passes, options, rank, report, self.owner)
+            chosen = [entry for entry in _passes if entry[1] is not quantize_caches or options.kv_cache]
+            program = rewrite(module, inputs, chosen, options, rank, report, self.owner, copies or {})
             if options.parallel.expert_parallel_size > 1 and _is_whole_model(report):
                 check_experts([report], options)
             return program
@@ -96,8 +97,8 @@ class Backend:
         program = self.rewrite(module, inputs, report)
         if options.target == "cost":
             with timed(report, "cost"):
-                for block, _ in program.modules() if program else ():
-                    hoist_independent_work(block.graph)  # into the order that lowering gives it
+                if program:
+                    prepare_costs(program, options.hardware)
                 compiled = price(module, program, options, report)
         else:
             if options.shards:
@@ -108,9 +109,19 @@ class Backend:
                 compiled = (
                     lower(program, inputs, options, report) if program else lower_whole(module, inputs, options, report)
                 )
-        if folder := options.dump_dir or os.environ.get("TENSORCAST_DUMP_DIR"):
+        if folder := options.dumps:
             write_dumps(report, folder, options.hardware)
         return compiled, report
+
+
+def prepare_costs(program: Program, hardware: Any) -> None:
+    for block, _ in program.modules():
+        hoist_independent_work(block.graph)  # into the order that lowering gives it
+    annotate(program, hardware)
+
+
+def passes() -> list[tuple[str, Pass]]:
+    return list(_passes)
 
 
 def _is_whole_model(report: Report) -> bool:

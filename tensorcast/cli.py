@@ -14,6 +14,8 @@ import tensorcast as tc
 from tensorcast.errors import TensorcastError, require_count
 from tensorcast.files import read_text, write_text
 from tensorcast.formats import HEADS, KV_CACHES, SCHEMES
+from tensorcast.models.fields import find_fields
+from tensorcast.named import StepSizes, check_step
 from tensorcast.options import ENGINES, Options, QuantConfig
 from tensorcast.parallel import ParallelConfig
 from tensorcast.ranks import launch
@@ -73,18 +75,20 @@ def _estimate(args: argparse.Namespace) -> int:
     heading = f"{args.model}: " + ", ".join(f"{name} {value}" for name, value in step.items())
     if args.html:
         write_text(args.html, estimate.to_html(heading))
-    print(json.dumps(estimate.to_dict(), indent=2) if args.json else f"{heading}\n\n{estimate}")
+    if args.json:
+        print(json.dumps(estimate.to_dict(), indent=2))
+    else:
+        print(estimate.summary(), heading, estimate.table_averages(args.by), sep="\n\n")
     return 0
 
 
 def _explain(args: argparse.Namespace) -> int:
     options = _options(args, target="cost", hardware=args.hardware, dump_dir=args.dump_dir)
-    from tensorcast import estimates
-    from tensorcast.models.configs import find_config
+    step = StepSizes(args.batch, args.tokens, args.context)
+    check_step(*step)
+    from tensorcast.named.capture import price_whole
 
-    estimates.check_step(args.batch, args.tokens, args.context)
-    config = find_config(args.model, args.layers)
-    _, reports = estimates.price_step(config, args.batch, args.tokens, args.context, options)
+    _, reports = price_whole(find_fields(args.model), args.layers, step, options)
     if args.json:
         parts = [{"applied": r.applied, "skipped": list(map(dataclasses.asdict, r.skipped))} for r in reports]
         print(json.dumps(parts, indent=2))
@@ -252,6 +256,7 @@ def _parser() -> argparse.ArgumentParser:
     estimate.add_argument("--hardware", required=True, help="a profile's name, such as h100, or its file")
     _add_step(estimate, 0)
     estimate.add_argument("--engine", default=ENGINES[0], choices=ENGINES)
+    estimate.add_argument("--by", type=str.lower, default="op", choices=("op", "module"), help="the table's rows")
     estimate.add_argument("--trace", metavar="FILE", help="write a Chrome trace")
     estimate.add_argument("--html", metavar="FILE", help="write a report with plots")
     explain = command(_explain, "what each pass did and declined; writes the graph dumps")

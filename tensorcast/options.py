@@ -1,6 +1,8 @@
 """What users ask of the backend. Every value is checked when it is set, and nothing here imports torch."""
 
 import fnmatch
+import functools
+import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields
@@ -35,10 +37,17 @@ def _require_type(what: str, value: object, kind: Any, wanted: str) -> None:
         raise TensorcastError(f"{what} must be {wanted}, not {value!r}")
 
 
+def is_pattern(glob: str) -> bool:
+    return any(special in glob for special in "*?[")
+
+
+def enclosing(module: str) -> list[str]:
+    """A module's path, and those of the modules around it."""
+    return list(itertools.accumulate(module.split("."), "{}.{}".format))
+
+
 def glob_matches(glob: str, module: str) -> bool:
     """A glob names a module, and with it everything inside that module."""
-    if not any(special in glob for special in "*?["):  # a checkpoint names thousands of modules one by one
-        return module == glob or module.startswith(f"{glob}.")
     return fnmatch.fnmatchcase(module, glob) or fnmatch.fnmatchcase(module, f"{glob}.*")
 
 
@@ -106,10 +115,23 @@ class QuantConfig:
             return Scheme(weights, inputs)
         return Scheme(weights, inputs if inputs.element == "nvfp4" else Format(inputs.element, 0, 0), static=0)
 
+    @functools.cached_property
+    def _rules(self) -> tuple[dict[str, Any], list[Any]]:
+        """Numbered rules: those for one name, of which a checkpoint has thousands, and those for patterns."""
+        rules = list(enumerate([*((glob, "none") for glob in self.exclude), *self.modules]))
+        names = {glob: (place, scheme) for place, (glob, scheme) in reversed(rules) if not is_pattern(glob)}
+        return names, [(place, glob, scheme) for place, (glob, scheme) in rules if is_pattern(glob)]
+
+    def _rule_for(self, module: str) -> Any:
+        """What the first glob that matches says."""
+        names, patterns = self._rules
+        found = [names[name] for name in enclosing(module) if name in names]
+        found += [(place, scheme) for place, glob, scheme in patterns if glob_matches(glob, module)]
+        return min(found)[1] if found else None
+
     def _scheme_of(self, module: str, part: str | None) -> Scheme | str:
         """A linear's scheme, or the reason that it has none."""
-        rules = [*((glob, "none") for glob in self.exclude), *self.modules]
-        named = next((scheme for glob, scheme in rules if glob_matches(glob, module)), None)
+        named = self._rule_for(module)
         if named is None and part == "head" and self.head:
             named = HEADS.get(self.head, self.head)
         if named is None and part:
@@ -160,6 +182,11 @@ class Options:
         return cls(**options)
 
     @property
+    def dumps(self) -> Any:
+        """The folder for graph dumps, if there is one."""
+        return self.dump_dir or os.environ.get("TENSORCAST_DUMP_DIR")
+
+    @property
     def shards(self) -> bool:
         return self.parallel._span > 1 or self.keeps_lone_ranks
 
@@ -180,3 +207,9 @@ class Options:
     @property
     def repacks_weights(self) -> bool:
         return self.quant is not None or self.shards
+
+
+def cost_options(options: Mapping[str, Any]) -> Options:
+    if options.get("target", "cost") != "cost":
+        raise TensorcastError(f"an estimate's target is 'cost', not {options['target']!r}")
+    return Options.parse({**options, "target": "cost"})

@@ -49,15 +49,15 @@ def _name_by_owner(top: GraphModule, source: GraphModule, inputs: Sequence[Any],
             node.meta["owned"] = True
 
 
-def _outline(top: GraphModule, options: Options) -> Program:
+def _outline(top: GraphModule, options: Options, copies: dict[str, int]) -> Program:
     """Whatever needs to see the whole graph happens here, before its layers become blocks."""
     normalize(top)
     mark_parts(top.graph)
     if options.quant:
         plan_schemes(top.graph, options.quant)
+    program = Program(top, copies)
     if "blocks" not in options.disable:
-        outline_blocks(top)
-    program = Program(top)
+        outline_blocks(program)
     for module, _ in program.modules():
         pin_layouts(module.graph)
     return program
@@ -81,7 +81,7 @@ def _run_pass(name: str, run: Pass, program: Program, options: Options, rank: in
 
 def rewrite(
     module: GraphModule, inputs: Sequence[Any], passes: Sequence[tuple[str, Pass]], options: Options, rank: int,
-    report: Report, owner: nn.Module | None,
+    report: Report, owner: nn.Module | None, copies: dict[str, int],
 ) -> Program:  # fmt: skip
     mode = _torch.fake_mode_of(inputs)
     with timed(report, "capture"):
@@ -89,7 +89,7 @@ def rewrite(
         if owner is not None:
             _name_by_owner(top, module, inputs, owner, options)
         with _torch.faking(mode):
-            program = _outline(top, options)
+            program = _outline(top, options, copies)
     report.blocks = [len(program.calls(name)) for name in program.blocks]
     report.weight_bytes = sum(weight_bytes(x) for x in inputs_of(top.graph) if x.meta["role"] == "parameter")
     last = "capture"

@@ -1,13 +1,14 @@
 """What happened to one graph: each stage's result, what the passes did and declined, and the kernels chosen."""
 
 import operator
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from torch.fx import GraphModule
 
+from tensorcast.cost.results import without_numbers
 from tensorcast.errors import require_choice
 from tensorcast.graph.nodes import op_name
 from tensorcast.graph.program import Program
@@ -67,6 +68,7 @@ class Report:
         self.blocks: list[int] = []  # how often each distinct repeated block occurs
         self.seconds: dict[str, float] = {}  # compile time, by stage
         self.weight_bytes = 0  # of the parameters as captured
+        self._replayer: Any = None  # a weak reference, as recordings hold GPU memory
         self.calls = 0
         self.replays = 0  # the calls that a CUDA graph served
 
@@ -88,7 +90,7 @@ class Report:
         groups: dict[tuple[str, str, str], list[Skip]] = {}
         for skip in self.skipped:
             if skip.stage == stage:
-                groups.setdefault((re.sub(r"\b\d+\b", "*", skip.module), skip.op, skip.reason), []).append(skip)
+                groups.setdefault((without_numbers(skip.module), skip.op, skip.reason), []).append(skip)
         for (pattern, op, reason), skips in groups.items():
             where = " in ".join(filter(None, (op, pattern if len(skips) > 1 else skips[0].module))) or "the graph"
             size = sum(skip.weight_bytes for skip in skips)

@@ -24,6 +24,11 @@ def hub_is_reachable():
         return False
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["TENSORCAST_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
 def pytest_collection_finish():
     """Collections would otherwise walk all of torch and transformers, over and over."""
     gc.freeze()

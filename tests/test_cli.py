@@ -79,9 +79,18 @@ def test_a_refusal_is_one_line_and_status_2(command, message, capsys):
 @pytest.mark.gpu
 def test_bench_checks_and_times_each_contender(capsys):
     assert main(["bench", "Qwen3-0.6B", "--layers", "2", "--peers", "eager", "--json"]) == 0
-    rows = json.loads(capsys.readouterr().out)["contenders"]
+    result = json.loads(capsys.readouterr().out)
+    rows = result["contenders"]
     assert list(rows) == ["tensorcast", "eager"]
     assert all(row["latency_s"] > 0 and 0 < row["distance"] < 0.05 for row in rows.values())
+    with torch.profiler.profile() as profile:
+        torch.ones(1, device="cuda").item()
+    if not any(event.device_type == torch.autograd.DeviceType.CUDA for event in profile.events()):
+        pytest.skip("the profiler sees no kernels on this machine")
+    kernels = {row["op"]: row for row in result["kernels"]}
+    assert kernels["tensorcast.qk_rope_cache"]["launches"] == 2
+    assert kernels["tensorcast.attention"]["measured_s"] > 0 < kernels["tensorcast.attention"]["predicted_s"]
+    assert sum(row["predicted_s"] for row in result["kernels"]) == pytest.approx(result["predicted_s"])
 
 
 def test_quality_blames_the_quantized_layer_alike_before_and_after_saving(folder, tmp_path, capsys):

@@ -1,8 +1,5 @@
 """Times cases against their peers. Contenders share one copy of the weights, compile side by side, and run in turn."""
 
-import contextlib
-import multiprocessing.connection
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,13 +7,16 @@ import numpy as np
 import torch
 from tabulate import tabulate
 
+from tensorcast.bench import breakdown
 from tensorcast.bench.contenders import CONTENDERS, Case, exact_logits, serve
-from tensorcast.cost.hardware import find_hardware, name_of_card
-from tensorcast.cost.results import show_bytes, show_seconds
-from tensorcast.errors import TensorcastError, first_line, require_choice
-from tensorcast.estimates import check_step, estimate_step
+from tensorcast.bench.workers import first_answers, receive, workers
+from tensorcast.cost.hardware import Hardware, find_hardware, name_of_card
+from tensorcast.cost.results import Estimate, show_bytes, show_seconds
+from tensorcast.errors import TensorcastError, require_choice
+from tensorcast.estimates import estimate
 from tensorcast.formats import SCHEMES
 from tensorcast.models.configs import build_model, find_config
+from tensorcast.named import check_step, estimate_step
 from tensorcast.options import Options
 
 # The shares of the datasheet's rates that the best kernels reach, from an H100: streaming, cuBLAS and attention.
@@ -29,61 +29,30 @@ def require_gpu() -> None:
         raise TensorcastError("bench needs a CUDA GPU; tensorcast estimate works without one")
 
 
-def _bounds(case: Case, lookup_bytes: int) -> dict[str, Any]:
+def _estimate(case: Case, gpu: Hardware) -> Estimate:
+    if case.context:
+        fields: Any = vars(case) | {"quant": case.quant or "none"}
+        return estimate_step(**fields, hardware=gpu)
+    model, ids = build_model(find_config(case.model, case.layers), "meta"), torch.empty(case.batch, case.tokens).long()
+    return estimate(model, ids, kwargs={"use_cache": False, "logits_to_keep": 1}, hardware=gpu, quant=case.quant)
+
+
+def _bounds(case: Case, lookup_bytes: int, pipe: Any) -> None:
     """The prediction, and the floor: weights and live cache streamed once, or the products at the best known rates."""
     if (name := name_of_card(torch.cuda.get_device_name())) is None:
-        return {"error": "this GPU has no profile"}
-    gpu = find_hardware(name)
-    fields: Any = vars(case) | {"quant": case.quant or "none"}
-    found = estimate_step(**fields, hardware=gpu)
+        return pipe.send({"error": "this GPU has no profile"})
+    found = _estimate(case, gpu := find_hardware(name))
     attention = sum(op.flops for op in found.ops if "attention" in op.name)
     rate = (case.quant in ("fp8", "fp8_block", "w8a8") and gpu.fp8) or gpu.bf16
     compute = (found.flops - attention) / (PRODUCT * rate) + attention / (ATTENTION * gpu.bf16)
     read = min(found.memory.weights - lookup_bytes + found.memory.kv_cache, found.bytes)  # some experts are idle
-    return {"predicted_s": found.latency_s, "floor_s": max(read / (STREAM * gpu.bandwidth), compute)}
+    floor = max(read / (STREAM * gpu.bandwidth), compute)
+    pipe.send({"predicted_s": found.latency_s, "floor_s": floor, "events": found._events})
 
 
 def _lookup_bytes(model: Any) -> int:
     table = model.get_input_embeddings().weight
     return 0 if table is model.get_output_embeddings().weight else table.nbytes
-
-
-def _work(pipe: Any) -> None:
-    """The model arrives after the start, or the parent would wait for each process to import torch."""
-    try:
-        name, given, case = pipe.recv()
-        pipe.send(_bounds(case, given)) if name == "bounds" else serve(name, given, case, pipe)
-    except EOFError:
-        pass  # it was not given a turn
-    except Exception as error:
-        pipe.send({"error": f"{type(error).__name__}: {first_line(error)}"})
-        raise
-
-
-@contextlib.contextmanager
-def _workers(keys: Sequence[Any]) -> Iterator[dict[Any, Any]]:
-    spawn, pipes, processes = torch.multiprocessing.get_context("spawn"), {}, []
-    with contextlib.ExitStack() as started:
-        for key in keys:
-            pipes[key], theirs = spawn.Pipe()
-            process = spawn.Process(target=_work, args=(theirs,))
-            process.start()
-            theirs.close()
-            started.callback(process.join)
-            started.callback(process.terminate)
-            processes.append(process)
-        yield pipes
-        for pipe in pipes.values():
-            pipe.close()
-        for process in processes:
-            process.join(10)
-
-
-def _receive(pipe: Any) -> Any:
-    try:
-        return pipe.recv()
-    except EOFError:
-        return {"error": "its process ended"}
 
 
 def _distance(logits: Any, exact: Any) -> float:
@@ -115,8 +84,7 @@ def _finish(case: Case, ready: dict[str, Any], pipe: Any, exact: Any, weight_byt
         if reason := _mistrust(row, _distance(ready["eager"], exact), case):
             return row | {"error": f"its logits are {reason}, so it is not timed"}
     pipe.send("go")
-    answer = _receive(pipe)
-    return row | (answer if isinstance(answer, dict) else {"latency_s": answer})
+    return row | receive(pipe)
 
 
 def compare(jobs: Sequence[tuple[Case, Sequence[str]]]) -> Iterator[dict[str, Any]]:
@@ -130,26 +98,23 @@ def compare(jobs: Sequence[tuple[Case, Sequence[str]]]) -> Iterator[dict[str, An
     require_gpu()
     configs = {(case.model, case.layers): find_config(case.model, case.layers) for case, _ in jobs}
     keys = [(case, name) for case, peers in jobs for name in dict.fromkeys(("bounds", "tensorcast", *peers))]
-    with _workers(keys) as pipes, torch.no_grad():
+    with workers(keys) as pipes, torch.no_grad():
         torch.manual_seed(0)
         built = {key: build_model(config, "cuda").requires_grad_(False) for key, config in configs.items()}
         models = {case: built[case.model, case.layers] for case, _ in jobs}
         exact = {case: exact_logits(model, case) for case, model in models.items()}
         torch.cuda.empty_cache()
         for (case, name), pipe in pipes.items():
-            pipe.send((name, _lookup_bytes(models[case]) if name == "bounds" else models[case], case))
-        ready, waiting = {}, {pipe: key for key, pipe in pipes.items()}
-        while waiting:
-            for pipe in multiprocessing.connection.wait(list(waiting)):
-                case, name = key = waiting.pop(pipe)
-                ready[key] = _receive(pipe)
-                print(f"{len(ready)} of {len(keys)} ready: {name}, {case.model}", file=sys.stderr, flush=True)
+            model = models[case]
+            pipe.send((_bounds, case, _lookup_bytes(model)) if name == "bounds" else (serve, name, model, case))
+        ready = first_answers(pipes, lambda key: f"{key[1]}, {key[0].model}")
         for case, model in models.items():
             weights = sum(parameter.nbytes for parameter in model.parameters())
             own = [key for key in keys if key[0] == case and key[1] != "bounds"]
             rows = {key[1]: _finish(case, ready[key], pipes[key], exact[case], weights) for key in own}
             bounds = {"predicted_s": None, "floor_s": None} | ready[case, "bounds"]
-            yield {**vars(case), "gpu": torch.cuda.get_device_name(), **bounds, "contenders": rows}
+            kernels = breakdown.beside(rows["tensorcast"].pop("kernels", ()), bounds.pop("events", ()))
+            yield {**vars(case), "gpu": torch.cuda.get_device_name(), **bounds, "contenders": rows, "kernels": kernels}
 
 
 def show_results(result: dict[str, Any]) -> str:
@@ -176,6 +141,9 @@ def show_results(result: dict[str, Any]) -> str:
         rows += [("floor", show_seconds(floor)), ("prediction", show_seconds(result["predicted_s"]))]
     else:
         problems.append(f"There is no floor and no prediction: {result['error']}")
+    if ours:
+        unseen = "There is no table of kernels: the step is not one CUDA graph, or the profiler does not work here."
+        problems.append(f"\n{breakdown.show_rows(result['kernels'])}" if result["kernels"] else unseen)
     case = ", ".join(
         f"{key} {result[key]}" for key in ("batch", "tokens", "context", "quant", "layers") if result[key] is not None
     )

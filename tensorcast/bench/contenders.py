@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorcast.backend import get_backend
+from tensorcast.backend import get_backend, reports
+from tensorcast.bench import breakdown
 from tensorcast.bench.timing import CALLS, time_calls
 from tensorcast.checkpoints.stacks import stacks_of
 from tensorcast.models.caches import cache_keyword, static_cache
@@ -133,7 +134,7 @@ def serve(name: str, model: Any, case: Case, pipe: Any) -> None:
         for _ in range(3):  # these compile and record
             step.reset()
             call()
-        logits = step.logits(call)
+        logits, compiled = step.logits(call), reports()
         ready = {"logits": logits, "startup_s": time.perf_counter() - start, "peak": torch.cuda.max_memory_allocated()}
         if name == "tensorcast":
             ready["baseline"] = _baseline_logits(model, step, case)
@@ -142,5 +143,8 @@ def serve(name: str, model: Any, case: Case, pipe: Any) -> None:
         pipe.send(ready)
         pipe.recv()
         time_calls(call, step.reset)  # the clocks have been idle
-        pipe.send(time_calls(call, step.reset))
+        timed: dict[str, Any] = {"latency_s": time_calls(call, step.reset)}
+        if len(compiled) == 1:  # ours, as one graph
+            timed["kernels"] = breakdown.measure(compiled[0], call, step.reset)
+        pipe.send(timed)
         pipe.poll(None)  # ending now would disturb the next one's turn

@@ -6,6 +6,7 @@ import itertools
 import multiprocessing
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tensorcast import ops
-from tensorcast.bench.timing import time_in_graph
+from tensorcast.bench.timing import time_in_graph, time_sustained
 from tensorcast.cost.calibration.tables import LATENT, ROPE, Family, Sample, Samples
 from tensorcast.cost.kernels import OURS
 from tensorcast.errors import TensorcastError
@@ -26,6 +27,7 @@ from tensorcast.weights.packed import Packed, pack
 
 COLD_BYTES = 200e6  # several times L2
 CALLS = 12  # in a row, so that each kernel starts while the last one ends, as in a model
+REST_S = 0.3
 PRODUCTS = [
     (1024, 1024), (3072, 2048), (2048, 6144), (5120, 5120), (10240, 3072), (4096, 14336), (28672, 4096), (65536, 2048),
 ]  # fmt: skip
@@ -150,7 +152,8 @@ def _compile(jobs: list[Job]) -> None:
     torch.cuda.empty_cache()
 
 
-def _time(job: Job) -> float:
+def _work(job: Job) -> tuple[Callable[[], None], int]:
+    """Calls in a row, and their number."""
     run, calls = _runner(job)
     turns = list(itertools.islice(itertools.cycle(calls), max(len(calls), CALLS)))
 
@@ -158,7 +161,24 @@ def _time(job: Job) -> float:
         for args in turns:
             run(*args)
 
-    return time_in_graph(work) / len(turns)
+    return work, len(turns)
+
+
+def _time(job: Job) -> float:
+    work, count = _work(job)
+    return time_in_graph(work) / count
+
+
+def measure_sustained() -> Samples:
+    """Large products in a burst on a rested GPU, as the grid is timed, and then without a pause."""
+    samples = Samples()
+    for name, (n, k) in itertools.product(("bf16", "fp8", "w8a8"), PRODUCTS[3:]):
+        work, count = _work(Job("gemm", name, (4096, n, k)))
+        time.sleep(REST_S)
+        burst_us = time_in_graph(work) / count * 1e6
+        sample = Sample((round(burst_us, 2),), time_sustained(work) / count)
+        samples.setdefault(Family(OURS, "sustained", name), []).append(sample)
+    return samples
 
 
 def measure_kernels() -> Samples:
@@ -172,4 +192,4 @@ def measure_kernels() -> Samples:
             samples.setdefault(Family(OURS, job.kind, job.format), []).append(Sample(job.sizes, _time(job)))
         torch.cuda.empty_cache()
         print(f"\rtimed {done} of {len(batches)}   ", end="\n" * (done == len(batches)), file=sys.stderr, flush=True)
-    return samples
+    return samples | measure_sustained()

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 
 RUNS, CALLS = 5, 8
+RUN_S = 0.06
 
 
 def time_calls(call: Callable[[], object], reset: Callable[[], object]) -> float:
@@ -21,6 +22,24 @@ def time_calls(call: Callable[[], object], reset: Callable[[], object]) -> float
         torch.cuda.synchronize()
         runs.append((time.perf_counter() - start) / CALLS)
     return statistics.median(runs)
+
+
+def time_sustained(call: Callable[[], object]) -> float:
+    """Seconds a call when calls never pause, so that the power limit has set the clocks.
+
+    The median of five runs of 60 ms or more, after five such runs.
+    """
+    count, runs = 2, list[float]()
+    while len(runs) < 2 * RUNS:
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        torch.cuda.synchronize()
+        if (seconds := time.perf_counter() - start) < RUN_S:
+            count *= 2
+        else:
+            runs.append(seconds / count)
+    return statistics.median(runs[RUNS:])
 
 
 def time_in_graph(work: Callable[[], object]) -> float:

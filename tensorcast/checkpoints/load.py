@@ -19,9 +19,9 @@ from tensorcast.checkpoints.experts import read_plain, stored_parts
 from tensorcast.checkpoints.names import rename_tensors
 from tensorcast.checkpoints.readers import FLOAT_TYPES, is_quantized
 from tensorcast.checkpoints.stacks import ExpertStack, stacks_of
-from tensorcast.checkpoints.tensors import Tensors, find_file
+from tensorcast.checkpoints.tensors import Tensors
 from tensorcast.errors import TensorcastError, first_line, require_choice
-from tensorcast.files import folder_of, read_json
+from tensorcast.files import find_file, folder_of, read_json
 from tensorcast.formats import Scheme
 from tensorcast.models.checks import check_globs
 from tensorcast.models.configs import build_model, find_config

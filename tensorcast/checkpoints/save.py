@@ -25,7 +25,7 @@ from tensorcast.checkpoints.tensors import EXTRA, INDEX, WEIGHTS, has_tokenizer
 from tensorcast.errors import TensorcastError, first_line
 from tensorcast.formats import ELEMENTS, Format, Scheme
 from tensorcast.models.checks import head_name
-from tensorcast.models.configs import SIDE_FILES
+from tensorcast.models.fields import SIDE_FILES
 from tensorcast.models.prepared import example_inputs_of, packed_weight
 from tensorcast.ops.codes import unpack_nibbles
 from tensorcast.weights.packed import Packed, rows_of

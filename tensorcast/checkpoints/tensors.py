@@ -9,28 +9,14 @@ from typing import Any, NamedTuple
 
 import safetensors
 import torch
-import transformers
 from torch import Tensor
 
 from tensorcast.errors import TensorcastError, first_line
-from tensorcast.files import read_json
+from tensorcast.files import find_file, read_json
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 EXTRA = "tensorcast.extra"  # safetensors too, under a name that other readers pass over
 TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json"
-
-
-def find_file(model: str, name: str) -> Path | None:
-    """A model's file, in any letter case, fetched first if the model is on the Hub."""
-    if os.path.isdir(model):
-        return next((path for path in sorted(Path(model).iterdir()) if path.name.lower() == name.lower()), None)
-    try:
-        found = transformers.utils.cached_file(model, name, _raise_exceptions_for_missing_entries=False)
-    except Exception as error:
-        raise TensorcastError(
-            f"{model!r} is no folder, and the Hub did not give its {name}: {first_line(error)[:160]}"
-        ) from error
-    return Path(found) if found else None
 
 
 def has_tokenizer(model: str) -> bool:

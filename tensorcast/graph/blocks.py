@@ -17,6 +17,7 @@ from torch.fx.node import map_aggregate
 
 from tensorcast.graph.aliasing import storages
 from tensorcast.graph.nodes import alike, aten, is_op, sole_user, symbol_inputs, symbols_in, tensors_in, val
+from tensorcast.graph.program import Program
 from tensorcast.graph.rewrite import emit
 
 PRODUCTS = aten.linear, aten.matmul, aten.addmm, aten.mm, aten.bmm, aten.conv1d, aten.conv2d, aten._grouped_mm
@@ -105,11 +106,25 @@ def _describe(nodes: list[Node], sizes: dict[sympy.Symbol, Node]) -> Stretch:
     return Stretch(nodes, inputs, outputs, (ops, tuple(map(fact, inputs)), tuple(inside[node] for node in outputs)))
 
 
-def find_blocks(graph: Graph) -> list[list[Stretch]]:
+def _counts(stretches: list[Stretch], program: Program) -> Counter[Any]:
+    counts: Counter[Any] = Counter()
+    for stretch in stretches:
+        counts[stretch.signature] += program.copies_of(stretch.nodes[-1].meta["module"])
+    return counts
+
+
+def _in_one_layer(nodes: list[Node], program: Program) -> list[Node]:
+    """Layers that stand for different numbers of others share no stretch."""
+    last = program.layer_of(nodes[-1])
+    return list(itertools.takewhile(lambda node: program.layer_of(node) == last, reversed(nodes)))[::-1]
+
+
+def find_blocks(program: Program) -> list[list[Stretch]]:
     """The instances of each block that occurs more than once."""
+    graph = program.top.graph
     sizes = symbol_inputs(graph)
-    stretches = [_describe(segment, sizes) for segment in _segments(graph)]
-    counts = Counter(stretch.signature for stretch in stretches)
+    stretches = [_describe(_in_one_layer(segment, program), sizes) for segment in _segments(graph)]
+    counts = _counts(stretches, program)
     lengths = sorted({len(stretch.nodes) for stretch in stretches}, reverse=True)
     for index, stretch in enumerate(stretches):
         # The first layer comes joined to the embedding and the masks, so try its tail.
@@ -117,22 +132,27 @@ def find_blocks(graph: Graph) -> list[list[Stretch]]:
             tails = (_describe(stretch.nodes[-n:], sizes) for n in lengths if n < len(stretch.nodes))
             stretches[index] = next((tail for tail in tails if tail.signature in counts), stretch)
     groups = defaultdict(list)
-    for stretch in _join_halves(stretches, sizes):
+    for stretch in _join_halves(stretches, sizes, program):
         groups[stretch.signature].append(stretch)
-    return [group for group in groups.values() if len(group) > 1]
+    return [group for group in groups.values() if _counts(group, program).total() > 1]
 
 
-def _join_halves(stretches: list[Stretch], sizes: dict[sympy.Symbol, Node]) -> list[Stretch]:
+def _join_halves(stretches: list[Stretch], sizes: dict[sympy.Symbol, Node], program: Program) -> list[Stretch]:
     """Join attention to the MLP that always follows it, so that fusions can cross the sum between them."""
     followers = defaultdict(set)
     for stretch, following in itertools.zip_longest(stretches, stretches[1:]):
-        adjacent = following is not None and _next_op(stretch.nodes[-1]) is following.nodes[0]
+        adjacent = (
+            following is not None
+            and _next_op(stretch.nodes[-1]) is following.nodes[0]
+            and program.layer_of(stretch.nodes[-1]) == program.layer_of(following.nodes[-1])
+        )
         followers[stretch.signature].add(following.signature if adjacent else None)
-    counts = Counter(stretch.signature for stretch in stretches)
+    counts = _counts(stretches, program)
+    opening = next((stretch.signature for stretch in stretches if counts[stretch.signature] > 1), None)
     joined, rest = [], iter(stretches)
     for stretch in rest:
         after = followers[stretch.signature]
-        if counts[stretch.signature] > 1 and len(after) == 1 and not after & {None, stretch.signature}:
+        if counts[stretch.signature] > 1 and len(after) == 1 and not after & {None, stretch.signature, opening}:
             stretch = _describe(stretch.nodes + next(rest).nodes, sizes)
         joined.append(stretch)
     return joined
@@ -155,9 +175,9 @@ def _build(stretch: Stretch) -> GraphModule:
     return GraphModule({}, graph)
 
 
-def outline_blocks(top: GraphModule) -> None:
+def outline_blocks(program: Program) -> None:
     """Replace repeated stretches by calls. A call's `modules` maps the block's module paths to its own."""
-    graph, groups = top.graph, find_blocks(top.graph)
+    top, graph, groups = program.top, program.top.graph, find_blocks(program)
     for number, group in enumerate(groups):
         top.add_module(f"block{number}", _build(group[0]))
     results: dict[Node, Node] = {}

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
@@ -23,6 +23,17 @@ def module_path(path: str, call: Node | None) -> str:
 @dataclass
 class Program:
     top: GraphModule  # its call_module nodes call the blocks
+    copies: dict[str, int] = field(default_factory=dict)  # in a cut model: how many layers each kept one stands for
+
+    def _layer(self, path: str) -> int | None:
+        return next((place for place, layer in enumerate(self.copies) if f"{path}.".startswith(f"{layer}.")), None)
+
+    def layer_of(self, node: Node) -> int | None:
+        """The place in `copies` of the layer that a node runs in."""
+        return self._layer(node.meta.get("module", ""))
+
+    def copies_of(self, path: str) -> int:
+        return 1 if (layer := self._layer(path)) is None else list(self.copies.values())[layer]
 
     @property
     def blocks(self) -> dict[str, Any]:
@@ -75,7 +86,8 @@ class Program:
                 args = tuple(call.args[inputs.index(source)] for source in args_of(node))
                 twins = (user for user in args_of(call)[inputs.index(args_of(node)[0])].users if user < call)
                 twin = next((user for user in twins if (user.target, user.args) == (node.target, args)), None)
-                call.args += (twin or emit(call, node.target, *args),)
+                call.args += (twin := twin or emit(call, node.target, *args),)
+                twin.meta["module"] = ""
             with block.graph.inserting_after(inputs[-1]):
                 node.replace_all_uses_with(hoisted := block.graph.placeholder(node.name))
             hoisted.meta = {"val": node.meta["val"]}

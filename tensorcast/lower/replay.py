@@ -1,11 +1,12 @@
 """Replays a graph's kernels from a CUDA graph, once a call's shapes and addresses have been seen before."""
 
+import contextlib
 import functools
 import math
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -103,6 +104,7 @@ class Replayer:
     ) -> None:  # fmt: skip
         inputs = list(enumerate(inputs_of(module.graph)))
         tensors = [(index, node) for index, node in inputs if node.users and is_tensor(node)]
+        self.module, report._replayer = module, weakref.ref(self)
         self.run, self.report, self.recorder, self.ballot = module.forward, report, recorder, ballot
         self.device = next(t.device for node in module.graph.nodes for t in tensors_in(val(node)))
         self.numbers = [index for index, node in inputs if not is_tensor(node)]
@@ -139,6 +141,15 @@ class Replayer:
         with _lock:
             _remember(self.seen, key, self._worth_recording(inputs, outputs), MAX_SIGHTINGS)
         return outputs
+
+    @contextlib.contextmanager
+    def launching(self, run: Callable[..., Any]) -> Iterator[None]:
+        """Inside, `run` takes the graph's place, and nothing is recorded or replayed."""
+        before, (self.run, self.recorder) = (self.run, self.recorder), (run, lambda _: None)
+        try:
+            yield
+        finally:
+            self.run, self.recorder = before
 
     def _worth_recording(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
         copied = _bytes([*outputs, *(inputs[index] for index in self.copied)])

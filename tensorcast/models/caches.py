@@ -36,10 +36,17 @@ def _run_one_token(twin: Any, cache: Any, batch: int) -> None:
         twin(torch.zeros((batch, 1), dtype=torch.long, device="meta"), use_cache=True, **{cache_keyword(twin): cache})
 
 
-def start_states(model: Any, cache: Any, batch: int) -> None:
-    """Give a meta cache its recurrent states. Without them, such a layer takes a step for the start of a text."""
+def has_states(cache: Any) -> bool:
+    """Whether some layer tells the start of a text from its later steps."""
+    return any(hasattr(layer, "has_previous_state") for layer in cache.layers)
+
+
+def start_states(model: Any, cache: Any, batch: int, started: bool) -> None:
+    """Give a meta cache whatever its layers keep besides keys and values, as it is before a text or within one."""
     if any(type(layer) is not StaticLayer for layer in cache.layers):
         _run_one_token(meta_copies(model, ())[0], cache, batch)
+        if not started:
+            cache.reset()
 
 
 def _one_token(model: Any) -> list[Any]:

@@ -1,12 +1,12 @@
 """Refusals that need to see a whole model, which one graph of `torch.compile` does not."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
 
 from tensorcast.errors import TensorcastError
-from tensorcast.options import Options, QuantConfig, glob_matches
+from tensorcast.options import Options, QuantConfig, enclosing, glob_matches, is_pattern
 from tensorcast.report import Report
 
 
@@ -15,18 +15,27 @@ def head_name(model: Any) -> str | None:
     return next((name for name, module in model.named_modules() if module is head), None)
 
 
+def _matcher(names: Sequence[str]) -> Callable[[str], bool]:
+    """Tells whether a glob matches any of the names."""
+    paths = {path for name in names for path in enclosing(name)}
+    return lambda glob: any(glob_matches(glob, name) for name in names) if is_pattern(glob) else glob in paths
+
+
 def check_globs(model: nn.Module, options: Options) -> None:
+    if not (options.quant and options.quant.globs):
+        return
     names, matrices = [], []
     for name, module in model.named_modules(remove_duplicate=False):
         sizes = {f"{name}.{own}".lstrip("."): x.ndim for own, x in module._parameters.items() if x is not None}
         names += [name] * bool(sizes) + [own for own, ndim in sizes.items() if ndim == 3]
         matrices += [own for own, ndim in sizes.items() if ndim > 1 and not isinstance(module, nn.Embedding)]
-    for glob in options.quant.globs if options.quant else ():
-        if not any(glob_matches(glob, name) for name in names):
+    is_module, is_matrix = _matcher(names), _matcher(matrices)
+    for glob in options.quant.globs:
+        if not is_module(glob):
             examples = ", ".join(dict.fromkeys(filter(None, (*names[1:3], *names[-1:])))) or "no named modules"
             raise TensorcastError(f"the QuantConfig's glob {glob!r} matches no module; the model has {examples}")
-    for glob, scheme in options.quant.modules if options.quant else ():
-        if scheme != "none" and not any(glob_matches(glob, name) for name in matrices):
+    for glob, scheme in options.quant.modules:
+        if scheme != "none" and not is_matrix(glob):
             raise TensorcastError(
                 f"the QuantConfig's glob {glob!r} matches no linear or experts; only those are quantized"
             )

@@ -1,65 +1,20 @@
 """From a Hub id, a folder or a config.json to a transformers model. No remote code runs, and nothing is unpickled."""
 
+import contextlib
 import copy
-import difflib
-import os
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from torch.overrides import TorchFunctionMode
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from tensorcast.checkpoints.tensors import find_file
 from tensorcast.errors import TensorcastError, first_line, require_count
-from tensorcast.files import folder_of, read_json
-from tensorcast.models import catalog
+from tensorcast.files import folder_of
+from tensorcast.models.fields import find_fields
 
 MAX_LAYERS = 1024
-SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 DIMENSIONS = "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "vocab_size"
-
-
-def _download(name: str) -> Path:
-    try:
-        return Path(transformers.utils.cached_file(name, "config.json"))
-    except Exception as error:
-        near = difflib.get_close_matches(name, list(catalog.MODELS), n=3)
-        raise TensorcastError(
-            f"{name!r} is no file or folder, is not built in, and the Hub did not give it ({first_line(error)[:160]}); "
-            f"pass its config.json, or a built-in model such as {', '.join(near or list(catalog.MODELS)[3:6])}"
-        ) from error
-
-
-def _config_path(name: str) -> Path | None:
-    """The config of a model on this machine."""
-    path = Path(name).expanduser()
-    if os.path.isdir(path):
-        return find_file(str(path), "config.json") or path / "config.json"
-    local = os.path.exists(path) or name.lower().endswith(".json") or os.path.isabs(path) or name.startswith(".")
-    return path if local else None
-
-
-def _fields_of(model: str | os.PathLike[str], built_in: bool) -> dict[str, Any]:
-    """With the quantization that ModelOpt, AutoGPTQ or AutoAWQ may declare in a file of their own."""
-    name = os.fspath(model)
-    path = _config_path(name)
-    if path is None and built_in and (known := catalog.look_up(name)):
-        return known
-    fields = transformers.PreTrainedConfig._decode_special_floats(read_json(path or _download(name), "config"))
-    text = fields.get("text_config")
-    declared = fields.get("quantization_config") or (
-        text.get("quantization_config") if isinstance(text, dict) else None
-    )
-    if declared is not None and not isinstance(declared, dict):
-        raise TensorcastError(f"the quantization_config of {name} must be a JSON object")
-    beside = name if path is None else str(path.parent) if path.name.lower() == "config.json" else None
-    for file, method in SIDE_FILES.items():
-        if beside and (not declared or declared.get("quant_method") == method) and (side := find_file(beside, file)):
-            own = read_json(side, "quantization config")
-            nested = own.get("quantization")
-            declared = {"quant_method": method, **(nested if isinstance(nested, dict) else own), **(declared or {})}
-    return fields | ({"quantization_config": declared} if declared else {})
 
 
 def _model_type(fields: dict[str, Any]) -> str:
@@ -78,12 +33,12 @@ def _model_type(fields: dict[str, Any]) -> str:
 
 def find_config(model: Any, layers: int | None = None, built_in: bool = True) -> Any:
     """The config of a model's language part, cut to its first `layers` if that is given."""
-    if isinstance(model, transformers.PreTrainedConfig):
-        fields = model.to_dict()
-    elif isinstance(model, str | os.PathLike):
-        fields = _fields_of(model, built_in)
-    else:
-        raise TensorcastError(f"a model is a Hub id, a folder, a config.json or a transformers config, not {model!r}")
+    return whole_and_text(find_fields(model, built_in), layers)[1]
+
+
+def whole_and_text(fields: dict[str, Any], layers: int | None = None) -> tuple[Any, Any]:
+    """A config and its language part, which may be the config itself."""
+    fields = transformers.PreTrainedConfig._decode_special_floats(fields)
     kind = _model_type(fields)
     for part in (fields, fields.get("text_config")):
         count = part.get("num_hidden_layers") if isinstance(part, dict) else None
@@ -102,10 +57,10 @@ def find_config(model: Any, layers: int | None = None, built_in: bool = True) ->
     ]:
         raise TensorcastError(f"this {kind} config lacks {', '.join(missing)}, and a model's size is never guessed")
     _check_heads(config)
-    config.dtype = config.dtype or whole.dtype or torch.bfloat16
+    whole.dtype = config.dtype = config.dtype or whole.dtype or torch.bfloat16
     if declared := fields.get("quantization_config"):
         config.quantization_config = declared
-    return config if layers is None else _first_layers(config, layers)
+    return whole, config if layers is None else _first_layers(config, layers)
 
 
 def _check_heads(config: Any) -> None:
@@ -128,13 +83,20 @@ def _first_layers(config: Any, layers: int) -> Any:
     return config
 
 
-def build_model(config: Any, device: str | torch.device) -> Any:
+class _WithoutDraws(TorchFunctionMode):
+    """Filling a meta tensor does nothing, and takes half the time of building a model."""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.nn.init.kaiming_uniform_, torch.nn.init.uniform_, torch.nn.init.normal_):
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **(kwargs or {}))
+
+
+def build_model(config: Any, device: str | torch.device, kind: Any = transformers.AutoModelForCausalLM) -> Any:
     """A causal language model with random weights, or with none on the meta device."""
     try:
-        with torch.device(device):
-            return transformers.AutoModelForCausalLM.from_config(
-                config, dtype=config.dtype, trust_remote_code=False
-            ).eval()
+        with torch.device(device), _WithoutDraws() if device == "meta" else contextlib.nullcontext():
+            return kind.from_config(config, dtype=config.dtype, trust_remote_code=False).eval()
     except torch.OutOfMemoryError as error:
         raise TensorcastError(f"the model does not fit on {device}; try fewer layers") from error
     except Exception as error:

@@ -47,6 +47,8 @@ def hollow(shape: Sequence[int], like: Tensor, fill: float) -> Tensor:
     Capturing a grouped product checks the strides of its matrices, so all stacks of one shape share one whole matrix.
     """
     with torch.inference_mode(False):
+        if like.is_meta:  # an estimate reads sizes from strides too
+            return like.new_empty(shape)
         if len(shape) != 3:
             return torch.full((), fill, dtype=like.dtype, device=like.device).expand(shape)
         key = *shape[1:], like.dtype, like.device, str(fill)

@@ -14,7 +14,8 @@ from tensorcast.cli import main
 from tensorcast.cost.collectives import algorithms, at_full_rate
 from tensorcast.cost.hardware import NAMES, find_hardware, name_of_card
 from tensorcast.cost.kernels import FORMATS, MODELS, rates_of
-from tensorcast.cost.timing import Call, Timer
+from tensorcast.cost.timing import Timer
+from tensorcast.cost.work import Call
 from tensorcast.options import ENGINES
 from tests.helpers import layout, tiny_config, tiny_model
 
@@ -120,7 +121,7 @@ def test_a_shared_expert_runs_while_tokens_travel():
 def test_a_model_that_does_not_fit_says_so_first_with_what_would():
     gpu = dataclasses.replace(H100, memory=2**20)
     first, second, *_ = str(tc.estimate(nn.Linear(1024, 600), torch.ones(1, 1024), hardware=gpu)).splitlines()
-    assert "does not fit" in first and "at least 3 times as many GPUs" in second
+    assert "does not fit" in first and "at least 3 times as many GPUs" in second and "42% of their bits" in second
 
 
 def test_cards_are_matched_to_their_profiles():

@@ -232,6 +232,12 @@ def test_only_the_experts_that_tokens_reach_are_read_and_all_are_held(tokens, re
     assert found.memory.weights == 8 * one * 4 and found.complete
 
 
+def test_every_rank_holds_and_reads_the_whole_latent_cache():
+    config = tiny_config("deepseek_v3", num_hidden_layers=1)
+    found = tc.estimate_step(config, context=999, parallel=tc.ParallelConfig(tensor_parallel_size=2), **H100)
+    assert row(found, "tensorcast.latent_attention").bytes > found.memory.kv_cache == 1000 * (32 + 8) * 2
+
+
 def test_deepseek_caches_and_reads_576_values_a_token_and_its_declared_experts_are_fp8():
     found = tc.estimate_step("DeepSeek-V3.1", layers=4, batch=2, context=999, hardware="h100")
     assert found.memory.kv_cache == 4 * 2 * 1000 * 576 * 2 and found.complete

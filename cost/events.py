@@ -1,0 +1,56 @@
+"""What pricing gives: the launches of ops, and when each starts."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+
+class Event(NamedTuple):
+    """One launch of one op."""
+
+    name: str
+    module: str
+    latency_s: float
+    flops: int
+    bytes: int
+    message_bytes: int
+    group_size: int
+    bound: str
+    absorbed: tuple[str, ...]
+    known: bool
+    roofline_s: float = 0.0
+    doubt_s: float = 0.0
+    carried_s: float = 0.0
+    start_s: float = 0.0
+
+
+def duration(events: Sequence[Event]) -> float:
+    return max((event.start_s + event.latency_s for event in events), default=0.0)
+
+
+class Turn(NamedTuple):
+    """One run of a part, and the module that each of its ops belongs to in that run."""
+
+    part: int
+    modules: Sequence[str]
+    layer: int | None = None  # where layers stand for others: the one that it runs in
+
+
+class Step(NamedTuple):
+    """One call of one graph."""
+
+    parts: Sequence[tuple[list[Event], int]]  # each one's events from its own start, and how often it runs
+    turns: Sequence[Turn]
+    inputs: Sequence[tuple[str, Any, int]] = ()  # each one's kind of memory, identity and bytes
+    returned_cache: int = 0
+    peak: int = 0
+    notes: Sequence[str] = ()
+
+
+def timeline(steps: Sequence[Step]) -> Iterator[Event]:
+    now = 0.0
+    for step in steps:
+        for turn in step.turns:
+            events = step.parts[turn.part][0]
+            for event, module in zip(events, turn.modules, strict=True):
+                yield event._replace(module=module, start_s=now + event.start_s)
+            now += duration(events)

@@ -1,0 +1,114 @@
+"""A graph's work as plain data. Pricing it at some sizes for some GPU needs neither torch nor sympy."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tensorcast.cost.events import Event, Step, Turn, duration
+from tensorcast.cost.kernels import OURS
+from tensorcast.cost.terms import Steps, evaluator
+from tensorcast.cost.timing import Time, Timer
+from tensorcast.cost.work import Call, Work, roofline
+
+BOUNDS = "memory", "compute", "communication"
+
+
+class Line(NamedTuple):
+    """One op. Here and below, a size is the place of a term."""
+
+    name: str
+    absorbed: tuple[str, ...]
+    work: Work
+    after: tuple[int, ...]  # the lines before it whose collectives it waits for
+
+
+class Held(NamedTuple):
+    kind: str  # "weights", "kv_cache" or "activations"
+    identity: Any
+    size: int
+
+
+class Sheet(NamedTuple):
+    steps: Steps
+    parts: Sequence[Sequence[Line]]  # stretches of ops; one that repeats stands once
+    turns: Sequence[Turn]
+    held: Sequence[Held]
+    returned_cache: int
+    peak: int
+    unpacks_fp4: bool
+    notes: Sequence[str]
+
+    @classmethod
+    def from_json(cls, fields: Sequence[Any]) -> "Sheet":
+        def line(name: str, absorbed: Any, work: Any, after: Any) -> Line:
+            stored = Work(*work)
+            return Line(name, tuple(absorbed), stored._replace(calls=tuple(map(Call._make, stored.calls))), after)
+
+        stored: Any = cls(*fields)
+        return stored._replace(
+            parts=[[line(*entry) for entry in part] for part in stored.parts],
+            turns=list(map(Turn._make, stored.turns)),
+            held=list(map(Held._make, stored.held)),
+        )
+
+
+def _event(line: Line, work: Work, timer: Timer, start: float) -> Event:
+    limits = roofline(work, timer.gpu)
+    moved, message = round(work.bytes + work.side_bytes), round(work.message)
+    time = timer.time(work.launches()) if moved or message else Time()
+    return Event(
+        line.name, "", time.seconds, round(work.flops), moved, message, work.group,
+        BOUNDS[limits.index(max(limits[:3]))], line.absorbed, work.known, limits.total, time.doubt_s, time.carried_s,
+        start,
+    )  # fmt: skip
+
+
+class Pricer:
+    def __init__(self, sheet: Sheet) -> None:
+        self.sheet, self.values = sheet, evaluator(sheet.steps)
+        self.counts = Counter(turn.part for turn in sheet.turns)
+        works = [line.work for part in sheet.parts for line in part]
+        self.units = sorted({work.unit for work in works})
+        self.span = max((work.group * work.stride for work in works), default=1)
+
+    def _notes(self, timer: Timer) -> Iterator[str]:
+        gpu = timer.gpu
+        for unit in self.units:
+            if getattr(gpu, unit) is None:
+                yield f"The {gpu.name} has no {unit.upper()} matrix unit, so those products are priced as bf16."
+            elif unit == "fp4" and self.sheet.unpacks_fp4 and timer.engine == OURS:
+                yield "tensorcast's kernels unpack FP4 to 16 bits, and are priced so. Other engines use the FP4 unit."
+        if self.span > gpu.gpus_per_node:
+            link = "its datasheet rate, which nothing here has measured" if gpu.link_between_nodes else None
+            yield f"A group spans nodes. The link between them is priced at {link or 'the rate within one'}."
+        yield from self.sheet.notes
+
+    @staticmethod
+    def _events(part: Sequence[Line], values: Sequence[Any], timer: Timer) -> list[Event]:
+        """Ops run in turn, and collectives in turn on a link of their own."""
+        events: list[Event] = []
+        now = link_free = 0.0
+        for line in part:
+            now = max(now, duration([events[index] for index in line.after])) if line.after else now
+            sends = line.work.group > 1
+            start = max(now, link_free) if sends else now
+            events.append(_event(line, line.work.converted(values.__getitem__), timer, start))
+            end = start + events[-1].latency_s
+            now, link_free = (now, end) if sends else (end, link_free)
+        return events
+
+    def memory(self, sizes: Mapping[str, int]) -> int:
+        """All that one call holds at its peak."""
+        sheet, values = self.sheet, self.values(sizes)
+        return sum(round(values[size]) for size in (*(x.size for x in sheet.held), sheet.returned_cache, sheet.peak))
+
+    def step(self, values: Sequence[Any], timer: Timer) -> Step:
+        sheet = self.sheet
+        return Step(
+            [(self._events(part, values, timer), self.counts[index]) for index, part in enumerate(sheet.parts)],
+            sheet.turns,
+            [(kind, identity, round(values[size])) for kind, identity, size in sheet.held],
+            round(values[sheet.returned_cache]),
+            round(values[sheet.peak]),
+            list(self._notes(timer)),
+        )

@@ -1,0 +1,107 @@
+"""Estimates of a language model that is only named. Only its first capture imports torch."""
+
+import contextlib
+import dataclasses
+import functools
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tensorcast.cost.results import Estimate, show_bytes
+from tensorcast.cost.timing import timer_for
+from tensorcast.errors import TensorcastError, require_count
+from tensorcast.models.fields import find_fields
+from tensorcast.named import store
+from tensorcast.named.sizes import StepSizes
+from tensorcast.options import cost_options
+
+MAX_TOKENS = 2**32
+
+
+def check_step(batch: int, tokens: int, context: int) -> None:
+    require_count("batch", batch)
+    require_count("tokens", tokens)
+    require_count("context", context, 0)
+    if batch * (tokens + context) > MAX_TOKENS or batch * tokens * (tokens + context) > MAX_TOKENS * 2**20:
+        raise TensorcastError(f"batch x (tokens + context) may be at most {MAX_TOKENS}, and that times tokens 2**52")
+
+
+def _has_own_passes() -> bool:
+    backend = sys.modules.get("tensorcast.backend")
+    return backend is not None and backend.passes() != backend.BUILT_IN
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Importing torch and tracing make many objects and little garbage, and walking them is a fifth of the time."""
+    before = gc.get_threshold()
+    gc.set_threshold(10**6)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+
+
+def _largest(fits: Callable[[int], bool], least: int, refused: int) -> int | None:
+    if not fits(least):
+        return None
+    while refused - least > 1:
+        middle = (least + refused) // 2
+        least, refused = (middle, refused) if fits(middle) else (least, middle)
+    return least
+
+
+def _what_fits(capture: store.Capture, step: StepSizes, capacity: int) -> list[str]:
+    """For each size in turn, the most of it that fits beside the others."""
+
+    def fits(name: str, size: int) -> bool:
+        return capture.pricer.memory(step._replace(**{name: size}).named()) <= capacity
+
+    words = {"batch": "a batch of {}", "context": "a context of {}", "tokens": "{} tokens at a time"}
+    free = {name: least for name, least in (("batch", 1), ("context", 0), ("tokens", 2)) if name not in capture.fixed}
+    most = {
+        name: _largest(functools.partial(fits, name), least, getattr(step, name))
+        for name, least in free.items()
+        if getattr(step, name) > least
+    }
+    return [words[name].format(size) for name, size in most.items() if size is not None]
+
+
+def _evaluated(capture: store.Capture, step: StepSizes, gpu: Any, engine: str) -> Estimate:
+    result, values = Estimate(), capture.pricer.values(step.named())
+    result._add(capture.pricer.step(values, timer_for(gpu, engine)), gpu)
+    result._smaller = functools.partial(_what_fits, capture, step, gpu.memory)
+    if (whole := round(values[capture.whole_cache])) > result.memory.kv_cache:
+        result.notes.append(
+            "A layer with a window holds only that many tokens. The static cache that prepare allocates gives every "
+            f"layer the whole length, which takes {show_bytes(whole)}."
+        )
+    return result
+
+
+def estimate_step(
+    model: Any, *, batch: int = 1, tokens: int = 1, context: int = 0, layers: int | None = None, **options: Any
+) -> Estimate:
+    """One forward pass of a prepared language model: `tokens` new ones for each of `batch` sequences, after `context`.
+
+    `model` is a Hub id, a folder, a config.json or a transformers config. Takes the backend's options.
+    """
+    checked, step = cost_options(options), StepSizes(batch, tokens, context)
+    check_step(*step)
+    if layers is not None:
+        require_count("layers", layers)
+    fields, unquantized = find_fields(model), options.get("quant") == "none"
+    shaping = checked.quant, dataclasses.replace(checked.parallel, timeout_s=1), checked.admit, checked.disable
+    key = None if checked.dumps or _has_own_passes() else store.key_of(fields, layers, tokens > 1, unquantized, shaping)
+    if not (capture := store.find(key, step)):
+        with _without_collections():
+            from tensorcast.named.capture import capture_step
+
+            made = capture_step(fields, layers, step, options)
+        if isinstance(made, Estimate):
+            return made
+        store.keep(key, capture := made)
+    result = _evaluated(capture, step, checked.hardware, checked.engine)
+    result.notes += step.past(capture.limit)
+    return result

@@ -1,0 +1,58 @@
+"""From the sheet of one layer of each kind to the whole model's."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from torch.fx import Node
+
+from tensorcast.cost.events import Turn
+from tensorcast.cost.listing import Listing
+from tensorcast.cost.masks import cache_windows
+from tensorcast.cost.sheets import Held, Sheet
+from tensorcast.cost.terms import SIZE
+from tensorcast.graph.aliasing import is_free
+from tensorcast.graph.nodes import inputs_of
+from tensorcast.graph.program import Program
+from tensorcast.named.layers import Layers
+
+
+def _turns(turns: Sequence[Turn], layers: Layers) -> Iterator[Turn]:
+    """What lies between the kept layers runs once, before them all."""
+    if {turn.layer for turn in turns} - {None} != set(layers.kinds):
+        raise ValueError("its layers cannot be told apart in the graph")
+    last = max((place for place, turn in enumerate(turns) if turn.layer is not None), default=0)
+    yield from (turn for turn in turns[:last] if turn.layer is None)
+    for index, kind in enumerate(layers.kinds):
+        kept, own = f"{layers.path}.{kind}", f"{layers.path}.{index}"
+        for turn in (turn for turn in turns if turn.layer == kind):
+            yield Turn(turn.part, [module.replace(kept, own, 1) for module in turn.modules])
+    yield from (turn for turn in turns[last:] if turn.layer is None)
+
+
+def _readers(node: Node) -> Iterator[Node]:
+    for user in node.users:
+        yield from _readers(user) if user.op == "call_function" and is_free(user) else [user]
+
+
+def _copies(program: Program, source: Node) -> int:
+    """A weight belongs to the layer that it is named in, and a cache to the first that uses it."""
+    if source.meta["role"] in ("parameter", "buffer") and not source.meta["written"]:
+        return program.copies_of(source.meta["name"])
+    users = [user for user in _readers(source) if program.layer_of(user) is not None]
+    return program.copies_of(min(users).meta["module"]) if users and source.meta["written"] else 1
+
+
+def repeated(listing: Listing, sheet: Sheet, layers: Layers) -> tuple[Sheet, int]:
+    """With one sum for each kind of memory. Also the term for a cache that windows do not shorten."""
+    program, terms = listing.program, listing.terms
+    inputs, windows, capacity = inputs_of(program.top.graph), cache_windows(program), terms.step(SIZE, "capacity")
+    sums, whole = defaultdict(list), []
+    for kind, (place, _), size in sheet.held:
+        size = terms.step("Mul", size, terms.number(_copies(program, inputs[place])))
+        whole += [size] * (kind == "kv_cache")
+        if kind == "kv_cache" and inputs[place] in windows:
+            kept = terms.step("Min", capacity, terms.number(windows[inputs[place]]))
+            size = terms.step("FloorDiv", terms.step("Mul", size, kept), capacity)
+        sums[kind].append(size)
+    held = [Held(kind, kind, terms.sum(sizes)) for kind, sizes in sums.items()]
+    return sheet._replace(turns=list(_turns(sheet.turns, layers)), held=held), terms.sum(whole)
