@@ -47,10 +47,10 @@ PARAMETERS = {
     "skew": Bounds(0.1, 0, 2),
     "step_us": Bounds(1, 0, 30),
     "link": Bounds(0.7, 0.02, 1),
-    "small_link": Bounds(0.4, 0.01, 50),
+    "eager_kb": Bounds(8, 0.1, 1000),
     "few_ranks": Bounds(0.2, 0, 4),
-    "bulk_us": Bounds(20, 0.01, 500),
-    "bulk_growth": Bounds(0.3, 0, 1),
+    "bulk_us": Bounds(5, 0.01, 500),
+    "fill_us": Bounds(4, 0, 400),
     "unpacking": Bounds(0.3, 0, 10),
     "sorting": Bounds(0.5, 0, 50),
     "clock": Bounds(0.9, 0.2, 1),
@@ -143,12 +143,14 @@ def experts(
 def collective(p: Parameters, gpu: Rates, wire: Any, ranks: Any) -> Any:
     """A rank sends `wire` bytes over one link.
 
-    Small messages take a protocol that starts quickly and is slow, and large ones pay `bulk_us` for the fast one.
+    Each peer's piece takes `serial_us` more once it outgrows `eager_kb`. A message that is longer on the wire than
+    `bulk_us` is pipelined, and filling the pipeline takes the geometric mean of that length and `fill_us`.
     """
-    sending = wire / (gpu.link * p["link"]) * (1 + p["few_ranks"] / ranks)
-    slow, bulk = wire / (gpu.link * p["small_link"]), p["bulk_us"] * US * (wire / 2**23) ** p["bulk_growth"]
-    start = p["launch_us"] + p["step_us"] * (ranks - 1) + p["serial_us"] * np.log1p(np.minimum(wire, 2**17) / 2**11)
-    return start * US + sending + slow * bulk / np.maximum(_both(slow, bulk, p), 1e-30)
+    piece = wire / np.maximum(ranks - 1, 1) / 1024
+    start = p["launch_us"] + p["step_us"] * (ranks - 1) + p["serial_us"] * piece**2 / (piece**2 + p["eager_kb"] ** 2)
+    length = wire / gpu.link / US * (1 + p["few_ranks"] / ranks)
+    filling = np.sqrt(length * p["fill_us"]) * length**3 / (length**3 + p["bulk_us"] ** 3)
+    return (start + length / p["link"] + filling) * US
 
 
 def sustained(p: Parameters, gpu: Rates, burst_us: Any) -> Any:
@@ -162,14 +164,14 @@ class Model(NamedTuple):
 
 
 def _model(time: Callable[..., Any], names: str) -> Model:
-    return Model(time, ("launch_us", "overlap", *names.split()))
+    return Model(time, ("launch_us", *["overlap"] * (time is not collective), *names.split()))
 
 
 GEMM = _model(gemm, "memory compute small_tiles idle_sms activations unpacking serial_us split_us")
 DECODE = _model(decode, "memory compute row_tile idle_sms activations serial_us split_us program_us")
 PREFILL = _model(prefill, "memory compute row_tile skew small_tiles activations serial_us program_us")
 EXPERTS = _model(experts, "memory compute row_tile skew small_tiles idle_sms activations sorting serial_us")
-COLLECTIVE = _model(collective, "link step_us few_ranks small_link bulk_us bulk_growth serial_us")
+COLLECTIVE = _model(collective, "link step_us few_ranks serial_us eager_kb bulk_us fill_us")
 MODELS = {
     "stream": _model(stream, "memory"),
     "gemm": GEMM,

@@ -12,7 +12,7 @@ from tensorcast.cost.calibration.tables import Family, Sample, Samples
 from tensorcast.cost.hardware import Fit, Hardware
 from tensorcast.cost.kernels import MODELS, OURS, PARAMETERS, rates_of, regimes
 
-HELD_OUT = 4  # one shape in this many is left out of the fit that is scored
+FOLDS = 4  # each is left out of one fit, and scores it
 SAMPLES_A_PARAMETER = 4
 NOISE = 0.08  # errors beyond this count linearly
 ANCHOR = 0.02  # holds a parameter that the samples say nothing about near its start
@@ -52,17 +52,22 @@ def _solve(family: Family, gpu: Hardware, samples: Sequence[Sample]) -> dict[str
     return {name: float(f"{round(value, 6):.4g}") for name, value in zip(model.parameters, found.x, strict=True)}
 
 
-def held_out_errors(family: Family, gpu: Hardware, samples: Sequence[Sample]) -> Any:
-    """Shapes are split by a hash of their sizes, so that one shape is on one side for every engine and format."""
-    sides = [zlib.crc32(repr(tuple(map(float, sample.sizes))).encode()) % HELD_OUT == 0 for sample in samples]
-    unseen, seen = ([s for s, side in zip(samples, sides, strict=True) if side is wanted] for wanted in (True, False))
-    return np.abs(errors(family, gpu, _solve(family, gpu, seen), unseen)) if seen and unseen else np.array([])
+def held_out_errors(family: Family, gpu: Hardware, samples: Sequence[Sample]) -> list[float]:
+    """Shapes are split by a hash of their sizes, so that one shape is in one fold for every engine and format."""
+    folds = [zlib.crc32(repr(tuple(map(float, sample.sizes))).encode()) % FOLDS for sample in samples]
+    found: list[float] = []
+    for fold in sorted(set(folds)):
+        seen, unseen = (
+            [s for s, own in zip(samples, folds, strict=True) if (own == fold) is out] for out in (False, True)
+        )
+        found += list(np.abs(errors(family, gpu, _solve(family, gpu, seen), unseen))) if seen else []
+    return found
 
 
 def fit(family: Family, gpu: Hardware, samples: Sequence[Sample]) -> Fit:
-    """Parameters from all samples, with the error of a fit on three quarters of them."""
+    """Parameters from all samples, with the error of fits on three quarters of them for the other quarter."""
     missed = held_out_errors(family, gpu, samples)
-    error = round(float(missed.mean()), 3) if len(missed) else None
+    error = round(float(np.mean(missed)), 4) if missed else None
     return Fit(*family, gpu.name, len(samples), error, tuple(_solve(family, gpu, samples).items()))
 
 

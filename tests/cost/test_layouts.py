@@ -8,7 +8,7 @@ import pytest
 import tensorcast as tc
 from tests.helpers import layout
 
-MODELS = {"Qwen3-32B": 2, "DeepSeek-V3.1": 4, "Kimi-K2": 2, "GLM-4.5": 4}  # and layers that include each kind
+MODELS = "Qwen3-32B", "DeepSeek-V3.1", "Kimi-K2", "GLM-4.5"
 LAYOUTS = {
     "data": layout(16, 1),
     "tp8": layout(16, 8),
@@ -21,7 +21,7 @@ QUANTIZED = {
     "w4a8": {"dynamic_quantize_symmetric", "int4_linear"},
     "mxfp4": {"dynamic_quantize_mxfp4", "mxfp4_linear"},
 }
-EVERY = bool(os.environ.get("TENSORCAST_TEST_EVERY_LAYOUT"))  # all 60 at full depth take half an hour
+EVERY = bool(os.environ.get("TENSORCAST_TEST_EVERY_LAYOUT"))  # all 60 take ten minutes
 CASES = list(itertools.product(MODELS, LAYOUTS, QUANTIZED))
 
 
@@ -31,7 +31,7 @@ def calls(estimate):
 
 @pytest.mark.parametrize(("model", "name", "quant"), CASES if EVERY else CASES[1::11])
 def test_collectives_appear_exactly_where_a_layout_needs_them(model, name, quant):
-    step = {"batch": 2, "tokens": 100, "layers": None if EVERY else MODELS[model]}
+    step = {"batch": 2, "tokens": 100}
     found = tc.estimate_step(model, **step, parallel=LAYOUTS[name], quant=quant, hardware="h100")
     ops, table, events = calls(found), found.table_averages(), found.get_trace_events()
     assert found.complete and all(f"tensorcast.{op}" in table for op in QUANTIZED[quant])
@@ -45,9 +45,9 @@ def test_collectives_appear_exactly_where_a_layout_needs_them(model, name, quant
 
 
 def test_qwen3_32b_has_few_collectives_and_a_rank_holds_its_slice():
-    layers = 64 if EVERY else 3
+    layers = 64
     plain, mixed = (
-        tc.estimate_step("Qwen3-32B", batch=2, tokens=100, layers=layers, parallel=config, hardware="h100")
+        tc.estimate_step("Qwen3-32B", batch=2, tokens=100, parallel=config, hardware="h100")
         for config in (layout(8, 8), LAYOUTS["mixed"])
     )
     assert (calls(plain)["all_reduce"], calls(plain)["all_gather"]) == (2 * layers, 1)
