@@ -129,7 +129,7 @@ class Estimate:
         return self._sum("roofline_s")
 
     def _share(self, field: str) -> float:
-        return self._sum(field) / (self._sum("latency_s") or 1.0)
+        return min(round(self._sum(field) / (self._sum("latency_s") or 1.0), 3), 1.0)
 
     @property
     def expected_error(self) -> float:
@@ -204,8 +204,8 @@ class Estimate:
                 {
                     "name": event.name,
                     "ph": "X",
-                    "ts": event.start_s * 1e6,
-                    "dur": event.latency_s * 1e6,
+                    "ts": round(event.start_s * 1e6, 3),
+                    "dur": round(event.latency_s * 1e6, 3),
                     **place,
                     "args": args,
                 }

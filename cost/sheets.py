@@ -56,8 +56,9 @@ def _event(line: Line, work: Work, timer: Timer, start: float) -> Event:
     limits = roofline(work, timer.gpu)
     moved, message = round(work.bytes + work.side_bytes), round(work.message)
     time = timer.time(work.launches()) if moved or message else Time()
+    seconds = round(time.seconds, 9)  # Perfetto counts nanoseconds, and drops a slice that overlaps the last by one
     return Event(
-        line.name, "", time.seconds, round(work.flops), moved, message, work.group,
+        line.name, "", seconds, round(work.flops), moved, message, work.group,
         BOUNDS[limits.index(max(limits[:3]))], line.absorbed, work.known, limits.total, time.doubt_s, time.carried_s,
         start,
     )  # fmt: skip

@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 import json
 
 import pytest
@@ -134,6 +135,8 @@ def test_a_named_model_is_priced_from_its_graph():
     sums = [event["args"] for event in trace if event["name"] == "tensorcast.all_reduce"]
     assert [(args["message_size_bytes"], args["group_size"]) for args in sums] == [(4 * 4096 * 2, 4)] * 4
     assert trace[-1]["ts"] + trace[-1]["dur"] == pytest.approx(split.latency_s * 1e6)
+    spans = [(round(event["ts"] * 1e3), round(event["dur"] * 1e3)) for event in trace]  # as Perfetto reads them
+    assert all(start + length == following for (start, length), (following, _) in itertools.pairwise(spans))
 
 
 def test_a_tied_table_is_held_once_on_any_number_of_ranks():
