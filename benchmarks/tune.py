@@ -19,7 +19,7 @@ import torch
 import triton
 
 from tensorcast import ops
-from tensorcast.bench.timing import time_in_graph
+from tensorcast.bench.timing import COLD_BYTES, time_in_graph
 from tensorcast.kernels import KERNELS, tuning
 from tensorcast.kernels.registry import FORMATS
 from tensorcast.kernels.verify import relative_error
@@ -27,7 +27,6 @@ from tensorcast.ops.moe import Gate, Mixture, Stack
 from tensorcast.ops.norm import Norm
 from tensorcast.weights.packed import Packed, pack
 
-COLD_BYTES = 300e6  # several times L2
 BEST = 8  # settings that are printed for each shape
 LINEARS = {  # widths, K, role
     "8B qkv": ((4096, 1024, 1024), 4096, "norm"),

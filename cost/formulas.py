@@ -27,8 +27,8 @@ from tensorcast.graph.nodes import (
 from tensorcast.ops.attention import ABSORBED_TOKENS
 from tensorcast.ops.codes import FP8
 from tensorcast.ops.collectives import group_of
-from tensorcast.ops.linear import FEW_TOKENS
-from tensorcast.ops.moe import GEMV_PAIRS, Mixture
+from tensorcast.ops.moe import Mixture
+from tensorcast.thresholds import FEW_TOKENS, GEMV_PAIRS
 from tensorcast.weights.recipes import origin_of
 
 # How many tokens a static cache holds already. That is a tensor's value, so the graph has no size for it.

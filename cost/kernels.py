@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorcast.thresholds import FEW_TOKENS, GEMV_PAIRS, GEMV_TOKENS
+
 Parameters = Mapping[str, float]
 OURS = "tensorcast"
 US = 1e-6
@@ -208,10 +210,10 @@ FORMATS = {
 def regimes(kind: str, sizes: Sequence[float]) -> list[str]:
     """The kinds whose parameters may price a call, the most particular first. Engines change kernels at these sizes."""
     if kind == "gemm":
-        return ["gemv", "few_gemm", kind][(sizes[0] > 1) + (sizes[0] > 64) :]
+        return ["gemv", "few_gemm", kind][(sizes[0] > GEMV_TOKENS) + (sizes[0] > FEW_TOKENS) :]
     if kind == "decode" and sizes[2] > 32 * sizes[3]:
         return ["wide_decode", kind]
-    return ["few_experts", kind] if kind == "experts" and sizes[0] * sizes[3] <= 16 else [kind]
+    return ["few_experts", kind] if kind == "experts" and sizes[0] * sizes[3] <= GEMV_PAIRS else [kind]
 
 
 def rates_of(gpu: Any, format: str) -> Rates:

@@ -9,9 +9,9 @@ from tensorcast.cost.collectives import algorithms
 from tensorcast.cost.hardware import Fit, Hardware, find_hardware
 from tensorcast.cost.kernels import COLLECTIVE, FORMATS, MODELS, OURS, rates_of, regimes
 from tensorcast.cost.work import Call
+from tensorcast.thresholds import FEW_TOKENS, FUSED_WHEN_WIDE, NORM_IN_GEMM
 
-FEW_TOKENS, NORM_IN_GEMM, DECODE_TOKENS = 64, 16, 8
-FUSED_WHEN_WIDE = ("w8a8", "w4a8", "fp8_block")  # our GEMM takes any number of tokens in these formats
+DECODE_TOKENS = 8
 THROTTLED = ("gemm", "prefill", "experts")
 SUSTAINED = False
 # What carrying parameters over adds to their error, in quadrature.

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from tensorcast import _torch
 from tensorcast.backend import get_backend
-from tensorcast.bench.timing import time_in_graph
+from tensorcast.bench.timing import COLD_BYTES, time_in_graph
 
 ROWS = 38400
 WIDTHS = 128, 320, 4800, 6144
-COLD_BYTES = 300e6  # inputs take turns until this much is read, which is several times L2
 
 
 def rms_norm(x: Tensor, weight: Tensor) -> Tensor:

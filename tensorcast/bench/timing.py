@@ -8,6 +8,7 @@ import torch
 
 RUNS, CALLS = 5, 8
 RUN_S = 0.06
+COLD_BYTES = 300e6  # inputs take turns until this much is read, which is several times L2
 
 
 def time_calls(call: Callable[[], object], reset: Callable[[], object]) -> float:

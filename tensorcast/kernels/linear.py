@@ -13,10 +13,9 @@ from tensorcast.kernels.device.linear import dequantize_kernel, gemm_kernel, gem
 from tensorcast.kernels.launch import INTERPRETER, Gpu, allocate, as_rows, dense, gpu_of, launch
 from tensorcast.kernels.registry import FORMATS, MATRIX_UNITS, Call, register
 from tensorcast.ops import codes
-from tensorcast.ops.linear import FEW_TOKENS, GEMV_TOKENS, MAX_WEIGHTS, QUANTIZED_LINEARS, fused_linear, output_widths
+from tensorcast.ops.linear import MAX_WEIGHTS, QUANTIZED_LINEARS, fused_linear, output_widths
 from tensorcast.ops.norm import Norm
-
-NORM_IN_GEMM = 16
+from tensorcast.thresholds import FEW_TOKENS, FUSED_WHEN_WIDE, GEMV_TOKENS, NORM_IN_GEMM
 
 
 class Slot(NamedTuple):
@@ -215,7 +214,7 @@ def gemm(p: Problem) -> list[Tensor]:
 
 
 _kernel(
-    "wide_gemm", ("w8a8", "w4a8", "fp8_block"), tokens=range(FEW_TOKENS + 1, 2**62), priority=1, declines=_irregular,
+    "wide_gemm", FUSED_WHEN_WIDE, tokens=range(FEW_TOKENS + 1, 2**62), priority=1, declines=_irregular,
     dtypes=(torch.bfloat16, torch.float16),
 )(gemm)  # fmt: skip
 

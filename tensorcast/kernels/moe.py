@@ -15,8 +15,9 @@ from tensorcast.kernels.linear import dequantize, group_of, is_native, layout_of
 from tensorcast.kernels.registry import FORMATS, Call, register
 from tensorcast.kernels.rows import masked_per_token_quant, run_rows, too_wide
 from tensorcast.ops.dispatch import dequantize_rows
-from tensorcast.ops.moe import GEMV_PAIRS, Gate, Mixture, Stack, masked_grouped_linear, moe
+from tensorcast.ops.moe import Gate, Mixture, Stack, masked_grouped_linear, moe
 from tensorcast.ops.route import Routing, route
+from tensorcast.thresholds import GEMV_PAIRS
 
 NO_GATE = Gate("none", "none")
 MAX_EXPERTS = 4096  # for routing, which holds a token's scores in registers

@@ -8,7 +8,7 @@ from triton import cdiv, next_power_of_2
 
 from tensorcast.formats import Format
 from tensorcast.kernels.launch import INTERPRETER, Gpu
-from tensorcast.ops.linear import FEW_TOKENS
+from tensorcast.thresholds import FEW_TOKENS
 
 T = TypeVar("T")
 ANY = 2**62

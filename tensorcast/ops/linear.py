@@ -16,9 +16,6 @@ from tensorcast.ops.activation import ACTIVATIONS
 from tensorcast.ops.library import Op, define, like_first, widen
 from tensorcast.ops.norm import Norm, normalize
 
-# The token counts at which `fused_linear` changes kernels. Lowering and the cost model both read them.
-GEMV_TOKENS = 1
-FEW_TOKENS = 64
 MAX_WEIGHTS = 3
 
 

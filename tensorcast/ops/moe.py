@@ -11,8 +11,6 @@ from tensorcast.ops.library import define, like_first, widen
 from tensorcast.ops.linear import product
 from tensorcast.ops.quantize import quantize_rows
 
-GEMV_PAIRS = 16  # up to this many (token, expert) pairs, each reads its expert alone
-
 
 class Stack(NamedTuple):
     """Every tensor has a leading axis of experts. They are graph nodes while a pass holds the record."""

@@ -1,0 +1,7 @@
+"""The sizes at which an op changes its kernel. Kernels and their prices read them here, without torch."""
+
+GEMV_TOKENS = 1
+FEW_TOKENS = 64  # up to this many, a linear is one kernel of ours
+NORM_IN_GEMM = 16  # up to this many tokens, that kernel also takes the norm before it
+FUSED_WHEN_WIDE = "w8a8", "w4a8", "fp8_block"  # our GEMM takes any number of tokens in these formats
+GEMV_PAIRS = 16  # up to this many (token, expert) pairs, each reads its expert alone
