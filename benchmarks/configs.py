@@ -15,7 +15,7 @@ import tensorcast as tc
 
 STEPS = {"decode": {"context": 4096}, "prefill": {"tokens": 2048}}
 ROUNDING = 0.005e9  # of the listed counts
-BUFFERS = 1e-4  # which are no parameters, as a share of them
+EXTRA = 3e-4  # of the parameters: buffers, and routers that are held in fp32
 
 
 def problems(folder: Path, parameters: float | None) -> Iterator[str]:
@@ -26,7 +26,7 @@ def problems(folder: Path, parameters: float | None) -> Iterator[str]:
         if not found.complete:
             yield f"{name} on {ranks} has no price for {', '.join(found.unknown_ops + found.unpriced_ops)}"
     held = tc.estimate_step(folder, **STEPS["decode"], hardware="h100", quant="none").memory.weights / 2
-    if parameters and abs(held - parameters) > ROUNDING + BUFFERS * parameters:
+    if parameters and abs(held - parameters) > ROUNDING + EXTRA * parameters:
         yield f"it holds {held / 1e9:.3f}B parameters, not {parameters / 1e9}B"
 
 
