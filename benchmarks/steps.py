@@ -125,7 +125,8 @@ def _measure_round(cases: list[Case], path: Path) -> None:
             if "error" not in row:
                 gpu = name_of_card(torch.cuda.get_device_name())
                 print(gpu, *case, row["latency_us"], row["peak_bytes"], sep=",", file=table)
-                print(*receive(pipes[case]), sep="\n", flush=True)
+                kernels = receive(pipes[case])
+                print(*kernels if isinstance(kernels, list) else [kernels], sep="\n", flush=True)
 
 
 def measure(path: Path) -> None:

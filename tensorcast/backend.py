@@ -24,7 +24,7 @@ from tensorcast.passes import fuse, recognize
 from tensorcast.passes.quantize import quantize_linears
 from tensorcast.passes.quantize_cache import quantize_caches
 from tensorcast.passes.shard import shard_tensors
-from tensorcast.pipeline import Pass, rewrite, timed
+from tensorcast.pipeline import Pass, Passes, rewrite, timed
 from tensorcast.ranks import groups
 from tensorcast.report import Report, Skip
 
@@ -72,16 +72,19 @@ class Backend:
         _recent.append(report)
         return compiled
 
-    def rewrite(self, module: GraphModule, inputs: Sequence[Any], report: Report, copies: Any = None) -> Any:
-        """The graph after all passes, as a Program with those `copies`, or None if it must run as it is."""
+    @property
+    def passes(self) -> Passes:
+        return [entry for entry in _passes if entry[1] is not quantize_caches or self.options.kv_cache]
+
+    def rewrite(self, module: GraphModule, inputs: Sequence[Any], report: Report) -> Any:
+        """The graph after all passes, as a Program, or None if it must run as it is."""
         options = self.options
         _torch.specialize_floats(module, options.shards)
         try:
             if options.target == "triton" and needs_gradients(module):
                 raise Uncapturable("it needs gradients; for inference, call it under torch.no_grad()")
             rank = groups.rank() % options.parallel._span if options.target == "triton" else 0
-            chosen = [entry for entry in _passes if entry[1] is not quantize_caches or options.kv_cache]
-            program = rewrite(module, inputs, chosen, options, rank, report, self.owner, copies or {})
+            program = rewrite(module, inputs, self.passes, options, rank, report, self.owner)
             if options.parallel.expert_parallel_size > 1 and _is_whole_model(report):
                 check_experts([report], options)
             return program
@@ -120,8 +123,8 @@ def prepare_costs(program: Program, hardware: Any) -> None:
     annotate(program, hardware)
 
 
-def passes() -> list[tuple[str, Pass]]:
-    return list(_passes)
+def has_own_passes() -> bool:
+    return _passes != BUILT_IN
 
 
 def _is_whole_model(report: Report) -> bool:

@@ -14,8 +14,8 @@ import tensorcast as tc
 from tensorcast.errors import TensorcastError, require_count
 from tensorcast.files import read_text, write_text
 from tensorcast.formats import HEADS, KV_CACHES, SCHEMES
-from tensorcast.models.fields import find_fields
 from tensorcast.named import StepSizes, check_step
+from tensorcast.named.subject import Subject
 from tensorcast.options import ENGINES, Options, QuantConfig
 from tensorcast.parallel import ParallelConfig
 from tensorcast.ranks import launch
@@ -86,9 +86,9 @@ def _explain(args: argparse.Namespace) -> int:
     options = _options(args, target="cost", hardware=args.hardware, dump_dir=args.dump_dir)
     step = StepSizes(args.batch, args.tokens, args.context)
     check_step(*step)
-    from tensorcast.named.capture import price_whole
+    from tensorcast.named.whole import price_whole
 
-    _, reports = price_whole(find_fields(args.model), args.layers, step, options)
+    _, reports = price_whole(Subject.find(args.model, args.layers, options["quant"]), step, Options.parse(options))
     if args.json:
         parts = [{"applied": r.applied, "skipped": list(map(dataclasses.asdict, r.skipped))} for r in reports]
         print(json.dumps(parts, indent=2))

@@ -25,6 +25,7 @@ from tensorcast.passes.shard import check_placements
 from tensorcast.report import Report, Skip
 
 Pass = Callable[[GraphModule, Context], GraphModule | None]
+Passes = Sequence[tuple[str, Pass]]
 
 
 @contextlib.contextmanager
@@ -79,11 +80,10 @@ def _run_pass(name: str, run: Pass, program: Program, options: Options, rank: in
     program.settle()
 
 
-def rewrite(
-    module: GraphModule, inputs: Sequence[Any], passes: Sequence[tuple[str, Pass]], options: Options, rank: int,
-    report: Report, owner: nn.Module | None, copies: dict[str, int],
+def outlined(
+    module: GraphModule, inputs: Sequence[Any], mode: Any, options: Options, report: Report, owner: nn.Module | None,
+    copies: dict[str, int],
 ) -> Program:  # fmt: skip
-    mode = _torch.fake_mode_of(inputs)
     with timed(report, "capture"):
         top = capture(module, inputs, mode)
         if owner is not None:
@@ -92,18 +92,37 @@ def rewrite(
             program = _outline(top, options, copies)
     report.blocks = [len(program.calls(name)) for name in program.blocks]
     report.weight_bytes = sum(weight_bytes(x) for x in inputs_of(top.graph) if x.meta["role"] == "parameter")
-    last = "capture"
+    return program
+
+
+def run_passes(program: Program, passes: Passes, options: Options, rank: int, report: Report) -> None:
+    """In place, and like `finish` under a fake mode."""
+    for name, run in passes:
+        with timed(report, name):
+            if name in options.disable:
+                report.skipped.append(Skip(name, "", "", "the pass is disabled"))
+            else:
+                _run_pass(name, run, program, options, rank, report)
+
+
+def finish(program: Program) -> None:
+    for block, _ in program.modules():
+        restore_layouts(block.graph)
+        check_placements(block.graph)
+    program.settle()
+
+
+def rewrite(
+    module: GraphModule, inputs: Sequence[Any], passes: Passes, options: Options, rank: int, report: Report,
+    owner: nn.Module | None,
+) -> Program:  # fmt: skip
+    """The report keeps each stage's graph."""
+    mode = _torch.fake_mode_of(inputs)
+    program, last = outlined(module, inputs, mode, options, report, owner, {}), "capture"
     with _torch.faking(mode):
         for name, run in passes:
-            with timed(report, name):
-                report._programs[last], last = program.copy(), name
-                if name in options.disable:
-                    report.skipped.append(Skip(name, "", "", "the pass is disabled"))
-                else:
-                    _run_pass(name, run, program, options, rank, report)
-        for block, _ in program.modules():
-            restore_layouts(block.graph)
-            check_placements(block.graph)
-        program.settle()
+            report._programs[last], last = program.copy(), name
+            run_passes(program, [(name, run)], options, rank, report)
+        finish(program)
     report._programs[last] = program
     return program

@@ -59,7 +59,7 @@ class Program:
 
     def copy(self) -> "Program":
         blocks = {name: GraphModule(block, copy_graph(block.graph)) for name, block in self.blocks.items()}
-        return Program(GraphModule(self._constants() | blocks, copy_graph(self.top.graph)))
+        return Program(GraphModule(self._constants() | blocks, copy_graph(self.top.graph)), self.copies)
 
     def _constants(self) -> dict[str, Any]:
         names = [str(node.target) for node in self.top.graph.find_nodes(op="get_attr")]

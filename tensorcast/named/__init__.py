@@ -1,19 +1,16 @@
 """Estimates of a language model that is only named. Only its first capture imports torch."""
 
-import contextlib
-import dataclasses
 import functools
-import gc
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from tensorcast.cost.results import Estimate, show_bytes
 from tensorcast.cost.timing import timer_for
 from tensorcast.errors import TensorcastError, require_count
-from tensorcast.models.fields import find_fields
 from tensorcast.named import store
+from tensorcast.named.captures import Captures, NotOneGraph
 from tensorcast.named.sizes import StepSizes
+from tensorcast.named.subject import Subject
 from tensorcast.options import cost_options
 
 MAX_TOKENS = 2**32
@@ -25,22 +22,6 @@ def check_step(batch: int, tokens: int, context: int) -> None:
     require_count("context", context, 0)
     if batch * (tokens + context) > MAX_TOKENS or batch * tokens * (tokens + context) > MAX_TOKENS * 2**20:
         raise TensorcastError(f"batch x (tokens + context) may be at most {MAX_TOKENS}, and that times tokens 2**52")
-
-
-def _has_own_passes() -> bool:
-    backend = sys.modules.get("tensorcast.backend")
-    return backend is not None and backend.passes() != backend.BUILT_IN
-
-
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """Importing torch and tracing make many objects and little garbage, and walking them is a fifth of the time."""
-    before = gc.get_threshold()
-    gc.set_threshold(10**6)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*before)
 
 
 def _largest(fits: Callable[[int], bool], least: int, refused: int) -> int | None:
@@ -77,6 +58,7 @@ def _evaluated(capture: store.Capture, step: StepSizes, gpu: Any, engine: str) -
             "A layer with a window holds only that many tokens. The static cache that prepare allocates gives every "
             f"layer the whole length, which takes {show_bytes(whole)}."
         )
+    result.notes += step.past(capture.limit)
     return result
 
 
@@ -89,19 +71,14 @@ def estimate_step(
     """
     checked, step = cost_options(options), StepSizes(batch, tokens, context)
     check_step(*step)
-    if layers is not None:
-        require_count("layers", layers)
-    fields, unquantized = find_fields(model), options.get("quant") == "none"
-    shaping = checked.quant, dataclasses.replace(checked.parallel, timeout_s=1), checked.admit, checked.disable
-    key = None if checked.dumps or _has_own_passes() else store.key_of(fields, layers, tokens > 1, unquantized, shaping)
-    if not (capture := store.find(key, step)):
-        with _without_collections():
-            from tensorcast.named.capture import capture_step
+    subject, notes = Subject.find(model, layers, options.get("quant")), []
+    try:
+        if not checked.dumps:
+            return _evaluated(Captures(subject, checked)(step), step, checked.hardware, checked.engine)
+    except NotOneGraph as cause:
+        notes = [f"It is captured whole for each estimate, because one graph for all sizes fails: {cause}"]
+    from tensorcast.named.whole import price_whole
 
-            made = capture_step(fields, layers, step, options)
-        if isinstance(made, Estimate):
-            return made
-        store.keep(key, capture := made)
-    result = _evaluated(capture, step, checked.hardware, checked.engine)
-    result.notes += step.past(capture.limit)
+    result, _ = price_whole(subject, step, checked)
+    result.notes += notes
     return result

@@ -7,7 +7,7 @@ import importlib.metadata
 import json
 import os
 import tempfile
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +42,8 @@ class Capture:
         return self.started in (None, step.context > 0) and bool(self._guard(step.traced())[-1])
 
 
-_known: dict[str, list[Capture]] = {}
+Entry = Capture | str  # or why the passes refuse the options
+_known: dict[str, list[Entry]] = {}
 
 
 def folder() -> Path:
@@ -69,18 +70,22 @@ def _seal(key: str, body: bytes) -> bytes:
     return hashlib.sha256(key.encode() + body).hexdigest().encode()
 
 
-def _read(key: str) -> list[Capture]:
+def _read(key: str) -> list[Entry]:
     try:
         seal, _, body = (folder() / key).read_bytes().partition(b"\n")
     except OSError:
         return []
     entries = json.loads(body) if seal == _seal(key, body) else []
-    return [Capture(Sheet.from_json(sheet), *rest) for sheet, *rest in entries]
+    return [entry if isinstance(entry, str) else Capture(Sheet.from_json(entry[0]), *entry[1:]) for entry in entries]
 
 
-def _write(key: str, captures: list[Capture]) -> None:
+def _fields(capture: Any) -> list[Any]:
+    return [getattr(capture, field.name) for field in fields(capture)]
+
+
+def _write(key: str, entries: list[Entry]) -> None:
     """Readers see the old file or the new one. The files written longest ago make room."""
-    body = json.dumps(list(map(astuple, captures)), separators=(",", ":")).encode()
+    body = json.dumps(entries, default=_fields, separators=(",", ":")).encode()
     folder().mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=folder(), delete=False) as file:
         file.write(_seal(key, body) + b"\n" + body)
@@ -89,23 +94,22 @@ def _write(key: str, captures: list[Capture]) -> None:
         path.unlink()
 
 
-def find(key: str | None, step: StepSizes) -> Capture | None:
-    if key is None:
-        return None
-    if found := next((capture for capture in _known.get(key, ()) if capture.holds_for(step)), None):
-        return found
-    _remember(key, _read(key) or _known.get(key, []))
-    return next((capture for capture in _known[key] if capture.holds_for(step)), None)
-
-
-def _remember(key: str, captures: list[Capture]) -> None:
-    _known[key] = captures[:MAX_VARIANTS]
+def _remember(key: str, entries: list[Entry]) -> None:
+    _known[key] = entries[:MAX_VARIANTS]
     if len(_known) > MAX_ENTRIES:
         del _known[next(iter(_known))]
 
 
-def keep(key: str | None, capture: Capture) -> None:
-    if key is not None:
-        _remember(key, [capture, *_known.get(key, ())])
-        with contextlib.suppress(OSError, TypeError):  # the latter for a term that only sympy can evaluate
-            _write(key, _known[key])
+def find(key: str, step: StepSizes) -> Entry | None:
+    def known() -> Entry | None:
+        return next((entry for entry in _known.get(key, ()) if isinstance(entry, str) or entry.holds_for(step)), None)
+
+    if not (found := known()) and (stored := _read(key)):
+        _remember(key, stored)
+    return found or known()
+
+
+def keep(key: str, entry: Entry) -> None:
+    _remember(key, [entry, *_known.get(key, ())])
+    with contextlib.suppress(OSError, TypeError):  # the latter for a term that only sympy can evaluate
+        _write(key, _known[key])

@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 import tensorcast as tc
 from tensorcast.cli import main
 from tensorcast.cost.hardware import find_hardware
-from tensorcast.named import StepSizes, capture, store
+from tensorcast.named import StepSizes, Subject, store, trace
+from tensorcast.named.whole import price_whole
+from tensorcast.options import cost_options
 from tests.helpers import ALTERNATING, SIZES, layout, run_python, tiny_config
 
 H100 = {"hardware": "h100"}
@@ -36,8 +38,10 @@ def captures(monkeypatch, tmp_path):
     """With empty caches. The number of layers in each model that is traced."""
     monkeypatch.setenv("TENSORCAST_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(store, "_known", {})
-    seen, trace = [], capture._Trace
-    monkeypatch.setattr(capture, "_Trace", lambda m, *rest: seen.append(len(m.model.layers)) or trace(m, *rest))
+    seen, compile = [], trace.Trace._compile
+    monkeypatch.setattr(
+        trace.Trace, "_compile", lambda t, *rest: seen.append(len(t.model.model.layers)) or compile(t, *rest)
+    )
     return seen
 
 
@@ -47,7 +51,7 @@ def test_one_layer_of_each_kind_at_any_sizes_equals_the_whole_model_at_its_own(n
     tc.estimate_step(config, batch=2, tokens=tokens, context=3, **H100, **options)
     step = StepSizes(5, tokens if tokens == 1 else 70, 90)
     quick = tc.estimate_step(config, **step._asdict(), **H100, **options)
-    whole, _ = capture.price_whole(config.to_dict(), None, step, H100 | options)
+    whole, _ = price_whole(Subject(config.to_dict()), step, cost_options(H100 | options))
     assert captures == [1 if name == "tied" else 2]
     assert (calls(quick), quick.flops, quick.memory.weights) == (calls(whole), whole.flops, whole.memory.weights)
     assert (quick.latency_s, quick.bytes) == pytest.approx((whole.latency_s, whole.bytes), rel=1e-3)

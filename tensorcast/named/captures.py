@@ -1,0 +1,85 @@
+"""Gets a step's capture: from the store if it can, and otherwise from a trace, which further layouts then share."""
+
+import contextlib
+import dataclasses
+import gc
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from tensorcast.errors import TensorcastError
+from tensorcast.named import store
+from tensorcast.named.sizes import StepSizes
+from tensorcast.named.store import Capture
+from tensorcast.named.subject import Subject
+from tensorcast.options import Options
+
+
+class NotOneGraph(TensorcastError):
+    """The model allows no capture that holds for other sizes. The message is the cause."""
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Importing torch and tracing make many objects and little garbage, and walking them is a fifth of the time."""
+    before = gc.get_threshold()
+    gc.set_threshold(10**6)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+
+
+def _has_own_passes() -> bool:
+    backend = sys.modules.get("tensorcast.backend")
+    return backend is not None and backend.has_own_passes()
+
+
+class Captures:
+    """Of one model under one set of options. With a user's pass, whose code no key covers, none is stored."""
+
+    def __init__(self, subject: Subject, options: Options, traces: dict[Any, Any] | None = None) -> None:
+        self.subject, self.options, self._traces = subject, options, {} if traces is None else traces
+        layout = dataclasses.replace(options.parallel, world_size=None, timeout_s=1)
+        self._key = None if _has_own_passes() else store.key_of(subject, options.quant, layout, options.disable)
+        self._own: list[Capture] = []
+
+    def _trace(self, step: StepSizes) -> Any:
+        from tensorcast.named.trace import Trace
+
+        quant = self.options.quant and dataclasses.replace(self.options.quant, kv_cache=None)
+        options = Options(target="cost", hardware=self.options.hardware, quant=quant, disable=self.options.disable)
+        if (
+            key := (options.quant, self.subject.unquantized, *step.traced().values(), step.context > 0)
+        ) not in self._traces:
+            self._traces[key] = Trace(self.subject, step, options)
+        return self._traces[key]
+
+    def _make(self, step: StepSizes) -> Capture | str:
+        """Text is the reason that the passes refuse this layout."""
+        from tensorcast import _torch
+        from tensorcast.estimates import cause_of
+
+        trace = None
+        try:
+            trace = self._trace(step)
+            return trace.capture(self.options)
+        except Exception as error:
+            if isinstance(error, TensorcastError) and trace:
+                return str(error)
+            if isinstance(error, _torch.Refusal) or (isinstance(error, TensorcastError) and not error.__cause__):
+                raise
+            raise NotOneGraph(cause_of(error)) from error
+
+    def __call__(self, step: StepSizes) -> Capture:
+        if found := next((capture for capture in self._own if capture.holds_for(step)), None):
+            return found
+        if not (entry := self._key and store.find(self._key, step)):
+            with _without_collections():
+                entry = self._make(step)
+            if self._key:
+                store.keep(self._key, entry)
+        if isinstance(entry, str):
+            raise TensorcastError(entry)
+        self._own.append(entry)
+        return entry

@@ -1,0 +1,71 @@
+"""Prices one step of a named model from every layer at exactly its sizes, in as many graphs as that takes."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from tensorcast.backend import Backend
+from tensorcast.checkpoints.plan import declared_quant
+from tensorcast.cost.results import Estimate
+from tensorcast.errors import TensorcastError
+from tensorcast.estimates import cause_of, price_call
+from tensorcast.models import caches, configs
+from tensorcast.named.sizes import StepSizes
+from tensorcast.named.subject import Subject
+from tensorcast.named.towers import language_model
+from tensorcast.options import Options, QuantConfig
+from tensorcast.report import Report
+
+
+def with_declared(model: Any, options: Options, unquantized: bool) -> tuple[Options, list[str]]:
+    """The options, under the quantization that the config declares unless they name a scheme."""
+    declared, asked = getattr(model.config, "quantization_config", None), options.quant or QuantConfig()
+    if not declared or unquantized or asked != QuantConfig(head=asked.head, kv_cache=asked.kv_cache):
+        return options, []
+    try:
+        quant = declared_quant(model, "the config", asked)
+    except TensorcastError as error:
+        return options, [f"The declared quantization is not priced, so linears count as {model.dtype}; {error}."]
+    names = ", ".join(dict.fromkeys(scheme.name for _, scheme in quant.modules)) or "no linear"
+    cache = f", and its KV cache to {quant.kv_cache}" if quant.kv_cache != asked.kv_cache else ""
+    note = f"The config quantizes {'to ' * bool(quant.modules)}{names}{cache}; quant='none' overrides it."
+    return dataclasses.replace(options, quant=quant), [note]
+
+
+def step_inputs(
+    model: Any, batch: int, tokens: int, capacity: int, started: bool, owned: bool
+) -> tuple[torch.Tensor, dict[str, Any]]:
+    try:
+        cache = caches.static_cache(model, batch, capacity, owned)
+        caches.start_states(model, cache, batch, started)
+    except Exception as error:
+        raise TensorcastError(f"transformers cannot build a static cache for this model: {cause_of(error)}") from error
+    ids = torch.zeros((batch, tokens), dtype=torch.long, device="meta")
+    return ids, {caches.cache_keyword(model): cache, "use_cache": True, "logits_to_keep": 1}
+
+
+def _price(subject: Subject, step: StepSizes, options: Options) -> tuple[Estimate, list[Report]]:
+    model, idle, towers = language_model(subject.fields, subject.layers)
+    options, notes = with_declared(model, options, subject.unquantized)
+    batch, tokens, context = step
+    ids, kwargs = step_inputs(model, batch, tokens, context + tokens, context > 0, options.changes_cache)
+    result = price_call(model, (ids,), kwargs, backend := Backend(options), context)
+    result._resident["weights"]["towers"] = idle
+    result.notes += notes + towers + step.past(getattr(model.config, "max_position_embeddings", None))
+    return result, backend.reports
+
+
+def price_whole(subject: Subject, step: StepSizes, options: Options) -> tuple[Estimate, list[Report]]:
+    """With its graphs' reports."""
+    try:
+        return _price(subject, step, options)
+    except TensorcastError as error:
+        layers = subject.layers if error.__cause__ else None
+        kinds = list((layers and getattr(configs.whole_and_text(subject.fields)[1], "layer_types", None)) or ())
+        if lost := [kind for kind in dict.fromkeys(kinds) if kind not in kinds[:layers]]:
+            enough = max(map(kinds.index, lost)) + 1
+            raise TensorcastError(
+                f"layers={layers} keeps no {' or '.join(lost)} layer, and layers={enough} would; {error}"
+            ) from error
+        raise
