@@ -19,6 +19,7 @@ from benchmarks.scatter import scatter
 from tensorcast.bench import breakdown
 from tensorcast.bench.timing import time_sustained
 from tensorcast.bench.workers import first_answers, receive, workers
+from tensorcast.checkpoints.stacks import stacks_of
 from tensorcast.cost.hardware import name_of_card
 from tensorcast.models.caches import static_cache
 from tensorcast.models.configs import build_model, find_config
@@ -74,9 +75,9 @@ ROUNDS = [
 
 
 def _build(model: str, layers: int) -> Any:
-    """With embeddings of unit size, each token keeps its own direction, and so routing is as even as when trained."""
+    """In a deep random model all tokens drift one way and take the same experts, unless their embeddings are large."""
     built = build_model(find_config(model, layers or None), "cuda").requires_grad_(False)
-    built.get_input_embeddings().weight.normal_()
+    built.get_input_embeddings().weight.normal_(0, 100 if stacks_of(built) and not layers else 1)
     return built
 
 

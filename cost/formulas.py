@@ -325,7 +325,7 @@ FUSIBLE = LOOKUPS + _packets(
     "softmax log_softmax _softmax layer_norm rms_norm group_norm batch_norm instance_norm dropout glu softplus mish "
     "elu leaky_relu hardswish hardsigmoid hardtanh relu6 relu_ silu_ log_sigmoid floor_divide __and__ __or__ "
     "max_pool1d max_pool2d avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d upsample_nearest2d "
-    "upsample_bilinear2d upsample_bicubic2d "
+    "upsample_bilinear2d upsample_bicubic2d multiply divide subtract true_divide negative "
 )
 
 

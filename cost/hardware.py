@@ -47,6 +47,7 @@ class Hardware:
     link_in_node: float  # one direction, for each GPU
     link_between_nodes: float | None = None
     gpus_per_node: int = 8
+    workspace: float | None = None  # bytes that cuBLAS holds for a prepared model's two streams
     kernels: tuple[Fit, ...] = dataclasses.field(default=(), repr=False)
 
     def __post_init__(self) -> None:

@@ -79,8 +79,8 @@ def show_seconds(seconds: float) -> str:
 def _what_would_fit(memory: Memory, smaller: list[str]) -> str:
     """The split is as if it divided everything evenly, so a layout may need more."""
     ranks = -(-(memory.weights + memory.kv_cache + memory.activations) // memory.capacity)
-    if memory.weights >= memory.capacity:
-        smaller = [f"weights in {100 * memory.capacity // memory.weights}% of their bits or less"]
+    if (share := 100 * (memory.capacity - memory.kv_cache - memory.activations) // max(memory.weights, 1)) >= 25:
+        smaller = [*smaller, f"weights in {share}% of their bits"]
     return f"What would fit: {', or '.join([*smaller, f'a split over at least {ranks} times as many GPUs'])}."
 
 
@@ -96,6 +96,16 @@ class Estimate:
         self._resident: dict[str, dict[Any, int]] = {"weights": {}, "kv_cache": {}}
         self._returned_cache = 0
         self._activations = 0
+
+    def _note_windows(self, whole_cache: int) -> None:
+        """Where layers with a window have been counted as holding only that."""
+        memory = self.memory
+        if whole_cache > memory.kv_cache:
+            fails = memory.fits and memory.weights + whole_cache + memory.activations > memory.capacity
+            self.notes.append(
+                "A layer with a window holds only that many tokens. The static cache that prepare allocates gives "
+                f"every layer the whole length, which takes {show_bytes(whole_cache)}{' and does not fit' * fails}."
+            )
 
     def _add(self, step: Step, hardware: Hardware) -> None:
         self.hardware = hardware

@@ -6,14 +6,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tensorcast.cost.collectives import algorithms
-from tensorcast.cost.hardware import Fit, Hardware, find_hardware
+from tensorcast.cost.hardware import NAMES, Fit, Hardware, find_hardware
 from tensorcast.cost.kernels import COLLECTIVE, FORMATS, MODELS, OURS, rates_of, regimes
 from tensorcast.cost.work import Call
 from tensorcast.thresholds import FEW_TOKENS, FUSED_WHEN_WIDE, NORM_IN_GEMM
 
 DECODE_TOKENS = 8
 THROTTLED = ("gemm", "prefill", "experts")
-SUSTAINED = False
 # What carrying parameters over adds to their error, in quadrature.
 OTHER_GPU, OTHER_KERNEL, UNSCORED = 0.2, 0.2, 0.15
 
@@ -35,7 +34,14 @@ def _distance(wanted: str, format: str) -> int:
 class Timer:
     def __init__(self, gpu: Hardware, engine: str) -> None:
         self.gpu, self.engine = gpu, engine
+        source = find_hardware(gpu.name) if gpu.name in NAMES else gpu
+        edited = any(getattr(gpu, rate) != getattr(source, rate) for rate in ("bandwidth", "bf16", "fp8", "sms"))
+        self._inherited = frozenset(source.kernels if edited else ())
         self._best = functools.cache(self._choose)
+
+    def _moved(self, fit: Fit) -> bool:
+        """Whether a fit is from another GPU. So are a built-in profile's, in a copy of it with other rates."""
+        return fit.measured_on != self.gpu.name or fit in self._inherited
 
     def _choose(self, kinds: tuple[str, ...], format: str) -> tuple[Fit, float]:
         """A fit, and the error that carrying it over adds. Other engines are more like each other than like ours."""
@@ -45,21 +51,21 @@ class Timer:
 
         def remoteness(fit: Fit) -> tuple[Any, ...]:
             stranger = 0 if native(fit) else 3 if OURS in (fit.engine, self.engine) else 1
-            moved = fit.measured_on != self.gpu.name
+            moved = self._moved(fit)
             return 4 * _distance(format, fit.format) + stranger + 2 * moved, kinds.index(fit.kind), fit.engine == "nccl"
 
         known = [fit for fit in (*self.gpu.kernels, *find_hardware("h100").kernels) if fit.kind in kinds]
         own = [fit for fit in known if self.engine == OURS and native(fit)]
         best = min(own or known, key=remoteness)
         other = not native(best) or best.format != format
-        return best, math.hypot(OTHER_GPU * (best.measured_on != self.gpu.name), OTHER_KERNEL * other)
+        return best, math.hypot(OTHER_GPU * self._moved(best), OTHER_KERNEL * other)
 
     def _fit(self, kind: str, format: str, sizes: Sequence[float]) -> tuple[Fit, float]:
         return self._best((*regimes(kind, sizes), *["prefill"] * (kind == "latent_prefill")), format)
 
     def _clock(self, format: str) -> float:
         """Our kernels are timed in bursts, and a step keeps the matrix units busy for far longer."""
-        return dict(self._best(("sustained",), format)[0].parameters)["clock"] if SUSTAINED else 1.0
+        return dict(self._best(("sustained",), format)[0].parameters)["clock"]
 
     def kernel(self, kind: str, format: str, *sizes: float, link: float | None = None) -> Time:
         if self.engine == OURS and format in ("mxfp4", "nvfp4"):

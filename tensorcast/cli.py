@@ -38,7 +38,7 @@ def _quant(args: argparse.Namespace) -> Any:
     fields = {"group_size": args.group_size, "head": args.head, "exclude": args.exclude}
     fields["kv_cache"] = None if args.kv_dtype == "auto" else args.kv_dtype
     given = {name: value for name, value in fields.items() if value is not None}
-    return QuantConfig(args.quant or "none", **given) if given else args.quant
+    return QuantConfig(args.quant or QuantConfig.scheme, **given) if given else args.quant
 
 
 def _options(args: argparse.Namespace, **more: Any) -> dict[str, Any]:

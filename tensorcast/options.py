@@ -51,11 +51,21 @@ def glob_matches(glob: str, module: str) -> bool:
     return fnmatch.fnmatchcase(module, glob) or fnmatch.fnmatchcase(module, f"{glob}.*")
 
 
+class _Unsaid(str):
+    """No scheme was named. It equals "none", but leaves a model's own quantization in force."""
+
+
+def overrides_declared(quant: Any) -> bool:
+    """Whether a `quant` option asks for 16-bit weights by name."""
+    scheme = quant.scheme if isinstance(quant, QuantConfig) else quant
+    return scheme == "none" and not isinstance(scheme, _Unsaid)
+
+
 @dataclass(frozen=True)
 class QuantConfig:
     """`scheme` for every linear but the output head and routers. docs/quantization.md describes the fields."""
 
-    scheme: str = "none"
+    scheme: str = _Unsaid("none")
     _: KW_ONLY
     modules: Any = ()
     exclude: Any = ()

@@ -26,7 +26,7 @@ from tensorcast.formats import Scheme
 from tensorcast.models.checks import check_globs
 from tensorcast.models.configs import build_model, find_config
 from tensorcast.models.prepared import Prepared, check_options, example_inputs_of, install, prepare
-from tensorcast.options import Options
+from tensorcast.options import Options, overrides_declared
 from tensorcast.ranks.groups import own_device
 from tensorcast.weights import store
 from tensorcast.weights.owned import hollow
@@ -207,7 +207,7 @@ def load(model: str | os.PathLike[str], *, dtype: Any = None, device: Any = None
     _untie_stored_head(built, tensors)
     layers = plan.find_layers(built, stacks, tensors, declared, origin)
     schemes = plan.stored_schemes(layers, own)
-    if (layers or (own and settings.quant is None)) and options.get("quant") != "none":
+    if (layers or (own and settings.quant is None)) and not overrides_declared(options.get("quant")):
         settings = dataclasses.replace(settings, quant=plan.combine(schemes, own, settings.quant))
     _note_cache_scales(declared, settings)
     check_globs(built, settings)

@@ -116,6 +116,12 @@ def _place(olds: Sequence[Node], inputs: Sequence[Node]) -> Node:
     return first
 
 
+def _spoils(write: Node, work: set[Node]) -> bool:
+    """Whether it changes what the work before it has read or made, and a node at the work's end would read again."""
+    earlier = (used for node in work if node < write for used in (node, *node.all_input_nodes))
+    return write in work or bool(storages(*written_by(write)) & storages(*earlier))
+
+
 def replace(olds: Node | Sequence[Node], target: Any, *args: Any, writes: Sequence[Node] = ()) -> Node:
     """Compute `olds` (one for each result) by a single new node, which also does the in-place `writes`."""
     olds = [olds] if isinstance(olds, Node) else list(olds)
@@ -124,7 +130,7 @@ def replace(olds: Node | Sequence[Node], target: Any, *args: Any, writes: Sequen
     work = _computation(gone, given)
     read, written = storages(*given, *work), storages(*(t for write in writes for t in written_by(write)))
     for node in nodes_between(min(work), max(gone)):
-        if node not in gone and storages(*written_by(node)) & read:
+        if node not in gone and storages(*written_by(node)) & read and (len(gone) > 1 or _spoils(node, work)):
             raise Declined("an operand is overwritten partway through")
         if node not in work and node > min(gone) and storages(*node.all_input_nodes) & written:
             raise Declined("a buffer is read between two writes")

@@ -13,12 +13,14 @@ from tensorcast.models.meta import meta_copies
 from tensorcast.weights.owned import OwnedCache, hollow
 
 MIN_CAPACITY = 256
+CACHE_KEYWORDS = "cache", "past_key_values", "cache_params"
 
 _probed: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
 
 def cache_keyword(model: Any) -> str:
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    takes = inspect.signature(model.forward).parameters
+    return next((name for name in CACHE_KEYWORDS if name in takes), "past_key_values")
 
 
 def _guessed(model: Any) -> list[Any]:

@@ -30,6 +30,7 @@ LATENT = {
 }  # fmt: skip
 DEEPSEEK = "deepseek_v3", 61, 7168, 18432, 128, 128, 64, 129280, 163840, LATENT | _routed(256, 2048, 3, 8, 4)
 GLM = _routed(160, 1536, 3, 1, 1) | {"attention_bias": True, "use_qk_norm": True, "partial_rotary_factor": 0.5}
+MIXTRAL = {"num_local_experts": 8, "num_experts_per_tok": 2}
 GPT_OSS = {"num_experts_per_tok": 4, "sliding_window": 128, "quantization_config": {"quant_method": "mxfp4"}}
 
 # The columns, and then whatever else shapes the graph.
@@ -48,7 +49,7 @@ MODELS: dict[str, tuple[Any, ...]] = {
     "meta-llama/Llama-3.1-405B": ("llama", 126, 16384, 53248, 128, 8, 128, 128256, 131072, {}),
     "meta-llama/Llama-3.3-70B-Instruct": ("llama", 80, 8192, 28672, 64, 8, 128, 128256, 131072, {}),
     "mistralai/Mistral-7B-Instruct-v0.3": ("mistral", 32, 4096, 14336, 32, 8, 128, 32768, 32768, FULL_ATTENTION),
-    "mistralai/Mixtral-8x7B-v0.1": ("mixtral", 32, 4096, 14336, 32, 8, 128, 32000, 32768, {"num_local_experts": 8}),
+    "mistralai/Mixtral-8x7B-v0.1": ("mixtral", 32, 4096, 14336, 32, 8, 128, 32000, 32768, MIXTRAL),
     "microsoft/phi-4": ("phi3", 40, 5120, 17920, 40, 10, 128, 100352, 16384, {}),
     "deepseek-ai/DeepSeek-V3": DEEPSEEK,
     "deepseek-ai/DeepSeek-V3.1": DEEPSEEK,

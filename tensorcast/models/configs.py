@@ -14,7 +14,11 @@ from tensorcast.files import folder_of
 from tensorcast.models.fields import find_fields
 
 MAX_LAYERS = 1024
-DIMENSIONS = "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "vocab_size"
+EXPERTS = "num_experts", "num_local_experts", "n_routed_experts"
+DIMENSIONS = (
+    "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "vocab_size", "num_key_value_heads",
+    *EXPERTS, "num_experts_per_tok", "moe_intermediate_size",
+)  # fmt: skip
 
 
 def _model_type(fields: dict[str, Any]) -> str:
@@ -51,19 +55,35 @@ def whole_and_text(fields: dict[str, Any], layers: int | None = None) -> tuple[A
     if whole.is_encoder_decoder:
         raise TensorcastError(f"{kind} has an encoder; pass the model and its inputs to tensorcast.estimate")
     config = whole.get_text_config(decoder=True)
-    stored = [config.attribute_map.get(name, name) for name in DIMENSIONS] if config is whole else []
-    if missing := [
-        name for name in stored if name not in fields and isinstance(getattr(type(config), name, None), int)
-    ]:
+    if (missing := defaulted(fields, config)) and (config is whole or set(missing) >= set(DIMENSIONS[:3])):
         raise TensorcastError(f"this {kind} config lacks {', '.join(missing)}, and a model's size is never guessed")
-    _check_heads(config)
+    _check_sizes(config)
     whole.dtype = config.dtype = config.dtype or whole.dtype or torch.bfloat16
     if declared := fields.get("quantization_config"):
         config.quantization_config = declared
     return whole, config if layers is None else _first_layers(config, layers)
 
 
-def _check_heads(config: Any) -> None:
+def defaulted(fields: dict[str, Any], config: Any) -> list[str]:
+    """The sizes that come from the class. transformers leaves such ones out when it saves a nested config."""
+    given = {name for part in (fields, *fields.values()) if _describes(part, fields, config) for name in part}
+    stored = {config.attribute_map.get(name, name) for name in given}
+    names = dict.fromkeys(config.attribute_map.get(name, name) for name in DIMENSIONS)
+    return [name for name in names if name not in stored and isinstance(getattr(type(config), name, None), int)]
+
+
+def _describes(part: Any, fields: dict[str, Any], config: Any) -> bool:
+    nested = isinstance(part, dict) and part.get("model_type") == config.model_type
+    return part is fields or nested or (isinstance(part, dict) and part is fields.get("text_config"))
+
+
+def _check_sizes(config: Any) -> None:
+    sizes = {name: value for name, value in vars(config).items() if type(value) is int}
+    for name in {"hidden_size", "num_attention_heads", "vocab_size"} & set(sizes):
+        require_count(f"the config's {name}", sizes[name])
+    experts = max(sizes.get(name, 0) for name in EXPERTS)
+    if 0 < experts < sizes.get("num_experts_per_tok", 0):
+        raise TensorcastError(f"num_experts_per_tok is {sizes['num_experts_per_tok']}, and there are {experts} experts")
     heads, shared = (vars(config).get(name) for name in ("num_attention_heads", "num_key_value_heads"))
     if isinstance(heads, int) and isinstance(shared, int) and (shared < 1 or heads % shared):
         raise TensorcastError(

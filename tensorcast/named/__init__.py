@@ -4,12 +4,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from tensorcast.cost.results import Estimate, show_bytes
+from tensorcast.cost.results import Estimate
 from tensorcast.cost.timing import timer_for
 from tensorcast.errors import TensorcastError, require_count
 from tensorcast.named import store
 from tensorcast.named.captures import Captures, NotOneGraph
-from tensorcast.named.sizes import StepSizes
+from tensorcast.named.sizes import StepSizes, workspace
 from tensorcast.named.subject import Subject
 from tensorcast.options import cost_options
 
@@ -37,7 +37,9 @@ def _what_fits(capture: store.Capture, step: StepSizes, capacity: int) -> list[s
     """For each size in turn, the most of it that fits beside the others."""
 
     def fits(name: str, size: int) -> bool:
-        return capture.pricer.memory(step._replace(**{name: size}).named()) <= capacity
+        other = step._replace(**{name: size})
+        too_long = name != "batch" and other.past(capture.limit)
+        return not too_long and capture.pricer.memory(other.named()) <= capacity
 
     words = {"batch": "a batch of {}", "context": "a context of {}", "tokens": "{} tokens at a time"}
     free = {name: least for name, least in (("batch", 1), ("context", 0), ("tokens", 2)) if name not in capture.fixed}
@@ -52,12 +54,9 @@ def _what_fits(capture: store.Capture, step: StepSizes, capacity: int) -> list[s
 def _evaluated(capture: store.Capture, step: StepSizes, gpu: Any, engine: str) -> Estimate:
     result, values = Estimate(), capture.pricer.values(step.named())
     result._add(capture.pricer.step(values, timer_for(gpu, engine)), gpu)
-    result._smaller = functools.partial(_what_fits, capture, step, gpu.memory)
-    if (whole := round(values[capture.whole_cache])) > result.memory.kv_cache:
-        result.notes.append(
-            "A layer with a window holds only that many tokens. The static cache that prepare allocates gives every "
-            f"layer the whole length, which takes {show_bytes(whole)}."
-        )
+    result._activations += workspace(gpu, engine)
+    result._smaller = functools.partial(_what_fits, capture, step, gpu.memory - workspace(gpu, engine))
+    result._note_windows(round(values[capture.whole_cache]))
     result.notes += step.past(capture.limit)
     return result
 

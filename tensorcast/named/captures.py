@@ -30,18 +30,19 @@ def _without_collections() -> Iterator[None]:
         gc.set_threshold(*before)
 
 
-def _has_own_passes() -> bool:
-    backend = sys.modules.get("tensorcast.backend")
-    return backend is not None and backend.has_own_passes()
+def _runs_users_code() -> bool:
+    """A pass, or a model class registered with transformers. Neither exists before its module is imported."""
+    backend, auto = map(sys.modules.get, ("tensorcast.backend", "transformers.models.auto.modeling_auto"))
+    return bool((backend and backend.has_own_passes()) or (auto and auto.MODEL_FOR_CAUSAL_LM_MAPPING._extra_content))
 
 
 class Captures:
-    """Of one model under one set of options. With a user's pass, whose code no key covers, none is stored."""
+    """Of one model under one set of options. With a user's own code, which no key covers, none is stored."""
 
     def __init__(self, subject: Subject, options: Options, traces: dict[Any, Any] | None = None) -> None:
         self.subject, self.options, self._traces = subject, options, {} if traces is None else traces
         layout = dataclasses.replace(options.parallel, world_size=None, timeout_s=1)
-        self._key = None if _has_own_passes() else store.key_of(subject, options.quant, layout, options.disable)
+        self._key = None if _runs_users_code() else store.key_of(subject, options.quant, layout, options.disable)
         self._own: list[Capture] = []
 
     def _trace(self, step: StepSizes) -> Any:

@@ -32,15 +32,14 @@ def _stack(model: Any) -> tuple[str, Any]:
 
 
 def _index_names(layers: Any) -> set[str]:
-    """The attributes that hold their layer's number wherever they occur."""
-    numbers = [
-        (name, value == index)
-        for index, layer in enumerate(layers)
-        for module in layer.modules()
-        for name, value in vars(module).items()
-        if type(value) is int
-    ]
-    return {name for name, _ in numbers} - {name for name, same in numbers if not same}
+    """The attributes that hold their layer's number wherever they occur. In one layer alone, a size may equal it."""
+    found: dict[str, set[tuple[int, int]]] = {}
+    for index, layer in enumerate(layers):
+        for name, value in (item for module in layer.modules() for item in vars(module).items()):
+            if type(value) is int:
+                found.setdefault(name, set()).add((index, value))
+    sure = {name: pairs for name, pairs in found.items() if len(pairs) > 1 or "layer" in name}
+    return {name for name, pairs in sure.items() if all(index == value for index, value in pairs)}
 
 
 def _weight_names(module: nn.Module, path: str) -> Iterator[str]:

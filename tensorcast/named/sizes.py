@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+from tensorcast.cost.hardware import Hardware
+from tensorcast.cost.kernels import OURS
+
 
 class StepSizes(NamedTuple):
     batch: int
@@ -20,3 +23,8 @@ class StepSizes(NamedTuple):
         if not limit or (length := self.context + self.tokens) <= limit:
             return []
         return [f"The config allows {limit} positions, and this step has {length}."]
+
+
+def workspace(gpu: Hardware, engine: str) -> int:
+    """Bytes that count among a step's activations whatever its sizes."""
+    return int(gpu.workspace or 0) if engine == OURS else 0

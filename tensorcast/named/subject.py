@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from tensorcast.errors import require_count
 from tensorcast.models.fields import find_fields
+from tensorcast.options import overrides_declared
 
 
 class Subject(NamedTuple):
@@ -15,4 +16,4 @@ class Subject(NamedTuple):
     def find(cls, model: Any, layers: int | None, quant: Any) -> "Subject":
         if layers is not None:
             require_count("layers", layers)
-        return cls(find_fields(model), layers, quant == "none")
+        return cls(find_fields(model), layers, overrides_declared(quant))

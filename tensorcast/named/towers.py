@@ -47,15 +47,22 @@ def _with_towers(whole: Any, text: Any) -> Any:
 
 
 def language_model(fields: dict[str, Any], layers: int | None) -> tuple[Any, int, list[str]]:
-    """On the meta device. Also the bytes of the weights that are held beside it, and a note on them."""
+    """On the meta device. Also the bytes of the weights that are held beside it, and notes."""
     whole, text = configs.whole_and_text(fields, layers)
-    joint = None if whole is text else _with_towers(whole, text)
+    joint, missing = None if whole is text else _with_towers(whole, text), configs.defaulted(fields, text)
+    notes = [f"The config leaves {', '.join(missing)} at transformers' defaults."] if missing else []
     if joint is None:
-        note = ["Only the language model is counted, as transformers loads no more of it to generate text."]
-        return configs.build_model(text, "meta"), 0, [] if whole is text else note
+        notes += ["Only the language model is counted, as transformers loads no more to generate text."] * (
+            whole is not text
+        )
+        return configs.build_model(text, "meta"), 0, notes
     if type(text) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         model = configs.build_model(text, "meta")
     else:
         model = _WithHead(text, joint.get_output_embeddings().weight is joint.get_input_embeddings().weight).eval()
     idle = _weight_bytes(joint) - _weight_bytes(model)
-    return model, idle, [f"The weights include {show_bytes(idle)} for images or sound, which a text step does not run."]
+    return (
+        model,
+        idle,
+        [*notes, f"The weights include {show_bytes(idle)} for images or sound, which a text step does not run."],
+    )

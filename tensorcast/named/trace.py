@@ -50,7 +50,7 @@ def _mark_axes(ids: torch.Tensor, cache: Any, sizes: Mapping[str, int]) -> dict[
 
 def _follow_buffers(model: Any, _: Any, kwargs: Mapping[str, Any]) -> None:
     """Inside the graph, takes each layer's length from its keys, because a number would be a constant."""
-    for layer in kwargs["cache" if "cache" in kwargs else "past_key_values"].layers:
+    for layer in next(kwargs[name] for name in caches.CACHE_KEYWORDS if name in kwargs).layers:
         if isinstance(layer, StaticLayer) and layer.is_initialized:
             layer.max_cache_len = layer.keys.shape[2]
 
@@ -98,7 +98,10 @@ class Trace:
         terms, sizes = Terms(), self.step.traced()
         symbols = {symbol: terms.step(SIZE, name) for symbol, name in names.items()}
         facts = [terms.step("Equality", terms.step(SIZE, name), terms.number(sizes[name])) for name in sorted(fixed)]
-        terms.step("And", terms.number(True), *facts, *(terms.add(guard, symbols) for guard in guards))
+        kind = terms.step(
+            "StrictGreaterThan" if sizes["tokens"] > 1 else "Equality", terms.step(SIZE, "tokens"), terms.number(1)
+        )
+        terms.step("And", kind, *facts, *(terms.add(guard, symbols) for guard in guards))
         return terms.steps
 
     def capture(self, asked: Options) -> Capture:

@@ -4,14 +4,17 @@ import dataclasses
 from typing import Any
 
 import torch
+from transformers import StaticCache
 
+from tensorcast import _torch
 from tensorcast.backend import Backend
 from tensorcast.checkpoints.plan import declared_quant
 from tensorcast.cost.results import Estimate
 from tensorcast.errors import TensorcastError
 from tensorcast.estimates import cause_of, price_call
+from tensorcast.graph.nodes import tensors_in
 from tensorcast.models import caches, configs
-from tensorcast.named.sizes import StepSizes
+from tensorcast.named.sizes import StepSizes, workspace
 from tensorcast.named.subject import Subject
 from tensorcast.named.towers import language_model
 from tensorcast.options import Options, QuantConfig
@@ -45,6 +48,16 @@ def step_inputs(
     return ids, {caches.cache_keyword(model): cache, "use_cache": True, "logits_to_keep": 1}
 
 
+def _shorten_windows(result: Estimate, config: Any, cache: Any, capacity: int) -> None:
+    """To the lengths that transformers' own static cache gives such layers."""
+    layers = zip(cache.layers, StaticCache(config=config, max_cache_len=capacity).layers, strict=True)
+    pairs = ((layer, own) for layer, own in layers if getattr(own, "is_sliding", False))
+    kept = {_torch.storage_id(x): own.max_cache_len for layer, own in pairs for x in tensors_in(vars(layer))}
+    whole, held = result.memory.kv_cache, result._resident["kv_cache"]
+    held |= {identity: size * kept.get(identity[0], capacity) // capacity for identity, size in held.items()}
+    result._note_windows(whole)
+
+
 def _price(subject: Subject, step: StepSizes, options: Options) -> tuple[Estimate, list[Report]]:
     model, idle, towers = language_model(subject.fields, subject.layers)
     options, notes = with_declared(model, options, subject.unquantized)
@@ -52,6 +65,8 @@ def _price(subject: Subject, step: StepSizes, options: Options) -> tuple[Estimat
     ids, kwargs = step_inputs(model, batch, tokens, context + tokens, context > 0, options.changes_cache)
     result = price_call(model, (ids,), kwargs, backend := Backend(options), context)
     result._resident["weights"]["towers"] = idle
+    result._activations += workspace(options.hardware, options.engine)
+    _shorten_windows(result, model.config, kwargs[caches.cache_keyword(model)], context + tokens)
     result.notes += notes + towers + step.past(getattr(model.config, "max_position_embeddings", None))
     return result, backend.reports
 

@@ -75,6 +75,13 @@ def test_a_first_version_profile_opens_and_is_priced_with_carried_parameters(tmp
     assert "carried over" in carried.summary() and "measured on the h100" in measured.summary()
 
 
+def test_a_built_in_profile_with_other_rates_no_longer_counts_as_measured():
+    times = (
+        Timer(dataclasses.replace(H100, **change), "tensorcast") for change in ({"memory": 1}, {"bandwidth": 1e12})
+    )
+    assert [timer.kernel("stream", "bf16", 1e6).carried_s > 0 for timer in times] == [False, True]
+
+
 def test_a_parameter_out_of_its_range_is_refused():
     fit = H100.kernels[0]
     with pytest.raises(tc.TensorcastError, match=r"launch_us of .* must lie between 0 and 100"):

@@ -55,8 +55,8 @@ def test_one_layer_of_each_kind_at_any_sizes_equals_the_whole_model_at_its_own(n
     assert captures == [1 if name == "tied" else 2]
     assert (calls(quick), quick.flops, quick.memory.weights) == (calls(whole), whole.flops, whole.memory.weights)
     assert (quick.latency_s, quick.bytes) == pytest.approx((whole.latency_s, whole.bytes), rel=1e-3)
-    assert quick.memory.activations == pytest.approx(whole.memory.activations, rel=0.15)
-    assert (quick.memory.kv_cache == whole.memory.kv_cache) == (name != "windows")
+    assert quick.memory.activations - 2**26 == pytest.approx(whole.memory.activations - 2**26, rel=0.15)
+    assert quick.memory.kv_cache == whole.memory.kv_cache and quick.notes == whole.notes
     modules = [sorted(event["args"]["module"] for event in x.get_trace_events()) for x in (quick, whole)]
     assert modules[0] == modules[1]
 
@@ -76,6 +76,12 @@ def test_another_size_or_gpu_is_no_capture_and_another_model_or_scheme_is(captur
     wider = tc.estimate_step(tiny_config(num_hidden_layers=40, intermediate_size=128), context=7, **H100)
     packed = tc.estimate_step(config, context=7, quant="w8a16", **H100)
     assert captures == [1, 1, 1] and packed.memory.weights < first.memory.weights < wider.memory.weights
+
+
+@pytest.mark.parametrize("order", [(1, 8), (8, 1)])
+def test_decode_and_prefill_never_take_each_others_capture(order, captures):
+    found = {tokens: tc.estimate_step(tiny_config(), tokens=tokens, context=4, **H100) for tokens in order}
+    assert captures == [1, 1] and found[8].flops > 6 * found[1].flops
 
 
 def test_a_new_process_reads_the_capture_without_torch_and_a_damaged_one_is_rebuilt(captures, tmp_path):
@@ -134,7 +140,7 @@ def test_what_would_fit_fits_and_one_more_does_not(batch, context, percent):
 
     sizes = {"batch": batch, "context": context}
     memory = tc.estimate_step(tiny_config(), **sizes, **H100).memory
-    room = memory.weights + (memory.kv_cache + memory.activations) * percent // 100
+    room = memory.weights + 2**26 + (memory.kv_cache + memory.activations - 2**26) * percent // 100
     gpu = dataclasses.replace(find_hardware("h100"), memory=room)
     first, second, *_ = str(tc.estimate_step(tiny_config(), **sizes, hardware=gpu)).splitlines()
     assert "does not fit" in first
@@ -160,3 +166,19 @@ def test_a_decoder_without_a_head_of_its_own_is_priced_beside_its_towers():
     found = tc.estimate_step(config, context=5, **H100)
     assert found.complete and found.memory.weights == pytest.approx(held, rel=1e-4)
     assert calls(found)["tensorcast.attention"] == 2 and "for images or sound" in str(found)
+
+
+def test_a_size_that_equals_its_only_layers_number_is_not_renumbered(captures):
+    config, step = tiny_config("qwen3_moe", **THREE, mlp_only_layers=[0, 1]), StepSizes(2, 1, 4)
+    whole, _ = price_whole(Subject(config.to_dict()), step, cost_options(H100))
+    assert tc.estimate_step(config, **step._asdict(), **H100).flops == whole.flops and captures == [2]
+
+
+def test_naming_no_scheme_keeps_the_declared_one_and_naming_none_drops_it():
+    declared = {"quant_method": "fp8", "weight_block_size": [32, 32]}
+    config = tiny_config(num_hidden_layers=1, quantization_config=declared)
+    kept, dropped = (
+        tc.estimate_step(config, quant=tc.QuantConfig(*scheme, kv_cache="fp8"), **H100) for scheme in ((), ("none",))
+    )
+    assert "quantizes to" in str(kept) and "quantizes to" not in str(dropped)
+    assert kept.memory.weights < dropped.memory.weights and kept.memory.kv_cache == dropped.memory.kv_cache

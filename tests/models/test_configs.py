@@ -63,3 +63,25 @@ def test_a_bad_config_is_refused(text, message, tmp_path):
 def test_key_heads_must_divide_query_heads():
     with pytest.raises(tc.TensorcastError, match="num_key_value_heads is 3"):
         find_config(tiny_config(num_key_value_heads=3))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"num_key_value_heads": None}, "lacks num_key_value_heads"),
+        ({"moe_intermediate_size": None}, "lacks moe_intermediate_size"),
+        ({"vocab_size": 0}, "vocab_size"),
+        ({"num_experts_per_tok": 500}, "there are 8 experts"),
+        (
+            {"model_type": "qwen3_vl", "hidden_size": None, "num_hidden_layers": None, "num_attention_heads": None},
+            "lacks",
+        ),
+    ],
+)
+def test_a_missing_or_impossible_size_is_refused(changes, message, tmp_path):
+    fields = tiny_config("qwen3_moe").to_dict() | changes
+    (tmp_path / "config.json").write_text(
+        json.dumps({key: value for key, value in fields.items() if value is not None})
+    )
+    with pytest.raises(tc.TensorcastError, match=message):
+        find_config(tmp_path)

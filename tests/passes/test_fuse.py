@@ -62,3 +62,12 @@ def test_prefill_normalizes_only_the_token_whose_logits_it_keeps():
     report = assert_matches_eager(tiny_model(), torch.randint(101, (2, 9)), kwargs={"logits_to_keep": 1}, **CLOSE)
     assert report.applied["fuse"]["slice_before_norm"] == 1
     assert report.count("tensorcast.rms_norm") == 0
+
+
+def test_a_write_that_nothing_before_it_has_read_stops_no_fusion():
+    def late(x, gate):
+        activated, other = F.silu(gate), x + 1
+        return activated * other.mul_(2)
+
+    report = assert_matches_eager(late, torch.randn(3, 8), torch.randn(3, 8))
+    assert_op_counts(report, {"tensorcast.gated_activation": 1})
