@@ -1,7 +1,7 @@
 """An estimate as one HTML page. Its plots are SVG, so it has no script and loads nothing."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -72,18 +72,23 @@ def _timelines(events: Sequence[Event]) -> list[dict[str, Any]]:
     return whole + ([_timeline("From its middle", events[len(events) // 2 :][:24])] if len(events) > 48 else [])
 
 
-def render(estimate: Estimate, title: str) -> str:
-    memory, colours = estimate.memory, dict(zip((op.name for op in estimate.ops), COLOURS, strict=False))
-    parts = {"Weights": memory.weights, "KV cache": memory.kv_cache, "Activations": memory.activations}
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+def fill(template: str, colours: Mapping[str, str], **values: Any) -> str:
+    loader = jinja2.FileSystemLoader(Path(__file__).with_name("pages"))
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters |= {
         "bytes": show_bytes,
         "seconds": show_seconds,
         "colour": lambda name: colours.get(name, OTHER),
     }
-    page = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
-    return page.render(
-        title=title, estimate=estimate, parts=parts, scale=max(sum(parts.values()), memory.capacity, 1),
-        roofline=_roofline(estimate), timelines=_timelines(estimate._events), colours=colours, palette=COLOURS,
-        left=LEFT, right=RIGHT, top=TOP, bottom=BOTTOM,
+    edges = {"left": LEFT, "right": RIGHT, "top": TOP, "bottom": BOTTOM}
+    return environment.get_template(template).render(colours=colours, **edges, **values)
+
+
+def render(estimate: Estimate, title: str) -> str:
+    memory, colours = estimate.memory, dict(zip((op.name for op in estimate.ops), COLOURS, strict=False))
+    parts = {"Weights": memory.weights, "KV cache": memory.kv_cache, "Activations": memory.activations}
+    return fill(
+        "estimate.html", colours, title=title, estimate=estimate, parts=parts, palette=COLOURS,
+        scale=max(sum(parts.values()), memory.capacity, 1), roofline=_roofline(estimate),
+        timelines=_timelines(estimate._events),
     )  # fmt: skip

@@ -1,7 +1,7 @@
 """A graph's work as plain data. Pricing it at some sizes for some GPU needs neither torch nor sympy."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tensorcast.cost.events import Event, Step, Turn, duration
@@ -98,10 +98,12 @@ class Pricer:
             now, link_free = (now, end) if sends else (end, link_free)
         return events
 
-    def memory(self, sizes: Mapping[str, int]) -> int:
-        """All that one call holds at its peak."""
-        sheet, values = self.sheet, self.values(sizes)
-        return sum(round(values[size]) for size in (*(x.size for x in sheet.held), sheet.returned_cache, sheet.peak))
+    def memory(self, values: Sequence[Any]) -> tuple[int, int, int]:
+        """The weights, the KV cache and the activations of one call at its peak."""
+        used = {"weights": 0, "kv_cache": values[self.sheet.returned_cache], "activations": values[self.sheet.peak]}
+        for kind, _, size in self.sheet.held:
+            used[kind] += values[size]
+        return round(used["weights"]), round(used["kv_cache"]), round(used["activations"])
 
     def step(self, values: Sequence[Any], timer: Timer) -> Step:
         sheet = self.sheet

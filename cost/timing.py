@@ -26,9 +26,9 @@ class Time(NamedTuple):
         return Time(*(a + b for a, b in zip(self, other, strict=True)))
 
 
-def _distance(wanted: str, format: str) -> int:
+def _distance(wanted: str, format: str) -> float:
     (unit, stored, quantizes), other = FORMATS[wanted], FORMATS[format]
-    return (wanted != format) + (unit != other[0]) + (quantizes != other[2]) + 2 * (abs(stored - other[1]) > 0.2)
+    return (wanted != format) / 5 + (unit != other[0]) + (quantizes != other[2]) + 2 * (abs(stored - other[1]) > 0.2)
 
 
 class Timer:

@@ -19,21 +19,30 @@ if TYPE_CHECKING:
     from tensorcast.named import estimate_step
     from tensorcast.options import QuantConfig
     from tensorcast.parallel import ParallelConfig
+    from tensorcast.planning.plans import Plan, Plans
+    from tensorcast.planning.search import NoPlan, plan
+    from tensorcast.planning.serving import ServingEstimate, estimate_serving
     from tensorcast.report import Report
 
 __version__ = "0.1.0"
 __all__ = [
     "Estimate",
     "Hardware",
+    "NoPlan",
     "ParallelConfig",
+    "Plan",
+    "Plans",
     "QuantConfig",
     "Report",
     "Runtime",
+    "ServingEstimate",
     "TensorcastError",
     "estimate",
+    "estimate_serving",
     "estimate_step",
     "get_backend",
     "load",
+    "plan",
     "prepare",
     "refresh",
     "register_pass",
@@ -53,6 +62,9 @@ _HOMES = {
     "named": ("estimate_step",),
     "options": ("QuantConfig",),
     "parallel": ("ParallelConfig",),
+    "planning.plans": ("Plan", "Plans"),
+    "planning.search": ("NoPlan", "plan"),
+    "planning.serving": ("ServingEstimate", "estimate_serving"),
     "report": ("Report",),
 }
 

@@ -17,20 +17,12 @@ from tensorcast.formats import HEADS, KV_CACHES, SCHEMES
 from tensorcast.named import StepSizes, check_step
 from tensorcast.named.subject import Subject
 from tensorcast.options import ENGINES, Options, QuantConfig
-from tensorcast.parallel import ParallelConfig
+from tensorcast.parallel import FLAGS, ParallelConfig
+from tensorcast.planning import command as planning
 from tensorcast.ranks import launch
 
 MODEL_HELP = "a Hub id, a folder or a config.json"
 NORM_BENCH = "rmsnorm-gelu"
-PARALLEL_FLAGS = {
-    "--world-size": "world_size",
-    "--tp": "tensor_parallel_size",
-    "--o-proj-tp": "o_proj_tensor_parallel_size",
-    "--mlp-tp": "mlp_tensor_parallel_size",
-    "--lmhead-tp": "lmhead_tensor_parallel_size",
-    "--ep": "expert_parallel_size",
-    "--expert-tp": "expert_tensor_parallel_size",
-}
 
 
 def _quant(args: argparse.Namespace) -> Any:
@@ -220,7 +212,7 @@ def _add_layout(parser: argparse.ArgumentParser) -> None:
     layout = parser.add_argument_group("layout")
     layout.add_argument("--batch", type=int, default=1, metavar="N", help="sequences for each attention group")
     _add_quantization(layout)
-    for flag, name in PARALLEL_FLAGS.items():
+    for flag, name in FLAGS.items():
         layout.add_argument(flag, dest=name, type=int, metavar="N", help=name.replace("_", " "))
     layout.add_argument("--embedding-parallel", type=str.lower, choices=("col", "row"), help="split the embedding")
     layout.add_argument("--sequence-parallel", action="store_true", help="share out a prefill's norms and sums")
@@ -259,6 +251,9 @@ def _parser() -> argparse.ArgumentParser:
     estimate.add_argument("--by", type=str.lower, default="op", choices=("op", "module"), help="the table's rows")
     estimate.add_argument("--trace", metavar="FILE", help="write a Chrome trace")
     estimate.add_argument("--html", metavar="FILE", help="write a report with plots")
+    plan = commands.add_parser("plan", help=planning.SUMMARY, description=planning.SUMMARY)
+    plan.set_defaults(run=planning.run)
+    planning.add_flags(plan)
     explain = command(_explain, "what each pass did and declined; writes the graph dumps")
     explain.add_argument("--hardware", default="h100", help="for the costs in the dumps")
     _add_step(explain, 1024)

@@ -22,6 +22,11 @@ def require_count(what: str, value: object, least: int = 1) -> None:
         raise TensorcastError(f"{what} must be a whole number of at least {least}, not {value!r}")
 
 
+def require_positive(what: str, value: object, most: float = 1e18) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= most:
+        raise TensorcastError(f"{what} must be a number above 0{f' and up to {most:g}' * (most < 1e18)}, not {value!r}")
+
+
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote inside a refusal."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -8,6 +8,15 @@ from tensorcast.errors import TensorcastError, require_choice, require_count
 
 MAX_WORLD = 2**16
 PARTS = tuple(f"{part}_tensor_parallel_size" for part in ("o_proj", "mlp", "lmhead"))
+FLAGS = {
+    "--world-size": "world_size",
+    "--tp": "tensor_parallel_size",
+    "--o-proj-tp": "o_proj_tensor_parallel_size",
+    "--mlp-tp": "mlp_tensor_parallel_size",
+    "--lmhead-tp": "lmhead_tensor_parallel_size",
+    "--ep": "expert_parallel_size",
+    "--expert-tp": "expert_tensor_parallel_size",
+}
 
 
 def divisors(number: int) -> list[int]:

@@ -74,3 +74,10 @@ def look_up(name: str) -> dict[str, Any] | None:
         if _key(name) in (_key(known), _key(known.partition("/")[2])):
             return dict(zip(COLUMNS, columns, strict=True)) | {"dtype": "bfloat16", "tie_word_embeddings": False} | rest
     return None
+
+
+def hub_id(name: str) -> str:
+    """Of a built-in model that is named by its last part. Any other name stays."""
+    known = next((known for known in MODELS if _key(name) == _key(known.partition("/")[2])), None)
+    exact = known and known.lower().endswith(f"/{name.lower()}")
+    return name if known is None else known if exact else f"{known.partition('/')[0]}/{name}"

@@ -24,7 +24,8 @@ def check_step(batch: int, tokens: int, context: int) -> None:
         raise TensorcastError(f"batch x (tokens + context) may be at most {MAX_TOKENS}, and that times tokens 2**52")
 
 
-def _largest(fits: Callable[[int], bool], least: int, refused: int) -> int | None:
+def largest(fits: Callable[[int], bool], least: int, refused: int) -> int | None:
+    """The largest size below `refused` that fits, if `least` does."""
     if not fits(least):
         return None
     while refused - least > 1:
@@ -39,12 +40,12 @@ def _what_fits(capture: store.Capture, step: StepSizes, capacity: int) -> list[s
     def fits(name: str, size: int) -> bool:
         other = step._replace(**{name: size})
         too_long = name != "batch" and other.past(capture.limit)
-        return not too_long and capture.pricer.memory(other.named()) <= capacity
+        return not too_long and sum(capture.pricer.memory(capture.pricer.values(other.named()))) <= capacity
 
     words = {"batch": "a batch of {}", "context": "a context of {}", "tokens": "{} tokens at a time"}
     free = {name: least for name, least in (("batch", 1), ("context", 0), ("tokens", 2)) if name not in capture.fixed}
     most = {
-        name: _largest(functools.partial(fits, name), least, getattr(step, name))
+        name: largest(functools.partial(fits, name), least, getattr(step, name))
         for name, least in free.items()
         if getattr(step, name) > least
     }

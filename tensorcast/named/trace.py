@@ -92,16 +92,17 @@ class Trace:
             )
             with _torch.faking(self.mode):
                 pipeline.run_passes(self.program, self._passes(self.options)[0], self.options, 0, self.report)
+        self.guards = _torch.symbol_facts(module, self.axes)[1]  # later passes only add those of sizes of 1
         raise _Traced("the step is traced")
 
-    def _guard(self, names: Mapping[Any, str], guards: Sequence[Any], fixed: set[str]) -> Any:
+    def _guard(self, names: Mapping[Any, str], fixed: set[str]) -> Any:
         terms, sizes = Terms(), self.step.traced()
         symbols = {symbol: terms.step(SIZE, name) for symbol, name in names.items()}
         facts = [terms.step("Equality", terms.step(SIZE, name), terms.number(sizes[name])) for name in sorted(fixed)]
         kind = terms.step(
             "StrictGreaterThan" if sizes["tokens"] > 1 else "Equality", terms.step(SIZE, "tokens"), terms.number(1)
         )
-        terms.step("And", kind, *facts, *(terms.add(guard, symbols) for guard in guards))
+        terms.step("And", kind, *facts, *(terms.add(guard, symbols) for guard in self.guards))
         return terms.steps
 
     def capture(self, asked: Options) -> Capture:
@@ -115,7 +116,7 @@ class Trace:
             pipeline.finish(program)
         check_effect([report], options)
         prepare_costs(program, None)
-        names, guards, fixed = _torch.symbol_facts(self.module, self.axes)
+        names, _, fixed = _torch.symbol_facts(self.module, self.axes)
         listing = Listing(program, names)
         sheet, whole_cache = repeated(listing, listing.sheet(options), self.layers)
         left = [
@@ -126,4 +127,4 @@ class Trace:
             notes=[*sheet.notes, *whole_weights(left, self.weight_bytes), *self.notes],
         )
         limit = getattr(self.model.config, "max_position_embeddings", None)
-        return Capture(sheet, self._guard(names, guards, fixed), sorted(fixed), self.started, whole_cache, limit)
+        return Capture(sheet, self._guard(names, fixed), sorted(fixed), self.started, whole_cache, limit)

@@ -1,0 +1,274 @@
+"""`tensorcast.plan`: tries layouts, precisions and batches on each kind of GPU, and ranks those within the limits."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
+
+from tensorcast.cost.hardware import Hardware, find_hardware
+from tensorcast.cost.kernels import OURS
+from tensorcast.cost.results import show_bytes, show_seconds
+from tensorcast.cost.steady import Load
+from tensorcast.errors import TensorcastError, require_count, require_positive
+from tensorcast.models import catalog
+from tensorcast.named.subject import Subject
+from tensorcast.options import QuantConfig, cost_options, overrides_declared
+from tensorcast.parallel import MAX_WORLD, ParallelConfig
+from tensorcast.planning.batches import Batches, Limits
+from tensorcast.planning.layouts import all_layouts, usual_layouts
+from tensorcast.planning.plans import Plan, Plans, command_for
+from tensorcast.planning.serving import PREFILL_CHUNK, Server, ServingEstimate, checked_load
+
+WIDEST = 64  # GPUs in one layout, where only a request rate is given
+MAX_BATCH, MAX_LAYOUTS = 4096, 1024
+
+
+class NoPlan(TensorcastError):
+    """Nothing meets the limits. `nearest` is the plan that misses them least."""
+
+    nearest: Plan
+
+
+class Choice(NamedTuple):
+    gpu: Hardware
+    quant: Any
+    parallel: ParallelConfig
+
+
+def _several(what: str, value: Any) -> list[Any]:
+    values = list(value) if isinstance(value, list | tuple) else [value]
+    if not values:
+        raise TensorcastError(f"{what} is an empty list; give one or more")
+    return values
+
+
+def _precisions(quant: Any, kv_cache: Any) -> list[Any]:
+    def joined(scheme: Any, cache: str | None) -> Any:
+        if cache in (None, "auto"):
+            return scheme
+        config = scheme if isinstance(scheme, QuantConfig) else QuantConfig() if scheme is None else QuantConfig(scheme)
+        return dataclasses.replace(config, kv_cache=cache)
+
+    pairs = [joined(scheme, cache) for scheme in _several("quant", quant) for cache in _several("kv_cache", kv_cache)]
+    return list({(repr(pair), overrides_declared(pair)): pair for pair in pairs}.values())
+
+
+def _prices(price: Any, gpus: Sequence[Hardware]) -> dict[str, float]:
+    names = [gpu.name for gpu in gpus]
+    if price is None:
+        return {}
+    if not isinstance(price, Mapping) and len(gpus) > 1:
+        raise TensorcastError(f"price needs a number for each of {', '.join(names)}")
+    given = {str(k).lower(): v for k, v in price.items()} if isinstance(price, Mapping) else {names[0].lower(): price}
+    for name in names:
+        require_positive(f"the price of an hour on one {name}", given.get(name.lower()))
+    return {name: given[name.lower()] for name in names}
+
+
+def _quant_flags(quant: Any) -> list[str] | None:
+    """None for a QuantConfig that the command line has no words for."""
+    if not isinstance(quant, QuantConfig):
+        return ["--quant", quant] if quant else []
+    values = {"--group-size": quant.group_size, "--head": quant.head, "--kv-dtype": quant.kv_cache}
+    said = QuantConfig(quant.scheme, **{n: getattr(quant, n) for n in ("group_size", "head", "kv_cache", "exclude")})
+    pairs = [("--quant", quant.scheme)] * (type(quant.scheme) is str) + [*values.items()]
+    pairs += [("--exclude", glob) for glob in quant.exclude]
+    return [str(word) for pair in pairs if pair[1] for word in pair] if said == quant else None
+
+
+def _name_for_command(model: Any) -> str:
+    if not isinstance(model, str | os.PathLike):
+        return getattr(model, "name_or_path", "") or "MODEL"
+    name = os.path.expanduser(model)
+    return os.path.abspath(name) if os.path.exists(name) else catalog.hub_id(name)
+
+
+@dataclass
+class _Search:
+    model: str
+    subject: Subject
+    load: Load
+    limits: Limits
+    engine: str
+    gpus: int | None
+    request_rate: float | None
+    prices: dict[str, float]
+    memory_fraction: float
+    traces: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    refused: list[str] = dataclasses.field(default_factory=list)
+
+    def server(self, choice: Choice) -> Server:
+        options = {"hardware": choice.gpu, "quant": choice.quant, "parallel": choice.parallel, "engine": self.engine}
+        subject = self.subject._replace(unquantized=overrides_declared(choice.quant))
+        return Server(subject, cost_options(options), self.load, self.traces)
+
+    def choices(self, gpu: Hardware, quant: Any, layouts: Any) -> Iterator[Choice]:
+        whole, gpus = self.server(Choice(gpu, quant, ParallelConfig())), self.gpus or WIDEST
+        if layouts is None:
+            layouts = usual_layouts(gpus, gpu, whole.memory(1).weights, bool(whole.experts))
+        elif layouts == "all":
+            layouts = all_layouts(gpus, bool(whole.experts))
+        distinct: dict[ParallelConfig, None] = {}
+        for layout in layouts:
+            distinct[layout] = None
+            if len(distinct) > MAX_LAYOUTS:
+                raise TensorcastError(f"that is more than {MAX_LAYOUTS} layouts; leave out layouts, or list some")
+        return (Choice(gpu, quant, layout) for layout in distinct)
+
+    def servers(self, choices: Iterator[Choice]) -> Iterator[tuple[Choice, Server]]:
+        for choice in choices:
+            try:
+                yield choice, self.server(choice)
+            except TensorcastError as error:
+                self.refused.append(str(error))
+
+    def plan(self, choice: Choice, estimate: ServingEstimate) -> Plan:
+        span, price = choice.parallel._span, self.prices.get(choice.gpu.name)
+        copies = math.ceil(self.request_rate / estimate.requests_per_s_per_gpu / span) if self.request_rate else 0
+        gpus = copies * span or self.gpus or span
+        parallel = dataclasses.replace(choice.parallel, world_size=gpus if gpus <= MAX_WORLD else span)
+        flags, sizes = _quant_flags(choice.quant), (estimate.batch, self.load.output_len, choice.gpu.gpus_per_node)
+        command = "# pass this plan's quant and parallel to tensorcast.load"
+        return Plan(
+            **vars(estimate), parallel=parallel, quant=choice.quant, gpus=gpus,
+            cost_per_million_tokens=price and price / 3600 / estimate.tokens_per_s_per_gpu * 1e6,
+            command=command if flags is None else command_for(self.model, parallel, flags, *sizes),
+        )  # fmt: skip
+
+    def worth(self, plan: Plan) -> float:
+        """Tokens a second for a unit of money, or else for a GPU."""
+        return plan.tokens_per_s_per_gpu / self.prices.get(plan.hardware.name, 1)
+
+    def rank(self, plan: Plan) -> tuple[float, ...]:
+        hourly = plan.gpus * self.prices.get(plan.hardware.name, 1) if self.request_rate else 0
+        return hourly, -self.worth(plan), plan.tpot_s
+
+    def within(self, plan: Plan) -> bool:
+        return self.limits.excess(plan) <= 1 and plan.gpus <= (self.gpus or math.inf)
+
+    def frontier(self, plans: Sequence[Plan]) -> list[Plan]:
+        found: list[Plan] = []
+        for plan in sorted(plans, key=lambda plan: (plan.tpot_s, -self.worth(plan))):
+            found += [plan] if not found or self.worth(plan) > self.worth(found[-1]) else []
+        return found
+
+    def refuse(self, servers: Sequence[tuple[Choice, Server]], fitting: Sequence[Plan]) -> NoReturn:
+        """Names the limit that binds. `fitting` are the plans that were priced within the memory."""
+        if not servers:
+            raise TensorcastError(f"no layout works for this model: {self.refused[0]}")
+        if quick := [plan for plan in fitting if self.limits.excess(plan) <= 1]:
+            nearest = min(quick, key=lambda plan: plan.gpus)
+            cause = f"the request rate binds, as it takes {nearest.gpus} GPUs and there are {self.gpus}"
+        elif fitting:
+            nearest = min(fitting, key=self.limits.excess)
+            times = {
+                "per output token": (nearest.tpot_s, self.limits.tpot_s),
+                "to first token": (nearest.ttft_s, self.limits.ttft_s),
+            }
+            cause = " and ".join(
+                f"the time {name} (max_{field}) binds, at {show_seconds(got)} against {show_seconds(most)}"
+                for field, (name, (got, most)) in zip(Limits._fields, times.items(), strict=True)
+                if got > most
+            )
+        else:
+            nearest = min((self.plan(choice, server.estimate(1)) for choice, server in servers), key=_fullness)
+            room = nearest.memory.capacity * self.memory_fraction
+            cause = (
+                f"memory binds, as one request takes {show_bytes(_fullness(nearest) * nearest.memory.capacity)} of "
+                f"{show_bytes(room)} on each GPU; allow more GPUs or fewer bits"
+            )
+        error = NoPlan(f"no plan meets the limits: {cause}.\nThe nearest: {nearest}")
+        error.nearest = nearest
+        raise error
+
+    def run(self, servers: Sequence[tuple[Choice, Server]]) -> Plans:
+        """Only a layout that could come within a tenth of the best has every batch tried."""
+        ladders = [
+            (choice, Batches(server.estimate, most, self.limits))
+            for choice, server in servers
+            if (most := min(server.most(choice.gpu.memory * self.memory_fraction), MAX_BATCH))
+        ]
+        priced = [self.plan(choice, step) for choice, batches in ladders for step in batches.ladder]
+        top, best = max((self.worth(plan) for plan in priced if self.within(plan)), default=0.0), []
+        for choice, batches in ladders:
+            enough = 0.0 if self.request_rate else 0.9 * top * self.prices.get(choice.gpu.name, 1)
+            if found := batches.best(enough):
+                best.append(self.plan(choice, found))
+                top = max(top, self.worth(best[-1]))
+        if not (kept := list(filter(self.within, best))):
+            self.refuse(servers, priced + best)
+        front = self.frontier([*kept, *filter(self.within, priced)])
+        plans = [*(dataclasses.replace(plan, frontier=True) for plan in front), *(x for x in kept if x not in front)]
+        plans.sort(key=self.rank)
+        notes = [*plans[0].notes, *(f"A layout was not tried: {why}." for why in dict.fromkeys(self.refused))]
+        if self.engine != OURS:
+            notes.append(f"The times are {self.engine}'s, and the commands run the same layouts on tensorcast.")
+        return Plans(plans, self.limits, notes)
+
+
+def _fullness(plan: Plan) -> float:
+    return (plan.memory.weights + plan.memory.kv_cache + plan.memory.activations) / plan.memory.capacity
+
+
+def _checked_layouts(layouts: Any, gpus: int | None) -> Any:
+    if layouts is None or layouts == "all":
+        return layouts
+    for layout in (listed := _several("layouts", layouts)):
+        if not isinstance(layout, ParallelConfig):
+            raise TensorcastError(f"layouts takes 'all' or a list of tensorcast.ParallelConfig, not {layout!r}")
+        dataclasses.replace(layout, world_size=gpus)  # refuses sizes that do not divide them
+    return listed
+
+
+def plan(
+    model: Any, *, hardware: Any, input_len: int, output_len: int, gpus: int | None = None,
+    max_tpot_s: float | None = None, max_ttft_s: float | None = None, request_rate: float | None = None,
+    price: Any = None, quant: Any = None, kv_cache: Any = None, layouts: Any = None, memory_fraction: float = 0.95,
+    engine: str = OURS, prefill_chunk: int = PREFILL_CHUNK, layers: int | None = None, progress: bool | None = None,
+) -> Plans:  # fmt: skip
+    """Ways to serve a model within the limits, best first. docs/planning.md describes the arguments."""
+    from tqdm import tqdm
+
+    if gpus is None and request_rate is None:
+        raise TensorcastError("a plan needs gpus, or a request_rate to find the fewest GPUs for")
+    if gpus is not None:
+        require_count("gpus", gpus)
+        if gpus > MAX_WORLD:
+            raise TensorcastError(f"gpus may be at most {MAX_WORLD}, not {gpus}")
+    for name, value in {"max_tpot_s": max_tpot_s, "max_ttft_s": max_ttft_s, "request_rate": request_rate}.items():
+        if value is not None:
+            require_positive(name, value)
+    require_positive("memory_fraction", memory_fraction, 1)
+    kinds, precisions = (
+        list(dict.fromkeys(map(find_hardware, _several("hardware", hardware)))),
+        _precisions(quant, kv_cache),
+    )
+    for precision in precisions:
+        cost_options({"hardware": kinds[0], "quant": precision, "engine": engine})
+    layouts, prices = _checked_layouts(layouts, gpus), _prices(price, kinds)
+    load, limits = (
+        checked_load(input_len, output_len, prefill_chunk),
+        Limits(max_tpot_s or math.inf, max_ttft_s or math.inf),
+    )
+    subject = Subject.find(model, layers, None)
+    search = _Search(
+        _name_for_command(model), subject, load, limits, engine, gpus, request_rate, prices, memory_fraction
+    )
+    servers: list[tuple[Choice, Server]] = []
+    with tqdm(
+        total=0, desc="tracing", unit=" layouts", leave=False, disable=None if progress is None else not progress
+    ) as bar:
+        for precision in precisions:
+            choices = [choice for gpu in kinds for choice in search.choices(gpu, precision, layouts)]
+            bar.total = bar.n + len(choices)
+            bar.set_description("pricing")
+            servers += search.servers(_counted(choices, bar))
+    return search.run(servers)
+
+
+def _counted(choices: Sequence[Choice], bar: Any) -> Iterator[Choice]:
+    for choice in choices:
+        yield choice
+        bar.update()

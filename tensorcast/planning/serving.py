@@ -1,0 +1,212 @@
+"""One layout of a model under steady load."""
+
+import dataclasses
+import functools
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from tensorcast.cost.events import Event, Step, duration
+from tensorcast.cost.hardware import Hardware
+from tensorcast.cost.kernels import OURS
+from tensorcast.cost.results import Memory, show_bytes, show_seconds
+from tensorcast.cost.steady import Load, Mix, Times, latency, mix_of, overheads_of
+from tensorcast.cost.timing import timer_for
+from tensorcast.errors import TensorcastError, require_count
+from tensorcast.named import MAX_TOKENS, largest
+from tensorcast.named.captures import Captures, NotOneGraph
+from tensorcast.named.sizes import StepSizes, workspace
+from tensorcast.named.store import Capture
+from tensorcast.named.subject import Subject
+from tensorcast.options import Options, cost_options
+
+PREFILL_CHUNK = 8192
+PIECE = 64  # tokens of a sequence in the step that is captured
+LEFT_OUT = (
+    "The batch is always full and all requests are alike. Tokenizing, the network and cached prefixes are left out."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServingEstimate:
+    """Means over requests, for one attention group. Throughput counts output tokens."""
+
+    ttft_s: float
+    tpot_s: float
+    tokens_per_s_per_gpu: float
+    requests_per_s_per_gpu: float
+    batch: int
+    max_batch: int  # that the memory holds
+    memory: Memory  # of one rank
+    bottleneck: str  # what takes most of the time per output token
+    complete: bool
+    hardware: Hardware = dataclasses.field(repr=False)
+    notes: tuple[str, ...] = dataclasses.field(repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        plain = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return plain | {"memory": dataclasses.asdict(self.memory), "hardware": self.hardware.name}
+
+    def __str__(self) -> str:
+        memory = self.memory
+        used = show_bytes(memory.weights + memory.kv_cache + memory.activations)
+        lines = [
+            f"Memory  {'fits' if memory.fits else 'does not fit'}: {used} of {show_bytes(memory.capacity)} on each "
+            f"{self.hardware.name}, which holds a batch of {self.max_batch}",
+            f"Time    {show_seconds(self.ttft_s)} to the first token, and {show_seconds(self.tpot_s)} for each other",
+            f"Rate    {self.tokens_per_s_per_gpu:.0f} tokens a second for each GPU",
+            f"Limit   {self.bottleneck}",
+        ]
+        return "\n".join([*lines, *self.notes])
+
+
+def _cause(event: Event) -> str:
+    if event.group_size > 1:
+        return "communication"
+    if "attention" in event.name:
+        return "attention"
+    return "small kernels" if not event.flops else "compute" if event.bound == "compute" else "reading weights"
+
+
+def _runs(step: Step) -> list[tuple[Event, int]]:
+    return [(event, count) for events, count in step.parts for event in events]
+
+
+def _seconds(step: Step) -> float:
+    return sum(duration(events) * count for events, count in step.parts)
+
+
+class Server:
+    """One capture prices prefill and decode, unless the model or the layout tells them apart."""
+
+    def __init__(self, subject: Subject, options: Options, load: Load, traces: dict[Any, Any] | None = None) -> None:
+        self.load, self.options, self.gpu = load, options, options.hardware
+        self.timer, self._captures = timer_for(self.gpu, options.engine), Captures(subject, options, traces)
+        self.first = self._capture(StepSizes(2, PIECE, PIECE))
+        self.in_pieces = self.first.started is not None or "tokens" in self.first.fixed
+        works = [line.work for part in self.first.sheet.parts for line in part]
+        self.experts = next((call.format for work in works for call in work.calls if call.kind == "experts"), None)
+        self.estimate = functools.cache(self._estimate)
+
+    def _capture(self, step: StepSizes) -> Capture:
+        try:
+            return self._captures(step)
+        except NotOneGraph as cause:
+            raise TensorcastError(
+                f"serving is priced from one graph for all sizes, and for this model that fails ({cause}); "
+                "estimate_step prices single steps"
+            ) from cause
+
+    def _decode(self, batch: float, context: int) -> tuple[Capture, list[Any]]:
+        step, apart = (
+            StepSizes(max(round(batch), 1), 1, context),
+            self.in_pieces or self.options.parallel.sequence_parallel,
+        )
+        capture = self._capture(step if apart else step._replace(tokens=2))
+        return capture, capture.pricer.values(step.named())
+
+    def _mixed(self, mix: Mix, last: bool = False) -> tuple[Capture, list[Any]]:
+        """The decoding sequences' tokens count as more of the prompts. The piece is an average one, or the `last`."""
+        prompt, tokens = self.load.input_len, mix.prompt_tokens + max(mix.decoding - 1, 0)
+        before = max(prompt - mix.prompt_tokens, 0) / (1 if last else 2)
+        if self.in_pieces:  # recurrent layers loop over such pieces, so no graph holds for every length
+            step = StepSizes(max(round(tokens / PIECE), 1), PIECE, max((prompt - PIECE) // (1 if last else 2), 1))
+        else:
+            sequences = max(round(mix.prompt_tokens / prompt), 1)
+            step = StepSizes(sequences, max(round(tokens / sequences), 2), round(before))
+        capture = self._capture(step)
+        return capture, capture.pricer.values(step.named())
+
+    def memory(self, batch: int) -> Memory:
+        """With every sequence at its full length."""
+        decode = self._decode(batch, self.load.input_len + self.load.output_len - 1)
+        (weights, cache, passing), (*_, peak) = (
+            capture.pricer.memory(values) for capture, values in (decode, self._mixed(mix_of(batch, self.load), True))
+        )
+        used = weights, cache, max(passing, peak) + workspace(self.gpu, self.options.engine)
+        return Memory(*used, self.gpu.memory, sum(used) <= self.gpu.memory)
+
+    def most(self, capacity: float) -> int:
+        """The largest batch within so many bytes, or 0."""
+
+        def fits(batch: int) -> bool:
+            memory = self.memory(batch)
+            return memory.weights + memory.kv_cache + memory.activations <= capacity
+
+        one, longest = self.memory(1), self.load.input_len + self.load.output_len
+        beyond = min(int(capacity - one.weights) // max(one.kv_cache, 1), MAX_TOKENS // longest) + 1
+        return largest(fits, 1, beyond) or 0
+
+    @functools.cached_property
+    def max_batch(self) -> int:
+        return self.most(self.gpu.memory)
+
+    def times(self, batch: int) -> tuple[Mix, Times, Step]:
+        """With the decode step, at the mean of the growing context."""
+        mix, context = mix_of(batch, self.load), self.load.input_len + (self.load.output_len - 1) // 2
+        steps = self._decode(min(mix.decoding + 1, batch), context), self._mixed(mix)
+        decode, mixed = (capture.pricer.step(values, self.timer) for capture, values in steps)
+        runs = _runs(decode)
+        attention = [(event, count) for event, count in runs if _cause(event) == "attention"]
+        states = [run for run in runs if self.in_pieces and not run[0].name.startswith("tensorcast.")]
+        beside = sum(event.latency_s * count for event, count in attention + states) * (batch - 1) / batch
+        experts = sum(event.latency_s * count for event, count in runs if event.name == "tensorcast.moe")
+        return mix, Times(_seconds(decode), experts, _seconds(mixed), beside, sum(n for _, n in attention)), decode
+
+    def _notes(self, decode: Step, batch: int, running: int) -> list[str]:
+        load, notes = self.load, [LEFT_OUT, *decode.notes]
+        if self.options.engine == OURS:
+            notes.append("No server was measured on tensorcast's kernels, so the loop's host time is left out too.")
+        if running < batch:
+            notes.append(f"The cache holds {running} requests, and the others wait for a place.")
+        if self.in_pieces:
+            notes.append(f"Prompts are priced as pieces of {PIECE} tokens side by side.")
+        if any(event.carried_s for event, _ in _runs(decode)):
+            notes.append("Some kernels are priced with another GPU's, engine's or format's parameters.")
+        if unknown := sorted({event.name for event, _ in _runs(decode) if not event.known}):
+            notes.append(f"Incomplete: no formula for {', '.join(unknown)}")
+        return notes + StepSizes(batch, load.output_len, load.input_len).past(self.first.limit)
+
+    def _estimate(self, batch: int) -> ServingEstimate:
+        running, outputs = min(batch, self.max_batch or batch), self.load.output_len
+        mix, times, decode = self.times(running)
+        found = latency(running, outputs, mix, times, overheads_of(self.options.engine, self.experts))
+        ttft, tpot = float(found.ttft), float(found.tpot)
+        life = ttft + (outputs - 1) * tpot
+        causes: Any = Counter({"prefill": found.stalled, "the host": found.host})
+        for event, count in _runs(decode):
+            causes[_cause(event)] += event.latency_s * count
+        requests = running / life / self.options.parallel.tensor_parallel_size
+        return ServingEstimate(
+            ttft_s=ttft + life * (batch / running - 1),
+            tpot_s=tpot,
+            tokens_per_s_per_gpu=requests * outputs,
+            requests_per_s_per_gpu=requests,
+            batch=batch,
+            max_batch=self.max_batch,
+            memory=self.memory(batch),
+            bottleneck=causes.most_common(1)[0][0],
+            complete=all(line.work.known for part in self.first.sheet.parts for line in part),
+            hardware=self.gpu,
+            notes=tuple(self._notes(decode, batch, running)),
+        )
+
+
+def checked_load(input_len: int, output_len: int, prefill_chunk: int, batch: int = 1) -> Load:
+    load = Load(input_len, output_len, prefill_chunk)
+    for name, value in (("batch", batch), *load._asdict().items()):
+        require_count(name, value)
+    if batch * (input_len + output_len) > MAX_TOKENS:
+        raise TensorcastError(f"batch x (input_len + output_len) may be at most {MAX_TOKENS}")
+    return load
+
+
+def estimate_serving(
+    model: Any, *, input_len: int, output_len: int, batch: int = 1, prefill_chunk: int = PREFILL_CHUNK,
+    layers: int | None = None, **options: Any,
+) -> ServingEstimate:  # fmt: skip
+    """A server in which each attention group always has `batch` requests. Takes the backend's options."""
+    checked, load = cost_options(options), checked_load(input_len, output_len, prefill_chunk, batch)
+    if checked.dump_dir:
+        raise TensorcastError("a serving estimate writes no dumps; give dump_dir to estimate_step")
+    return Server(Subject.find(model, layers, options.get("quant")), checked, load).estimate(batch)
