@@ -8,7 +8,7 @@ import csv
 import json
 import sys
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ START = Overheads(500, -5, 10, 1, 0.1, 3, 1)
 SCALE = Overheads(500, 10, 5, 0.2, 0.1, 5, 0.2)
 LOW, HIGH = Overheads(0, -12, 0, 0.5, 0, 0, 0.1), Overheads(20000, 100, 100, 2, 1, 20, 2)
 ANCHOR, NOISE, TTFT_WEIGHT, FOLDS = 0.1, 0.05, 0.15, 4
+LEAST_RUNS = 5  # for a format of experts to have a factor
 
 
 class Run(NamedTuple):
@@ -76,7 +77,8 @@ class Batch:
 
 
 def fit_engine(runs: list[Run]) -> dict[str, Any]:
-    batch, formats = Batch(runs), sorted({run.experts for run in runs if run.experts})
+    counts = Counter(run.experts for run in runs if run.experts)
+    batch, formats = Batch(runs), sorted(name for name, count in counts.items() if count >= LEAST_RUNS)
     start, scale, low, high = (
         np.array([*x[:-1], *[x.experts] * len(formats)], float) for x in (START, SCALE, LOW, HIGH)
     )

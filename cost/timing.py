@@ -50,7 +50,8 @@ class Timer:
             return fit.engine in (self.engine, "nccl")
 
         def remoteness(fit: Fit) -> tuple[Any, ...]:
-            stranger = 0 if native(fit) else 3 if OURS in (fit.engine, self.engine) else 1
+            stranger = 0.0 if native(fit) else 3 if OURS in (fit.engine, self.engine) else 1
+            stranger += 10 * (fit.error or UNSCORED) * bool(stranger)  # kernels that fit badly say little about others
             moved = self._moved(fit)
             return 4 * _distance(format, fit.format) + stranger + 2 * moved, kinds.index(fit.kind), fit.engine == "nccl"
 

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from tensorcast.options import QuantConfig
     from tensorcast.parallel import ParallelConfig
     from tensorcast.planning.plans import Plan, Plans
-    from tensorcast.planning.search import NoPlan, plan
+    from tensorcast.planning.question import plan
+    from tensorcast.planning.search import NoPlan
     from tensorcast.planning.serving import ServingEstimate, estimate_serving
     from tensorcast.report import Report
 
@@ -63,7 +64,8 @@ _HOMES = {
     "options": ("QuantConfig",),
     "parallel": ("ParallelConfig",),
     "planning.plans": ("Plan", "Plans"),
-    "planning.search": ("NoPlan", "plan"),
+    "planning.question": ("plan",),
+    "planning.search": ("NoPlan",),
     "planning.serving": ("ServingEstimate", "estimate_serving"),
     "report": ("Report",),
 }

@@ -18,7 +18,7 @@ from tensorcast.named import StepSizes, check_step
 from tensorcast.named.subject import Subject
 from tensorcast.options import ENGINES, Options, QuantConfig
 from tensorcast.parallel import FLAGS, ParallelConfig
-from tensorcast.planning import command as planning
+from tensorcast.planning import cli as planning
 from tensorcast.ranks import launch
 
 MODEL_HELP = "a Hub id, a folder or a config.json"

@@ -3,8 +3,12 @@ import gc
 import os
 
 import pytest
+import tokenizers
 import torch
+import transformers
 from hypothesis import HealthCheck, settings
+
+from tests.helpers import tiny_model
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=12, database=None, suppress_health_check=list(HealthCheck)
@@ -53,3 +57,13 @@ def fresh_state():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A tiny model with a tokenizer."""
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{index}": index for index in range(101)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    tiny_model().save_pretrained(tmp_path)
+    return str(tmp_path)

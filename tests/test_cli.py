@@ -1,7 +1,6 @@
 import json
 
 import pytest
-import tokenizers
 import torch
 import transformers
 
@@ -10,15 +9,6 @@ from tensorcast.cli import main
 from tensorcast.cost.hardware import find_hardware
 from tensorcast.quality import measure_quality
 from tests.helpers import greedy, run_python, tiny_model
-
-
-@pytest.fixture
-def folder(tmp_path):
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{index}": index for index in range(101)}, "w0"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
-    tiny_model().save_pretrained(tmp_path)
-    return str(tmp_path)
 
 
 def test_generate_gives_eagers_tokens_alone_and_on_ranks_that_it_starts(folder, capsys):
@@ -66,6 +56,11 @@ def test_explain_says_what_was_done_and_declined(folder, tmp_path, capsys):
         ("estimate Qwen3-8B --hardware h100 --layers 99", "36 layers"),
         ("estimate Qwen3-8B --hardware h100 --layers 1 --tp 33", "1 to 32"),
         ("estimate missing/config.json --hardware h100", "cannot read"),
+        ("plan Qwen3-8B --hardware h100 --input-len 9 --output-len 9", "needs gpus, or a request_rate"),
+        ("plan Qwen3-8B --hardware h100 --input-len 9 --output-len 0 --gpus 1", "output_len must be"),
+        ("plan Qwen3-8B --hardware h100 --input-len 9 --output-len 9 --gpus 1 --max-tpot-ms nan", "--max-tpot-ms"),
+        ("plan Qwen3-8B --hardware h100,h200 --input-len 9 --output-len 9 --gpus 1 --price h100=2", "one h200"),
+        ("plan Qwen3-8B --hardware h100 --input-len 9 --output-len 9 --gpus 1 --quant fp8,fp9", "'fp9'"),
         ("bench Qwen3-8B --peers nobody", "eager, inductor, tuned"),
         ("frobnicate", "generate"),
     ],

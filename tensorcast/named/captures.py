@@ -14,6 +14,8 @@ from tensorcast.named.store import Capture
 from tensorcast.named.subject import Subject
 from tensorcast.options import Options
 
+ROOMY_BATCH = 1031  # traced first, because a rank's share of a small one is 1, which would become a constant
+
 
 class NotOneGraph(TensorcastError):
     """The model allows no capture that holds for other sizes. The message is the cause."""
@@ -45,15 +47,13 @@ class Captures:
         self._key = None if _runs_users_code() else store.key_of(subject, options.quant, layout, options.disable)
         self._own: list[Capture] = []
 
-    def _trace(self, step: StepSizes) -> Any:
+    def _trace(self, sizes: dict[str, int], started: bool) -> Any:
         from tensorcast.named.trace import Trace
 
         quant = self.options.quant and dataclasses.replace(self.options.quant, kv_cache=None)
         options = Options(target="cost", hardware=self.options.hardware, quant=quant, disable=self.options.disable)
-        if (
-            key := (options.quant, self.subject.unquantized, *step.traced().values(), step.context > 0)
-        ) not in self._traces:
-            self._traces[key] = Trace(self.subject, step, options)
+        if (key := (options.quant, self.subject.unquantized, started, *sizes.values())) not in self._traces:
+            self._traces[key] = Trace(self.subject, sizes, started, options)
         return self._traces[key]
 
     def _make(self, step: StepSizes) -> Capture | str:
@@ -61,13 +61,17 @@ class Captures:
         from tensorcast import _torch
         from tensorcast.estimates import cause_of
 
-        trace = None
-        try:
-            trace = self._trace(step)
-            return trace.capture(self.options)
-        except Exception as error:
-            if isinstance(error, TensorcastError) and trace:
+        def captured(sizes: dict[str, int]) -> Capture | str:
+            trace = self._trace(sizes, step.context > 0)
+            try:
+                return trace.capture(self.options)
+            except TensorcastError as error:
                 return str(error)
+
+        try:
+            first = captured(step.traced() | {"batch": ROOMY_BATCH})
+            return first if isinstance(first, str) or first.holds_for(step) else captured(step.traced(first.fixed))
+        except Exception as error:
             if isinstance(error, _torch.Refusal) or (isinstance(error, TensorcastError) and not error.__cause__):
                 raise
             raise NotOneGraph(cause_of(error)) from error

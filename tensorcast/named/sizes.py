@@ -1,5 +1,6 @@
 """The sizes of one step of a language model."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from tensorcast.cost.hardware import Hardware
@@ -15,9 +16,10 @@ class StepSizes(NamedTuple):
         """As a sheet calls them."""
         return self._asdict() | {"capacity": self.context + self.tokens}
 
-    def traced(self) -> dict[str, int]:
-        """The sizes to capture at. Dynamo takes a size of 1 for a constant, and a full cache for a special case."""
-        return {"batch": max(self.batch, 2), "tokens": self.tokens, "capacity": self.tokens + max(self.context, 2)}
+    def traced(self, fixed: Collection[str] = ()) -> dict[str, int]:
+        """The sizes that guards are checked at. Dynamo takes 1 for a constant, and a full cache for a special case."""
+        sizes = {"batch": max(self.batch, 2), "tokens": self.tokens, "capacity": self.tokens + max(self.context, 2)}
+        return sizes | {name: self.named()[name] for name in fixed}
 
     def past(self, limit: int | None) -> list[str]:
         if not limit or (length := self.context + self.tokens) <= limit:

@@ -39,7 +39,7 @@ class Capture:
         return evaluator(self.guard)
 
     def holds_for(self, step: StepSizes) -> bool:
-        return self.started in (None, step.context > 0) and bool(self._guard(step.traced())[-1])
+        return self.started in (None, step.context > 0) and bool(self._guard(step.traced(self.fixed))[-1])
 
 
 Entry = Capture | str  # or why the passes refuse the options

@@ -21,7 +21,6 @@ from tensorcast.models import caches
 from tensorcast.models.checks import check_effect, check_globs
 from tensorcast.named.layers import Layers, keep_one_of_each
 from tensorcast.named.repeat import repeated
-from tensorcast.named.sizes import StepSizes
 from tensorcast.named.store import Capture
 from tensorcast.named.subject import Subject
 from tensorcast.named.towers import language_model
@@ -58,19 +57,20 @@ def _follow_buffers(model: Any, _: Any, kwargs: Mapping[str, Any]) -> None:
 class Trace:
     """The graph as far as the passes before sharding take it. Each layout and type of KV cache goes on from there."""
 
-    def __init__(self, subject: Subject, step: StepSizes, options: Options) -> None:
+    def __init__(self, subject: Subject, sizes: dict[str, int], started: bool, options: Options) -> None:
         model, self.idle_bytes, towers = language_model(subject.fields, subject.layers)
         options, declared = with_declared(model, options, subject.unquantized)
         check_globs(model, options)
-        self.step, self.notes, self.weight_bytes = step, declared + towers, sum(x.nbytes for x in model.parameters())
+        self.sizes, self.notes, self.weight_bytes = sizes, declared + towers, sum(x.nbytes for x in model.parameters())
         self.layers, quant = (
             (Layers(), options.quant) if "blocks" in options.disable else keep_one_of_each(model, options.quant)
         )
         self.model, self.options, self.report = model, dataclasses.replace(options, quant=quant), Report()
-        ids, kwargs = step_inputs(model, **step.traced(), started=step.context > 0, owned=True)
+        ids, kwargs = step_inputs(model, **sizes, started=started, owned=True)
         cache = kwargs[caches.cache_keyword(model)]
-        self.started = step.context > 0 if caches.has_states(cache) else None
-        self.marked = _mark_axes(ids, cache, step.traced())
+        self.started = started if caches.has_states(cache) else None
+        self.ones = {name for name in ("batch", "capacity") if sizes[name] == 1}  # which cannot be symbols
+        self.marked = _mark_axes(ids, cache, sizes)
         model.register_forward_pre_hook(_follow_buffers, with_kwargs=True)
         with contextlib.suppress(_Traced), torch.no_grad(), _torch.meta_constants_allowed():
             _torch.compile_afresh(model, self._compile, fullgraph=True)(ids, **kwargs)
@@ -96,7 +96,7 @@ class Trace:
         raise _Traced("the step is traced")
 
     def _guard(self, names: Mapping[Any, str], fixed: set[str]) -> Any:
-        terms, sizes = Terms(), self.step.traced()
+        terms, sizes = Terms(), self.sizes
         symbols = {symbol: terms.step(SIZE, name) for symbol, name in names.items()}
         facts = [terms.step("Equality", terms.step(SIZE, name), terms.number(sizes[name])) for name in sorted(fixed)]
         kind = terms.step(
@@ -117,6 +117,7 @@ class Trace:
         check_effect([report], options)
         prepare_costs(program, None)
         names, _, fixed = _torch.symbol_facts(self.module, self.axes)
+        fixed |= self.ones
         listing = Listing(program, names)
         sheet, whole_cache = repeated(listing, listing.sheet(options), self.layers)
         left = [

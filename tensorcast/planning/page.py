@@ -28,8 +28,12 @@ def render(plans: Plans, title: str) -> str:
     points = [(x(plan.tpot_s * 1e3), y(height), plan) for plan, height in zip(plans, heights, strict=True)]
     names = dict.fromkeys(plan.hardware.name for plan in plans)
     front = sorted(point[:2] for point in points if point[2].frontier)
+    labels: list[tuple[float, float, int]] = []
+    for rank, (left, top, plan) in enumerate(points, 1):
+        apart = all(math.dist((left, top), label[:2]) > 22 for label in labels)
+        labels += [(left, top, rank)] * (plan.frontier and apart)
     return fill(
-        "plans.html", title=title, plans=plans, rows=[plan._row() for plan in plans], points=points,
+        "plans.html", title=title, labels=labels, plans=plans, rows=[plan._row() for plan in plans], points=points,
         front=front, limit=x(limit) if limit <= across[-1] else None,
         x_ticks=[(x(tick), f"{tick:g}") for tick in across], y_ticks=[(y(tick), f"{tick:g}") for tick in up],
         y_label="millions of tokens for a unit of the price" if priced else "output tokens a second for each GPU",

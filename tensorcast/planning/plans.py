@@ -1,7 +1,6 @@
 """Plans, and their table, JSON and commands."""
 
 import dataclasses
-import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -10,35 +9,12 @@ from tabulate import tabulate
 
 from tensorcast.cost.results import show_bytes, show_seconds
 from tensorcast.options import QuantConfig
-from tensorcast.parallel import FLAGS, ParallelConfig
+from tensorcast.parallel import ParallelConfig
 from tensorcast.planning.batches import Limits
+from tensorcast.planning.commands import layout_flags
 from tensorcast.planning.serving import ServingEstimate
 
 ROWS = 10
-PROMPT = "Hello"
-
-
-def layout_flags(parallel: ParallelConfig) -> list[str]:
-    """Only the sizes that would not follow from those before them. The world's size is left out."""
-    given: dict[str, Any] = {}
-    flags = []
-    for flag, name in list(FLAGS.items())[1:]:
-        if getattr(parallel, name) != getattr(ParallelConfig(**given), name):
-            given[name] = getattr(parallel, name)
-            flags += [flag, str(given[name])]
-    flags += ["--embedding-parallel", parallel.embedding_parallel] if parallel.embedding_parallel else []
-    return flags + ["--sequence-parallel"] * parallel.sequence_parallel + ["--fp8-dispatch"] * parallel.fp8_dispatch
-
-
-def command_for(model: str, parallel: ParallelConfig, quant: list[str], batch: int, tokens: int, node: int) -> str:
-    """Across nodes, each runs it under torchrun. Copies of a layout that exchange nothing may be started apart."""
-    ranks, start = parallel.world_size if parallel.world_size <= node else parallel._span, ["tensorcast"]
-    if ranks > node:
-        nodes = next(count for count in range(-(-ranks // node), ranks + 1) if ranks % count == 0)
-        start = ["torchrun", f"--nnodes={nodes}", f"--nproc-per-node={ranks // nodes}", "--rdzv-backend=c10d"]
-        start += ["--rdzv-endpoint=FIRST_NODE", "-m", "tensorcast"]
-    sizes = ["--batch", str(batch), "--max-new-tokens", str(tokens), *["--world-size", str(ranks)] * (ranks > 1)]
-    return shlex.join([*start, "generate", model, PROMPT, *sizes, *layout_flags(parallel), *quant])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,7 +78,7 @@ class Plans(list[Plan]):
 
     def __str__(self) -> str:
         rows = [{"": str(rank), **plan._row()} for rank, plan in enumerate(self[:ROWS], 1)]
-        more = [f"and {len(self) - ROWS} more, as far as the quickest"] * (len(self) > ROWS)
+        more = [f"and {len(self) - ROWS} more, which the JSON and the HTML report list"] * (len(self) > ROWS)
         commands = [f"{rank}: {plan.command}" for rank, plan in enumerate(self[:ROWS], 1)]
         table = tabulate(rows, "keys", disable_numparse=True)
         return "\n".join([table, *more, "", *commands, "", *self.notes])

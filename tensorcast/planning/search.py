@@ -1,25 +1,24 @@
-"""`tensorcast.plan`: tries layouts, precisions and batches on each kind of GPU, and ranks those within the limits."""
+"""Tries layouts, precisions and batches on each kind of GPU, and ranks those within the limits."""
 
 import dataclasses
 import math
-import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
-from tensorcast.cost.hardware import Hardware, find_hardware
+from tensorcast.cost.hardware import Hardware
 from tensorcast.cost.kernels import OURS
 from tensorcast.cost.results import show_bytes, show_seconds
 from tensorcast.cost.steady import Load
-from tensorcast.errors import TensorcastError, require_count, require_positive
-from tensorcast.models import catalog
+from tensorcast.errors import TensorcastError
 from tensorcast.named.subject import Subject
-from tensorcast.options import QuantConfig, cost_options, overrides_declared
+from tensorcast.options import cost_options, overrides_declared
 from tensorcast.parallel import MAX_WORLD, ParallelConfig
 from tensorcast.planning.batches import Batches, Limits
+from tensorcast.planning.commands import command_for
 from tensorcast.planning.layouts import all_layouts, usual_layouts
-from tensorcast.planning.plans import Plan, Plans, command_for
-from tensorcast.planning.serving import PREFILL_CHUNK, Server, ServingEstimate, checked_load
+from tensorcast.planning.plans import Plan, Plans
+from tensorcast.planning.serving import Server, ServingEstimate
 
 WIDEST = 64  # GPUs in one layout, where only a request rate is given
 MAX_BATCH, MAX_LAYOUTS = 4096, 1024
@@ -37,56 +36,8 @@ class Choice(NamedTuple):
     parallel: ParallelConfig
 
 
-def _several(what: str, value: Any) -> list[Any]:
-    values = list(value) if isinstance(value, list | tuple) else [value]
-    if not values:
-        raise TensorcastError(f"{what} is an empty list; give one or more")
-    return values
-
-
-def _precisions(quant: Any, kv_cache: Any) -> list[Any]:
-    def joined(scheme: Any, cache: str | None) -> Any:
-        if cache in (None, "auto"):
-            return scheme
-        config = scheme if isinstance(scheme, QuantConfig) else QuantConfig() if scheme is None else QuantConfig(scheme)
-        return dataclasses.replace(config, kv_cache=cache)
-
-    pairs = [joined(scheme, cache) for scheme in _several("quant", quant) for cache in _several("kv_cache", kv_cache)]
-    return list({(repr(pair), overrides_declared(pair)): pair for pair in pairs}.values())
-
-
-def _prices(price: Any, gpus: Sequence[Hardware]) -> dict[str, float]:
-    names = [gpu.name for gpu in gpus]
-    if price is None:
-        return {}
-    if not isinstance(price, Mapping) and len(gpus) > 1:
-        raise TensorcastError(f"price needs a number for each of {', '.join(names)}")
-    given = {str(k).lower(): v for k, v in price.items()} if isinstance(price, Mapping) else {names[0].lower(): price}
-    for name in names:
-        require_positive(f"the price of an hour on one {name}", given.get(name.lower()))
-    return {name: given[name.lower()] for name in names}
-
-
-def _quant_flags(quant: Any) -> list[str] | None:
-    """None for a QuantConfig that the command line has no words for."""
-    if not isinstance(quant, QuantConfig):
-        return ["--quant", quant] if quant else []
-    values = {"--group-size": quant.group_size, "--head": quant.head, "--kv-dtype": quant.kv_cache}
-    said = QuantConfig(quant.scheme, **{n: getattr(quant, n) for n in ("group_size", "head", "kv_cache", "exclude")})
-    pairs = [("--quant", quant.scheme)] * (type(quant.scheme) is str) + [*values.items()]
-    pairs += [("--exclude", glob) for glob in quant.exclude]
-    return [str(word) for pair in pairs if pair[1] for word in pair] if said == quant else None
-
-
-def _name_for_command(model: Any) -> str:
-    if not isinstance(model, str | os.PathLike):
-        return getattr(model, "name_or_path", "") or "MODEL"
-    name = os.path.expanduser(model)
-    return os.path.abspath(name) if os.path.exists(name) else catalog.hub_id(name)
-
-
 @dataclass
-class _Search:
+class Search:
     model: str
     subject: Subject
     load: Load
@@ -106,6 +57,8 @@ class _Search:
 
     def choices(self, gpu: Hardware, quant: Any, layouts: Any) -> Iterator[Choice]:
         whole, gpus = self.server(Choice(gpu, quant, ParallelConfig())), self.gpus or WIDEST
+        if self.request_rate:  # there are as many copies as it takes, so a layout need not divide the GPUs
+            gpus = 2 ** (gpus.bit_length() - 1)
         if layouts is None:
             layouts = usual_layouts(gpus, gpu, whole.memory(1).weights, bool(whole.experts))
         elif layouts == "all":
@@ -125,16 +78,14 @@ class _Search:
                 self.refused.append(str(error))
 
     def plan(self, choice: Choice, estimate: ServingEstimate) -> Plan:
-        span, price = choice.parallel._span, self.prices.get(choice.gpu.name)
+        span, node, price = choice.parallel._span, choice.gpu.gpus_per_node, self.prices.get(choice.gpu.name)
         copies = math.ceil(self.request_rate / estimate.requests_per_s_per_gpu / span) if self.request_rate else 0
         gpus = copies * span or self.gpus or span
         parallel = dataclasses.replace(choice.parallel, world_size=gpus if gpus <= MAX_WORLD else span)
-        flags, sizes = _quant_flags(choice.quant), (estimate.batch, self.load.output_len, choice.gpu.gpus_per_node)
-        command = "# pass this plan's quant and parallel to tensorcast.load"
         return Plan(
             **vars(estimate), parallel=parallel, quant=choice.quant, gpus=gpus,
             cost_per_million_tokens=price and price / 3600 / estimate.tokens_per_s_per_gpu * 1e6,
-            command=command if flags is None else command_for(self.model, parallel, flags, *sizes),
+            command=command_for(self.model, parallel, choice.quant, estimate.batch, self.load.output_len, node),
         )  # fmt: skip
 
     def worth(self, plan: Plan) -> float:
@@ -210,65 +161,3 @@ class _Search:
 
 def _fullness(plan: Plan) -> float:
     return (plan.memory.weights + plan.memory.kv_cache + plan.memory.activations) / plan.memory.capacity
-
-
-def _checked_layouts(layouts: Any, gpus: int | None) -> Any:
-    if layouts is None or layouts == "all":
-        return layouts
-    for layout in (listed := _several("layouts", layouts)):
-        if not isinstance(layout, ParallelConfig):
-            raise TensorcastError(f"layouts takes 'all' or a list of tensorcast.ParallelConfig, not {layout!r}")
-        dataclasses.replace(layout, world_size=gpus)  # refuses sizes that do not divide them
-    return listed
-
-
-def plan(
-    model: Any, *, hardware: Any, input_len: int, output_len: int, gpus: int | None = None,
-    max_tpot_s: float | None = None, max_ttft_s: float | None = None, request_rate: float | None = None,
-    price: Any = None, quant: Any = None, kv_cache: Any = None, layouts: Any = None, memory_fraction: float = 0.95,
-    engine: str = OURS, prefill_chunk: int = PREFILL_CHUNK, layers: int | None = None, progress: bool | None = None,
-) -> Plans:  # fmt: skip
-    """Ways to serve a model within the limits, best first. docs/planning.md describes the arguments."""
-    from tqdm import tqdm
-
-    if gpus is None and request_rate is None:
-        raise TensorcastError("a plan needs gpus, or a request_rate to find the fewest GPUs for")
-    if gpus is not None:
-        require_count("gpus", gpus)
-        if gpus > MAX_WORLD:
-            raise TensorcastError(f"gpus may be at most {MAX_WORLD}, not {gpus}")
-    for name, value in {"max_tpot_s": max_tpot_s, "max_ttft_s": max_ttft_s, "request_rate": request_rate}.items():
-        if value is not None:
-            require_positive(name, value)
-    require_positive("memory_fraction", memory_fraction, 1)
-    kinds, precisions = (
-        list(dict.fromkeys(map(find_hardware, _several("hardware", hardware)))),
-        _precisions(quant, kv_cache),
-    )
-    for precision in precisions:
-        cost_options({"hardware": kinds[0], "quant": precision, "engine": engine})
-    layouts, prices = _checked_layouts(layouts, gpus), _prices(price, kinds)
-    load, limits = (
-        checked_load(input_len, output_len, prefill_chunk),
-        Limits(max_tpot_s or math.inf, max_ttft_s or math.inf),
-    )
-    subject = Subject.find(model, layers, None)
-    search = _Search(
-        _name_for_command(model), subject, load, limits, engine, gpus, request_rate, prices, memory_fraction
-    )
-    servers: list[tuple[Choice, Server]] = []
-    with tqdm(
-        total=0, desc="tracing", unit=" layouts", leave=False, disable=None if progress is None else not progress
-    ) as bar:
-        for precision in precisions:
-            choices = [choice for gpu in kinds for choice in search.choices(gpu, precision, layouts)]
-            bar.total = bar.n + len(choices)
-            bar.set_description("pricing")
-            servers += search.servers(_counted(choices, bar))
-    return search.run(servers)
-
-
-def _counted(choices: Sequence[Choice], bar: Any) -> Iterator[Choice]:
-    for choice in choices:
-        yield choice
-        bar.update()

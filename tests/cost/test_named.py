@@ -61,6 +61,14 @@ def test_one_layer_of_each_kind_at_any_sizes_equals_the_whole_model_at_its_own(n
     assert modules[0] == modules[1]
 
 
+def test_a_ranks_share_of_a_small_batch_is_no_constant(captures):
+    options, step = H100 | {"parallel": layout(2, 2, expert_parallel_size=2)}, StepSizes(1, 1, 9)
+    config = tiny_config("qwen3_moe")
+    one, many = (tc.estimate_step(config, batch=batch, context=9, **options) for batch in (1, 40))
+    whole, _ = price_whole(Subject(config.to_dict()), step, cost_options(options))
+    assert captures == [1] and one.flops == whole.flops and 40 * one.memory.kv_cache == many.memory.kv_cache
+
+
 def test_a_window_holds_only_its_tokens_and_the_static_cache_is_named():
     heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 4}
     found = tc.estimate_step(tiny_config("gemma3_text", **heads, dtype="bfloat16"), context=15, **H100)

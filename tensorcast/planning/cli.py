@@ -7,7 +7,7 @@ from typing import Any
 from tensorcast.errors import TensorcastError, require_positive
 from tensorcast.files import write_text
 from tensorcast.options import ENGINES
-from tensorcast.planning.search import plan
+from tensorcast.planning.question import plan
 from tensorcast.planning.serving import PREFILL_CHUNK
 
 SUMMARY = "the layouts, precisions and batches that serve a model within limits on latency, best first"

@@ -1,0 +1,108 @@
+"""`tensorcast.plan`: checks what the user asks, and shows the progress of the search."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from tensorcast.cost.hardware import Hardware, find_hardware
+from tensorcast.cost.kernels import OURS
+from tensorcast.errors import TensorcastError, require_count, require_positive
+from tensorcast.named.subject import Subject
+from tensorcast.options import QuantConfig, cost_options, overrides_declared
+from tensorcast.parallel import MAX_WORLD, ParallelConfig
+from tensorcast.planning.batches import Limits
+from tensorcast.planning.commands import name_for_command
+from tensorcast.planning.plans import Plans
+from tensorcast.planning.search import Choice, Search
+from tensorcast.planning.serving import PREFILL_CHUNK, Server, checked_load
+
+
+def _several(what: str, value: Any) -> list[Any]:
+    values = list(value) if isinstance(value, list | tuple) else [value]
+    if not values:
+        raise TensorcastError(f"{what} is an empty list; give one or more")
+    return values
+
+
+def _precisions(quant: Any, kv_cache: Any) -> list[Any]:
+    def joined(scheme: Any, cache: str | None) -> Any:
+        if cache in (None, "auto"):
+            return scheme
+        config = scheme if isinstance(scheme, QuantConfig) else QuantConfig() if scheme is None else QuantConfig(scheme)
+        return dataclasses.replace(config, kv_cache=cache)
+
+    pairs = [joined(scheme, cache) for scheme in _several("quant", quant) for cache in _several("kv_cache", kv_cache)]
+    return list({(repr(pair), overrides_declared(pair)): pair for pair in pairs}.values())
+
+
+def _prices(price: Any, gpus: Sequence[Hardware]) -> dict[str, float]:
+    names = [gpu.name for gpu in gpus]
+    if price is None:
+        return {}
+    if not isinstance(price, Mapping) and len(gpus) > 1:
+        raise TensorcastError(f"price needs a number for each of {', '.join(names)}")
+    given = {str(k).lower(): v for k, v in price.items()} if isinstance(price, Mapping) else {names[0].lower(): price}
+    for name in names:
+        require_positive(f"the price of an hour on one {name}", given.get(name.lower()))
+    return {name: given[name.lower()] for name in names}
+
+
+def _checked_layouts(layouts: Any, gpus: int | None) -> Any:
+    if layouts is None or layouts == "all":
+        return layouts
+    for layout in (listed := _several("layouts", layouts)):
+        if not isinstance(layout, ParallelConfig):
+            raise TensorcastError(f"layouts takes 'all' or a list of tensorcast.ParallelConfig, not {layout!r}")
+        dataclasses.replace(layout, world_size=gpus)  # refuses sizes that do not divide them
+    return listed
+
+
+def plan(
+    model: Any, *, hardware: Any, input_len: int, output_len: int, gpus: int | None = None,
+    max_tpot_s: float | None = None, max_ttft_s: float | None = None, request_rate: float | None = None,
+    price: Any = None, quant: Any = None, kv_cache: Any = None, layouts: Any = None, memory_fraction: float = 0.95,
+    engine: str = OURS, prefill_chunk: int = PREFILL_CHUNK, layers: int | None = None, progress: bool | None = None,
+) -> Plans:  # fmt: skip
+    """Ways to serve a model within the limits, best first. docs/planning.md describes the arguments."""
+    from tqdm import tqdm
+
+    if gpus is None and request_rate is None:
+        raise TensorcastError("a plan needs gpus, or a request_rate to find the fewest GPUs for")
+    if gpus is not None:
+        require_count("gpus", gpus)
+        if gpus > MAX_WORLD:
+            raise TensorcastError(f"gpus may be at most {MAX_WORLD}, not {gpus}")
+    for name, value in {"max_tpot_s": max_tpot_s, "max_ttft_s": max_ttft_s, "request_rate": request_rate}.items():
+        if value is not None:
+            require_positive(name, value)
+    require_positive("memory_fraction", memory_fraction, 1)
+    kinds, precisions = (
+        list(dict.fromkeys(map(find_hardware, _several("hardware", hardware)))),
+        _precisions(quant, kv_cache),
+    )
+    for precision in precisions:
+        cost_options({"hardware": kinds[0], "quant": precision, "engine": engine})
+    layouts, prices = _checked_layouts(layouts, None if request_rate else gpus), _prices(price, kinds)
+    load, limits = (
+        checked_load(input_len, output_len, prefill_chunk),
+        Limits(max_tpot_s or math.inf, max_ttft_s or math.inf),
+    )
+    subject = Subject.find(model, layers, None)
+    search = Search(name_for_command(model), subject, load, limits, engine, gpus, request_rate, prices, memory_fraction)
+    servers: list[tuple[Choice, Server]] = []
+    with tqdm(
+        total=0, desc="tracing", unit=" layouts", leave=False, disable=None if progress is None else not progress
+    ) as bar:
+        for precision in precisions:
+            choices = [choice for gpu in kinds for choice in search.choices(gpu, precision, layouts)]
+            bar.total = bar.n + len(choices)
+            bar.set_description("pricing")
+            servers += search.servers(_counted(choices, bar))
+    return search.run(servers)
+
+
+def _counted(choices: Sequence[Choice], bar: Any) -> Iterator[Choice]:
+    for choice in choices:
+        yield choice
+        bar.update()
