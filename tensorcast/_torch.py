@@ -168,6 +168,11 @@ def specialize_floats(module: GraphModule, always: bool) -> None:
     TensorifyState.clear()  # or it would hold for every later compile, of any function
 
 
+def without_fake_cache() -> contextlib.AbstractContextManager[Any]:
+    """For fake modes made inside. With symbols, keeping an op's result costs more than working it out again."""
+    return torch._dynamo.config.patch(fake_tensor_cache_enabled=False)
+
+
 def make_dynamic(tensor: torch.Tensor, axes: Sequence[int]) -> None:
     """Have Dynamo take these axes for symbols, unless the code needs their values."""
     torch._dynamo.maybe_mark_dynamic(tensor, list(axes))

@@ -72,7 +72,12 @@ class Trace:
         self.ones = {name for name in ("batch", "capacity") if sizes[name] == 1}  # which cannot be symbols
         self.marked = _mark_axes(ids, cache, sizes)
         model.register_forward_pre_hook(_follow_buffers, with_kwargs=True)
-        with contextlib.suppress(_Traced), torch.no_grad(), _torch.meta_constants_allowed():
+        with (
+            contextlib.suppress(_Traced),
+            torch.no_grad(),
+            _torch.meta_constants_allowed(),
+            _torch.without_fake_cache(),
+        ):
             _torch.compile_afresh(model, self._compile, fullgraph=True)(ids, **kwargs)
 
     @staticmethod
