@@ -8,7 +8,7 @@ import csv
 import json
 import sys
 import zlib
-from collections import Counter, defaultdict
+from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,12 +47,12 @@ def _layout(row: dict[str, str]) -> tc.ParallelConfig:
 
 
 def read_runs(path: Path) -> list[Run]:
-    runs, traces = [], defaultdict[str, Any](dict)
+    runs = []
     for row in csv.DictReader(path.read_text().splitlines()):
         model, load = row["model"].removesuffix("-FP8"), Load(int(row["isl"]), int(row["osl"]), PREFILL_CHUNK)
         options = {"hardware": row["gpu"], "engine": row["framework"], "quant": row["gemm_dtype"] or None}
         checked = cost_options(options | {"parallel": _layout(row)})
-        server = Server(Subject.find(model, None, None), checked, load, traces[model])
+        server = Server(Subject.find(model, None, None), checked, load)
         running = min(int(row["batch"]), server.max_batch or int(row["batch"]))
         runs.append(Run(row, server.experts, running, *server.times(running)[:2]))
     return runs

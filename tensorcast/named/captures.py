@@ -15,6 +15,9 @@ from tensorcast.named.subject import Subject
 from tensorcast.options import Options
 
 ROOMY_BATCH = 1031  # traced first, because a rank's share of a small one is 1, which would become a constant
+MAX_TRACES = 8
+
+_traces: dict[str, Any] = {}  # the latest ones
 
 
 class NotOneGraph(TensorcastError):
@@ -41,8 +44,8 @@ def _runs_users_code() -> bool:
 class Captures:
     """Of one model under one set of options. With a user's own code, which no key covers, none is stored."""
 
-    def __init__(self, subject: Subject, options: Options, traces: dict[Any, Any] | None = None) -> None:
-        self.subject, self.options, self._traces = subject, options, {} if traces is None else traces
+    def __init__(self, subject: Subject, options: Options) -> None:
+        self.subject, self.options = subject, options
         layout = dataclasses.replace(options.parallel, world_size=None, timeout_s=1)
         self._key = None if _runs_users_code() else store.key_of(subject, options.quant, layout, options.disable)
         self._own: list[Capture] = []
@@ -52,9 +55,12 @@ class Captures:
 
         quant = self.options.quant and dataclasses.replace(self.options.quant, kv_cache=None)
         options = Options(target="cost", hardware=self.options.hardware, quant=quant, disable=self.options.disable)
-        if (key := (options.quant, self.subject.unquantized, started, *sizes.values())) not in self._traces:
-            self._traces[key] = Trace(self.subject, sizes, started, options)
-        return self._traces[key]
+        key = store.key_of(self.subject, options.quant, options.disable, started, sizes)
+        traces = _traces if self._key else {}
+        traces[key] = traces.pop(key, None) or Trace(self.subject, sizes, started, options)
+        if len(traces) > MAX_TRACES:
+            del traces[next(iter(traces))]
+        return traces[key]
 
     def _make(self, step: StepSizes) -> Capture | str:
         """Text is the reason that the passes refuse this layout."""

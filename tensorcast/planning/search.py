@@ -47,13 +47,12 @@ class Search:
     request_rate: float | None
     prices: dict[str, float]
     memory_fraction: float
-    traces: dict[Any, Any] = dataclasses.field(default_factory=dict)
     refused: list[str] = dataclasses.field(default_factory=list)
 
     def server(self, choice: Choice) -> Server:
         options = {"hardware": choice.gpu, "quant": choice.quant, "parallel": choice.parallel, "engine": self.engine}
         subject = self.subject._replace(unquantized=overrides_declared(choice.quant))
-        return Server(subject, cost_options(options), self.load, self.traces)
+        return Server(subject, cost_options(options), self.load)
 
     def choices(self, gpu: Hardware, quant: Any, layouts: Any) -> Iterator[Choice]:
         whole, gpus = self.server(Choice(gpu, quant, ParallelConfig())), self.gpus or WIDEST

@@ -79,9 +79,9 @@ def _seconds(step: Step) -> float:
 class Server:
     """One capture prices prefill and decode, unless the model or the layout tells them apart."""
 
-    def __init__(self, subject: Subject, options: Options, load: Load, traces: dict[Any, Any] | None = None) -> None:
+    def __init__(self, subject: Subject, options: Options, load: Load) -> None:
         self.load, self.options, self.gpu = load, options, options.hardware
-        self.timer, self._captures = timer_for(self.gpu, options.engine), Captures(subject, options, traces)
+        self.timer, self._captures = timer_for(self.gpu, options.engine), Captures(subject, options)
         self.first = self._capture(StepSizes(2, PIECE, PIECE))
         self.in_pieces = self.first.started is not None or "tokens" in self.first.fixed
         works = [line.work for part in self.first.sheet.parts for line in part]
@@ -118,11 +118,12 @@ class Server:
         return capture, capture.pricer.values(step.named())
 
     def memory(self, batch: int) -> Memory:
-        """With every sequence at its full length."""
+        """With every sequence at its full length. Our static cache holds that in layers with a window too."""
         decode = self._decode(batch, self.load.input_len + self.load.output_len - 1)
         (weights, cache, passing), (*_, peak) = (
             capture.pricer.memory(values) for capture, values in (decode, self._mixed(mix_of(batch, self.load), True))
         )
+        cache = round(decode[1][decode[0].whole_cache]) if self.options.engine == OURS else cache
         used = weights, cache, max(passing, peak) + workspace(self.gpu, self.options.engine)
         return Memory(*used, self.gpu.memory, sum(used) <= self.gpu.memory)
 

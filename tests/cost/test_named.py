@@ -34,10 +34,16 @@ def calls(estimate):
 
 
 @pytest.fixture
-def captures(monkeypatch, tmp_path):
+def traces():
+    return {}
+
+
+@pytest.fixture
+def captures(monkeypatch, tmp_path, traces):
     """With empty caches. The number of layers in each model that is traced."""
     monkeypatch.setenv("TENSORCAST_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(store, "_known", {})
+    monkeypatch.setattr("tensorcast.named.captures._traces", traces)
     seen, compile = [], trace.Trace._compile
     monkeypatch.setattr(
         trace.Trace, "_compile", lambda t, *rest: seen.append(len(t.model.model.layers)) or compile(t, *rest)
@@ -69,6 +75,17 @@ def test_a_ranks_share_of_a_small_batch_is_no_constant(captures):
     assert captures == [1] and one.flops == whole.flops and 40 * one.memory.kv_cache == many.memory.kv_cache
 
 
+def test_a_layout_that_shares_a_trace_is_priced_as_from_its_own(captures, traces, monkeypatch):
+    def priced(parallel):
+        return tc.estimate_step(tiny_config("qwen3_moe"), tokens=5, parallel=parallel, **H100).to_dict()
+
+    last = layout(4, 1, 2, 4, 2)
+    *_, shared = map(priced, (layout(4, 2, expert_parallel_size=4), last))
+    traces.clear()
+    monkeypatch.setattr(store, "find", lambda *_: None)
+    assert captures == [1] and priced(last) == shared and captures == [1, 1]
+
+
 def test_a_window_holds_only_its_tokens_and_the_static_cache_is_named():
     heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 4}
     found = tc.estimate_step(tiny_config("gemma3_text", **heads, dtype="bfloat16"), context=15, **H100)
@@ -92,7 +109,7 @@ def test_decode_and_prefill_never_take_each_others_capture(order, captures):
     assert captures == [1, 1] and found[8].flops > 6 * found[1].flops
 
 
-def test_a_new_process_reads_the_capture_without_torch_and_a_damaged_one_is_rebuilt(captures, tmp_path):
+def test_a_new_process_reads_the_capture_without_torch_and_a_damaged_one_is_rebuilt(captures, traces, tmp_path):
     tiny_config().save_pretrained(tmp_path)
     expected = tc.estimate_step(tmp_path, batch=9, context=20, **H100).to_dict()
     script = "import sys, tensorcast.cli as c; c.main(sys.argv[1:]); assert not {'torch', 'sympy'} & set(sys.modules)"
@@ -105,6 +122,7 @@ def test_a_new_process_reads_the_capture_without_torch_and_a_damaged_one_is_rebu
     for count, damaged in enumerate((whole[:-9], whole.replace(b'"number",2]', b'"number",3]', 1)), 2):
         entry.write_bytes(damaged)
         store._known.clear()
+        traces.clear()
         assert tc.estimate_step(tmp_path, batch=9, context=20, **H100).to_dict() == expected
         assert len(captures) == count and entry.read_bytes() != damaged
 

@@ -54,6 +54,12 @@ def test_the_cache_bounds_the_batch_and_further_requests_wait():
     assert small.max_batch == 0 and str(small).startswith("Memory  does not fit")
 
 
+def test_windows_shorten_the_cache_of_other_engines_only():
+    load = {"input_len": 90, "output_len": 10, "hardware": "h100"}
+    ours, theirs = (tc.estimate_serving(tiny_config("mistral"), engine=name, **load) for name in ("tensorcast", "vllm"))
+    assert ours.memory.kv_cache == 25 * theirs.memory.kv_cache
+
+
 def test_the_bottleneck_follows_the_load():
     loads = (1, 100, 100), (64, 8000, 20), (64, 100, 16000)
     found = [tc.estimate_serving(**MODEL, batch=b, input_len=i, output_len=o).bottleneck for b, i, o in loads]
