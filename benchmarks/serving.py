@@ -53,7 +53,7 @@ def read_runs(path: Path) -> list[Run]:
         options = {"hardware": row["gpu"], "engine": row["framework"], "quant": row["gemm_dtype"] or None}
         checked = cost_options(options | {"parallel": _layout(row)})
         server = Server(Subject.find(model, None, None), checked, load)
-        running = min(int(row["batch"]), server.max_batch or int(row["batch"]))
+        running = server.running(int(row["batch"]))
         runs.append(Run(row, server.experts, running, *server.times(running)[:2]))
     return runs
 

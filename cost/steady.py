@@ -18,6 +18,15 @@ class Load(NamedTuple):
     output_len: int
     prefill_chunk: int  # the most prompt tokens in one step
 
+    @property
+    def pieces(self) -> int:
+        return -(-self.input_len // self.prefill_chunk)
+
+    @property
+    def saturating_batch(self) -> int:
+        """At which every step carries a whole chunk, so that further requests only wait."""
+        return -(-(self.output_len - 1 + self.pieces) * self.prefill_chunk // self.input_len)
+
 
 class Mix(NamedTuple):
     """One request's life, in which each of the batch's places turns over once."""
@@ -30,7 +39,7 @@ class Mix(NamedTuple):
 
 def mix_of(batch: int, load: Load) -> Mix:
     """Requests arrive evenly. Once every step is mixed, steps take more of a prompt, and after that requests wait."""
-    pieces, decodes, prompts = -(-load.input_len // load.prefill_chunk), load.output_len - 1, batch * load.input_len
+    pieces, decodes, prompts = load.pieces, load.output_len - 1, batch * load.input_len
     steps = max(decodes + pieces, prompts / load.prefill_chunk)
     mixed = min(batch * pieces, steps)
     return Mix(steps, mixed, prompts / mixed, batch * decodes / steps)

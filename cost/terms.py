@@ -67,7 +67,7 @@ class Terms:
         return self.step(name if name in OPERATIONS else term.func, *(self.add(arg, symbols) for arg in term.args))
 
 
-def evaluator(steps: Steps) -> Callable[[Mapping[str, int]], list[Any]]:
+def evaluator(steps: Steps) -> Callable[[Mapping[str, float]], list[Any]]:
     """A function from named sizes to every step's value."""
     numbers = [step[1] if step[0] == NUMBER else None for step in steps]
     named = [(place, step[1]) for place, step in enumerate(steps) if step[0] == SIZE]
@@ -77,7 +77,7 @@ def evaluator(steps: Steps) -> Callable[[Mapping[str, int]], list[Any]]:
         if operation not in (NUMBER, SIZE)
     ]
 
-    def evaluate(sizes: Mapping[str, int]) -> list[Any]:
+    def evaluate(sizes: Mapping[str, float]) -> list[Any]:
         values = numbers.copy()
         for place, name in named:
             values[place] = sizes[name]

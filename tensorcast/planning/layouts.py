@@ -20,7 +20,7 @@ def _layout(attention: int, parts: tuple[int, ...], places: int = 1) -> Parallel
 def usual_layouts(gpus: int, gpu: Hardware, weights: int, mixture: bool) -> Iterator[ParallelConfig]:
     """Tensor parallelism throughout; narrow attention under wide other parts; and experts on ranks of their own."""
     node = gpu.gpus_per_node
-    sizes = [size for size in divisors(gpus) if size <= node or size % node == 0]
+    sizes = [size for size in divisors(gpus) if size <= node or size % node == 0 or size == gpus]
     near, roomy = [n for n in sizes if n <= node], [n for n in sizes if weights / n <= FULLEST * gpu.memory] or [gpus]
     yield from (_layout(size, (size,) * 3) for size in roomy if size <= max(node, 2 * roomy[0]))
     if not mixture:

@@ -7,7 +7,8 @@ from typing import Any
 
 from tensorcast.cost.hardware import Hardware, find_hardware
 from tensorcast.cost.kernels import OURS
-from tensorcast.errors import TensorcastError, require_count, require_positive
+from tensorcast.errors import TensorcastError, require_choice, require_count, require_positive
+from tensorcast.formats import KV_CACHES
 from tensorcast.named.subject import Subject
 from tensorcast.options import QuantConfig, cost_options, overrides_declared
 from tensorcast.parallel import MAX_WORLD, ParallelConfig
@@ -27,6 +28,7 @@ def _several(what: str, value: Any) -> list[Any]:
 
 def _precisions(quant: Any, kv_cache: Any) -> list[Any]:
     def joined(scheme: Any, cache: str | None) -> Any:
+        require_choice("kv_cache", cache or "auto", ("auto", *KV_CACHES))
         if cache in (None, "auto"):
             return scheme
         config = scheme if isinstance(scheme, QuantConfig) else QuantConfig() if scheme is None else QuantConfig(scheme)
@@ -38,23 +40,28 @@ def _precisions(quant: Any, kv_cache: Any) -> list[Any]:
 
 def _prices(price: Any, gpus: Sequence[Hardware]) -> dict[str, float]:
     names = [gpu.name for gpu in gpus]
+    if len(set(names)) < len(names):
+        raise TensorcastError(f"the GPUs to compare need different names, not {', '.join(names)}")
     if price is None:
         return {}
     if not isinstance(price, Mapping) and len(gpus) > 1:
         raise TensorcastError(f"price needs a number for each of {', '.join(names)}")
     given = {str(k).lower(): v for k, v in price.items()} if isinstance(price, Mapping) else {names[0].lower(): price}
     for name in names:
-        require_positive(f"the price of an hour on one {name}", given.get(name.lower()))
+        if name.lower() not in given:
+            raise TensorcastError(f"there is no price for one {name}")
+        require_positive(f"the price of an hour on one {name}", given[name.lower()])
     return {name: given[name.lower()] for name in names}
 
 
-def _checked_layouts(layouts: Any, gpus: int | None) -> Any:
+def _checked_layouts(layouts: Any, gpus: int | None, uses_all: bool) -> Any:
     if layouts is None or layouts == "all":
         return layouts
     for layout in (listed := _several("layouts", layouts)):
         if not isinstance(layout, ParallelConfig):
             raise TensorcastError(f"layouts takes 'all' or a list of tensorcast.ParallelConfig, not {layout!r}")
-        dataclasses.replace(layout, world_size=gpus)  # refuses sizes that do not divide them
+        if uses_all or (gpus and layout._span > gpus):
+            dataclasses.replace(layout, world_size=gpus)  # refuses sizes that do not divide them
     return listed
 
 
@@ -83,10 +90,10 @@ def plan(
     )
     for precision in precisions:
         cost_options({"hardware": kinds[0], "quant": precision, "engine": engine})
-    layouts, prices = _checked_layouts(layouts, None if request_rate else gpus), _prices(price, kinds)
+    layouts, prices = _checked_layouts(layouts, gpus, not request_rate), _prices(price, kinds)
     load, limits = (
         checked_load(input_len, output_len, prefill_chunk),
-        Limits(max_tpot_s or math.inf, max_ttft_s or math.inf),
+        Limits(max_tpot_s if max_tpot_s and output_len > 1 else math.inf, max_ttft_s or math.inf),
     )
     subject = Subject.find(model, layers, None)
     search = Search(name_for_command(model), subject, load, limits, engine, gpus, request_rate, prices, memory_fraction)

@@ -11,6 +11,7 @@ from tensorcast.cost.kernels import OURS
 from tensorcast.cost.results import show_bytes, show_seconds
 from tensorcast.cost.steady import Load
 from tensorcast.errors import TensorcastError
+from tensorcast.named import largest
 from tensorcast.named.subject import Subject
 from tensorcast.options import cost_options, overrides_declared
 from tensorcast.parallel import MAX_WORLD, ParallelConfig
@@ -56,12 +57,12 @@ class Search:
 
     def choices(self, gpu: Hardware, quant: Any, layouts: Any) -> Iterator[Choice]:
         whole, gpus = self.server(Choice(gpu, quant, ParallelConfig())), self.gpus or WIDEST
-        if self.request_rate:  # there are as many copies as it takes, so a layout need not divide the GPUs
-            gpus = 2 ** (gpus.bit_length() - 1)
+        # For a rate there are as many copies as it takes, so a layout need not divide the GPUs.
+        counts, mixture = [gpus, *[2 ** (gpus.bit_length() - 1)] * bool(self.request_rate)], bool(whole.experts)
         if layouts is None:
-            layouts = usual_layouts(gpus, gpu, whole.memory(1).weights, bool(whole.experts))
+            layouts = (x for count in counts for x in usual_layouts(count, gpu, whole.memory(1).weights, mixture))
         elif layouts == "all":
-            layouts = all_layouts(gpus, bool(whole.experts))
+            layouts = (x for count in counts for x in all_layouts(count, mixture))
         distinct: dict[ParallelConfig, None] = {}
         for layout in layouts:
             distinct[layout] = None
@@ -78,8 +79,9 @@ class Search:
 
     def plan(self, choice: Choice, estimate: ServingEstimate) -> Plan:
         span, node, price = choice.parallel._span, choice.gpu.gpus_per_node, self.prices.get(choice.gpu.name)
-        copies = math.ceil(self.request_rate / estimate.requests_per_s_per_gpu / span) if self.request_rate else 0
-        gpus = copies * span or self.gpus or span
+        rate = self.request_rate if estimate.memory.fits else None
+        copies = math.ceil(rate / estimate.requests_per_s_per_gpu / span) if rate else 0
+        gpus = copies * span or (self.gpus or span) // span * span
         parallel = dataclasses.replace(choice.parallel, world_size=gpus if gpus <= MAX_WORLD else span)
         return Plan(
             **vars(estimate), parallel=parallel, quant=choice.quant, gpus=gpus,
@@ -92,8 +94,15 @@ class Search:
         return plan.tokens_per_s_per_gpu / self.prices.get(plan.hardware.name, 1)
 
     def rank(self, plan: Plan) -> tuple[float, ...]:
-        hourly = plan.gpus * self.prices.get(plan.hardware.name, 1) if self.request_rate else 0
-        return hourly, -self.worth(plan), plan.tpot_s
+        if self.request_rate:
+            return plan.gpus * self.prices.get(plan.hardware.name, 1), plan.tpot_s
+        return -self.worth(plan), plan.tpot_s
+
+    def eased(self, choice: Choice, batches: Batches, full: Plan) -> Plan:
+        """The smallest batch at which as many GPUs serve the rate, which is about the load that they would see."""
+        short = largest(lambda batch: self.plan(choice, batches.estimate(batch)).gpus > full.gpus, 1, full.batch)
+        plan = self.plan(choice, batches.estimate((short or 0) + 1))
+        return plan if self.limits.excess(plan) <= 1 else full
 
     def within(self, plan: Plan) -> bool:
         return self.limits.excess(plan) <= 1 and plan.gpus <= (self.gpus or math.inf)
@@ -109,7 +118,7 @@ class Search:
         if not servers:
             raise TensorcastError(f"no layout works for this model: {self.refused[0]}")
         if quick := [plan for plan in fitting if self.limits.excess(plan) <= 1]:
-            nearest = min(quick, key=lambda plan: plan.gpus)
+            nearest = min(quick, key=lambda plan: (plan.gpus, -self.worth(plan)))
             cause = f"the request rate binds, as it takes {nearest.gpus} GPUs and there are {self.gpus}"
         elif fitting:
             nearest = min(fitting, key=self.limits.excess)
@@ -138,21 +147,24 @@ class Search:
         ladders = [
             (choice, Batches(server.estimate, most, self.limits))
             for choice, server in servers
-            if (most := min(server.most(choice.gpu.memory * self.memory_fraction), MAX_BATCH))
+            if (most := server.running(min(server.most(choice.gpu.memory * self.memory_fraction), MAX_BATCH)))
         ]
         priced = [self.plan(choice, step) for choice, batches in ladders for step in batches.ladder]
         top, best = max((self.worth(plan) for plan in priced if self.within(plan)), default=0.0), []
         for choice, batches in ladders:
             enough = 0.0 if self.request_rate else 0.9 * top * self.prices.get(choice.gpu.name, 1)
             if found := batches.best(enough):
-                best.append(self.plan(choice, found))
-                top = max(top, self.worth(best[-1]))
+                priced.append(full := self.plan(choice, found))
+                best.append(self.eased(choice, batches, full) if self.request_rate else full)
+                top = max(top, self.worth(full))
         if not (kept := list(filter(self.within, best))):
-            self.refuse(servers, priced + best)
+            self.refuse(servers, priced)
         front = self.frontier([*kept, *filter(self.within, priced)])
         plans = [*(dataclasses.replace(plan, frontier=True) for plan in front), *(x for x in kept if x not in front)]
         plans.sort(key=self.rank)
         notes = [*plans[0].notes, *(f"A layout was not tried: {why}." for why in dict.fromkeys(self.refused))]
+        if self.request_rate:
+            notes.append("Times and costs are at each plan's batch, so they leave out GPUs that the rate keeps idle.")
         if self.engine != OURS:
             notes.append(f"The times are {self.engine}'s, and the commands run the same layouts on tensorcast.")
         return Plans(plans, self.limits, notes)

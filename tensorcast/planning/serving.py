@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -80,7 +81,7 @@ class Server:
     """One capture prices prefill and decode, unless the model or the layout tells them apart."""
 
     def __init__(self, subject: Subject, options: Options, load: Load) -> None:
-        self.load, self.options, self.gpu = load, options, options.hardware
+        self.load, self.options, self.gpu, self.layers = load, options, options.hardware, subject.layers
         self.timer, self._captures = timer_for(self.gpu, options.engine), Captures(subject, options)
         self.first = self._capture(StepSizes(2, PIECE, PIECE))
         self.in_pieces = self.first.started is not None or "tokens" in self.first.fixed
@@ -109,13 +110,12 @@ class Server:
         """The decoding sequences' tokens count as more of the prompts. The piece is an average one, or the `last`."""
         prompt, tokens = self.load.input_len, mix.prompt_tokens + max(mix.decoding - 1, 0)
         before = max(prompt - mix.prompt_tokens, 0) / (1 if last else 2)
+        length = max(round(min(mix.prompt_tokens, prompt)), 2)
         if self.in_pieces:  # recurrent layers loop over such pieces, so no graph holds for every length
-            step = StepSizes(max(round(tokens / PIECE), 1), PIECE, max((prompt - PIECE) // (1 if last else 2), 1))
-        else:
-            sequences = max(round(mix.prompt_tokens / prompt), 1)
-            step = StepSizes(sequences, max(round(tokens / sequences), 2), round(before))
-        capture = self._capture(step)
-        return capture, capture.pricer.values(step.named())
+            length, before = PIECE, max((prompt - PIECE) / (1 if last else 2), 1)
+        sequences = max(tokens / length, 1)  # a fraction, so that the time grows smoothly with the batch
+        capture = self._capture(step := StepSizes(math.ceil(sequences), length, round(before)))
+        return capture, capture.pricer.values(step.named() | {"batch": sequences})
 
     def memory(self, batch: int) -> Memory:
         """With every sequence at its full length. Our static cache holds that in layers with a window too."""
@@ -142,6 +142,10 @@ class Server:
     def max_batch(self) -> int:
         return self.most(self.gpu.memory)
 
+    def running(self, batch: int) -> int:
+        """The requests that are served at once."""
+        return min(batch, self.max_batch or batch, self.load.saturating_batch)
+
     def times(self, batch: int) -> tuple[Mix, Times, Step]:
         """With the decode step, at the mean of the growing context."""
         mix, context = mix_of(batch, self.load), self.load.input_len + (self.load.output_len - 1) // 2
@@ -159,7 +163,10 @@ class Server:
         if self.options.engine == OURS:
             notes.append("No server was measured on tensorcast's kernels, so the loop's host time is left out too.")
         if running < batch:
-            notes.append(f"The cache holds {running} requests, and the others wait for a place.")
+            cause = "The cache holds" if running == self.max_batch else "Prefill fills every step at"
+            notes.append(f"{cause} {running} requests, and the others wait for a place.")
+        if self.layers:
+            notes.append(f"Only the first {self.layers} layers are priced.")
         if self.in_pieces:
             notes.append(f"Prompts are priced as pieces of {PIECE} tokens side by side.")
         if any(event.carried_s for event, _ in _runs(decode)):
@@ -169,12 +176,12 @@ class Server:
         return notes + StepSizes(batch, load.output_len, load.input_len).past(self.first.limit)
 
     def _estimate(self, batch: int) -> ServingEstimate:
-        running, outputs = min(batch, self.max_batch or batch), self.load.output_len
+        running, outputs = self.running(batch), self.load.output_len
         mix, times, decode = self.times(running)
         found = latency(running, outputs, mix, times, overheads_of(self.options.engine, self.experts))
         ttft, tpot = float(found.ttft), float(found.tpot)
         life = ttft + (outputs - 1) * tpot
-        causes: Any = Counter({"prefill": found.stalled, "the host": found.host})
+        causes: Any = Counter({"prefill": found.stalled if outputs > 1 else math.inf, "the host": found.host})
         for event, count in _runs(decode):
             causes[_cause(event)] += event.latency_s * count
         requests = running / life / self.options.parallel.tensor_parallel_size

@@ -71,7 +71,9 @@ def test_every_plan_fits_meets_the_limits_and_equals_its_serving_estimate():
 def test_a_request_rate_gets_the_fewest_gpus_and_a_price_decides_between_kinds():
     search = {"request_rate": 1000, "max_tpot_s": 0.01, "layouts": [layout(1, 1), layout(2, 2)], **LOAD}
     best = tc.plan(MODEL, hardware="h100", **search)[0]
-    assert (best.gpus - 1) * best.requests_per_s_per_gpu < 1000 <= best.gpus * best.requests_per_s_per_gpu
+    most = tc.plan(MODEL, hardware="h100", gpus=2, **search | {"request_rate": None})[0].requests_per_s_per_gpu
+    assert (best.gpus - 1) * most < 1000 <= best.gpus * best.requests_per_s_per_gpu
+    assert tc.plan(MODEL, hardware="h100", **search | {"request_rate": 0.01})[0].batch == 1
     for cheap, price in ("a100", {"h100": 9, "A100": 1}), ("h100", {"h100": 1, "a100": 1}):
         found = tc.plan(MODEL, hardware=["h100", "a100"], price=price, **search)[0]
         assert found.hardware.name == cheap
@@ -94,6 +96,15 @@ def test_without_a_plan_the_binding_limit_and_the_nearest_plan_are_named(changes
         f"\nThe nearest: {refusal.value.nearest}"
     )
     assert (refusal.value.nearest.batch == 1) == (cause != "request rate")
+
+
+def test_odd_counts_of_gpus_are_tried_whole_and_a_saturated_server_gets_no_more_requests():
+    assert 12 in {x.expert_parallel_size for x in usual_layouts(12, find_hardware("h100"), 470 * 10**9, True)}
+    plans = tc.plan(
+        tiny_config(), hardware="h100", gpus=3, request_rate=1, input_len=500, output_len=1, max_tpot_s=1e-9
+    )
+    assert {x.parallel._span for x in plans} == {1, 2, 3}
+    assert max(x.batch for x in plans) <= 17 and plans[0].bottleneck == "prefill"
 
 
 def test_a_mixture_is_tried_with_expert_parallelism_and_a_layout_that_cannot_work_is_named():

@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 
 import pytest
 from hypothesis import given, settings
@@ -7,6 +8,7 @@ from hypothesis import strategies as st
 import tensorcast as tc
 from tensorcast.cost.hardware import find_hardware
 from tensorcast.cost.steady import Load, Overheads, Times, latency, mix_of
+from tensorcast.planning.batches import SLACK
 from tests.helpers import layout, tiny_config
 
 MODEL = {"model": "Qwen3-0.6B", "hardware": "h100"}
@@ -58,6 +60,12 @@ def test_windows_shorten_the_cache_of_other_engines_only():
     load = {"input_len": 90, "output_len": 10, "hardware": "h100"}
     ours, theirs = (tc.estimate_serving(tiny_config("mistral"), engine=name, **load) for name in ("tensorcast", "vllm"))
     assert ours.memory.kv_cache == 25 * theirs.memory.kv_cache
+
+
+def test_a_larger_batch_is_never_much_quicker_and_past_saturation_only_waits():
+    found = [tc.estimate_serving(**MODEL, batch=batch, input_len=3000, output_len=30) for batch in range(25, 100)]
+    assert all(after.tpot_s > before.tpot_s / SLACK for before, after in itertools.pairwise(found))
+    assert found[-1].tokens_per_s_per_gpu == found[-9].tokens_per_s_per_gpu and found[-1].ttft_s > found[-9].ttft_s
 
 
 def test_the_bottleneck_follows_the_load():
