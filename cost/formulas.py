@@ -217,6 +217,16 @@ def _latent_attention(node: Any) -> Work:
     return Work(node_bytes(q, node.args[7], *node.args[10:14], node) + cache, flops, _unit(q), 2 * held, held, calls)
 
 
+def _paged_attention(node: Any) -> Work:
+    """Lengths are values, so each token is priced as a sequence of its own with the context before it."""
+    call, (q, k, v) = named_args(node), node.args[:3]
+    keys, slots = CONTEXT + 1, expression(val(k).shape[2])
+    width = _size(val(k).shape[-1] * (2 if "weight" in call else 1) + val(v).shape[-1])
+    pools = node_bytes(k, v, *(x for name, x in call.items() if name.endswith("_scales")))
+    moved = node_bytes(q, node, call.get("weight")) + pools * _size(val(q).shape[2]) * keys / slots
+    return Work(moved, 2 * _size(*val(q).shape[:-1]) * keys * width, _unit(q))
+
+
 def _moe(node: Any) -> Work:
     """Only the experts that some token chooses are read, if tokens choose uniformly."""
     m = Mixture.read(node.args)
@@ -286,7 +296,7 @@ STREAMS = [
     ops.norm.add_norm_quantize, ops.activation.gated_activation, ops.activation.gated_quantize,
     ops.rope.rope, ops.rope.qk_rope, ops.attention.mask_spans, ops.route.route,
     ops.quantize.masked_per_token_quant, ops.dispatch.pack_rows, ops.dispatch.dispatch, ops.dispatch.combine,
-    ops.dispatch.dequantize_rows,
+    ops.dispatch.dequantize_rows, ops.paged.paged_mask,
     *_packets(
         "sort argsort topk cumsum cumprod cummax cummin histc bincount searchsorted bucketize multinomial scatter "
         "_foreach_add_ scatter_add scatter_reduce index_add index_copy index_put masked_scatter _assert_async "
@@ -306,6 +316,7 @@ FORMULAS: dict[Any, Callable[[Any], Work]] = {
     aten.scaled_dot_product_attention: _attention,
     ops.attention.attention: _attention,
     ops.attention.latent_attention: _latent_attention,
+    **dict.fromkeys(ops.paged.PAGED, _paged_attention),
     ops.moe.moe: _moe,
     ops.moe.masked_grouped_linear: _masked_linear,
     ops.norm.embed_sum_norm: _embedding_sum,

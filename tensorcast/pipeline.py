@@ -19,6 +19,7 @@ from tensorcast.graph.program import Program, module_path
 from tensorcast.models.checks import head_name
 from tensorcast.options import Options
 from tensorcast.passes.context import Context
+from tensorcast.passes.fuse.paged import sink_paged_masks
 from tensorcast.passes.linears import mark_parts, weight_bytes
 from tensorcast.passes.quantize import plan_schemes
 from tensorcast.passes.shard import check_placements
@@ -53,6 +54,7 @@ def _name_by_owner(top: GraphModule, source: GraphModule, inputs: Sequence[Any],
 def _outline(top: GraphModule, options: Options, copies: dict[str, int]) -> Program:
     """Whatever needs to see the whole graph happens here, before its layers become blocks."""
     normalize(top)
+    sink_paged_masks(top.graph)
     mark_parts(top.graph)
     if options.quant:
         plan_schemes(top.graph, options.quant)

@@ -3,13 +3,14 @@
 from torch.fx import GraphModule
 
 from tensorcast.passes.context import Context, Rewrite, apply_rewrites
-from tensorcast.passes.fuse import attention, latent, linears, moe, norms, rows
+from tensorcast.passes.fuse import attention, latent, linears, moe, norms, paged, rows
 
 REWRITES: dict[str, Rewrite] = {
     "slice_before_norm": rows.slice_before_norm,
     "embed_sum_norm": norms.fuse_embedding_sum,
     "route": moe.fuse_routing,
     "latent_attention": latent.fuse_latent_attention,
+    "paged_attention": paged.fuse_paged_attention,
     "qk_rope": attention.fuse_qk_rope,
     "cache_write": attention.fuse_cache_write,
     "mask_spans": attention.share_mask_spans,

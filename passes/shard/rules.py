@@ -155,7 +155,7 @@ RULES: dict[Any, Rule] = {
             ops.activation.gated_quantize, ops.linear.fused_linear, ops.rope.qk_rope, ops.rope.qk_rope_cache,
             ops.attention.mask_spans, ops.cache.cache_write, ops.linear.refine_logits, ops.norm.embed_sum_norm,
             ops.attention.latent_attention, ops.moe.moe, ops.route.route, ops.moe.masked_grouped_linear,
-            ops.quantize.masked_per_token_quant,
+            ops.quantize.masked_per_token_quant, ops.paged.paged_mask, *ops.paged.PAGED,
         ],
         _whole,
     ),

@@ -1,5 +1,7 @@
 """Attention for prefill and for decode, where the keys are split to fill the GPU."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
@@ -34,10 +36,30 @@ def mask_spans(mask: Tensor) -> Tensor:
     return spans
 
 
-def _declines(call: Call, _: Gpu) -> str | None:
+def declines(call: Call, _: Gpu) -> str | None:
     if any(size > MAX_HEAD_SIZE for size in (call["k"].shape[-1], call["v"].shape[-1])):
         return f"the head size is above {MAX_HEAD_SIZE}"
     return "the scale is not positive" if call["scale"] <= 0 else None
+
+
+def setting_for(
+    q: Tensor, v: Tensor | None, k_rope: Tensor | None, k_scales: Tensor | None, rows: int, pairs: int, keys: int
+) -> tuning.Attention:
+    row_bytes = sum(next_power_of_2(x.shape[-1]) for x in (q, v, k_rope) if x is not None) * q.itemsize
+    if v is None and k_scales is not None:
+        row_bytes *= 2  # the codes are widened once as keys, and once as values
+    return (tuning.latent if v is None else tuning.attention)(rows, pairs, keys, row_bytes, gpu_of(q))
+
+
+def split_results(out: Tensor, rows: int, splits: int) -> tuple[Any, Any]:
+    if splits == 1:
+        return None, None
+    return allocate(out, (rows, splits, out.shape[-1]), torch.float32), allocate(out, (rows, splits, 2), torch.float32)
+
+
+def combine(partial: Tensor, softmax: Tensor, out: Tensor, starts: Tensor | None = None, part: int = 0) -> None:
+    (rows, splits, size), heads = partial.shape, 1 if starts is None else out.shape[-2]
+    launch(combine_kernel, (rows,), partial, softmax, out, starts, part, HEADS=heads, DV=size, SPLITS=splits)
 
 
 def attend(
@@ -60,14 +82,8 @@ def attend(
         spans = mask_spans(mask) if spans is None else spans
         mask_strides = sum((t.expand(batch, heads, tokens, -1).stride()[:3] for t in (mask, spans)), ())
     group, pairs = heads // kv_heads, batch * kv_heads
-    row_bytes = sum(next_power_of_2(n) for n in (size, 0 if v is None else v_size, rope_size) if n) * q.itemsize
-    if v is None and k_scales is not None:
-        row_bytes *= 2  # the codes are widened once as keys, and once as values
-    setting = (tuning.latent if v is None else tuning.attention)(tokens * group, pairs, keys, row_bytes, gpu_of(q))
-    partial = softmax = None
-    if setting.splits > 1:
-        partial = allocate(q, (batch * tokens * heads, setting.splits, v_size), torch.float32)
-        softmax = allocate(q, (batch * tokens * heads, setting.splits, 2), torch.float32)
+    setting = setting_for(q, v, k_rope, k_scales, tokens * group, pairs, keys)
+    partial, softmax = split_results(out, batch * tokens * heads, setting.splits)
     launch(
         attention_kernel, (pairs * cdiv(tokens * group, setting.block_m), setting.splits),
         *operands, *map(dense, (k_scales, v_scales, rope_scales, sinks)), mask, spans, out, partial, softmax,
@@ -77,8 +93,8 @@ def attend(
         INTERIOR=setting.splits == 1 and v is not None, num_warps=setting.warps, num_stages=setting.stages,
     )  # fmt: skip
     if partial is not None:
-        launch(combine_kernel, (len(partial),), partial, softmax, out, DV=v_size, SPLITS=setting.splits)
+        combine(partial, softmax, out)
     return out.transpose(1, 2)
 
 
-register(ops.attention, "flash", declines=_declines)(attend)
+register(ops.attention, "flash", declines=declines)(attend)

@@ -11,8 +11,10 @@ from tensorcast.kernels.attention import MAX_HEAD_SIZE, attend
 from tensorcast.kernels.device.latent import absorb_kernel
 from tensorcast.kernels.launch import Gpu, allocate, dense_last, launch
 from tensorcast.kernels.linear import Slot, dequantize, layout_of, slot_of
+from tensorcast.kernels.paged import attend_paged
 from tensorcast.kernels.registry import FORMATS, Call, register
 from tensorcast.ops.attention import ABSORBED_TOKENS, latent_attention
+from tensorcast.ops.paged import paged_latent_attention
 
 MAX_LATENT = 512
 
@@ -61,3 +63,13 @@ def latent(
     whole = dequantize(slot, format, rank, q.dtype) if format.element else slot.weight
     expanded = torch.matmul(latent[:, 0], whole.t()).unflatten(-1, (heads, -1)).transpose(1, 2)
     return attend(q, expanded[..., :size], expanded[..., size:], *shared, q_rope=q_rope, k_rope=k_rope)
+
+
+@register(paged_latent_attention, "latent", declines=_declines, formats=WEIGHTS_ONLY)
+def paged_latent(q: Tensor, latent: Tensor, k_rope: Tensor, *rest: Any) -> Tensor:
+    pages, (scale, q_rope, scales, rope_scales, *weight) = rest[:6], rest[6:]
+    format, size, rank = parse_format(weight[-1]), q.shape[-1], latent.shape[-1]
+    slot = slot_of(format, *weight[:4], None)
+    queries = _absorb(q, slot, format, size, rank, False)
+    mixed = attend_paged(queries, latent, None, *pages, scale, 0.0, scales, scales, None, q_rope, k_rope, rope_scales)
+    return _absorb(mixed, slot, format, size, rank, True)

@@ -20,6 +20,7 @@ from tensorcast.lower.select import select_kernels
 from tensorcast.lower.stretches import compile_stretches
 from tensorcast.ops import BODIES
 from tensorcast.ops.moe import masked_grouped_linear, moe
+from tensorcast.ops.paged import PAGED
 from tensorcast.options import Options
 from tensorcast.parallel import ParallelConfig
 from tensorcast.ranks.ballot import Ballot
@@ -44,7 +45,7 @@ def _lower_blocks(program: Program, options: Options, report: Report, inductor: 
 
 
 def _waits_for_values(flat: GraphModule) -> str | None:
-    bodies = [BODIES[op] for op in (moe, masked_grouped_linear)]
+    bodies = [BODIES[op] for op in (moe, masked_grouped_linear, *PAGED)]
     waiting = (node.meta["op"] for node in flat.graph.nodes if node.target in bodies)
     return next((f"the PyTorch body of {op_name(op)} works on the host" for op in waiting), None)
 

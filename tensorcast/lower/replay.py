@@ -27,7 +27,7 @@ from tensorcast.report import Report, Skip
 MIN_OPS = 4  # fewer are launched as fast as a graph's inputs and outputs are copied
 MAX_COPIED_INPUT = 2**22  # bytes; a larger input is read where it lies
 MAX_OUTPUTS = 2**24  # bytes, or a fiftieth of the inputs if that is more
-MAX_RECORDINGS = 16
+MAX_RECORDINGS = 48  # enough for each padded size of a generation step, with and without prefill
 MAX_SIGHTINGS = 8  # shapes that keep changing fall out of this many before they return
 
 _lock = threading.RLock()  # recordings share their buffers and their pool

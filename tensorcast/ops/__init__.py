@@ -1,9 +1,11 @@
 """The vocabulary of rewritten graphs. Importing this registers `torch.ops.tensorcast.*`."""
 
-from tensorcast.ops import activation, attention, cache, collectives, dispatch, linear, moe, norm, quantize, rope, route
+from tensorcast.ops import (
+    activation, attention, cache, collectives, dispatch, linear, moe, norm, paged, quantize, rope, route,
+)  # fmt: skip
 from tensorcast.ops.library import BODIES
 
 __all__ = [
-    "BODIES", "activation", "attention", "cache", "collectives", "dispatch", "linear", "moe", "norm", "quantize",
-    "rope", "route",
+    "BODIES", "activation", "attention", "cache", "collectives", "dispatch", "linear", "moe", "norm", "paged",
+    "quantize", "rope", "route",
 ]  # fmt: skip

@@ -70,12 +70,12 @@ def attention(
     return out.copy_(weights[..., : k.shape[2]].to(v.dtype) @ v)
 
 
-def _like_latent(q: Tensor, *rest: Any) -> Tensor:
+def like_latent(q: Tensor, *rest: Any) -> Tensor:
     batch, heads, tokens, size = q.shape
-    return q.new_empty((batch, tokens, heads, rest[9].shape[0] // heads - size)).transpose(1, 2)
+    return q.new_empty((batch, tokens, heads, rest[-5].shape[0] // heads - size)).transpose(1, 2)
 
 
-@define(_like_latent)
+@define(like_latent)
 def latent_attention(
     q: Tensor, latent: Tensor, k_rope: Tensor, mask: Tensor | None, spans: Tensor | None, scale: float, causal: bool,
     q_rope: Tensor, latent_scales: Tensor | None, rope_scales: Tensor | None,

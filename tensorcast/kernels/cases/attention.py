@@ -1,6 +1,7 @@
 """Inputs for attention and the steps before it."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -104,6 +105,47 @@ def _latent_attention(draw: Source) -> Cases:
         yield q, latent, k_rope, *masked, *flags, q_rope, scales, rope_scales, *weight, str(scheme.weights)
 
 
+def _pages(draw: Source, lone: list[int], runs: list[tuple[int, int]], window: int, block: int) -> tuple[Any, int]:
+    """Lone tokens at these positions, then runs of (first position, tokens), in shuffled blocks. Also the slots."""
+    pieces = [*((position, 1) for position in lone), *runs]
+    width = max(map(sum, pieces), default=0) // block + 1
+    tables = torch.randperm((len(pieces) + 1) * width, generator=draw.generator).view(-1, width).int()
+    rows = [(len(pieces) - i, start + n) for i, (start, count) in enumerate(pieces) for n in range(count)]
+    seats, positions = torch.tensor(rows, dtype=torch.long).view(-1, 2).t()
+    starts = torch.tensor([0, len(lone), *(count for _, count in runs), *[0] * bool(runs)]).cumsum(0)
+    tensors = tables, seats, (positions - window + 1).clamp(min=0), positions, starts
+    return (*(x.contiguous().to(draw.device) for x in tensors), block), tables.numel() * block
+
+
+def _paged_attention(draw: Source) -> Cases:
+    for lone, runs, window, block, heads, kv_heads, size, v_size, softcap, cache in [
+        ([300], [], 999, 16, 8, 2, 128, 128, 0.0, ""),
+        ([0, 15, 16, 130, 71], [], 40, 16, 3, 3, 80, 48, 5.0, "fp8"),
+        ([33, 140], [(0, 70), (150, 37), (5, 2)], 999, 16, 6, 2, 128, 128, 0.0, ""),
+        ([], [(200, 3)], 170, 5, 2, 1, 64, 64, 0.0, ""),
+        ([9], [(90, 75)], 100, 32, 4, 2, 64, 48, 5.0, "int8"),
+        ([], [], 9, 16, 2, 1, 64, 64, 0.0, ""),
+    ]:
+        pages, slots = _pages(draw, lone, runs, window, block)
+        q, sinks = draw(1, len(pages[1]), heads, size).transpose(1, 2), draw(heads) + 3 if kv_heads == 2 else None
+        (k, k_scales), (v, v_scales) = (_cache(draw, cache, 1, kv_heads, slots, n) for n in (size, v_size))
+        yield q, k, v, *pages, size**-0.5, softcap, k_scales, v_scales, sinks
+
+
+def _paged_latent_attention(draw: Source) -> Cases:
+    for lone, runs, heads, size, rank, cache in [
+        ([150, 3], [], 16, 128, 512, ""),
+        ([40], [(20, 9)], 6, 24, 96, "fp8"),
+        ([17], [(0, 5), (60, 4)], 40, 16, 512, ""),
+    ][slice(None) if draw.format == "none" else slice(1, 2)]:
+        pages, slots = _pages(draw, lone, runs, 999, 16)
+        q, q_rope = draw(1, len(pages[1]), heads, size + size // 2).transpose(1, 2).split(size, -1)
+        (latent, scales), (k_rope, rope_scales) = (_cache(draw, cache, 1, 1, slots, n) for n in (rank, size // 2))
+        scheme = FORMATS[draw.format]
+        weight = *draw.record(scheme, heads * (size + 40), rank)[:4], str(scheme.weights)
+        yield q, latent, k_rope, *pages, (1.5 * size) ** -0.5, q_rope, scales, rope_scales, *weight
+
+
 CASES: dict[Op, Callable[[Source], Cases]] = {
     ops.cache.cache_write: _cache_write,
     ops.rope.rope: lambda draw: ((q, *rest[:4]) for q, _, *rest in _qk_rope(draw)),
@@ -112,4 +154,6 @@ CASES: dict[Op, Callable[[Source], Cases]] = {
     ops.attention.mask_spans: _mask_spans,
     ops.attention.attention: _attention,
     ops.attention.latent_attention: _latent_attention,
+    ops.paged.paged_attention: _paged_attention,
+    ops.paged.paged_latent_attention: _paged_latent_attention,
 }
