@@ -13,8 +13,9 @@ if TYPE_CHECKING:
     from tensorcast.checkpoints.save import save
     from tensorcast.cost.hardware import Hardware
     from tensorcast.cost.results import Estimate, Runtime
-    from tensorcast.errors import TensorcastError
+    from tensorcast.errors import Interrupted, TensorcastError
     from tensorcast.estimates import estimate
+    from tensorcast.generation.generate import generate
     from tensorcast.models.prepared import prepare, refresh
     from tensorcast.named import estimate_step
     from tensorcast.options import QuantConfig
@@ -29,6 +30,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Estimate",
     "Hardware",
+    "Interrupted",
     "NoPlan",
     "ParallelConfig",
     "Plan",
@@ -41,6 +43,7 @@ __all__ = [
     "estimate",
     "estimate_serving",
     "estimate_step",
+    "generate",
     "get_backend",
     "load",
     "plan",
@@ -57,8 +60,9 @@ _HOMES = {
     "checkpoints.save": ("save",),
     "cost.hardware": ("Hardware",),
     "cost.results": ("Estimate", "Runtime"),
-    "errors": ("TensorcastError",),
+    "errors": ("Interrupted", "TensorcastError"),
     "estimates": ("estimate",),
+    "generation.generate": ("generate",),
     "models.prepared": ("prepare", "refresh"),
     "named": ("estimate_step",),
     "options": ("QuantConfig",),

@@ -14,6 +14,7 @@ from torch._dynamo.exc import (
     BackendCompilerFailed,
     ShortenTraceback,
     TensorifyScalarRestartAnalysis,
+    TorchRuntimeError,
     Unsupported,
     UserError,
 )
@@ -42,6 +43,7 @@ RecompileLimit = torch._dynamo.exc.FailOnRecompileLimitHit
 ARITHMETIC = operator.add, operator.sub, operator.mul, operator.truediv
 FLOAT_VALUES = 5  # compiles of a function in which its floats are constants
 GraphBreak = (Unsupported, UserError)
+Untraceable = (*GraphBreak, TorchRuntimeError)  # also where the code fails on these inputs
 MODE_SWITCHES = {
     torch._C._set_grad_enabled: "grad",
     torch.amp.autocast_mode._enter_autocast: "autocast",

@@ -1,4 +1,4 @@
-"""The one exception that users catch."""
+"""The exceptions that users catch."""
 
 import difflib
 from collections.abc import Collection
@@ -6,6 +6,17 @@ from collections.abc import Collection
 
 class TensorcastError(Exception):
     """A refusal. Its message names the cause and what would work."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C during `generate`. `results` has the new tokens of each prompt that was finished, and None for the rest."""
+
+    def __init__(self, results: list[list[int] | None]) -> None:
+        super().__init__(results)
+        self.results = results
+
+    def __str__(self) -> str:
+        return f"{len(self.results) - self.results.count(None)} of {len(self.results)} prompts were finished"
 
 
 def require_choice(what: str, value: object, choices: Collection[str]) -> None:

@@ -51,7 +51,7 @@ def start_states(model: Any, cache: Any, batch: int, started: bool) -> None:
             cache.reset()
 
 
-def _one_token(model: Any) -> list[Any]:
+def one_token(model: Any) -> list[Any]:
     """Each layer's keys and values for one token, from a run on the meta device, because config fields can mislead."""
     if model not in _probed:
         try:
@@ -66,7 +66,7 @@ def _one_token(model: Any) -> list[Any]:
 
 def _allocate(cache: Any, model: Any, batch: int, owned: bool) -> None:
     """Allocate before the first call, so that the graph takes the buffers as inputs and writes into them."""
-    for layer, pair in zip(cache.layers, _one_token(model), strict=False):
+    for layer, pair in zip(cache.layers, one_token(model), strict=False):
         if isinstance(layer, StaticLayer) and pair[0] is not None:
             shapes = [(0 if owned else batch, t.shape[1], 0, t.shape[3]) for t in pair]
             layer.lazy_initialization(*(torch.empty(shape, dtype=model.dtype, device=model.device) for shape in shapes))

@@ -38,6 +38,11 @@ def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
     """transformers' `generate`, which returns once every group has finished. A group may bring no prompt."""
     ids = empty_ids(model, args, kwargs)
     result = ids if ids is not None and len(ids) == 0 else type(model).generate(model, *args, **kwargs)
+    step_with_others(model)
+    return result
+
+
+def step_with_others(model: Any) -> None:
+    """Until every group has finished generating."""
     if model._tensorcast.options.parallel._mixes_tokens:
         step_until_all_finish(lambda: _idle_step(model, True), model._tensorcast.options.parallel._span)
-    return result

@@ -45,6 +45,7 @@ class Prepared:
         self.planned = not options.repacks_weights
         self.whole = False  # whether it is known to be one graph, which may then read stand-ins
         self.note: str | None = None
+        self.paged: dict[Any, Any] = {}  # for `generate`: its compiled steps, or why there can be none
         self.lock = threading.RLock()
 
     def __reduce__(self) -> Any:
@@ -110,25 +111,31 @@ class Prepared:
         ids = lockstep.empty_ids(self.model, args, kwargs) if self.options.parallel._has_several_groups else None
         if ids is not None:
             return lockstep.step_without_tokens(self.model, ids)
-        with self.lock, torch.no_grad(), _more_graphs():
+        with self.lock:
             if not self.planned:
-                self.plan(args, kwargs)
-            first = not self.backend.reports
+                with torch.no_grad(), _more_graphs():
+                    self.plan(args, kwargs)
             try:
-                with standing_in(self.slots):
-                    result = self.compiled(*args, **kwargs)
+                return self.run(self.compiled, args, kwargs)
             except _torch.GraphBreak as error:
                 raise TensorcastError(
                     f"this call is not one graph ({first_line(error)}), so it needs the weights that prepare() freed; "
                     "torch.compile(backend='tensorcast') keeps them"
                 ) from error
-            except _torch.RecompileLimit as error:
-                raise TensorcastError(
-                    "this model keeps compiling; pass changing numbers as tensors, not as Python values"
-                ) from error
-            if first:
-                check_effect(self.backend.reports, self.options)
-            return result
+
+    def run(self, compiled: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Call a function that was compiled with this model's backend. The caller holds the lock."""
+        first = not self.backend.reports
+        try:
+            with torch.no_grad(), _more_graphs(), standing_in(self.slots):
+                result = compiled(*args, **kwargs)
+        except _torch.RecompileLimit as error:
+            raise TensorcastError(
+                "this model keeps compiling; pass changing numbers as tensors, not as Python values"
+            ) from error
+        if first:
+            check_effect(self.backend.reports, self.options)
+        return result
 
 
 def _install_output_hooks(model: nn.Module) -> None:
@@ -173,6 +180,7 @@ def install(prepared: Prepared) -> Any:
     if not hasattr(model, "_tensorcast"):
         model.register_load_state_dict_post_hook(_repack_unversioned)
     model.forward = model._tensorcast = prepared
+    vars(model).pop("_tensorcast_aside", None)  # what `generate` compiled before, and its cache
     if hasattr(model, "_prepare_cache_for_generation"):
         from tensorcast.models import caches
 

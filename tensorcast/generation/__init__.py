@@ -1,0 +1,1 @@
+"""Offline generation over a paged KV cache."""

@@ -1,0 +1,81 @@
+"""What one call of `generate` is to do, with everything that the caller gave checked."""
+
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from tensorcast.errors import TensorcastError, require_count
+from tensorcast.generation.sampling import Sampler
+from tensorcast.generation.scheduler import Request
+
+
+@dataclass(frozen=True)
+class Job:
+    requests: list[Request]
+    sampler: Sampler
+    stops: frozenset[int]
+    prefill_chunk: int
+    max_batch: int
+    cache_tokens: int | None
+    on_token: Callable[[int, int, bool], object] | None
+
+    def announce(self, request: Request) -> None:
+        if self.on_token:
+            self.on_token(request.index, request.tokens[-1], request.finished)
+
+
+def _listed(values: Any, what: str, of: str) -> list[Any]:
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if isinstance(values, str | bytes) or hasattr(values, "keys") or not isinstance(values, Iterable):
+        raise TensorcastError(f"{what} must be a list of {of}, not a value of type {type(values).__name__}")
+    return list(values)
+
+
+def token_ids(values: Any, what: str, vocabulary: int) -> list[int]:
+    try:
+        ids = list(map(operator.index, _listed(values, what, "token ids")))
+    except TypeError as error:
+        raise TensorcastError(f"{what} must be a list of token ids: {error}") from error
+    if (unknown := next((token for token in ids if not 0 <= token < vocabulary), None)) is not None:
+        raise TensorcastError(f"{what} has token {unknown}, but the model's ids run from 0 to {vocabulary - 1}")
+    return ids
+
+
+def stops_of(model: Any, given: Any, vocabulary: int) -> frozenset[int]:
+    if given is not None:
+        return frozenset(token_ids(given, "stop_tokens", vocabulary))
+    ends = getattr(getattr(model, "generation_config", model.config), "eos_token_id", None)
+    return frozenset([] if ends is None else [ends] if isinstance(ends, int) else map(int, ends))
+
+
+def _positions(config: Any) -> int | None:
+    """YaRN may stretch the positions of training without the config's own count being raised."""
+    config = config.get_text_config(decoder=True)
+    limit, rope = getattr(config, "max_position_embeddings", None), getattr(config, "rope_parameters", None) or {}
+    if not limit or rope.get("rope_type") != "yarn":
+        return limit
+    return max(limit, int((rope.get("original_max_position_embeddings") or limit) * (rope.get("factor") or 1)))
+
+
+def requests_of(model: Any, prompts: Any, limits: Any, vocabulary: int) -> list[Request]:
+    prompts = _listed(prompts, "prompts", "prompts, each a list of token ids")
+    if not isinstance(limits := limits.tolist() if hasattr(limits, "tolist") else limits, Iterable):
+        require_count("max_new_tokens", limits, 0)
+        limits = [limits] * len(prompts)
+    limits = _listed(limits, "max_new_tokens", "counts or one count")
+    if len(limits) != len(prompts):
+        raise TensorcastError(f"max_new_tokens has {len(limits)} counts for {len(prompts)} prompts")
+    requests, positions = [], _positions(model.config)
+    combine = max if getattr(model.config, "is_encoder_decoder", False) else sum
+    for index, (prompt, limit) in enumerate(zip(prompts, limits, strict=True)):
+        require_count(f"max_new_tokens of prompt {index}", limit, 0)
+        if not (ids := token_ids(prompt, f"prompt {index}", vocabulary)):
+            raise TensorcastError(f"prompt {index} has no tokens")
+        if positions and combine((len(ids), limit)) > positions:
+            raise TensorcastError(
+                f"prompt {index} can never fit: its {len(ids)} tokens and {limit} new ones exceed the model's "
+                f"{positions} positions"
+            )
+        requests.append(Request(index, ids, limit, finished=not limit))
+    return requests

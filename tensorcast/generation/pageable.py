@@ -1,0 +1,61 @@
+"""Checks that a rewritten step keeps the sequences in its one row apart, and reads its cache through the tables."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch.fx import Node
+
+from tensorcast import _torch
+from tensorcast.graph.aliasing import root_of, written_by
+from tensorcast.graph.nodes import args_of, aten, inputs_of, is_op, op_name
+from tensorcast.ops.attention import ATTENTIONS
+from tensorcast.ops.paged import PAGED, paged_mask
+from tensorcast.report import Report
+from tensorcast.weights.recipes import is_step, origin_of
+
+
+class Unpageable(_torch.PassesThroughDynamo):
+    """The message says why a model needs transformers' cache."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+def _is_length(node: Any) -> bool:
+    """The value that stands for the cache's length, of which each sequence has its own."""
+    return is_op(node, aten.sub) and is_op(node.args[1], aten.arange) and root_of(node.args[0]).op == "placeholder"
+
+
+def _objection(node: Node, reach_of: dict[Node, int | None]) -> str | None:
+    def reach(x: Node) -> int | None:
+        return reach_of.get(origin_of(x))
+
+    if is_op(node, paged_mask, *ATTENTIONS, aten.scaled_dot_product_attention):
+        return "its attention is not of a form that can follow a block table"
+    if is_op(node, *PAGED):
+        reaches = set(map(reach, args_of(node)[1:4]))
+        return "its attention reads more than a layer's own cache and mask" if None in reaches or len(reaches) > 1 else None
+    written = written_by(node)
+    if any(reach(x) is None and origin_of(root_of(x)).op == "placeholder" for x in written):
+        return "it writes to state besides its KV cache"
+    if not is_step(node) and any(reach(x) is not None and x not in written for x in node.all_input_nodes):
+        return f"{op_name(node.target)} reads its whole KV cache"
+    if _is_length(node) and not all(
+        is_op(user, aten.add) and any(is_op(x, aten.arange) for x in user.args) for user in node.users
+    ):
+        return "it uses the length of its cache for more than positions"
+    return None
+
+
+def check_graph(report: Report, reaches: Sequence[int | None]) -> None:
+    """`reaches` has, for each input that is a pool or a block table, the number of its reach."""
+    if not report._programs:
+        raise Unpageable(report.skipped[-1].reason)
+    graph = [*report._programs.values()][-1].inlined().graph
+    reach_of = dict(zip(inputs_of(graph), reaches, strict=True))
+    for node in graph.nodes:
+        if node.op == "call_function" and (objection := _objection(node, reach_of)):
+            raise Unpageable(objection)
+    if not any(is_op(node, *PAGED) for node in graph.nodes):
+        raise Unpageable("it has no attention")
