@@ -103,8 +103,9 @@ class Estimate:
         if whole_cache > memory.kv_cache:
             fails = memory.fits and memory.weights + whole_cache + memory.activations > memory.capacity
             self.notes.append(
-                "A layer with a window holds only that many tokens. The static cache that prepare allocates gives "
-                f"every layer the whole length, which takes {show_bytes(whole_cache)}{' and does not fit' * fails}."
+                "A layer with a window holds only that many tokens, as under tensorcast.generate. The static cache of "
+                f"a prepared model's own generate gives every layer the whole length, which takes "
+                f"{show_bytes(whole_cache)}{' and does not fit' * fails}."
             )
 
     def _add(self, step: Step, hardware: Hardware) -> None:

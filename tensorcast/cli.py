@@ -14,6 +14,7 @@ import tensorcast as tc
 from tensorcast.errors import TensorcastError, require_count
 from tensorcast.files import read_text, write_text
 from tensorcast.formats import HEADS, KV_CACHES, SCHEMES
+from tensorcast.generation import cli as generation
 from tensorcast.named import StepSizes, check_step
 from tensorcast.named.subject import Subject
 from tensorcast.options import ENGINES, Options, QuantConfig
@@ -35,7 +36,8 @@ def _quant(args: argparse.Namespace) -> Any:
 
 def _options(args: argparse.Namespace, **more: Any) -> dict[str, Any]:
     """The backend's options, checked before anything slow begins."""
-    require_count("--batch", args.batch)
+    if args.batch is not None:
+        require_count("--batch", args.batch)
     sizes = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(ParallelConfig)}
     options = {
         "quant": _quant(args),
@@ -46,16 +48,7 @@ def _options(args: argparse.Namespace, **more: Any) -> dict[str, Any]:
 
 
 def _generate(args: argparse.Namespace) -> int:
-    options = _options(args)
-    require_count("--max-new-tokens", args.max_new_tokens)
-    if options["parallel"].world_size > 1 and not launch.is_rank():
-        return launch.start_ranks(options["parallel"].world_size, args.argv)
-    from tensorcast.models.text import generate_text
-
-    texts, tokens = generate_text(args.model, args.prompt, args.batch, args.max_new_tokens, not args.raw, options)
-    if os.environ.get("RANK", "0") == "0":
-        print(json.dumps({"text": texts, "tokens": tokens}) if args.json else "\n".join(texts))
-    return 0
+    return generation.run(args, _options(args))
 
 
 def _estimate(args: argparse.Namespace) -> int:
@@ -239,11 +232,7 @@ def _parser() -> argparse.ArgumentParser:
             _add_quantization(added) if run in (_quality, _quantize) else _add_layout(added)
         return added
 
-    generate = command(_generate, "answer a prompt greedily through the backend, on the GPU if there is one")
-    generate.add_argument("prompt", metavar="PROMPT")
-    generate.add_argument("--max-new-tokens", type=int, default=64, metavar="N")
-    generate.add_argument("--timeout", dest="timeout_s", type=float, metavar="S", help="seconds to wait for a rank")
-    generate.add_argument("--raw", action="store_true", help="continue the prompt, without the model's chat template")
+    generation.add_flags(command(_generate, generation.SUMMARY))
     estimate = command(_estimate, "time and memory of one forward pass on a GPU that need not be here")
     estimate.add_argument("--hardware", required=True, help="a profile's name, such as h100, or its file")
     _add_step(estimate, 0)

@@ -36,19 +36,24 @@ def _read(path: Path, what: str) -> bytes:
     return data
 
 
-def read_json(path: Path, what: str) -> dict[str, Any]:
-    """A JSON object in UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
-    too_deep = TensorcastError(f"the {what} {path} is nested more than {MAX_DEPTH} levels deep")
+def parse_json(text: str | bytes, place: str) -> Any:
+    too_deep = TensorcastError(f"{place} is nested more than {MAX_DEPTH} levels deep")
     try:
-        value = json.loads(_read(path, what))
+        value = json.loads(text)
     except RecursionError as error:
         raise too_deep from error
     except ValueError as error:
-        raise TensorcastError(f"the {what} {path} is not valid JSON: {error}") from error
-    if not isinstance(value, dict):
-        raise TensorcastError(f"the {what} {path} must hold a JSON object")
+        raise TensorcastError(f"{place} is not valid JSON: {error}") from error
     if _too_deep(value):
         raise too_deep
+    return value
+
+
+def read_json(path: Path, what: str) -> dict[str, Any]:
+    """A JSON object in UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    value = parse_json(_read(path, what), f"the {what} {path}")
+    if not isinstance(value, dict):
+        raise TensorcastError(f"the {what} {path} must hold a JSON object")
     return value
 
 

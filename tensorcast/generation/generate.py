@@ -86,8 +86,7 @@ def generate(
         raise TensorcastError(f"on_token must be a function of an index, a token and a flag, not {on_token!r}")
     if model.device.type == "meta":
         raise TensorcastError("this model's weights are on the meta device; to price it, use estimate_serving")
-    vocabulary = model.get_input_embeddings().weight.shape[0]
-    requests, stops = requests_of(model, prompts, max_new_tokens, vocabulary), stops_of(model, stop_tokens, vocabulary)
+    requests, stops = requests_of(model, prompts, max_new_tokens), stops_of(model, stop_tokens)
     prepared = _prepared(model)
     sampler = Sampler(temperature, top_k, top_p, _seed(seed, temperature > 0, prepared))
     unfinished = [request for request in requests if not request.finished]

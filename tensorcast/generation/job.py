@@ -32,7 +32,7 @@ def _listed(values: Any, what: str, of: str) -> list[Any]:
     return list(values)
 
 
-def token_ids(values: Any, what: str, vocabulary: int) -> list[int]:
+def _token_ids(values: Any, what: str, vocabulary: int) -> list[int]:
     try:
         ids = list(map(operator.index, _listed(values, what, "token ids")))
     except TypeError as error:
@@ -42,9 +42,13 @@ def token_ids(values: Any, what: str, vocabulary: int) -> list[int]:
     return ids
 
 
-def stops_of(model: Any, given: Any, vocabulary: int) -> frozenset[int]:
+def _vocabulary(model: Any) -> int:
+    return model.get_input_embeddings().weight.shape[0]
+
+
+def stops_of(model: Any, given: Any) -> frozenset[int]:
     if given is not None:
-        return frozenset(token_ids(given, "stop_tokens", vocabulary))
+        return frozenset(_token_ids(given, "stop_tokens", _vocabulary(model)))
     ends = getattr(getattr(model, "generation_config", model.config), "eos_token_id", None)
     return frozenset([] if ends is None else [ends] if isinstance(ends, int) else map(int, ends))
 
@@ -58,7 +62,7 @@ def _positions(config: Any) -> int | None:
     return max(limit, int((rope.get("original_max_position_embeddings") or limit) * (rope.get("factor") or 1)))
 
 
-def requests_of(model: Any, prompts: Any, limits: Any, vocabulary: int) -> list[Request]:
+def requests_of(model: Any, prompts: Any, limits: Any) -> list[Request]:
     prompts = _listed(prompts, "prompts", "prompts, each a list of token ids")
     if not isinstance(limits := limits.tolist() if hasattr(limits, "tolist") else limits, Iterable):
         require_count("max_new_tokens", limits, 0)
@@ -66,11 +70,11 @@ def requests_of(model: Any, prompts: Any, limits: Any, vocabulary: int) -> list[
     limits = _listed(limits, "max_new_tokens", "counts or one count")
     if len(limits) != len(prompts):
         raise TensorcastError(f"max_new_tokens has {len(limits)} counts for {len(prompts)} prompts")
-    requests, positions = [], _positions(model.config)
+    requests, positions, vocabulary = [], _positions(model.config), _vocabulary(model)
     combine = max if getattr(model.config, "is_encoder_decoder", False) else sum
     for index, (prompt, limit) in enumerate(zip(prompts, limits, strict=True)):
         require_count(f"max_new_tokens of prompt {index}", limit, 0)
-        if not (ids := token_ids(prompt, f"prompt {index}", vocabulary)):
+        if not (ids := _token_ids(prompt, f"prompt {index}", vocabulary)):
             raise TensorcastError(f"prompt {index} has no tokens")
         if positions and combine((len(ids), limit)) > positions:
             raise TensorcastError(

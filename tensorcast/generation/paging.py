@@ -59,7 +59,7 @@ def _kinds(model: Any) -> tuple[list[str], dict[str, Reach]]:
     if getattr(model.config, "is_encoder_decoder", False):
         raise Unpageable("it has an encoder")
     takes = inspect.signature(type(model).forward).parameters
-    if cache_keyword(model) != "past_key_values" or not {"position_ids", "kwargs"} & takes.keys():
+    if cache_keyword(model) not in takes or not {"position_ids", "kwargs"} & takes.keys():
         raise Unpageable("it takes no KV cache, or no positions")
     layers: Any = DynamicCache(config=model.config).layers
     named = getattr(model.config.get_text_config(decoder=True), "layer_types", None)
@@ -82,6 +82,7 @@ class PagedModel:
         self.kinds, self.reaches = list(reaches), list(reaches.values())
         self.reach_of = [self.kinds.index(kind) for kind in kinds]  # by layer
         self.mask_type = self.dtype if model.config.get_text_config()._attn_implementation == "eager" else torch.bool
+        self.cache_keyword = cache_keyword(model)
         self.picks_logits = "logits_to_keep" in inspect.signature(prepared.__wrapped__).parameters
         self.pool: Pool | None = None
         self.seating: Seating | None = None
@@ -133,9 +134,9 @@ class PagedModel:
             input_ids=torch.where(ids < 0, last[seats], ids)[None],
             position_ids=positions[None],
             attention_mask=masks if len(masks) > 1 else masks[self.kinds[0]],
-            past_key_values=_PagedCache(pools, [slots[reach] for reach in self.reach_of], positions),
             use_cache=True,
             return_dict=True,
+            **{self.cache_keyword: _PagedCache(pools, [slots[reach] for reach in self.reach_of], positions)},
             **({"logits_to_keep": picks} if self.picks_logits and not alone else {}),
         ).logits[0]
         return logits if self.picks_logits or alone else logits[picks]

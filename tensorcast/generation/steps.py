@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorcast.generation.scheduler import Piece
-
-MIN_RUNS = 32  # a step that prefills has room for a multiple of this many runs
+from tensorcast.ops.paged import MIN_RUNS
 
 
 class Step(NamedTuple):

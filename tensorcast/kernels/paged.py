@@ -7,9 +7,7 @@ from tensorcast.kernels.attention import combine, declines, setting_for, split_r
 from tensorcast.kernels.device.paged import paged_kernel
 from tensorcast.kernels.launch import allocate, dense, dense_last, launch, outer_strides
 from tensorcast.kernels.registry import register
-from tensorcast.ops.paged import paged_attention
-
-MIN_RUNS = 32  # so that steps with any usual number of runs share one binary
+from tensorcast.ops.paged import MIN_RUNS, paged_attention
 
 
 def attend_paged(

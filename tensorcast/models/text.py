@@ -1,4 +1,4 @@
-"""What the command line does with text: generating it over transformers' loop, and judging quantization on it."""
+"""Models with their tokenizers, for the command line, and the judging of quantization on a text."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from tensorcast.models.configs import find_config, load_tokenizer
 from tensorcast.models.prepared import uninstall
 from tensorcast.options import Options
 from tensorcast.quality import Quality, logits_of, measure_quality, quantized_twin, windows_of
-from tensorcast.ranks.groups import check_world, own_device
+from tensorcast.ranks.groups import own_device
 
 
 def working_type(device: torch.device) -> torch.dtype | None:
@@ -21,7 +21,7 @@ def working_type(device: torch.device) -> torch.dtype | None:
     return None if device.type == "cuda" else torch.float32
 
 
-def _tokenizer_of(name: str) -> Any:
+def tokenizer_of(name: str) -> Any:
     if not has_tokenizer(folder := folder_of(name)):
         raise TensorcastError(f"{folder} has no tokenizer; put the model's tokenizer.json beside its weights")
     return load_tokenizer(folder)
@@ -33,39 +33,12 @@ def _check_vocabulary(ids: torch.Tensor, model: Any) -> None:
         raise TensorcastError(f"the tokenizer gives token {int(ids.max())}, but {model.name_or_path} has only {size}")
 
 
-def generate_text(
-    name: str, prompt: str, batch: int, max_new_tokens: int, chat: bool, options: dict[str, Any]
-) -> tuple[list[str], list[list[int]]]:
-    """Each sequence's new text, and its new token ids."""
-    device = own_device()
-    check_world(options["parallel"])
-    model, tokenizer = load(name, dtype=working_type(device), device=device, **options), _tokenizer_of(name)
-    chat = chat and bool(tokenizer.chat_template)
-    if chat:
-        prompt = tokenizer.apply_chat_template(
-            [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
-        )
-    ids = tokenizer([prompt] * batch, add_special_tokens=not chat, return_tensors="pt").input_ids.to(device)
-    _check_vocabulary(ids, model)
-    length, limit = ids.shape[1], getattr(model.config, "max_position_embeddings", None)
-    if length == 0:
-        raise TensorcastError("the prompt has no tokens")
-    if limit and length + max_new_tokens > limit:
-        raise TensorcastError(
-            f"{length} prompt tokens and {max_new_tokens} new ones exceed the model's {limit} positions"
-        )
-    new = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_new_tokens, do_sample=False)[
-        :, length:
-    ]
-    return tokenizer.batch_decode(new, skip_special_tokens=True), new.tolist()
-
-
 def judge_text(name: str, reference: str | None, text: str, window: int, max_tokens: int, quant: Any) -> Quality:
     """A model under `quant` against itself unquantized, or a quantized checkpoint against its `reference`."""
     device, source = own_device(), reference or name
     if getattr(find_config(source, built_in=False), "quantization_config", None):
         raise TensorcastError(f"{source} is quantized; name the unquantized model with --reference")
-    ids = _tokenizer_of(source)(text[: 64 * max_tokens], return_tensors="pt").input_ids[0, :max_tokens].to(device)
+    ids = tokenizer_of(source)(text[: 64 * max_tokens], return_tensors="pt").input_ids[0, :max_tokens].to(device)
     exact = uninstall(load(source, dtype=working_type(device), device=device))
     _check_vocabulary(ids, exact)
     windows = windows_of(ids, min(window, getattr(exact.config, "max_position_embeddings", None) or window))

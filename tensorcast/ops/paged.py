@@ -10,6 +10,8 @@ from torch import Tensor
 from tensorcast.ops.attention import attention, latent_attention, like_attention, like_latent
 from tensorcast.ops.library import BODIES, define
 
+MIN_RUNS = 32  # steps are padded to a multiple of this many runs, so that they share binaries and CUDA graphs
+
 
 class Pages(NamedTuple):
     """Token t sees the positions from firsts[t] to positions[t] of the sequence in seats[t].

@@ -4,6 +4,7 @@ import os
 import shlex
 from typing import Any
 
+from tensorcast.cost.steady import Load
 from tensorcast.models import catalog
 from tensorcast.options import QuantConfig
 from tensorcast.parallel import FLAGS, ParallelConfig
@@ -41,7 +42,7 @@ def layout_flags(parallel: ParallelConfig) -> list[str]:
     return flags + ["--sequence-parallel"] * parallel.sequence_parallel + ["--fp8-dispatch"] * parallel.fp8_dispatch
 
 
-def command_for(model: str, parallel: ParallelConfig, quant: Any, batch: int, tokens: int, node: int) -> str:
+def command_for(model: str, parallel: ParallelConfig, quant: Any, batch: int, load: Load, node: int) -> str:
     """Across nodes, each runs it under torchrun. Copies of a layout that exchange nothing may be started apart."""
     if (flags := _quant_flags(quant)) is None:
         return "# pass this plan's quant and parallel to tensorcast.load"
@@ -50,5 +51,6 @@ def command_for(model: str, parallel: ParallelConfig, quant: Any, batch: int, to
         nodes = next(count for count in range(-(-ranks // node), ranks + 1) if ranks % count == 0)
         start = ["torchrun", f"--nnodes={nodes}", f"--nproc-per-node={ranks // nodes}", "--rdzv-backend=c10d"]
         start += ["--rdzv-endpoint=FIRST_NODE", "-m", "tensorcast"]
-    sizes = ["--batch", str(batch), "--max-new-tokens", str(tokens), *["--world-size", str(ranks)] * (ranks > 1)]
+    sizes = ["--batch", str(batch), "--max-new-tokens", str(load.output_len)]
+    sizes += ["--prefill-chunk", str(load.prefill_chunk), *["--world-size", str(ranks)] * (ranks > 1)]
     return shlex.join([*start, "generate", model, PROMPT, *sizes, *layout_flags(parallel), *flags])

@@ -86,7 +86,7 @@ class Search:
         return Plan(
             **vars(estimate), parallel=parallel, quant=choice.quant, gpus=gpus,
             cost_per_million_tokens=price and price / 3600 / estimate.tokens_per_s_per_gpu * 1e6,
-            command=command_for(self.model, parallel, choice.quant, estimate.batch, self.load.output_len, node),
+            command=command_for(self.model, parallel, choice.quant, estimate.batch, self.load, node),
         )  # fmt: skip
 
     def worth(self, plan: Plan) -> float:

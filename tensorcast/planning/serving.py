@@ -118,12 +118,11 @@ class Server:
         return capture, capture.pricer.values(step.named() | {"batch": sequences})
 
     def memory(self, batch: int) -> Memory:
-        """With every sequence at its full length. Our static cache holds that in layers with a window too."""
+        """With every sequence at its full length."""
         decode = self._decode(batch, self.load.input_len + self.load.output_len - 1)
         (weights, cache, passing), (*_, peak) = (
             capture.pricer.memory(values) for capture, values in (decode, self._mixed(mix_of(batch, self.load), True))
         )
-        cache = round(decode[1][decode[0].whole_cache]) if self.options.engine == OURS else cache
         used = weights, cache, max(passing, peak) + workspace(self.gpu, self.options.engine)
         return Memory(*used, self.gpu.memory, sum(used) <= self.gpu.memory)
 

@@ -15,6 +15,7 @@ from tensorcast.cli import main
 from tensorcast.cost.hardware import find_hardware
 from tensorcast.parallel import FLAGS
 from tensorcast.planning.batches import _between
+from tensorcast.cost.steady import Load
 from tensorcast.planning.commands import command_for, layout_flags
 from tensorcast.planning.layouts import all_layouts, usual_layouts
 from tests.cost.test_page import NAME, Page
@@ -137,9 +138,9 @@ def test_flags_give_back_their_layout(mixture):
 
 def test_a_command_keeps_names_as_text_and_spans_nodes_under_torchrun():
     quant = tc.QuantConfig("fp8", exclude="*.mlp", kv_cache="int8")
-    words = shlex.split(command_for("my model; ls", layout(64, 16), quant, 2, 3, 8))
+    words = shlex.split(command_for("my model; ls", layout(64, 16), quant, 2, Load(9, 3, 64), 8))
     assert words[:3] == ["torchrun", "--nnodes=2", "--nproc-per-node=8"] and {"my model; ls", "*.mlp"} < set(words)
-    assert " ".join(words).endswith("--world-size 16 --tp 16 --quant fp8 --kv-dtype int8 --exclude *.mlp")
+    assert " ".join(words).endswith("chunk 64 --world-size 16 --tp 16 --quant fp8 --kv-dtype int8 --exclude *.mlp")
 
 
 @settings(max_examples=50)

@@ -1,0 +1,97 @@
+"""Text in and text out, for the command: chat templates, streaming, and a line for each finished prompt."""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jinja2
+import torch
+from transformers import TextStreamer
+
+from tensorcast.checkpoints.load import load
+from tensorcast.errors import TensorcastError, first_line
+from tensorcast.generation.generate import generate
+from tensorcast.generation.job import stops_of
+from tensorcast.generation.prompts import Prompt
+from tensorcast.models.configs import find_config
+from tensorcast.models.text import tokenizer_of, working_type
+from tensorcast.ranks.groups import check_world, own_device
+
+
+def _encode(tokenizer: Any, prompt: Prompt, index: int, chat: bool) -> list[int]:
+    if not (chat and tokenizer.chat_template):
+        if isinstance(prompt, str):
+            return tokenizer(prompt).input_ids
+        cause = "the model has no chat template" if chat else "--raw takes plain text"
+        raise TensorcastError(f"prompt {index} is a conversation, but {cause}")
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    try:
+        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    except (jinja2.TemplateError, TypeError, ValueError) as error:
+        raise TensorcastError(f"the chat template refuses prompt {index}: {first_line(error)}") from error
+    return tokenizer(text, add_special_tokens=False).input_ids
+
+
+@contextlib.contextmanager
+def _sole_writer() -> Iterator[None]:
+    """Ranks share their output, and a pipe mixes long lines that are written at once."""
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(ImportError, OSError):
+            import fcntl
+
+            fcntl.lockf(sys.stdout, fcntl.LOCK_EX)
+            held.callback(fcntl.lockf, sys.stdout, fcntl.LOCK_UN)
+        yield
+
+
+class Answers:
+    def __init__(
+        self, name: str, prompts: Sequence[Prompt], chat: bool, options: dict[str, Any], settings: dict[str, Any]
+    ) -> None:
+        device, self.parallel, self.settings = own_device(), options["parallel"], settings
+        check_world(self.parallel)
+        find_config(name, built_in=False)  # so that a wrong name is not blamed on the tokenizer
+        self.tokenizer, self.rank = tokenizer_of(name), int(os.environ.get("RANK", 0))
+        self.prompts = [_encode(self.tokenizer, prompt, index, chat) for index, prompt in enumerate(prompts)]
+        self.model = load(name, dtype=working_type(device), device=device, **options)
+        self.stops = stops_of(self.model, settings["stop_tokens"])
+
+    def _text(self, tokens: list[int]) -> str:
+        return self.tokenizer.decode([token for token in tokens if token not in self.stops], skip_special_tokens=True)
+
+    def print_copies(self, count: int, as_json: bool) -> None:
+        """Every attention group answers that many copies of the one prompt, and the first prints them."""
+        streams = count == 1 and not as_json and self.rank == 0
+        streamer = TextStreamer(self.tokenizer, skip_special_tokens=True)
+
+        def show(_: int, token: int, finished: bool) -> None:
+            if token not in self.stops:
+                streamer.put(torch.tensor([token]))
+            if finished:
+                streamer.end()
+
+        tokens = generate(self.model, self.prompts * count, **self.settings, on_token=show if streams else None)
+        if self.rank == 0 and not streams:
+            texts = list(map(self._text, tokens))
+            print(json.dumps({"text": texts, "tokens": tokens}) if as_json else "\n".join(texts))
+
+    def print_each(self) -> None:
+        """A line of JSON as each prompt finishes. The attention groups take the prompts in turn."""
+        group, place = divmod(self.rank, self.parallel.tensor_parallel_size)
+        groups = self.parallel.world_size // self.parallel.tensor_parallel_size
+        limits = [self.settings["max_new_tokens"] * (index % groups == group) for index in range(len(self.prompts))]
+        growing: dict[int, list[int]] = {}
+
+        def show(index: int, token: int, finished: bool) -> None:
+            growing.setdefault(index, []).append(token)
+            if finished:
+                tokens, finish = growing.pop(index), "stop" if token in self.stops else "length"
+                line = json.dumps({"index": index, "text": self._text(tokens), "tokens": tokens, "finish": finish})
+                with _sole_writer():
+                    print(line, flush=True)
+
+        settings = self.settings | {"max_new_tokens": limits, "on_token": None if place else show}
+        generate(self.model, self.prompts, **settings)
