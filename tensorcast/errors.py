@@ -9,7 +9,7 @@ class TensorcastError(Exception):
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C during `generate`. `results` has the new tokens of each prompt that was finished, and None for the rest."""
+    """Ctrl-C during `generate`. `results` has the new tokens of each finished prompt, and None for the rest."""
 
     def __init__(self, results: list[list[int] | None]) -> None:
         super().__init__(results)

@@ -68,6 +68,13 @@ def tiny_model(family="llama", **changes):
     return randomize(transformers.AutoModelForCausalLM.from_config(tiny_config(family, **changes)))
 
 
+def varied_model():
+    """A tiny model that does not repeat one token, as those with large biases do."""
+    model = tiny_model("qwen3", num_hidden_layers=1, tie_word_embeddings=False)
+    model.get_input_embeddings().weight.data.normal_()
+    return model
+
+
 def layout(world, attention, o_proj=None, mlp=None, head=None, **more):
     parts = {
         "o_proj_tensor_parallel_size": o_proj,
@@ -86,6 +93,15 @@ def padded_batch(device="cpu"):
 def greedy(model, ids, mask=None, tokens=6, **settings):
     mask = torch.ones_like(ids) if mask is None else mask
     return model.generate(ids, attention_mask=mask, max_new_tokens=tokens, do_sample=False, **settings)
+
+
+def random_prompts(*lengths):
+    return [torch.randint(2, 101, (length,)).tolist() for length in lengths]
+
+
+def each_alone(model, prompts, tokens):
+    """The new tokens that transformers' own loop gives for each prompt."""
+    return [greedy(model, torch.tensor([x], device=model.device), tokens=tokens)[0, len(x) :].tolist() for x in prompts]
 
 
 def through_fp8(x):

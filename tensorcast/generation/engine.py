@@ -49,7 +49,7 @@ class Engine:
         return max(padded(tokens) if self.pads else tokens, 1 if self.on_gpu and self.seats == 1 else 2)
 
     def _probe(self, size: int) -> int:
-        """Run a step on a tiny pool, which compiles it and shows how this rank holds a block. Gives the logits' bytes."""
+        """A step on a tiny pool compiles it, and shows how this rank holds a block. Gives the logits' bytes."""
         model, step = self.model, _idle_step(self.model, size, self.seats)
         pool = model.new_pool([2 + number for number in range(len(model.reaches))])
         logits = model(step, pool, model.new_seating(self.seats, 2))

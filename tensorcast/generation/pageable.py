@@ -35,7 +35,11 @@ def _objection(node: Node, reach_of: dict[Node, int | None]) -> str | None:
         return "its attention is not of a form that can follow a block table"
     if is_op(node, *PAGED):
         reaches = set(map(reach, args_of(node)[1:4]))
-        return "its attention reads more than a layer's own cache and mask" if None in reaches or len(reaches) > 1 else None
+        return (
+            "its attention reads more than a layer's own cache and mask"
+            if None in reaches or len(reaches) > 1
+            else None
+        )
     written = written_by(node)
     if any(reach(x) is None and origin_of(root_of(x)).op == "placeholder" for x in written):
         return "it writes to state besides its KV cache"

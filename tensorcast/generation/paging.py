@@ -1,6 +1,7 @@
 """Runs an unmodified transformers model on one row of many sequences' tokens, over a paged cache."""
 
 import inspect
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -162,4 +163,6 @@ class PagedModel:
         try:
             return self.prepared.run(self.compiled, arguments, {})
         except _torch.Untraceable as error:
-            raise Unpageable(f"a step of packed sequences is not one graph ({first_line(error)})") from error
+            raised = re.search("raised exception (.{1,200})", str(error))
+            how = f"raises {raised[1]}" if raised else f"is not one graph ({first_line(error)})"
+            raise Unpageable(f"a step of packed sequences {how}") from error

@@ -30,7 +30,8 @@ def attend_paged(
         launch(
             paged_kernel, (tiles * kv_heads, setting.splits),
             *operands, *map(dense, (k_scales, v_scales, rope_scales, sinks)), *pages, out, partial, softmax,
-            *(stride for x in operands for stride in outer_strides(x)[1:]), runs, slots, tables.shape[1], scale, softcap,
+            *(stride for x in operands for stride in outer_strides(x)[1:]),
+            runs, slots, tables.shape[1], scale, softcap,
             KV_HEADS=kv_heads, GROUP=group, D=size, DV=v_size, DR=0 if k_rope is None else k_rope.shape[-1],
             CAPPED=softcap != 0, PAGE=block, RUNS=part * max(next_power_of_2(runs), MIN_RUNS),
             BLOCK_M=setting.block_m, BLOCK_N=setting.block_n, SPLITS=setting.splits,

@@ -1,7 +1,18 @@
 """The vocabulary of rewritten graphs. Importing this registers `torch.ops.tensorcast.*`."""
 
 from tensorcast.ops import (
-    activation, attention, cache, collectives, dispatch, linear, moe, norm, paged, quantize, rope, route,
+    activation,
+    attention,
+    cache,
+    collectives,
+    dispatch,
+    linear,
+    moe,
+    norm,
+    paged,
+    quantize,
+    rope,
+    route,
 )  # fmt: skip
 from tensorcast.ops.library import BODIES
 

@@ -70,7 +70,9 @@ def paged_attention(
     out = like_attention(q, k, v)
     for own, slots, seen in Pages(tables, seats, firsts, positions, starts, block).segments():
         keys, values, *scales = (_read(pool, slots) for pool in (k, v, k_scales, v_scales))
-        out[:, :, own] = BODIES[attention](q[:, :, own], keys, values, seen, None, scale, False, softcap, *scales, sinks)
+        out[:, :, own] = BODIES[attention](
+            q[:, :, own], keys, values, seen, None, scale, False, softcap, *scales, sinks
+        )
     return out
 
 

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 import tensorcast as tc
 from tensorcast.cli import main
 from tensorcast.cost.hardware import find_hardware
+from tensorcast.cost.steady import Load
 from tensorcast.parallel import FLAGS
 from tensorcast.planning.batches import _between
-from tensorcast.cost.steady import Load
 from tensorcast.planning.commands import command_for, layout_flags
 from tensorcast.planning.layouts import all_layouts, usual_layouts
 from tests.cost.test_page import NAME, Page

@@ -17,6 +17,7 @@ from torch import nn
 
 import tensorcast as tc
 from tensorcast.models.caches import cache_keyword, static_cache
+from tensorcast.ranks.groups import gather_numbers
 from tensorcast.testing import assert_matches_eager, assert_op_counts, compile_and_report
 from tensorcast.weights import store
 from tensorcast.weights.owned import OwnedCache
@@ -25,9 +26,11 @@ from tests.helpers import (
     FAMILIES,
     MIXTURES,
     SMOL,
+    each_alone,
     greedy,
     layout,
     padded_batch,
+    random_prompts,
     randomize,
     round_weights,
     tiny_model,
@@ -86,6 +89,21 @@ def owned_cache():
         held = OwnedCache.of(found[cache_keyword(model)].layers[0].keys).buffers[0]
         whole = expected[cache_keyword(model)].layers[0].keys
         torch.testing.assert_close(held[:, :, :12], whole[:, [RANK * 2 // RANKS]], **CLOSE)
+
+
+def paged():
+    """Ranks that sample agree without a seed, and groups that share experts may have texts of any length."""
+    prompts, half = random_prompts(9, 1, 20), RANKS // 2
+    for family, config in ("qwen3", ALL), ("qwen3_moe", layout(RANKS, half, expert_parallel_size=2)):
+        model, group = tiny_model(family, num_hidden_layers=1), RANK // config.tensor_parallel_size
+        expected = each_alone(model, prompts[group:], 6 - 3 * group)
+        tc.prepare(model, parallel=config)
+        assert tc.generate(model, prompts[group:], 6 - 3 * group, prefill_chunk=7, cache_tokens=32) == expected
+        assert_op_counts(tc.reports(model)[-1], {"tensorcast.paged_attention": 1})
+        torch.manual_seed(RANK)
+        drawn = gather_numbers(tc.generate(model, prompts[:1], 4, temperature=2.0)[0], RANKS)
+        assert len(set(map(tuple, drawn))) == RANKS // config.tensor_parallel_size
+        torch.manual_seed(0)
 
 
 class Gate(nn.Module):

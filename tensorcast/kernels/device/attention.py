@@ -113,7 +113,8 @@ def combine_kernel(
     index = row * SPLITS + split
     await_inputs(PDL)
     if starts is not None:
-        if (row // HEADS >= tl.load(starts + 1)) != (part != 0):
+        in_run = row // HEADS >= tl.load(starts + 1)
+        if in_run != (part != 0):
             return
     peaks = tl.load(softmax + index * 2, split < SPLITS, NEG_INF)
     totals = tl.load(softmax + index * 2 + 1, split < SPLITS, 0.0)
