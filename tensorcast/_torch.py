@@ -40,6 +40,7 @@ __all__ = [
 InductorFailure = InductorError
 RecompileLimit = torch._dynamo.exc.FailOnRecompileLimitHit
 ARITHMETIC = operator.add, operator.sub, operator.mul, operator.truediv
+CALL_SETTINGS = "recompile_limit", "assume_static_by_default", "automatic_dynamic_shapes"  # a compiled call sets them
 FLOAT_VALUES = 5  # compiles of a function in which its floats are constants
 GraphBreak = (Unsupported, UserError)
 MODE_SWITCHES = {
@@ -254,11 +255,10 @@ def settle_fake_devices() -> None:
 
 
 def _swap_call_state(state: dict[str, Any]) -> dict[str, Any]:
-    before = {name: getattr(_eval_frame, name)(value) for name, value in state.items() if name != "recompile_limit"}
-    before["recompile_limit"], torch._dynamo.config.recompile_limit = (
-        torch._dynamo.config.recompile_limit,
-        state["recompile_limit"],
-    )
+    before = {name: getattr(_eval_frame, name)(value) for name, value in state.items() if name not in CALL_SETTINGS}
+    for name in CALL_SETTINGS:
+        before[name] = getattr(torch._dynamo.config, name)
+        setattr(torch._dynamo.config, name, state[name])
     return before
 
 
@@ -274,7 +274,7 @@ def outside_compiled_calls() -> Callable[[], contextlib.AbstractContextManager[N
         "set_fullgraph_compiled_frame_count": -1,
     }
     state = {name: value for name, value in neutral.items() if hasattr(_eval_frame, name)}
-    state["recompile_limit"] = torch._dynamo.config.recompile_limit
+    state |= {name: getattr(torch._dynamo.config, name) for name in CALL_SETTINGS}
 
     @contextlib.contextmanager
     def set_aside() -> Iterator[None]:

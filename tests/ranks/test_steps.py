@@ -66,12 +66,15 @@ def test_ranks_that_disagree_are_told_how(counts, outlines, message):
 
 
 def test_threads_that_took_turns_inside_compiled_calls_leave_dynamo_as_it_was():
-    layer, limit = nn.Linear(4, 1), torch._dynamo.config.recompile_limit
+    layer, settings = nn.Linear(4, 1), torch._dynamo.config.get_config_copy()
     x, config = torch.ones(1, 4), layout(3, 3)
     run_ranks(3, lambda _: tc.prepare(copy.deepcopy(layer), parallel=config)(x))
+    for dynamic in True, False:
+        ranks = [torch.compile(layer, backend=tc.get_backend(parallel=config), dynamic=dynamic) for _ in range(3)]
+        run_ranks(3, lambda rank, ranks=ranks: ranks[rank](x))
     backend = tc.get_backend()
     torch.compile(lambda x: (x + 1) * 2 if (x + 1).sum().item() else x, backend=backend)(x)
-    assert (len(backend.reports), torch._dynamo.config.recompile_limit) == (2, limit)
+    assert (len(backend.reports), torch._dynamo.config.get_config_copy()) == (2, settings)
 
 
 def test_a_thread_that_never_comes_is_named():
