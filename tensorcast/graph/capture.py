@@ -92,10 +92,18 @@ def _role(placeholder: Node, real: Any) -> str:
     return "buffer" if _torch.has_static_address(placeholder) else "input"
 
 
+def _fake(real: Any, fake_mode: Any) -> Any:
+    """An owned cache gets the strides of the dense buffer behind its stand-in, which is what kernels will meet."""
+    if not isinstance(real, Tensor) or hasattr(real, "fake_mode"):
+        return real
+    fake = fake_mode.from_tensor(real)
+    return fake.new_empty(fake.shape) if OwnedCache.of(real) else fake
+
+
 def capture(module: GraphModule, inputs: Sequence[Any], fake_mode: Any) -> GraphModule:
     """The same function of the same inputs, as ATen ops with fake values, module paths and input roles."""
     _check_source(module, inputs)
-    fakes = [fake_mode.from_tensor(x) if isinstance(x, Tensor) and not hasattr(x, "fake_mode") else x for x in inputs]
+    fakes = [_fake(x, fake_mode) for x in inputs]
     try:
         with _torch.faking(fake_mode), preserve_node_meta():
             traced = make_fx(lambda *args: _WithoutModes(module).run(*args), pre_dispatch=True)(*fakes)

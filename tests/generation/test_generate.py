@@ -119,7 +119,7 @@ def test_bad_input_is_refused_before_anything_compiles(prompts, settings, messag
     ("family", "sizes", "reason"),
     [
         ("qwen3_5_moe_text", {}, "other state than keys and values"),
-        ("bloom", {"n_layer": 1}, "a step of packed sequences raises"),
+        ("bloom", {"n_layer": 1}, "a step of packed sequences"),
     ],
 )
 def test_a_model_that_cannot_be_paged_says_so_and_is_right(family, sizes, reason):

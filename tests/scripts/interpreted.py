@@ -16,7 +16,10 @@ if __name__ == "__main__":
     torch.testing.assert_close(
         greedy(tc.prepare(model, quant="fp8_w8a16"), ids, **settings).logits, expected.logits, **CLOSE
     )
+    choices = {choice.kernel for choice in tc.reports(model)[-1].kernels}
+    assert tc.generate(model, ids.tolist(), 3) == expected.sequences[:, 3:].tolist()
+    assert not any("body" in choice.kernel for choice in tc.reports(model)[-1].kernels)
     many = torch.randint(101, (1, 70))  # enough for cuBLAS, which adds into the residuals that are donated to it
     plain = tiny_model(attention_bias=False, mlp_bias=False)
     assert_matches_eager(plain, many, **CLOSE)
-    print(*sorted({choice.kernel for choice in tc.reports(model)[-1].kernels}), sep="\n")
+    print(*sorted(choices), sep="\n")
