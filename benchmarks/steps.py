@@ -43,7 +43,7 @@ class Case(NamedTuple):
         return tc.estimate_step(**sizes, hardware=gpu)
 
 
-# A round's cases share their 16-bit weights and fit on an 80 GB GPU together. None was looked at to shape the model.
+# A round's cases share their 16-bit weights and fit on an 80 GB GPU together. No fit uses them.
 ROUNDS = [
     [
         Case("Qwen3-4B", "none", 1, 1, 8191),

@@ -10,8 +10,6 @@ import tensorcast as tc
 from tensorcast.generation.sampling import Sampler
 from tensorcast.models.configs import find_config
 from tensorcast.testing import assert_op_counts
-from tests.checkpoints import writers
-from tests.checkpoints.test_load import FOREIGN
 from tests.helpers import CLOSE, MIXTURES, SMOL, each_alone, random_prompts, tiny_model, varied_model
 
 UNPAGED = {"tensorcast.attention": 0, "tensorcast.latent_attention": 0, "tensorcast.paged_mask": 0}
@@ -142,7 +140,7 @@ def test_smollm_gives_transformers_tokens_alone_and_in_a_batch():
 
 @pytest.mark.gpu
 def test_an_nvfp4_mixture_from_disk_prefills_as_it_decodes(logits_of, tmp_path):
-    writers.write_mixture(tmp_path, "qwen3_moe", *FOREIGN["modelopt nvfp4"])
+    tc.save(tc.prepare(tiny_model("qwen3_moe").bfloat16(), quant="nvfp4"), tmp_path)
     model, (text,) = tc.load(tmp_path, dtype="bfloat16", device="cuda"), random_prompts(70)
     decoded = logits_of(model, [text[:1]], 70, forced=[*text[1:], 0])[0]
     for chunk in 5, 16, 23, 512:
