@@ -93,5 +93,5 @@ class Answers:
                 with _sole_writer():
                     print(line, flush=True)
 
-        settings = self.settings | {"max_new_tokens": limits, "on_token": None if place else show}
+        settings: Any = self.settings | {"max_new_tokens": limits, "on_token": None if place else show}
         generate(self.model, self.prompts, **settings)

@@ -131,7 +131,7 @@ class Engine:
     def _sample(self, logits: Tensor, pieces: list[Piece], seating: Seating) -> None:
         if not pieces:
             return
-        tokens = self.job.sampler(logits[: len(pieces)], ((piece.request.index, piece.samples) for piece in pieces))
+        tokens = self.job.sampler(logits[: len(pieces)], ((x.request.index, x.samples or 0) for x in pieces))
         seating.last.index_copy_(0, send([piece.seat for piece in pieces], torch.long, tokens.device), tokens)
         on_host = tokens.to("cpu", non_blocking=self.on_gpu)
         arrival = torch.cuda.current_stream(tokens.device).record_event() if self.on_gpu else None

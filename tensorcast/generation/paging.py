@@ -42,7 +42,8 @@ class Seating:
 
 class _PagedCache(Cache):
     def __init__(self, pools: list[list[Tensor]], slots: list[Tensor], positions: Tensor) -> None:
-        self.layers, self.pools, self.slots, self.positions = [], pools, slots, positions
+        self.layers: list[Any] = []
+        self.pools, self.slots, self.positions = pools, slots, positions
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         key_pool, value_pool = self.pools[layer_idx]

@@ -67,9 +67,11 @@ def latent(
 
 @register(paged_latent_attention, "latent", declines=_declines, formats=WEIGHTS_ONLY)
 def paged_latent(q: Tensor, latent: Tensor, k_rope: Tensor, *rest: Any) -> Tensor:
-    pages, (scale, q_rope, scales, rope_scales, *weight) = rest[:6], rest[6:]
+    *pages, scale, q_rope, scales, rope_scales = rest[:-5]
+    weight = rest[-5:]
     format, size, rank = parse_format(weight[-1]), q.shape[-1], latent.shape[-1]
     slot = slot_of(format, *weight[:4], None)
     queries = _absorb(q, slot, format, size, rank, False)
-    mixed = attend_paged(queries, latent, None, *pages, scale, 0.0, scales, scales, None, q_rope, k_rope, rope_scales)
+    arguments = *pages, scale, 0.0, scales, scales, None, q_rope, k_rope, rope_scales
+    mixed = attend_paged(queries, latent, None, *arguments)
     return _absorb(mixed, slot, format, size, rank, True)

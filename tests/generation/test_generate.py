@@ -140,7 +140,8 @@ def test_smollm_gives_transformers_tokens_alone_and_in_a_batch():
 
 @pytest.mark.gpu
 def test_an_nvfp4_mixture_from_disk_prefills_as_it_decodes(logits_of, tmp_path):
-    tc.save(tc.prepare(tiny_model("qwen3_moe").bfloat16(), quant="nvfp4"), tmp_path)
+    model = tiny_model("qwen3_moe", hidden_size=512, moe_intermediate_size=256, head_dim=64, num_attention_heads=8)
+    tc.save(tc.prepare(model.bfloat16(), quant=tc.QuantConfig(modules={"*.experts": "nvfp4"})), tmp_path)
     model, (text,) = tc.load(tmp_path, dtype="bfloat16", device="cuda"), random_prompts(70)
     decoded = logits_of(model, [text[:1]], 70, forced=[*text[1:], 0])[0]
     for chunk in 5, 16, 23, 512:
