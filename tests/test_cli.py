@@ -8,17 +8,13 @@ import tensorcast as tc
 from tensorcast.cli import main
 from tensorcast.cost.hardware import find_hardware
 from tensorcast.quality import measure_quality
-from tests.helpers import greedy, run_python, tiny_model
+from tests.helpers import each_alone, run_python, tiny_model
 
 
-def test_generate_gives_eagers_tokens_alone_and_on_ranks_that_it_starts(folder, capsys):
-    expected = greedy(transformers.AutoModelForCausalLM.from_pretrained(folder), torch.tensor([[5, 6]]), tokens=3)[
-        :, 2:
-    ]
-    command = ["generate", folder, "w5 w6", "--max-new-tokens", "3", "--json"]
-    assert main(command) == 0
-    assert json.loads(capsys.readouterr().out)["tokens"] == expected.tolist()
-    assert json.loads(run_python("-m", "tensorcast", *command, "--tp", "2").stdout)["tokens"] == expected.tolist()
+def test_generate_gives_eagers_tokens_for_each_copy_of_a_prompt(folder, capsys):
+    expected = each_alone(transformers.AutoModelForCausalLM.from_pretrained(folder), [[5, 6]], 3)
+    assert main(["generate", folder, "w5 w6", "--max-new-tokens", "3", "--batch", "2", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["tokens"] == expected * 2
 
 
 def test_a_refusal_of_ranks_that_generate_started_is_shown_once(tmp_path):

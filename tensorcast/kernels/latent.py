@@ -72,6 +72,6 @@ def paged_latent(q: Tensor, latent: Tensor, k_rope: Tensor, *rest: Any) -> Tenso
     format, size, rank = parse_format(weight[-1]), q.shape[-1], latent.shape[-1]
     slot = slot_of(format, *weight[:4], None)
     queries = _absorb(q, slot, format, size, rank, False)
-    arguments = *pages, scale, 0.0, scales, scales, None, q_rope, k_rope, rope_scales
+    arguments: Any = *pages, scale, 0.0, scales, scales, None, q_rope, k_rope, rope_scales
     mixed = attend_paged(queries, latent, None, *arguments)
     return _absorb(mixed, slot, format, size, rank, True)

@@ -26,17 +26,16 @@ each_kernel = pytest.mark.parametrize("kernel", all_kernels(), ids=lambda kernel
 OPS = list(dict.fromkeys(kernel.op._opname for kernel in all_kernels()))
 
 
-@pytest.mark.parametrize(
-    "names",
-    [["fused_linear"], ["attention"], sorted(set(OPS) - {"fused_linear", "attention"})],
-    ids=lambda names: names[0],
-)
+@pytest.mark.parametrize("names", [OPS[0::2], OPS[1::2]], ids=["even", "odd"])
 def test_every_kernel_matches_its_body_in_the_interpreter(names):
-    rows = json.loads(run_python("-m", "tensorcast", "verify", "--json", *(f"--op={name}" for name in names)).stdout)
-    passed = {(row["op"], row["kernel"], row["dtype"], row["format"]) for row in rows if row["status"] == "passed"}
+    lines = run_python("-m", "tests.scripts.verified", *names, TRITON_INTERPRET="1").stdout.splitlines()
     kernels = [kernel for kernel in all_kernels() if kernel.op._opname in names]
-    wanted = [(k, str(dtype).removeprefix("torch.")) for k in kernels for dtype in k.dtypes if dtype != torch.bfloat16]
-    assert passed == {(k.op._opname, k.name, dtype, format) for k, dtype in wanted for format in k.formats}
+    assert set(lines) == {f"passed {k.op._opname} {k.name} {format}" for k in kernels for format in k.formats}
+
+
+def test_the_command_verifies_in_the_interpreter_where_there_is_no_gpu():
+    rows = json.loads(run_python("-m", "tensorcast", "verify", "--json", "--op=rope").stdout)
+    assert {row["dtype"] for row in rows if row["status"] == "passed"} == {"float16", "float32"}
 
 
 def test_a_model_decodes_on_the_kernels_in_the_interpreter():
@@ -51,7 +50,7 @@ def test_every_kernel_compiles(kernel, capability):
     turn, formats = list(TARGETS).index(capability), kernel.formats
     if len(formats) > len(TARGETS):
         formats = formats[:1] + formats[1 + (turn + all_kernels().index(kernel)) % len(TARGETS) :: len(TARGETS)]
-    binaries = compile_kernel(dataclasses.replace(kernel, formats=formats), TARGETS[capability], (turn, 5))
+    binaries = compile_kernel(dataclasses.replace(kernel, formats=formats), TARGETS[capability], (turn, 8))
     assert binaries and all(binary.asm["cubin"] for binary in binaries)
     assert all(("griddepcontrol.wait" in binary.asm["ptx"]) == (capability >= 90) for binary in binaries)
 

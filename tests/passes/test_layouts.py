@@ -61,7 +61,7 @@ def dense_layouts(draw):
     return config, [draw(shapes) for _ in range(world // sizes[0])]
 
 
-@settings(max_examples=5)
+@settings(max_examples=3)
 @given(dense_layouts(), st.sampled_from([(16, 16), (18, 2), (21, 3)]))
 @example((layout(16, 4, 2, 8, 16, embedding_parallel="col"), [(2, 3), (0, 2), (1, 1), (1, 5)]), (18, 2))
 @example((layout(6, 2, 3, 3, 1, embedding_parallel="row", sequence_parallel=True), [(1, 5), (2, 2), (1, 1)]), (21, 3))

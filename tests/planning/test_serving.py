@@ -56,10 +56,10 @@ def test_the_cache_bounds_the_batch_and_further_requests_wait():
     assert small.max_batch == 0 and str(small).startswith("Memory  does not fit")
 
 
-def test_windows_shorten_the_cache_of_other_engines_only():
+def test_a_window_bounds_the_cache_of_every_engine():
     load = {"input_len": 90, "output_len": 10, "hardware": "h100"}
     ours, theirs = (tc.estimate_serving(tiny_config("mistral"), engine=name, **load) for name in ("tensorcast", "vllm"))
-    assert ours.memory.kv_cache == 25 * theirs.memory.kv_cache
+    assert ours.memory.kv_cache == theirs.memory.kv_cache == 2 * 2 * 4 * 2 * 16 * 2  # layers, K and V, window, heads
 
 
 def test_a_larger_batch_is_never_much_quicker_and_past_saturation_only_waits():

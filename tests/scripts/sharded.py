@@ -161,6 +161,7 @@ def smollm():
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
+    gc.freeze()
     gc.set_threshold(50_000)
     for name in sys.argv[1:] or FAMILIES | MIXTURES:
         torch.manual_seed(0)
