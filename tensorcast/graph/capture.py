@@ -97,7 +97,7 @@ def _fake(real: Any, fake_mode: Any) -> Any:
     if not isinstance(real, Tensor) or hasattr(real, "fake_mode"):
         return real
     fake = fake_mode.from_tensor(real)
-    return fake.new_empty(fake.shape) if OwnedCache.of(real) and not real.is_meta else fake
+    return fake.new_empty(fake.shape) if OwnedCache.of(real) and not real.is_contiguous() else fake
 
 
 def capture(module: GraphModule, inputs: Sequence[Any], fake_mode: Any) -> GraphModule:

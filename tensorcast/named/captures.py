@@ -35,10 +35,12 @@ def _without_collections() -> Iterator[None]:
         gc.set_threshold(*before)
 
 
-def _runs_users_code() -> bool:
-    """A pass, or a model class registered with transformers. Neither exists before its module is imported."""
+def _runs_users_code(subject: Subject) -> bool:
+    """A pass, or a class registered with transformers for a type in this config. Neither exists before its module."""
     backend, auto = map(sys.modules.get, ("tensorcast.backend", "transformers.models.auto.modeling_auto"))
-    return bool((backend and backend.has_own_passes()) or (auto and auto.MODEL_FOR_CAUSAL_LM_MAPPING._extra_content))
+    registered = auto.MODEL_FOR_CAUSAL_LM_MAPPING._extra_content if auto else ()
+    own_class = any(repr(config.model_type) in repr(subject.fields) for config in registered)
+    return own_class or bool(backend and backend.has_own_passes())
 
 
 class Captures:
@@ -47,7 +49,7 @@ class Captures:
     def __init__(self, subject: Subject, options: Options) -> None:
         self.subject, self.options = subject, options
         layout = dataclasses.replace(options.parallel, world_size=None, timeout_s=1)
-        self._key = None if _runs_users_code() else store.key_of(subject, options.quant, layout, options.disable)
+        self._key = None if _runs_users_code(subject) else store.key_of(subject, options.quant, layout, options.disable)
         self._own: list[Capture] = []
 
     def _trace(self, sizes: dict[str, int], started: bool) -> Any:

@@ -138,6 +138,14 @@ def test_a_cache_that_cannot_be_written_and_a_users_pass_change_no_result(captur
         tc.unregister_pass("watch")
 
 
+def test_a_registered_class_keeps_only_its_own_models_from_being_stored(captures, monkeypatch):
+    registered = transformers.MODEL_FOR_CAUSAL_LM_MAPPING._extra_content
+    monkeypatch.setitem(registered, transformers.Qwen2Config, transformers.Qwen2ForCausalLM)
+    for family, count in ("llama", 1), ("llama", 1), ("qwen2", 2), ("qwen2", 3):
+        tc.estimate_step(tiny_config(family), **H100)
+        assert len(captures) == count
+
+
 def test_sizes_at_which_the_model_takes_another_path_are_captured_again(captures, monkeypatch):
     mlp = transformers.models.llama.modeling_llama.LlamaMLP
     forward = mlp.forward
