@@ -15,12 +15,18 @@ def _fields(value: dict[str, Any]) -> dict[str, Any]:
     return {name.lower(): field for name, field in value.items()}
 
 
+def _message(value: dict[str, Any]) -> dict[str, Any]:
+    """Some templates pass over a role that they do not know, as "User" would be."""
+    fields = _fields(value)
+    return fields | {"role": role.strip().lower() if isinstance(role := fields.get("role"), str) else ""}
+
+
 def _prompt(value: Any, place: str) -> Prompt:
     if isinstance(value, dict):
         value = _fields(value).get("messages") or _fields(value).get("prompt")
     if isinstance(value, list) and value and all(isinstance(message, dict) for message in value):
-        value = list(map(_fields, value))
-        fits = all(isinstance(message.get("role"), str) and "content" in message for message in value)
+        value = list(map(_message, value))
+        fits = all(message["role"] and "content" in message for message in value)
     else:
         fits = isinstance(value, str)
     if not fits:

@@ -13,7 +13,7 @@ CHAT = [{"role": "user", "content": "b é"}]
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
 def test_a_file_of_prompts_reads_alike_however_it_was_saved(encoding, newline, tmp_path):
-    values = ["a", {"Prompt": "b é"}, {"messages": CHAT}, CHAT]
+    values = ["a", {"Prompt": "b é"}, {"messages": CHAT}, [{"Role": "User ", "content": "b é"}]]
     files = {
         "p.txt": ("a\n\nb é\u2028c\n", ["a", "b é\u2028c"]),
         "p.JSONL": ("\n".join(json.dumps(x, ensure_ascii=False) for x in values) + "\n\n", ["a", "b é", CHAT, CHAT]),
