@@ -296,3 +296,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails again as it flushes at exit
         return 141
+    except OSError as error:  # such as a full disk
+        print(f"tensorcast: {error}", file=sys.stderr)
+        return 2

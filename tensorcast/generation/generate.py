@@ -37,9 +37,11 @@ def _seed(given: int | None, samples: bool, prepared: Prepared) -> int:
 
 def _run(prepared: Prepared, job: Job, block: int) -> None:
     model: Any = prepared.model
-    key = block, model.dtype, model.device, model.training, model.config._attn_implementation
+    hooks = tuple(hook for part in model.modules() for hook in (*part._forward_pre_hooks, *part._forward_hooks))
+    key = block, model.dtype, model.device, model.training, model.config._attn_implementation, hooks
     try:
         if key not in prepared.paged:
+            prepared.paged.clear()
             prepared.paged[key] = PagedModel(prepared, block)
         if isinstance(prepared.paged[key], PagedModel):
             Engine(prepared.paged[key], job).run()
@@ -72,6 +74,8 @@ def generate(
     A temperature of 0 is greedy. `on_token(index, token, finished)` hears of each token as it arrives. The cache holds
     `cache_tokens`, or what free memory allows. On Ctrl-C, `Interrupted` carries the results that were finished.
     """
+    if hasattr(model, "_orig_mod"):
+        raise TensorcastError("generate compiles the model itself; pass the original, and give its options to prepare")
     if not (isinstance(model, torch.nn.Module) and hasattr(model, "config") and hasattr(type(model), "generate")):
         raise TensorcastError(
             f"generate takes a transformers model that generates text, as tensorcast.load gives, not a "

@@ -9,6 +9,8 @@ from tensorcast.errors import TensorcastError, require_count
 from tensorcast.generation.sampling import Sampler
 from tensorcast.generation.scheduler import Request
 
+POSITION_LIMITS = "max_position_embeddings", "max_seq_len", "max_target_positions"
+
 
 @dataclass(frozen=True)
 class Job:
@@ -56,7 +58,8 @@ def stops_of(model: Any, given: Any) -> frozenset[int]:
 def _positions(config: Any) -> int | None:
     """YaRN may stretch the positions of training without the config's own count being raised."""
     config = config.get_text_config(decoder=True)
-    limit, rope = getattr(config, "max_position_embeddings", None), getattr(config, "rope_parameters", None) or {}
+    limit = next(filter(None, (getattr(config, name, None) for name in POSITION_LIMITS)), None)
+    rope = getattr(config, "rope_parameters", None) or {}
     if not limit or rope.get("rope_type") != "yarn":
         return limit
     return max(limit, int((rope.get("original_max_position_embeddings") or limit) * (rope.get("factor") or 1)))

@@ -9,21 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
-from transformers import Cache, DynamicCache
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers import Cache
 
 from tensorcast import _torch
 from tensorcast.errors import first_line
+from tensorcast.generation.layers import kinds_of
 from tensorcast.generation.pageable import Unpageable, check_graph
 from tensorcast.generation.sampling import send
-from tensorcast.generation.scheduler import SCRATCH, Reach
+from tensorcast.generation.scheduler import SCRATCH
 from tensorcast.generation.steps import Step
 from tensorcast.models.caches import cache_keyword, one_token
 from tensorcast.models.prepared import Prepared
 from tensorcast.ops.paged import paged_mask
 from tensorcast.weights.owned import OwnedCache, hollow
-
-FULL, SLIDING, CHUNKED = "full_attention", "sliding_attention", "chunked_attention"
 
 
 @dataclass
@@ -56,31 +54,13 @@ class _PagedCache(Cache):
         return self.positions - torch.arange(len(self.positions), device=self.positions.device)
 
 
-def _kinds(model: Any) -> tuple[list[str], dict[str, Reach]]:
-    """Each cached layer's kind of attention, and each kind's reach."""
-    if getattr(model.config, "is_encoder_decoder", False):
-        raise Unpageable("it has an encoder")
-    takes = inspect.signature(type(model).forward).parameters
-    if cache_keyword(model) not in takes or not {"position_ids", "kwargs"} & takes.keys():
-        raise Unpageable("it takes no KV cache, or no positions")
-    layers: Any = DynamicCache(config=model.config).layers
-    named = getattr(model.config.get_text_config(decoder=True), "layer_types", None)
-    kinds = list(named or (SLIDING if getattr(layer, "is_sliding", False) else FULL for layer in layers))[: len(layers)]
-    plain = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
-    shapes = one_token(model) if plain and {FULL, SLIDING, CHUNKED}.issuperset(kinds) else []
-    if not shapes or len(shapes) != len(kinds) or any(x is None or x.ndim != 4 for pair in shapes for x in pair):
-        raise Unpageable("its layers keep other state than keys and values")
-    windows = (getattr(layer, "sliding_window", 0) for layer in layers)
-    return kinds, {kind: Reach(window, kind == CHUNKED) for kind, window in zip(kinds, windows, strict=True)}
-
-
 class PagedModel:
     """Holds the compiled step, and between calls the last pool, whose addresses the CUDA graphs know."""
 
     def __init__(self, prepared: Prepared, block: int) -> None:
         model: Any = prepared.model
         self.prepared, self.block, self.device, self.dtype = prepared, block, model.device, model.dtype
-        kinds, reaches = _kinds(model)
+        kinds, reaches = kinds_of(model)
         self.kinds, self.reaches = list(reaches), list(reaches.values())
         self.reach_of = [self.kinds.index(kind) for kind in kinds]  # by layer
         self.mask_type = self.dtype if model.config.get_text_config()._attn_implementation == "eager" else torch.bool

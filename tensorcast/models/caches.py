@@ -32,7 +32,7 @@ def _guessed(model: Any) -> list[Any]:
 
 def _run_one_token(twin: Any, cache: Any, batch: int) -> None:
     """On a meta copy of a model, whose config this changes."""
-    twin.config.pad_token_id = None  # or it looks for padding
+    vars(twin.config)["pad_token_id"] = None  # or it looks for padding
     twin.config._experts_implementation = "batched_mm"  # the grouped product takes only bf16 on meta
     with torch.no_grad():
         twin(torch.zeros((batch, 1), dtype=torch.long, device="meta"), use_cache=True, **{cache_keyword(twin): cache})

@@ -8,6 +8,7 @@ import transformers
 
 import tensorcast as tc
 from tensorcast.generation.sampling import Sampler
+from tensorcast.models.caches import one_token
 from tensorcast.models.configs import find_config
 from tensorcast.testing import assert_op_counts
 from tests.helpers import CLOSE, MIXTURES, SMOL, each_alone, random_prompts, tiny_model, varied_model
@@ -63,7 +64,7 @@ def test_quantized_weights_and_caches_give_what_they_give_in_a_static_cache(fami
     assert paged.block_bytes == [16 * ((16 + 4) * 2 * 2 if family == "llama" else 32 + 4 + 8 + 4)]
 
 
-def test_stops_seeds_limits_and_an_interrupt(device):
+def test_stops_seeds_limits_an_interrupt_and_a_later_hook(device):
     model, prompts = varied_model().to(device), random_prompts(5, 30, 2)
     expected, forward = each_alone(model, prompts, 12), model.forward
     assert tc.generate(model, prompts, [12, 0, 3]) == [expected[0], [], expected[2][:3]]
@@ -89,6 +90,10 @@ def test_stops_seeds_limits_and_an_interrupt(device):
     assert tc.generate(model, prompts, 12, stop_tokens=[]) == expected
     with pytest.raises(tc.TensorcastError, match="prompt 1 can never fit"):
         tc.generate(model, prompts, 12, cache_tokens=32)
+    with pytest.raises(tc.TensorcastError, match="pass the original"):
+        tc.generate(torch.compile(model), prompts)
+    model.lm_head.register_forward_hook(lambda _, __, logits: -logits)
+    assert expected != tc.generate(model, prompts, 12, stop_tokens=[])
 
 
 @pytest.mark.parametrize(
@@ -118,6 +123,8 @@ def test_bad_input_is_refused_before_anything_compiles(prompts, settings, messag
     [
         ("qwen3_5_moe_text", {}, "other state than keys and values"),
         ("bloom", {"n_layer": 1}, "a step of packed sequences"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
+        ("llama", {"sliding_window": 3}, "sliding_attention, for which its code makes no mask"),
     ],
 )
 def test_a_model_that_cannot_be_paged_says_so_and_is_right(family, sizes, reason):
@@ -125,6 +132,13 @@ def test_a_model_that_cannot_be_paged_says_so_and_is_right(family, sizes, reason
     expected = each_alone(copy.deepcopy(model), prompts, 3)
     with pytest.warns(UserWarning, match=f"transformers' cache.*{reason}"):
         assert tc.generate(model, prompts, [3, 3, 2]) == [*expected[:2], expected[2][:2]]
+
+
+def test_a_config_may_require_its_padding_token_or_name_its_length_otherwise():
+    assert len(one_token(tiny_model("modernbert-decoder", eos_token_id=2, cls_token_id=1, sep_token_id=2))) == 2
+    config = transformers.MptConfig(d_model=16, n_heads=2, n_layers=1, vocab_size=9, max_seq_len=16)
+    with pytest.raises(tc.TensorcastError, match=r"prompt 0 can never fit.*16 positions"):
+        tc.generate(transformers.MptForCausalLM(config), [[1, 2]], 15)
 
 
 @pytest.mark.hub

@@ -1,0 +1,46 @@
+"""Finds how far back each of a model's layers attends, before anything is compiled."""
+
+import inspect
+import sys
+from typing import Any
+
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.masking_utils import create_chunked_causal_mask, create_sliding_window_causal_mask
+
+from tensorcast.generation.pageable import Unpageable
+from tensorcast.generation.scheduler import Reach
+from tensorcast.models.caches import cache_keyword, one_token
+
+FULL, SLIDING, CHUNKED = "full_attention", "sliding_attention", "chunked_attention"
+MASK_MAKERS = {SLIDING: create_sliding_window_causal_mask, CHUNKED: create_chunked_causal_mask}
+
+
+def _check_masks(model: Any, kinds: set[str]) -> None:
+    """Our masks take the place of the model's own, which must therefore be of the same kinds."""
+    layers = [module for module in model.get_decoder().modules() if getattr(module, "layer_idx", None) is not None]
+    if any(getattr(part, "is_causal", True) is False for part in (model.config.get_text_config(decoder=True), *layers)):
+        raise Unpageable("its attention is not causal")
+    sources = {sys.modules.get(kind.__module__) for part in model.modules() for kind in type(part).__mro__}
+    for kind in kinds & MASK_MAKERS.keys():
+        if not any(hasattr(source, MASK_MAKERS[kind].__name__) for source in sources):
+            raise Unpageable(f"its config asks for {kind}, for which its code makes no mask")
+
+
+def kinds_of(model: Any) -> tuple[list[str], dict[str, Reach]]:
+    """Each cached layer's kind of attention, and each kind's reach."""
+    if getattr(model.config, "is_encoder_decoder", False):
+        raise Unpageable("it has an encoder")
+    takes = inspect.signature(type(model).forward).parameters
+    if cache_keyword(model) not in takes or not {"position_ids", "kwargs"} & takes.keys():
+        raise Unpageable("it takes no KV cache, or no positions")
+    layers: Any = DynamicCache(config=model.config).layers
+    named = getattr(model.config.get_text_config(decoder=True), "layer_types", None)
+    kinds = list(named or (SLIDING if getattr(layer, "is_sliding", False) else FULL for layer in layers))[: len(layers)]
+    plain = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
+    shapes = one_token(model) if plain and {FULL, SLIDING, CHUNKED}.issuperset(kinds) else []
+    if not shapes or len(shapes) != len(kinds) or any(x is None or x.ndim != 4 for pair in shapes for x in pair):
+        raise Unpageable("its layers keep other state than keys and values")
+    _check_masks(model, set(kinds))
+    windows = (getattr(layer, "sliding_window", 0) for layer in layers)
+    return kinds, {kind: Reach(window, kind == CHUNKED) for kind, window in zip(kinds, windows, strict=True)}
