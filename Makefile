@@ -20,6 +20,6 @@ lint: $(VENV)/ready
 
 $(VENV)/ready: pyproject.toml tests/checkpoints/writers.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet "$(TORCH)" -e ".[dev]"
-	$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/writers -r tests/checkpoints/writers.txt
+	$(BIN)/pip install --quiet --no-compile "$(TORCH)" -e ".[dev]"
+	$(BIN)/pip install --quiet --no-compile --upgrade --no-deps --target $(VENV)/writers -r tests/checkpoints/writers.txt
 	touch $@

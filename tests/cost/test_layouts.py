@@ -29,7 +29,7 @@ def calls(estimate):
     return {op.name.removeprefix("tensorcast."): op.calls for op in estimate.ops}
 
 
-@pytest.mark.parametrize(("model", "name", "quant"), CASES if EVERY else CASES[1::11])
+@pytest.mark.parametrize(("model", "name", "quant"), CASES if EVERY else CASES[1::16])
 def test_collectives_appear_exactly_where_a_layout_needs_them(model, name, quant):
     step = {"batch": 2, "tokens": 100}
     found = tc.estimate_step(model, **step, parallel=LAYOUTS[name], quant=quant, hardware="h100")

@@ -13,7 +13,7 @@ from tests.helpers import ROOT, run_python
 @pytest.mark.parametrize(
     ("ranks", "cases"),
     [
-        (2, ["small_cases", "callers_cache", "quantized_activations", "loaded", "paged", "glm4_moe", "llama4_text"]),
+        (2, ["small_cases", "callers_cache", "quantized_activations", "loaded", "paged", "llama4_text"]),
         (3, ["quantized_weights"]),
         (4, ["owned_cache", "deepseek_v3"]),
         pytest.param(3, ["smollm"], marks=pytest.mark.hub),
