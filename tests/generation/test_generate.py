@@ -11,7 +11,7 @@ from tensorcast.generation.sampling import Sampler
 from tensorcast.models.caches import one_token
 from tensorcast.models.configs import find_config
 from tensorcast.testing import assert_op_counts
-from tests.helpers import CLOSE, MIXTURES, SMOL, each_alone, random_prompts, tiny_model, varied_model
+from tests.helpers import CLOSE, MIXTURES, SMOL, each_alone, random_prompts, randomize, tiny_model, varied_model
 
 UNPAGED = {"tensorcast.attention": 0, "tensorcast.latent_attention": 0, "tensorcast.paged_mask": 0}
 
@@ -154,8 +154,12 @@ def test_smollm_gives_transformers_tokens_alone_and_in_a_batch():
 
 @pytest.mark.gpu
 def test_an_nvfp4_mixture_from_disk_prefills_as_it_decodes(logits_of, tmp_path):
-    model = tiny_model("qwen3_moe", hidden_size=512, moe_intermediate_size=256, head_dim=64, num_attention_heads=8)
-    tc.save(tc.prepare(model.bfloat16(), quant=tc.QuantConfig(modules={"*.experts": "nvfp4"})), tmp_path)
+    """Real widths and routing. With two of eight experts, bf16 rounding alone moves NVFP4 logits by over 0.1."""
+    config = find_config("Qwen3-30B-A3B", 2)
+    config.update({"vocab_size": 101, "bos_token_id": None, "eos_token_id": None})
+    with torch.device("cuda"):
+        model = randomize(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16))
+    tc.save(tc.prepare(model, quant=tc.QuantConfig(modules={"*.experts": "nvfp4"})), tmp_path)
     model, (text,) = tc.load(tmp_path, dtype="bfloat16", device="cuda"), random_prompts(70)
     decoded = logits_of(model, [text[:1]], 70, forced=[*text[1:], 0])[0]
     for chunk in 5, 16, 23, 512:
