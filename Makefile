@@ -1,17 +1,21 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 # The release that the tests are run on. The package itself takes torch 2.11 and later.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint
+.PHONY: demo test test-all lint
 
 demo: $(VENV)/ready
 	$(BIN)/tensorcast generate HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?" --max-new-tokens 32
 	$(BIN)/tensorcast estimate Qwen/Qwen3-32B --hardware h100 --tp 2 --quant fp8 --batch 32 --context 4096
 
 test: $(VENV)/ready
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+test-all: $(VENV)/ready
+	$(PYTEST)
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .

@@ -142,6 +142,7 @@ def test_a_config_may_require_its_padding_token_or_name_its_length_otherwise():
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_smollm_gives_transformers_tokens_alone_and_in_a_batch():
     model, tokenizer = tc.load(SMOL, dtype="float32", device="cpu"), transformers.AutoTokenizer.from_pretrained(SMOL)
     prompts = tokenizer(["The three primary colours are", "def", "Once upon a time, " * 7]).input_ids

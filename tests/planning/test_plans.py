@@ -115,6 +115,7 @@ def test_a_mixture_is_tried_with_expert_parallelism_and_a_layout_that_cannot_wor
     assert any(note.startswith("A layout was not tried") for note in plans.notes)
 
 
+@pytest.mark.slow
 def test_the_printed_command_of_a_plan_on_four_ranks_gives_the_unsharded_tokens(folder, tmp_path, capsys):
     flags = "--gpus", "4", "--input-len", "8", "--output-len", "4", "--max-tpot-ms", "0.2", "--hardware", "h100"
     assert main(["plan", folder, *flags, "--json"]) == 0

@@ -16,7 +16,7 @@ from tests.helpers import ROOT, run_python
         (2, ["small_cases", "callers_cache", "quantized_activations", "loaded", "paged", "llama4_text"]),
         (3, ["quantized_weights"]),
         (4, ["owned_cache", "deepseek_v3"]),
-        pytest.param(3, ["smollm"], marks=pytest.mark.hub),
+        pytest.param(3, ["smollm"], marks=[pytest.mark.hub, pytest.mark.slow]),
     ],
 )
 def test_ranks_under_torchrun_match_one_process(ranks, cases):
