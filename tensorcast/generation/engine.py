@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tensorcast.generation.job import Job
 from tensorcast.generation.paging import PagedModel, Pool, Seating
-from tensorcast.generation.sampling import send
+from tensorcast.generation.sampling import reported, send
 from tensorcast.generation.scheduler import SCRATCH, Piece, Request, Scheduler
 from tensorcast.generation.steps import Step, lay_out, padded, prefill_budget
 from tensorcast.lower.replay import MAX_RECORDINGS
@@ -133,7 +133,7 @@ class Engine:
             return
         tokens = self.job.sampler(logits[: len(pieces)], ((x.request.index, x.samples or 0) for x in pieces))
         seating.last.index_copy_(0, send([piece.seat for piece in pieces], torch.long, tokens.device), tokens)
-        on_host = tokens.to("cpu", non_blocking=self.on_gpu)
+        on_host = reported(tokens, logits[: len(pieces)]).to("cpu", non_blocking=self.on_gpu)
         arrival = torch.cuda.current_stream(tokens.device).record_event() if self.on_gpu else None
         self.launched.append(_Launched([piece.request for piece in pieces], on_host, arrival))
 

@@ -7,7 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tensorcast.generation.scheduler import NO_TOKEN
+
 UNIT = 2.0**40  # probabilities are summed as integers, because a GPU's running sum of floats differs from run to run
+
+
+def reported(tokens: Tensor, logits: Tensor) -> Tensor:
+    """The tokens as the host reads them: NO_TOKEN for logits with a NaN, or whose highest is infinite."""
+    return torch.where(logits.amax(-1).isfinite(), tokens, NO_TOKEN)
 
 
 def send(values: list[int] | list[float] | list[list[int]], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -10,6 +10,7 @@ from tensorcast.errors import TensorcastError
 
 SCRATCH = 0  # the block that padding writes to, which no request is given
 ON_DEVICE = -1  # in place of a token that was sampled, and has not reached the host
+NO_TOKEN = -2  # read in place of a token whose logits were not finite
 
 
 class Reach(NamedTuple):
@@ -59,6 +60,11 @@ class Request:
         return known + [ON_DEVICE] * (stop - start - len(known))
 
     def add(self, token: int, stops: Collection[int]) -> None:
+        if token == NO_TOKEN:
+            raise TensorcastError(
+                f"the logits of prompt {self.index} are not finite after {len(self.tokens)} new tokens; the weights "
+                "may be damaged, or if the model is in fp16, bf16 has more range"
+            )
         self.tokens.append(token)
         self.finished = token in stops or len(self.tokens) == self.limit
 

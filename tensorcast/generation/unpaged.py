@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from tensorcast.generation.job import Job
+from tensorcast.generation.sampling import reported
 from tensorcast.generation.scheduler import Request
 from tensorcast.models import lockstep
 
@@ -15,12 +16,15 @@ STARTS = "bos_token_id", "decoder_start_token_id"
 
 
 def _generate_batch(model: Any, batch: list[Request], job: Job) -> None:
+    picked: list[int] = []
+
     def choose(_: Tensor, scores: Tensor) -> Tensor:
         chosen = job.sampler(scores, ((request.index, len(request.tokens)) for request in batch))
+        picked[:] = reported(chosen, scores).tolist()
         return torch.full_like(scores, -torch.inf).scatter_(1, chosen[:, None], 0.0)
 
     def take(ids: Tensor, *_: Any, **__: Any) -> Tensor:
-        for request, token in zip(batch, ids[:, -1].tolist(), strict=True):
+        for request, token in zip(batch, picked, strict=True):
             if not request.finished:
                 request.add(token, job.stops)
                 job.announce(request)

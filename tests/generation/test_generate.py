@@ -134,6 +134,15 @@ def test_a_model_that_cannot_be_paged_says_so_and_is_right(family, sizes, reason
         assert tc.generate(model, prompts, [3, 3, 2]) == [*expected[:2], expected[2][:2]]
 
 
+@pytest.mark.filterwarnings("ignore:tensorcast cannot page")
+@pytest.mark.parametrize(("family", "temperature"), [("llama", 0.0), ("llama", 0.7), ("mamba", 0.7)])
+def test_logits_that_are_not_finite_are_an_error_that_names_the_prompt(family, temperature, device):
+    model = tiny_model(family, num_hidden_layers=1, tie_word_embeddings=False).to(device)
+    model.get_input_embeddings().weight[7] = torch.nan
+    with pytest.raises(tc.TensorcastError, match="logits of prompt 1 are not finite after 0 new tokens"):
+        tc.generate(model, [[3, 4], [3, 7]], 1, temperature=temperature, max_batch=1)
+
+
 def test_a_config_may_require_its_padding_token_or_name_its_length_otherwise():
     assert len(one_token(tiny_model("modernbert-decoder", eos_token_id=2, cls_token_id=1, sep_token_id=2))) == 2
     config = transformers.MptConfig(d_model=16, n_heads=2, n_layers=1, vocab_size=9, max_seq_len=16)
