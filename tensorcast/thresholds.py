@@ -3,5 +3,7 @@
 GEMV_TOKENS = 1
 FEW_TOKENS = 64  # up to this many, a linear is one kernel of ours
 NORM_IN_GEMM = 16  # up to this many tokens, that kernel also takes the norm before it
-FUSED_WHEN_WIDE = "w8a8", "w4a8", "fp8_block"  # our GEMM takes any number of tokens in these formats
+# Our GEMM takes any number of tokens in these formats. For cuBLAS, NVFP4's operands would be rounded with their outer
+# scales in them, and the next 4-bit input magnifies that.
+FUSED_WHEN_WIDE = "w8a8", "w4a8", "fp8_block", "nvfp4"
 GEMV_PAIRS = 16  # up to this many (token, expert) pairs, each reads its expert alone

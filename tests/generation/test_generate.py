@@ -163,13 +163,14 @@ def test_smollm_gives_transformers_tokens_alone_and_in_a_batch():
 
 
 @pytest.mark.gpu
-def test_an_nvfp4_mixture_from_disk_prefills_as_it_decodes(logits_of, tmp_path):
+@pytest.mark.parametrize("quant", ["nvfp4", tc.QuantConfig(modules={"*.experts": "nvfp4"})], ids=["all", "experts"])
+def test_an_nvfp4_mixture_from_disk_prefills_as_it_decodes(quant, logits_of, tmp_path):
     """Real widths and routing. With two of eight experts, bf16 rounding alone moves NVFP4 logits by over 0.1."""
     config = find_config("Qwen3-30B-A3B", 2)
     config.update({"vocab_size": 101, "bos_token_id": None, "eos_token_id": None})
     with torch.device("cuda"):
         model = randomize(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16))
-    tc.save(tc.prepare(model, quant=tc.QuantConfig(modules={"*.experts": "nvfp4"})), tmp_path)
+    tc.save(tc.prepare(model, quant=quant), tmp_path)
     model, (text,) = tc.load(tmp_path, dtype="bfloat16", device="cuda"), random_prompts(70)
     decoded = logits_of(model, [text[:1]], 70, forced=[*text[1:], 0])[0]
     for chunk in 5, 16, 23, 512:
