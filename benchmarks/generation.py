@@ -15,7 +15,7 @@ import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 import tensorcast as tc
-from tensorcast.bench.contenders import Case, Step
+from tensorcast.bench.step import Case, Step
 from tensorcast.bench.timing import time_calls
 from tensorcast.bench.workers import first_answers, receive, workers
 from tensorcast.cost.hardware import name_of_card

@@ -14,6 +14,7 @@ from tensorcast.bench.norm import WIDTHS, compare_norm
 from tensorcast.options import QuantConfig
 
 LARGE, SMALL, MIXTURE = "Qwen/Qwen3-8B", "Qwen/Qwen3-0.6B", "Qwen/Qwen3-30B-A3B"
+LLAMA = "meta-llama/Llama-3.1-8B"
 PREFILL = {"tokens": 2048, "context": 0}
 MODELS = {
     "bf16": [
@@ -24,9 +25,19 @@ MODELS = {
         (Case(LARGE, **PREFILL, quant="fp8"), []),
         (Case(LARGE, quant="fp8"), []),
     ],
+    "more": [
+        (Case(LLAMA), []),
+        (Case(LARGE, context=32768), []),
+        (Case(LARGE, quant="w4a16"), []),
+    ],
+    "untuned": [
+        (Case(model, layers=4, **load), ["inductor"])
+        for model in ("Qwen/Qwen2.5-7B-Instruct", "microsoft/phi-4", "HuggingFaceTB/SmolLM2-135M-Instruct")
+        for load in ({"context": 100}, {"batch": 7, "context": 100}, {"tokens": 777, "context": 0})
+    ],
     "decode": [
         (Case(LARGE, quant=name), [])
-        for name in ("w8a16", "w8a8", "fp8_w8a16", "fp8_block", "w4a16", "mxfp4_w4a16", "nvfp4_w4a16")
+        for name in ("w8a16", "w8a8", "fp8_w8a16", "fp8_block", "mxfp4_w4a16", "nvfp4_w4a16")
     ],
     "prefill": [
         (Case(LARGE, **PREFILL, quant=name), [])

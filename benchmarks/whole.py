@@ -6,7 +6,7 @@ import time
 import torch
 
 import tensorcast as tc
-from tensorcast.bench.contenders import Case, Step
+from tensorcast.bench.step import Case, Step
 from tensorcast.models.configs import build_model, find_config
 
 TOKENS, RUNS = 256, 5

@@ -92,6 +92,7 @@ def mark_parts(graph: Graph) -> None:
     """
     tables = [val(args_of(node)[0]).shape[0] for node in graph.nodes if is_op(node, aten.embedding)]
     attends = any(is_op(node, aten.scaled_dot_product_attention, aten.softmax) for node in graph.nodes)
+    ranks = any(is_op(node, aten.topk) for node in graph.nodes)
     for node in graph.nodes:
         if (layer := read_linear(node)) is None or (source := weight_source(layer.weight)) is None:
             continue
@@ -100,7 +101,7 @@ def mark_parts(graph: Graph) -> None:
         widens = vocabulary and (tables or rows > width)
         if source.meta.get("head") or (widens and is_last_linear(node) and not _joins_stream(node)):
             node.meta["part"] = "head"
-        elif _reaches(node, lambda user: is_op(user, aten.topk), _is_light) and not is_last_linear(node):
+        elif ranks and _reaches(node, lambda user: is_op(user, aten.topk), _is_light) and not is_last_linear(node):
             node.meta["part"] = None if _joins_stream(node) else "router"
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch._C._dynamo import eval_frame as _eval_frame
-from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._dynamo.exc import (
     BackendCompilerFailed,
     ShortenTraceback,
@@ -23,9 +23,11 @@ from torch._dynamo.symbolic_convert import TensorifyState
 from torch._guards import CompileContext, detect_fake_mode
 from torch._inductor.exc import InductorError
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensorMode, fake_tensor_tls, unset_fake_temporarily
-from torch.fx import GraphModule, Node
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, fake_tensor_tls, unset_fake_temporarily
+from torch.fx import GraphModule, Node, Proxy
+from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.fx.experimental import proxy_tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from tensorcast.errors import TensorcastError
@@ -38,6 +40,7 @@ __all__ = [
     "unset_fake_temporarily",
 ]
 
+LazyGraphModule = _LazyGraphModule  # it writes its code when that is first needed
 InductorFailure = InductorError
 RecompileLimit = torch._dynamo.exc.FailOnRecompileLimitHit
 ARITHMETIC = operator.add, operator.sub, operator.mul, operator.truediv
@@ -125,6 +128,42 @@ def faking(mode: Any) -> Iterator[None]:
 
 def is_faking() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def current_tracer() -> Any:
+    return proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Inside a trace: what happens here is neither traced nor faked."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes(), no_python_dispatcher():
+        yield
+
+
+def is_plain_fake(tensor: Any) -> bool:
+    """Whether its type, device, layout and memory are all that there is to know of it."""
+    return type(tensor) is FakeTensor and tensor.constant is None and not (tensor.is_conj() or tensor.is_neg())
+
+
+def traced_node(tracer: Any, tensor: torch.Tensor) -> Any:
+    """The node that stands for a plain fake tensor, or None."""
+    slot = tracer.tensor_tracker.get(tensor) if is_plain_fake(tensor) else None
+    return slot.proxy.node if slot and slot.constant is None else None
+
+
+def track(tracer: Any, tensor: torch.Tensor, node: Node) -> None:
+    proxy_tensor.track_tensor(tensor, Proxy(node, tracer), constant=None, tracer=tracer)
+
+
+def fake_like(fake: Any, sharing: torch.Tensor | None) -> torch.Tensor:
+    """Another with the same layout, in new memory or in that of `sharing`. It adds no guard."""
+    if sharing is None:
+        sharing = torch.empty(fake.untyped_storage().nbytes(), dtype=torch.uint8, device="meta")
+    meta, sizes = torch.empty(0, dtype=fake.dtype, device="meta"), fake.fake_mode.shape_env
+    with sizes.suppress_guards() if sizes else contextlib.nullcontext():
+        meta.set_(sharing.untyped_storage(), fake.storage_offset(), fake.shape, fake.stride())
+    return FakeTensor(fake.fake_mode, meta, fake.device)
 
 
 def _compiles_so_far() -> int:

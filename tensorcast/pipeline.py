@@ -1,6 +1,7 @@
 """Runs a list of passes over a captured graph, and keeps the report of each."""
 
 import contextlib
+import gc
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -27,6 +28,18 @@ from tensorcast.report import Report, Skip
 
 Pass = Callable[[GraphModule, Context], GraphModule | None]
 Passes = Sequence[tuple[str, Pass]]
+
+
+@contextlib.contextmanager
+def collection_paused() -> Iterator[None]:
+    """Compiling makes objects that live on, and each collection would walk through all of Dynamo's too."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 @contextlib.contextmanager

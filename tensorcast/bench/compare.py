@@ -8,7 +8,8 @@ import torch
 from tabulate import tabulate
 
 from tensorcast.bench import breakdown
-from tensorcast.bench.contenders import CONTENDERS, Case, exact_logits, serve
+from tensorcast.bench.contenders import CONTENDERS, serve
+from tensorcast.bench.step import Case, exact_logits
 from tensorcast.bench.workers import first_answers, receive, workers
 from tensorcast.cost.hardware import Hardware, find_hardware, name_of_card
 from tensorcast.cost.results import Estimate, show_bytes, show_seconds
@@ -55,7 +56,7 @@ def _lookup_bytes(model: Any) -> int:
     return 0 if table is model.get_output_embeddings().weight else table.nbytes
 
 
-def _distance(logits: Any, exact: Any) -> float:
+def distance(logits: Any, exact: Any) -> float:
     return float(np.median(np.linalg.norm(logits - exact, axis=1) / np.linalg.norm(exact, axis=1)))
 
 
@@ -76,12 +77,12 @@ def _finish(case: Case, ready: dict[str, Any], pipe: Any, exact: Any, weight_byt
     row = {
         "startup_s": ready["startup_s"],
         "peak_bytes": ready["peak"] + weight_bytes,
-        "distance": _distance(ready["logits"], exact),
+        "distance": distance(ready["logits"], exact),
     }
     if "baseline" in ready:
-        row["baseline_distance"] = _distance(ready["baseline"], exact)
-        row["from_baseline"] = _distance(ready["logits"], ready["baseline"])
-        if reason := _mistrust(row, _distance(ready["eager"], exact), case):
+        row["baseline_distance"] = distance(ready["baseline"], exact)
+        row["from_baseline"] = distance(ready["logits"], ready["baseline"])
+        if reason := _mistrust(row, distance(ready["eager"], exact), case):
             return row | {"error": f"its logits are {reason}, so it is not timed"}
     pipe.send("go")
     return row | receive(pipe)

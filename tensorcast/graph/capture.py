@@ -1,5 +1,6 @@
 """From Dynamo's graph to pre-dispatch ATen, in which linears, activations and attention are still whole."""
 
+import functools
 import operator
 import re
 from collections.abc import Sequence
@@ -7,14 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Interpreter, Node
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.fx.traceback import preserve_node_meta
 
 from tensorcast import _torch
 from tensorcast.errors import first_line
 from tensorcast.graph.nodes import SCALARS, aten, inputs_of, is_op, op_name, tensors_in, val
+from tensorcast.graph.trace import trace
 from tensorcast.weights.owned import OwnedCache
 
 
@@ -25,13 +25,6 @@ class Uncapturable(Exception):
 def needs_gradients(module: GraphModule) -> bool:
     values = (node.meta.get("example_value") for node in module.graph.nodes if node.op != "placeholder")
     return any(t.requires_grad and t.grad_fn is not None for value in values for t in tensors_in(value))
-
-
-class _WithoutModes(Interpreter):
-    """Drops the switches of gradient and autocast modes, which `_check_source` has found to change nothing."""
-
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        return None if target in _torch.MODE_SWITCHES else super().call_function(target, args, kwargs)
 
 
 def _check_source(module: GraphModule, inputs: Sequence[Any]) -> None:
@@ -67,6 +60,7 @@ def _check_trace(module: GraphModule) -> None:
             raise Uncapturable(f"{op_name(node.target)} changes a tensor's shape in place")
 
 
+@functools.lru_cache(maxsize=64)  # the nodes of a module follow one another
 def readable_path(source: str) -> str:
     """ "L['self']._modules['mlp']._parameters['weight']" becomes "mlp.weight"."""
     variable, rest = re.fullmatch(r"(?:[LG]\['(\w+)'\])?(.*)", source, re.DOTALL).groups()  # type: ignore[union-attr]
@@ -105,8 +99,8 @@ def capture(module: GraphModule, inputs: Sequence[Any], fake_mode: Any) -> Graph
     _check_source(module, inputs)
     fakes = [_fake(x, fake_mode) for x in inputs]
     try:
-        with _torch.faking(fake_mode), preserve_node_meta():
-            traced = make_fx(lambda *args: _WithoutModes(module).run(*args), pre_dispatch=True)(*fakes)
+        with _torch.faking(fake_mode):
+            traced = trace(module, fakes)
     except Exception as error:
         raise Uncapturable(f"it cannot be traced to ATen ops: {first_line(error)}") from error
     _check_trace(traced)

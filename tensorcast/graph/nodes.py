@@ -33,7 +33,7 @@ def is_op(node: Any, *targets: Any) -> bool:
     if not isinstance(node, Node):
         return False
     packet = getattr(node.target, "overloadpacket", node.target)
-    return any(target is node.target or target is packet for target in targets)
+    return node.target in targets or packet in targets
 
 
 def operand_of(node: Any, *targets: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 
+from tensorcast._torch import LazyGraphModule
 from tensorcast.graph.nodes import args_of, inputs_of
 from tensorcast.graph.rewrite import copy_graph, eliminate_dead_code, emit, evaluate
 
@@ -58,8 +59,8 @@ class Program:
                 yield node, None
 
     def copy(self) -> "Program":
-        blocks = {name: GraphModule(block, copy_graph(block.graph)) for name, block in self.blocks.items()}
-        return Program(GraphModule(self._constants() | blocks, copy_graph(self.top.graph)), self.copies)
+        blocks = {name: LazyGraphModule(block, copy_graph(block.graph)) for name, block in self.blocks.items()}
+        return Program(LazyGraphModule(self._constants() | blocks, copy_graph(self.top.graph)), self.copies)
 
     def _constants(self) -> dict[str, Any]:
         names = [str(node.target) for node in self.top.graph.find_nodes(op="get_attr")]
