@@ -17,6 +17,7 @@ from tensorcast.graph.layouts import pin_layouts, restore_layouts
 from tensorcast.graph.nodes import inputs_of
 from tensorcast.graph.normalize import fill_defaults, normalize
 from tensorcast.graph.program import Program, module_path
+from tensorcast.graph.streams import densify_streams
 from tensorcast.models.checks import head_name
 from tensorcast.options import Options
 from tensorcast.passes.context import Context
@@ -67,6 +68,7 @@ def _name_by_owner(top: GraphModule, source: GraphModule, inputs: Sequence[Any],
 def _outline(top: GraphModule, options: Options, copies: dict[str, int]) -> Program:
     """Whatever needs to see the whole graph happens here, before its layers become blocks."""
     normalize(top)
+    densify_streams(top.graph)
     sink_paged_masks(top.graph)
     mark_parts(top.graph)
     if options.quant:

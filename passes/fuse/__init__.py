@@ -9,6 +9,7 @@ REWRITES: dict[str, Rewrite] = {
     "slice_before_norm": rows.slice_before_norm,
     "embed_sum_norm": norms.fuse_embedding_sum,
     "route": moe.fuse_routing,
+    "attention_operands": attention.fuse_operands,
     "latent_attention": latent.fuse_latent_attention,
     "paged_attention": paged.fuse_paged_attention,
     "qk_rope": attention.fuse_qk_rope,

@@ -6,9 +6,21 @@ import torch
 from torch.fx import Node
 
 from tensorcast.graph.aliasing import storages, written_storages
-from tensorcast.graph.nodes import args_of, aten, is_last_axis, is_op, is_tensor, item_of, same, sole_user, val
+from tensorcast.graph.nodes import (
+    alike,
+    args_of,
+    aten,
+    is_last_axis,
+    is_number,
+    is_op,
+    is_tensor,
+    item_of,
+    same,
+    sole_user,
+    val,
+)
 from tensorcast.graph.rewrite import emit, replace
-from tensorcast.ops.attention import ATTENTIONS, mask_spans
+from tensorcast.ops.attention import ATTENTIONS, attention, mask_spans
 from tensorcast.ops.cache import cache_write
 from tensorcast.ops.norm import Norm
 from tensorcast.ops.rope import qk_rope, qk_rope_cache, rope
@@ -97,6 +109,31 @@ def fuse_cache_write(node: Node) -> Node | None:
         return None
     extra = v, k_cache, v_cache, _first_position(positions), k_scales, v_scales
     return replace(q, qk_rope_cache, *node.args, *extra, writes=[k_write, v_write])
+
+
+def _uncopied(x: Any) -> Any:
+    copied = is_op(x, aten.contiguous, aten.clone) and sole_user(x) and same(val(x.args[0]).stride(-1), 1)
+    return x.args[0] if copied else x
+
+
+def _unscaled(q: Any) -> tuple[Any, float]:
+    """Queries that are views of a product with a positive number: the same views of the other factor, and that."""
+    if is_op(q, aten.reshape, aten.transpose, aten.permute) and sole_user(q):
+        source, factor = _unscaled(q.args[0])
+        return (q, 1.0) if source is q.args[0] else (emit(q, q.target, source, *q.args[1:]), factor)
+    scaled = is_op(q, aten.mul) and sole_user(q) and is_number(q.args[1]) and q.args[1] > 0 and alike(q, q.args[0])
+    return q.args if scaled else (q, 1.0)
+
+
+def fuse_operands(node: Any) -> Node | None:
+    """Attention reads heads at any stride, and has a scale of its own."""
+    if not is_op(node, attention):
+        return None
+    q, k, v = map(_uncopied, node.args[:3])
+    (q, factor), (mask, spans, scale, *rest) = _unscaled(q), node.args[3:]
+    if (q, k, v) == node.args[:3]:
+        return None
+    return replace(node, attention, q, k, v, mask, spans, scale * factor, *rest)
 
 
 def share_mask_spans(node: Node) -> Node | None:
