@@ -30,6 +30,7 @@ from torch.fx.experimental import proxy_tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from tensorcast import progress
 from tensorcast.errors import TensorcastError
 
 __all__ = [
@@ -46,6 +47,7 @@ RecompileLimit = torch._dynamo.exc.FailOnRecompileLimitHit
 ARITHMETIC = operator.add, operator.sub, operator.mul, operator.truediv
 CALL_SETTINGS = "recompile_limit", "assume_static_by_default", "automatic_dynamic_shapes"  # a compiled call sets them
 FLOAT_VALUES = 5  # compiles of a function in which its floats are constants
+FEW_NODES = 100  # Inductor compiles fewer before its worker processes have started
 GraphBreak = (Unsupported, UserError)
 Untraceable = (*GraphBreak, TorchRuntimeError)  # also where the code fails on these inputs
 MODE_SWITCHES = {
@@ -269,7 +271,9 @@ def compile_with_inductor(module: GraphModule, inputs: Sequence[Any]) -> Callabl
     for symbol in sizes.backed_var_to_val if sizes else ():
         TensorifyState.specialize(str(symbol))
     try:
-        return compile_fx(module, inputs)  # type: ignore[return-value]
+        alone = {"compile_threads": 1} if len(module.graph.nodes) < FEW_NODES else {}
+        with torch._inductor.config.patch(alone):
+            return compile_fx(module, inputs)  # type: ignore[return-value]
     finally:
         TensorifyState.clear()
 
@@ -328,10 +332,19 @@ def outside_compiled_calls() -> Callable[[], contextlib.AbstractContextManager[N
     return set_aside
 
 
+@torch.compiler.assume_constant_result
+def _announce() -> bool:
+    """Dynamo calls this when it starts to capture, and leaves it out of the graph."""
+    progress.show("Dynamo captures the model")
+    return True
+
+
 def compile_afresh(function: Callable[..., Any], backend: Any, **settings: Any) -> Callable[..., Any]:
     """`torch.compile`, with a cache of its own. Dynamo keeps graphs, their limit and what it learned by code object."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            _announce()
         return function(*args, **kwargs)
 
     call.__code__ = call.__code__.replace(co_name=f"compiled{next(_numbers)}")

@@ -24,7 +24,7 @@ from tensorcast.passes import fuse, recognize
 from tensorcast.passes.quantize import quantize_linears
 from tensorcast.passes.quantize_cache import quantize_caches
 from tensorcast.passes.shard import shard_tensors
-from tensorcast.pipeline import Pass, Passes, collection_paused, rewrite, timed
+from tensorcast.pipeline import Pass, Passes, rewrite, timed
 from tensorcast.ranks import groups
 from tensorcast.report import Report, Skip
 
@@ -65,7 +65,7 @@ class Backend:
     def __call__(
         self, module: GraphModule, inputs: Sequence[Any], mode: str | None = None, options: Any = None
     ) -> Callable[..., Any]:
-        with _torch.refusals_pass_through(), collection_paused():
+        with _torch.refusals_pass_through():
             backend = Backend(_amended(self.options, mode, options or {}), self.owner)
             compiled, report = backend.compile(module, inputs)
         self.reports.append(report)

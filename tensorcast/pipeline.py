@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 from torch.fx import GraphModule
 
-from tensorcast import _torch
+from tensorcast import _torch, progress
 from tensorcast.graph.blocks import outline_blocks
 from tensorcast.graph.capture import capture
 from tensorcast.graph.layouts import pin_layouts, restore_layouts
@@ -47,7 +47,8 @@ def collection_paused() -> Iterator[None]:
 def timed(report: Report, stage: str) -> Iterator[None]:
     start = time.perf_counter()
     try:
-        yield
+        with progress.shown(f"compiling, stage {stage}"):
+            yield
     finally:
         report.seconds[stage] = report.seconds.get(stage, 0) + time.perf_counter() - start
 
@@ -129,6 +130,7 @@ def finish(program: Program) -> None:
     program.settle()
 
 
+@collection_paused()
 def rewrite(
     module: GraphModule, inputs: Sequence[Any], passes: Passes, options: Options, rank: int, report: Report,
     owner: nn.Module | None,

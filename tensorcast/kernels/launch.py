@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -47,7 +47,7 @@ class Gpu:
 INTERPRETER = Gpu(0, 8, 2**20)
 TARGETS = {80: Gpu(80, 108, 166912), 90: Gpu(90, 132, 232448), 100: Gpu(100, 148, 232448)}
 
-_absent: ContextVar[tuple[Gpu, list[Any]] | None] = ContextVar("absent", default=None)
+_diverted: ContextVar[tuple[Gpu, Callable[..., None]] | None] = ContextVar("diverted", default=None)
 _poison: ContextVar[bool] = ContextVar("poison", default=False)
 
 
@@ -63,8 +63,8 @@ def _describe(device: torch.device) -> Gpu | None:
 
 def find_gpu(device: torch.device) -> Gpu | None:
     """What Triton kernels on this device's tensors would run on, if anything."""
-    absent = _absent.get()
-    return absent[0] if absent else _describe(device)
+    diversion = _diverted.get()
+    return diversion[0] if diversion else _describe(device)
 
 
 def gpu_of(x: Tensor) -> Gpu:
@@ -74,14 +74,21 @@ def gpu_of(x: Tensor) -> Gpu:
 
 
 @contextlib.contextmanager
-def compiling_for(gpu: Gpu) -> Iterator[list[Any]]:
-    """Inside, launches compile for `gpu` and run nothing. Yields the list of compiled kernels."""
-    compiled: list[Any] = []
-    token = _absent.set((gpu, compiled))
+def diverted(gpu: Gpu, take: Callable[..., None]) -> Iterator[None]:
+    """Inside, launches are for `gpu` and run nothing. `take` gets each one's kernel, arguments and settings."""
+    token = _diverted.set((gpu, take))
     try:
-        yield compiled
+        yield
     finally:
-        _absent.reset(token)
+        _diverted.reset(token)
+
+
+@contextlib.contextmanager
+def compiling_for(gpu: Gpu) -> Iterator[list[Any]]:
+    """Inside, launches only compile. Yields the list of compiled kernels."""
+    compiled: list[Any] = []
+    with diverted(gpu, lambda *launch: compiled.append(_compile(gpu, *launch))):
+        yield compiled
 
 
 @contextlib.contextmanager
@@ -132,8 +139,8 @@ def launch(kernel: Any, grid: Sequence[int], *args: Any, **settings: Any) -> Non
     settings["PDL"] = gpu.capability >= 90
     if settings["PDL"]:
         settings["launch_pdl"] = True
-    if absent := _absent.get():
-        absent[1].append(_compile(kernel, args, settings, gpu))
+    if diversion := _diverted.get():
+        diversion[1](kernel, args, settings)
     elif INTERPRETED or args[0].device.index == torch.cuda.current_device():
         kernel[grid](*args, **settings)
     else:
@@ -141,7 +148,7 @@ def launch(kernel: Any, grid: Sequence[int], *args: Any, **settings: Any) -> Non
             kernel[grid](*args, **settings)
 
 
-def _compile(kernel: Any, args: Sequence[Any], settings: dict[str, Any], gpu: Gpu) -> Any:
+def _compile(gpu: Gpu, kernel: Any, args: Sequence[Any], settings: dict[str, Any]) -> Any:
     """Specialize as a real launch does (on None, on 1 and on multiples of 16) and build the binary."""
     values = dict(zip(kernel.arg_names, args, strict=False)) | settings
     signature, constants, attributes = {}, {}, {}

@@ -63,8 +63,10 @@ def slot_of(format: Format, weight: Tensor, *tables: Tensor | None) -> Slot:
     return Slot(weight, scales, zeros, outer, bias) if tiled else Slot(weight, None, zeros, scales, bias)
 
 
-def _kernel(name: str, formats: Sequence[str] = tuple(FORMATS), **fields: Any) -> Callable[[Any], Any]:
-    """Register a function from a `Problem` to 2-D outputs, for `fused_linear` and for each lone quantized linear."""
+def kernel(
+    name: str, formats: Sequence[str] = tuple(FORMATS), lone: bool = True, **fields: Any
+) -> Callable[[Any], Any]:
+    """Register a function from a `Problem` to 2-D outputs, for `fused_linear` and each `lone` quantized linear."""
 
     def add(solve: Callable[[Problem], list[Tensor]]) -> Any:
         def fused(x: Tensor, x_scale: Any, *rest: Any) -> list[Tensor]:
@@ -78,21 +80,20 @@ def _kernel(name: str, formats: Sequence[str] = tuple(FORMATS), **fields: Any) -
             )
             return [y.view(*x.shape[:-1], y.shape[-1]) for y in solve(problem)]
 
-        def lone(x: Tensor, x_scale: Any, *rest: Any) -> Tensor:
-            return fused(x, x_scale, *([part] for part in rest[:5]), *rest[5:7], *Norm(), "none", False, None, rest[7])[
-                0
-            ]
+        def alone(x: Tensor, x_scale: Any, *rest: Any) -> Tensor:
+            operands = ([part] for part in rest[:5])
+            return fused(x, x_scale, *operands, *rest[5:7], *Norm(), "none", False, None, rest[7])[0]
 
         register(fused_linear, name, formats=tuple(formats), **fields)(fused)
-        for element, op in QUANTIZED_LINEARS.items():
+        for element, op in QUANTIZED_LINEARS.items() if lone else ():
             if own := tuple(key for key in formats if FORMATS[key].weights.element == element):
-                register(op, name, formats=own, **fields)(lone)
+                register(op, name, formats=own, **fields)(alone)
         return solve
 
     return add
 
 
-def _irregular(call: Call, gpu: Gpu) -> str | None:
+def irregular(call: Call, gpu: Gpu) -> str | None:
     weights = call.get("weights") or [call["weight"]]
     if any(w.stride() != (weights[0].stride(0), 1) for w in weights):
         return "the weights are transposed, or differ in stride"
@@ -122,7 +123,7 @@ def layout_of(format: Format, weight: Tensor, k: int) -> dict[str, Any]:
     }
 
 
-def _arguments(p: Problem) -> tuple[list[Tensor], list[Any], list[Any], dict[str, Any]]:
+def arguments(p: Problem) -> tuple[list[Tensor], list[Any], list[Any], dict[str, Any]]:
     """The outputs; three each of weights, group scales and zeros; three each of what the kernels finish with."""
     slots = p.slots
     if p.gated and len(slots) == 1:
@@ -134,11 +135,11 @@ def _arguments(p: Problem) -> tuple[list[Tensor], list[Any], list[Any], dict[str
     return outs, flat[:9], flat[9:], {"SLOTS": len(outs), "ACT": p.activation, "GATED": p.gated}
 
 
-def _blocks(outs: Sequence[Tensor], block_n: int) -> int:
+def count_blocks(outs: Sequence[Tensor], block_n: int) -> int:
     return sum(cdiv(out.shape[1], block_n) for out in outs)
 
 
-def _normalized(p: Problem) -> Problem:
+def normalized(p: Problem) -> Problem:
     return p if p.norm.kind == "none" else p._replace(x=rows.run_rows(p.x, p.norm)[0], norm=Norm())
 
 
@@ -149,9 +150,9 @@ def _takes_dp4a(p: Problem) -> bool:
     return plain and aligned and p.slots[0].zeros is None and gpu_of(p.x) != INTERPRETER
 
 
-@_kernel("gemv", tokens=range(1, GEMV_TOKENS + 1), priority=3, declines=_irregular)
+@kernel("gemv", tokens=range(1, GEMV_TOKENS + 1), priority=3, declines=irregular)
 def gemv(p: Problem) -> list[Tensor]:
-    outs, weights, finish, settings = _arguments(p)
+    outs, weights, finish, settings = arguments(p)
     k, first = p.x.shape[1], p.slots[0].weight
     setting = tuning.gemv(p.channels, k, first.itemsize, p.format, gpu_of(p.x))
     if _takes_dp4a(p):
@@ -159,7 +160,7 @@ def gemv(p: Problem) -> list[Tensor]:
     if p.format.nibbles or p.x.dtype == torch.int32:
         weights[:MAX_WEIGHTS] = [weight.view(torch.int32) for weight in weights[:MAX_WEIGHTS]]
     launch(
-        gemv_kernel, (_blocks(outs, setting.block_n),),
+        gemv_kernel, (count_blocks(outs, setting.block_n),),
         p.x, p.x_scale, *weights, *finish, weights[0].stride(0), p.residual,
         dense(p.norm.weight), dense(p.norm.bias), p.norm.eps, p.norm.offset,
         X_GROUP=p.x_group, NORM=p.norm.kind, BLOCK_N=setting.block_n,
@@ -177,9 +178,9 @@ def is_native(format: Format, x: Tensor, dtype: torch.dtype, gpu: Gpu) -> bool:
     return x.itemsize == 1 and has_unit and format.group % (128 if format.nibbles else 32) == 0
 
 
-@_kernel("gemm", tokens=range(1, FEW_TOKENS + 1), priority=2, declines=_irregular)
+@kernel("gemm", tokens=range(1, FEW_TOKENS + 1), priority=2, declines=irregular)
 def gemm(p: Problem) -> list[Tensor]:
-    outs, weights, finish, settings = _arguments(p)
+    outs, weights, finish, settings = arguments(p)
     (tokens, k), first, gpu = p.x.shape, p.slots[0].weight, gpu_of(p.x)
     native, layout = is_native(p.format, p.x, p.dtype, gpu), layout_of(p.format, first, k)
     block_m = min(max(next_power_of_2(tokens), 16), tuning.MAX_BLOCK_M)
@@ -195,8 +196,8 @@ def gemm(p: Problem) -> list[Tensor]:
         or tokens > NORM_IN_GEMM
         or p.x.dtype == torch.float16
     ):
-        p = _normalized(p)
-    blocks = _blocks(outs, setting.block_n)
+        p = normalized(p)
+    blocks = count_blocks(outs, setting.block_n)
     settings |= {"BLOCK_M": block_m, "BLOCK_N": setting.block_n, "SPLITS": setting.splits}
     partial = None
     if setting.splits > 1:
@@ -213,15 +214,16 @@ def gemm(p: Problem) -> list[Tensor]:
     return outs
 
 
-_kernel(
-    "wide_gemm", FUSED_WHEN_WIDE, tokens=range(FEW_TOKENS + 1, 2**62), priority=1, declines=_irregular,
+kernel(
+    "wide_gemm", FUSED_WHEN_WIDE, tokens=range(FEW_TOKENS + 1, 2**62), priority=1, declines=irregular,
     dtypes=(torch.bfloat16, torch.float16),
 )(gemm)  # fmt: skip
 
 
-def dequantize(slot: Slot, format: Format, k: int, dtype: torch.dtype) -> Tensor:
+def dequantize(slot: Slot, format: Format, k: int, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
     weight = as_rows(slot.weight)
-    out, block = allocate(weight, (len(weight), k), dtype), min(max(next_power_of_2(weight.shape[1]), 8), 1024)
+    out = allocate(weight, (len(weight), k), dtype) if out is None else out
+    block = min(max(next_power_of_2(weight.shape[1]), 8), 1024)
     block_n = tuning.INTERPRETED_ROWS if gpu_of(weight) == INTERPRETER else 2048 // block
     launch(
         dequantize_kernel, (cdiv(len(weight), block_n) * cdiv(weight.shape[1], block),),
@@ -250,12 +252,12 @@ def _library_product(p: Problem, slot: Slot, addend: Tensor | None) -> Tensor:
     return torch.mm(x, weight.t()) if addend is None else torch.addmm(addend, x, weight.t())
 
 
-@_kernel("cublas", declines=_irregular_input)
+@kernel("cublas", declines=_irregular_input)
 def cublas(p: Problem) -> list[Tensor]:
     """Unless both operands are FP8 with a scale a row, they are dequantized first."""
     if len(p.x) == 0:
-        return _arguments(p)[0]
-    p = _normalized(p)
+        return arguments(p)[0]
+    p = normalized(p)
     if p.x_scale is not None and not _takes_scaled_mm(p):
         format = Format("int8" if p.x.dtype == torch.int8 else "fp8", 1, p.x_group)
         x = dequantize(slot_of(format, p.x, p.x_scale, None, None, None), format, p.x.shape[1], p.dtype)

@@ -39,6 +39,14 @@ class Gemm(NamedTuple):
     stages: int
 
 
+class Dense(NamedTuple):
+    block_m: int
+    block_n: int
+    block_k: int
+    warps: int
+    stages: int
+
+
 class GemmShape(NamedTuple):
     tokens: int
     block_m: int
@@ -99,7 +107,12 @@ GEMM = [
 ]
 # (K, channels)
 GEMV_NIBBLES = {
-    "int4": [((4096, 4096), Gemv(8, 4096, 4)), ((4096, 8192), Gemv(8, 2048, 2)), ((ANY, ANY), Gemv(4, 2048, 2))],
+    "int4": [
+        ((4096, 4096), Gemv(8, 4096, 4)),
+        ((4096, 8192), Gemv(8, 2048, 2)),
+        ((8192, ANY), Gemv(4, 2048, 2)),
+        ((ANY, ANY), Gemv(4, 4096, 4)),
+    ],
     "mxfp4": [
         ((4096, 4096), Gemv(4, 2048, 2)),
         ((4096, 8192), Gemv(4, 4096, 4)),
@@ -121,6 +134,15 @@ GEMM_NATIVE = [
 ]
 WIDE_GEMM = {False: Gemm(128, 128, 1, 8, 5), True: Gemm(64, 128, 1, 4, 3)}  # by whether it is gated
 MAX_BLOCK_M = 128
+# The smallest tile that takes one wave of programs; a gate and its up weight share `block_n`.
+DENSE = [
+    Dense(64, 32, 128, 4, 6),
+    Dense(64, 64, 128, 4, 4),
+    Dense(64, 128, 64, 4, 4),
+    Dense(128, 128, 64, 8, 4),
+]
+WIDE_DENSE = Dense(128, 256, 64, 8, 4)  # for more, if its waves are this full; cuBLAS has tiles for the rest
+DENSE_FILL = 0.8
 INTERPRETED_ROWS = 64  # the interpreter pays for each program, whatever its size
 # (bytes of a key and its value,)
 DECODE = [((512,), Attention(16, 64, 1, 4, 2)), ((ANY,), Attention(16, 32, 1, 4, 2))]
@@ -184,6 +206,16 @@ def _gemm_row(shape: GemmShape, format: Format) -> Gemm:
 
 def gemm(shape: GemmShape, format: Format, x_group: int, gpu: Gpu) -> Gemm:
     return _fitted(_gemm_row(shape, format), shape, format, x_group, gpu)
+
+
+def dense(tokens: int, widths: Sequence[int], gated: bool, gpu: Gpu) -> Dense | None:
+    for tile in (*DENSE, WIDE_DENSE):
+        found = tile._replace(block_n=tile.block_n // (1 + gated))
+        waves = cdiv(cdiv(tokens, found.block_m) * sum(cdiv(width, found.block_n) for width in widths), gpu.sms)
+        if waves == 1 and tile != WIDE_DENSE:
+            return found
+    fill = tokens * sum(widths) / (waves * gpu.sms * found.block_m * found.block_n)
+    return found if fill >= DENSE_FILL and not any(width % 16 for width in widths) else None
 
 
 def _bits(itemsize: int, format: Format) -> int:

@@ -161,6 +161,6 @@ def compile_kernel(kernel: Kernel, gpu: Gpu, share: tuple[int, int] = (0, 1)) ->
         for turn, format in enumerate(kernel.formats, share[0]):
             found = _calls(kernel, Source(torch.bfloat16, format, torch.device("cpu")), gpu)
             calls = [args for args, declined in found if not declined and all(map(torch.numel, _tensors(args)))]
-            for args in calls[turn % min(share[1], len(calls)) :: share[1]]:
+            for args in calls and calls[turn % min(share[1], len(calls)) :: share[1]]:
                 kernel.run(*args)
     return compiled

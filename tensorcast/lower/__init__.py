@@ -1,5 +1,6 @@
 """From a rewritten graph to something that runs: our kernels, Inductor for the rest, and a CUDA graph around both."""
 
+import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from tensorcast import _torch
+from tensorcast import _torch, progress
 from tensorcast.graph.nodes import inputs_of, is_ours, op_name, tensors_in, val
 from tensorcast.graph.program import Program
 from tensorcast.lower.binding import bind_weights, check_stand_ins
@@ -18,11 +19,13 @@ from tensorcast.lower.overlap import begin_collectives, hoist_independent_work
 from tensorcast.lower.replay import Replayer, run_unrecorded, why_not_replayable
 from tensorcast.lower.select import select_kernels
 from tensorcast.lower.stretches import compile_stretches
+from tensorcast.lower.warmup import compiling_kernels
 from tensorcast.ops import BODIES
 from tensorcast.ops.moe import masked_grouped_linear, moe
 from tensorcast.ops.paged import PAGED
 from tensorcast.options import Options
 from tensorcast.parallel import ParallelConfig
+from tensorcast.pipeline import collection_paused
 from tensorcast.ranks.ballot import Ballot
 from tensorcast.ranks.groups import uses_nccl
 from tensorcast.report import Choice, Report, Skip
@@ -32,15 +35,16 @@ def _on_gpu(values: Sequence[Any]) -> bool:
     return any(tensor.is_cuda for tensor in tensors_in(list(values)))
 
 
-def _lower_blocks(program: Program, options: Options, report: Report, inductor: bool) -> GraphModule:
+def _lower_blocks(program: Program, options: Options, report: Report, on_gpu: bool) -> GraphModule:
     """A block with none of our ops is written out, so that Inductor can choose layouts across its edges."""
     program = program.copy()
     program = Program(program.inlined(lambda block: not any(map(is_ours, block.graph.nodes))))
-    for module, _ in program.modules():
-        hoist_independent_work(module.graph)
-        if inductor:
-            compile_stretches(module, report)
-        select_kernels(module, options, report)
+    with compiling_kernels(program, options) if on_gpu else contextlib.nullcontext():
+        for module, _ in program.modules():
+            hoist_independent_work(module.graph)
+            if on_gpu and "inductor" not in options.disable:
+                compile_stretches(module, report)
+            select_kernels(module, options, report)
     return program.inlined()
 
 
@@ -64,9 +68,10 @@ def _runner(flat: GraphModule, objection: str | None, ballot: Ballot | None, rep
     return functools.partial(run_unrecorded, flat.forward, ballot)
 
 
+@collection_paused()
 def lower(program: Program, inputs: Sequence[Any], options: Options, report: Report) -> Callable[..., Any]:
     on_gpu = _on_gpu([val(node) for node in program.top.graph.nodes])
-    flat = _lower_blocks(program, options, report, on_gpu and "inductor" not in options.disable)
+    flat = _lower_blocks(program, options, report, on_gpu)
     written = [index for index, node in enumerate(inputs_of(flat.graph)) if node.meta["written"]]
     donate_residuals(flat.graph)
     if overlapped := begin_collectives(flat.graph):
@@ -88,7 +93,10 @@ def lower(program: Program, inputs: Sequence[Any], options: Options, report: Rep
 
     def compiled(*inputs: Any) -> Any:
         report.calls += 1
-        if torch.is_grad_enabled():
+        if report.calls == 1 and options.repacks_weights:
+            with progress.shown("packing weights"), torch.no_grad():
+                outputs = step(inputs)
+        elif torch.is_grad_enabled():
             with torch.no_grad():
                 outputs = step(inputs)
         else:

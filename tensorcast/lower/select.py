@@ -14,7 +14,7 @@ from tensorcast.options import Options
 from tensorcast.report import Choice, Report
 
 
-def _candidates(node: Node, options: Options) -> tuple[list[Any], str]:
+def candidates(node: Node, options: Options) -> tuple[list[Any], str]:
     """The kernels that may run a node, best first, and why others may not."""
     args = map_arg(node.args, val)
     device = tensors_in(args[0])[0].device
@@ -36,7 +36,7 @@ def _candidates(node: Node, options: Options) -> tuple[list[Any], str]:
     return usable, "; ".join(filter(None, notes)) if objections else "it has no kernel"
 
 
-def _by_tokens(kernels: Sequence[Any], body: Callable[..., Any]) -> Callable[..., Any]:
+def by_tokens(kernels: Sequence[Any], body: Callable[..., Any]) -> Callable[..., Any]:
     def run(first: Any, *rest: Any) -> Any:
         tokens = first.numel() // first.shape[-1]
         return next((kernel.run for kernel in kernels if tokens in kernel.tokens), body)(first, *rest)
@@ -51,11 +51,11 @@ def _tokens_served(tokens: range) -> str:
 
 def select_kernels(module: GraphModule, options: Options, report: Report) -> None:
     for node in filter(is_ours, list(module.graph.nodes)):
-        kernels, declined = _candidates(node, options)
+        kernels, declined = candidates(node, options)
         name = ", then ".join(kernel.name for kernel in kernels) or "PyTorch body"
         if node.target in COLLECTIVES:
             name, declined = "torch.distributed", "a collective"
         reasons = [", then ".join(_tokens_served(kernel.tokens) for kernel in kernels), declined]
         report.kernels.append(Choice(op_name(node.target), node.meta["module"], name, "; ".join(filter(None, reasons))))
         node.meta["op"] = node.target
-        node.target = _by_tokens(kernels, BODIES[node.target]) if kernels else BODIES[node.target]
+        node.target = by_tokens(kernels, BODIES[node.target]) if kernels else BODIES[node.target]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from tensorcast import _torch
+from tensorcast import _torch, progress
 from tensorcast.errors import first_line
 from tensorcast.graph.aliasing import is_free, root_of, written_by
 from tensorcast.graph.nodes import is_ours, op_name, symbol_inputs, symbols_in, val
@@ -92,6 +92,7 @@ def compile_stretches(module: GraphModule, report: Report) -> None:
     for run in _runs(module.graph):
         names = [op_name(node.target) for node in run if not is_free(node)]
         what, where = f"{len(names)} ops from {names[0]} to {names[-1]}", run[-1].meta.get("module", "")
+        progress.show(f"Inductor compiles {what}")
         try:
             _compile_run(module.graph, run)
         except _torch.InductorFailure as error:

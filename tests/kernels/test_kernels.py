@@ -51,7 +51,8 @@ def test_every_kernel_compiles(kernel, capability):
     if len(formats) > len(TARGETS):
         formats = formats[:1] + formats[1 + (turn + all_kernels().index(kernel)) % len(TARGETS) :: len(TARGETS)][::2]
     binaries = compile_kernel(dataclasses.replace(kernel, formats=formats), TARGETS[capability], (turn, 8))
-    assert binaries and all(binary.asm["cubin"] for binary in binaries)
+    assert bool(binaries) == (kernel.name != "dense" or capability == 90)
+    assert all(binary.asm["cubin"] for binary in binaries)
     assert all(("griddepcontrol.wait" in binary.asm["ptx"]) == (capability >= 90) for binary in binaries)
 
 

@@ -16,36 +16,42 @@ from tensorcast.kernels.device.tiles import BYTE_UNIT, input_tile, sum_tile
 
 
 @triton.jit
-def _locate(block, n0, n1, n2, BLOCK_N: tl.constexpr, SLOTS: tl.constexpr):
-    """The slot that a block of output channels belongs to, its channels there, and that slot's width."""
+def locate(block, n0, n1, n2, BLOCK_N: tl.constexpr, SLOTS: tl.constexpr):
+    """The slot that a block of output channels belongs to, its first channel there, and that slot's width."""
     slot = 0
     width = n0
     if SLOTS > 1:
         end0 = tl.cdiv(n0, BLOCK_N)
         end1 = end0 + tl.cdiv(n1, BLOCK_N)
         slot = (block >= end0).to(tl.int32) + (block >= end1).to(tl.int32)
-        block -= _pick(slot, 0, end0, end1)
-        width = _pick(slot, n0, n1, n2)
-    return slot, block * BLOCK_N + tl.arange(0, BLOCK_N), width
+        block -= pick(slot, 0, end0, end1)
+        width = pick(slot, n0, n1, n2)
+    return slot, block * BLOCK_N, width
 
 
 @triton.jit
-def _pick(slot, first, second, third):
+def _locate(block, n0, n1, n2, BLOCK_N: tl.constexpr, SLOTS: tl.constexpr):
+    slot, start, width = locate(block, n0, n1, n2, BLOCK_N, SLOTS)
+    return slot, start + tl.arange(0, BLOCK_N), width
+
+
+@triton.jit
+def pick(slot, first, second, third):
     return tl.where(slot == 0, first, tl.where(slot == 1, second, third))
 
 
 @triton.jit
 def _affine(total, slot, channels, live, s0, s1, s2, b0, b1, b2):
     if s0 is not None:
-        total *= tl.load(_pick(slot, s0, s1, s2) + channels, live, 0.0).to(tl.float32)
+        total *= tl.load(pick(slot, s0, s1, s2) + channels, live, 0.0).to(tl.float32)
     if b0 is not None:
-        total += tl.load(_pick(slot, b0, b1, b2) + channels, live, 0.0).to(tl.float32)
+        total += tl.load(pick(slot, b0, b1, b2) + channels, live, 0.0).to(tl.float32)
     return total
 
 
 @triton.jit
-def _finish(
-    total, up, slot, channels, width, token, token_live, s0, s1, s2, b0, b1, b2, o0, o1, o2, residual,
+def finish_sums(
+    total, up, slot, channels, width, token, token_live, s0, s1, s2, b0, b1, b2, o0, residual,
     ACT: tl.constexpr, GATED: tl.constexpr,
 ):  # fmt: skip
     dtype: tl.constexpr = o0.dtype.element_ty
@@ -53,11 +59,20 @@ def _finish(
     y = rounded(activate(rounded(y, dtype), ACT, dtype), dtype)
     if GATED:
         y = rounded(y * rounded(_affine(up, 1, channels, channels < width, s0, s1, s2, b0, b1, b2), dtype), dtype)
-    offsets = token * width + channels
-    live = (channels < width) & token_live
     if residual is not None:
-        y += tl.load(residual + offsets, live, 0.0).to(tl.float32)
-    tl.store(_pick(slot, o0, o1, o2) + offsets, y, live)
+        y += tl.load(residual + (token * width + channels), (channels < width) & token_live, 0.0).to(tl.float32)
+    return y.to(dtype)
+
+
+@triton.jit
+def _finish(
+    total, up, slot, channels, width, token, token_live, s0, s1, s2, b0, b1, b2, o0, o1, o2, residual,
+    ACT: tl.constexpr, GATED: tl.constexpr,
+):  # fmt: skip
+    y = finish_sums(
+        total, up, slot, channels, width, token, token_live, s0, s1, s2, b0, b1, b2, o0, residual, ACT, GATED
+    )
+    tl.store(pick(slot, o0, o1, o2) + (token * width + channels), y, (channels < width) & token_live)
 
 
 @triton.jit
@@ -76,11 +91,11 @@ def gemv_kernel(
     rows = tl.minimum(channels, width - 1)[:, None]
     row = (tl.min(rows, 0, keep_dims=True) if ROWS % BLOCK_N == 0 else rows) // ROWS * triton.cdiv(K, GROUP)
     rows = rows.to(tl.int64) * w_stride
-    weights = _pick(slot, w0, w1, w2) + rows
+    weights = pick(slot, w0, w1, w2) + rows
     if g0 is not None:
-        g0 = _pick(slot, g0, g1, g2)
+        g0 = pick(slot, g0, g1, g2)
     if z0 is not None:
-        z0 = _pick(slot, z0, z1, z2)
+        z0 = pick(slot, z0, z1, z2)
     w = fetch(weights, g0, z0, row, 0, K, WORDS, BLOCK, BLOCK, PLANE, GROUP)
     u = w
     if GATED:
@@ -176,11 +191,11 @@ def gemm_kernel(
     rows = tl.minimum(channels, width - 1)[:, None]
     row = rows // ROWS * triton.cdiv(K, GROUP)
     rows = rows.to(tl.int64) * w_stride
-    weights = _pick(slot, w0, w1, w2) + rows
+    weights = pick(slot, w0, w1, w2) + rows
     if g0 is not None:
-        g0 = _pick(slot, g0, g1, g2)
+        g0 = pick(slot, g0, g1, g2)
     if z0 is not None:
-        z0 = _pick(slot, z0, z1, z2)
+        z0 = pick(slot, z0, z1, z2)
     steps: tl.constexpr = triton.cdiv(K, BLOCK_K * SPLITS)
     first = tl.program_id(1) * (steps * WIDTH)
     await_inputs(PDL)

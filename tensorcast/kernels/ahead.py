@@ -1,0 +1,48 @@
+"""Compiles kernels in other threads before their first launch, which would compile them one after another."""
+
+import concurrent.futures
+import contextlib
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import triton
+
+from tensorcast import progress
+from tensorcast.kernels.launch import INTERPRETED
+
+MAX_THREADS = 8
+SWITCH_S = 2e-4  # the threads work outside Python, and would otherwise wait 5 ms each time that they come back
+
+
+def _settle_triton(device: torch.device) -> None:
+    """What every kernel waits for: the driver's own module, and a hash of all of Triton for the cache's keys."""
+    triton.runtime.cache.triton_key()
+    with torch.cuda.device(device):
+        triton.runtime.driver.active.get_current_target()
+
+
+def _build(settled: Any, device: torch.device, kernel: Any, args: Sequence[Any], settings: dict[str, Any]) -> None:
+    settled.result()
+    with torch.cuda.device(device):
+        kernel.run(*args, grid=(1,), warmup=True, **settings).run  # noqa: B018  reading it builds the launcher
+
+
+@contextlib.contextmanager
+def compiling(launches: Sequence[Any]) -> Iterator[None]:
+    """They are compiled when this ends. An error is not raised here, as the launch itself will meet it again."""
+    # Inductor sets this if it is unset, and the threads would then find either folder.
+    os.environ.setdefault("TRITON_CACHE_DIR", triton.knobs.cache.dir)
+    with contextlib.ExitStack() as stack:
+        stack.callback(sys.setswitchinterval, sys.getswitchinterval())
+        sys.setswitchinterval(SWITCH_S)
+        pool = concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS))
+        stack.callback(pool.shutdown, cancel_futures=True)
+        settled = pool.submit(_settle_triton, launches[0][0])
+        builds = [pool.submit(_build, settled, *launch) for launch in launches if not INTERPRETED]
+        yield
+        for done, build in enumerate(builds):
+            progress.show(f"compiling kernels, {done} of {len(builds)}")
+            build.exception()

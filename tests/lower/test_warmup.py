@@ -1,0 +1,67 @@
+"""The first call finds its kernels compiled, and the wait for them is shown."""
+
+import io
+import threading
+
+import pytest
+import torch
+
+from tensorcast import progress
+from tensorcast.bench.step import Case, Step
+from tensorcast.lower.warmup import first_launches
+from tensorcast.options import Options
+from tensorcast.testing import compile_and_report
+from tests.helpers import tiny_model
+
+triton = pytest.importorskip("triton")
+launch = pytest.importorskip("tensorcast.kernels.launch")
+
+
+def specialization(kernel, args, settings):
+    """What Triton compiles a kernel for."""
+    facts = [(x.dtype, x.data_ptr() % 16) if torch.is_tensor(x) else getattr(x, "block_shape", x) for x in args]
+    return repr((kernel.__name__, facts[:-1] if "BLOCK_K" in settings else facts, settings))  # less which comes first
+
+
+@pytest.mark.parametrize(("tokens", "quant"), [(1, "w4a16"), (70, None)])
+def test_the_launches_found_ahead_are_those_of_the_first_call(tokens, quant):
+    model, real = tiny_model("qwen3").bfloat16(), set()
+    step = Step(model, Case("", tokens=tokens, context=16))
+    with launch.diverted(launch.TARGETS[90], lambda *what: real.add(specialization(*what))):
+        _, report = compile_and_report(model, step.ids, kwargs=step.kwargs, quant=quant)
+        ahead = {specialization(*what) for _, *what in first_launches(report._programs["fuse"], Options())}
+    assert len(real) > 6 and ahead == real
+
+
+@pytest.mark.gpu
+def test_no_kernel_of_ours_is_compiled_by_the_calling_thread(monkeypatch):
+    model, threads = tiny_model("qwen3", intermediate_size=208, head_dim=48).to("cuda", torch.bfloat16), []
+    hook = lambda **what: threads.append((threading.current_thread(), what["fn"].name))  # noqa: E731
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", hook)
+    step = Step(model, Case("", context=16))
+    compile_and_report(model, step.ids, kwargs=step.kwargs)
+    assert threads and not [name for thread, name in threads if thread is threading.current_thread()]
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def shown(monkeypatch, stream, switch):
+    monkeypatch.setattr("sys.stderr", stream)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv(progress.SWITCH, switch)
+    compile_and_report(torch.nn.Linear(32, 8), torch.randn(2, 32), quant="w8a16")
+    return stream.getvalue()
+
+
+def test_a_terminal_shows_each_stage_and_is_left_clean(monkeypatch):
+    text = shown(monkeypatch, Terminal(), "")
+    places = [text.index(stage) for stage in ("Dynamo captures", "stage recognize", "stage lower", "packing weights")]
+    assert places == sorted(places) and "\n" not in text and text.endswith(progress.IN_PLACE.format(""))
+
+
+def test_a_log_gets_stages_only_when_it_asks(monkeypatch):
+    assert shown(monkeypatch, io.StringIO(), "") == shown(monkeypatch, Terminal(), "0") == ""
+    assert "tensorcast: compiling, stage fuse\n" in shown(monkeypatch, io.StringIO(), "1")
