@@ -25,16 +25,14 @@ def _evaluate_from(node: Node) -> None:
 
 
 def densify_streams(graph: Graph) -> None:
-    if not any(map(_strided_stream, graph.nodes)):
+    if (first := next(filter(None, map(_strided_stream, graph.nodes)), None)) is None:
         return
     pin_layouts(graph)
-    first = None
     for node in list(graph.nodes):
         if stream := _strided_stream(node):
             users, dense = list(stream.users), emit(stream.next, aten.contiguous.default, stream)
             for user in users:
                 user.replace_input_with(stream, dense)
             _evaluate_from(dense)
-            first = first or dense
     restore_layouts(graph)
     _evaluate_from(first)

@@ -150,11 +150,25 @@ def _takes_dp4a(p: Problem) -> bool:
     return plain and aligned and p.slots[0].zeros is None and gpu_of(p.x) != INTERPRETER
 
 
+def _takes_quads(p: Problem) -> bool:
+    """See `device.quads`. A warp's loads must be whole and aligned."""
+    k, gain = p.x.shape[1], p.norm.weight
+    if p.format.element != "int4" or p.format.group % 128 or k % 128 or k < 1024 or p.norm.kind == "layer":
+        return False
+    inputs, weights = [p.x] if gain is None else [p.x, gain], [slot.weight for slot in p.slots]
+    aligned = all(t.data_ptr() % 16 == 0 and t.is_contiguous() for t in (*inputs, *weights))
+    plain = p.x_scale is None and p.norm.bias is None and all(t.dtype == torch.bfloat16 for t in inputs)
+    return aligned and plain and gpu_of(p.x) != INTERPRETER
+
+
 @kernel("gemv", tokens=range(1, GEMV_TOKENS + 1), priority=3, declines=irregular)
 def gemv(p: Problem) -> list[Tensor]:
     outs, weights, finish, settings = arguments(p)
     k, first = p.x.shape[1], p.slots[0].weight
-    setting = tuning.gemv(p.channels, k, first.itemsize, p.format, gpu_of(p.x))
+    quads = _takes_quads(p)
+    setting = (
+        tuning.quads(p.channels, k) if quads else tuning.gemv(p.channels, k, first.itemsize, p.format, gpu_of(p.x))
+    )
     if _takes_dp4a(p):
         p = p._replace(x=p.x.view(-1).view(torch.int32))
     if p.format.nibbles or p.x.dtype == torch.int32:
@@ -163,7 +177,7 @@ def gemv(p: Problem) -> list[Tensor]:
         gemv_kernel, (count_blocks(outs, setting.block_n),),
         p.x, p.x_scale, *weights, *finish, weights[0].stride(0), p.residual,
         dense(p.norm.weight), dense(p.norm.bias), p.norm.eps, p.norm.offset,
-        X_GROUP=p.x_group, NORM=p.norm.kind, BLOCK_N=setting.block_n,
+        X_GROUP=p.x_group, NORM=p.norm.kind, QUADS=quads, BLOCK_N=setting.block_n,
         BLOCK=setting.block_k // (1 + 3 * p.format.nibbles),
         num_warps=setting.warps, num_stages=1, **layout_of(p.format, first, k), **settings,
     )  # fmt: skip

@@ -121,6 +121,7 @@ GEMV_NIBBLES = {
     ],
     "nvfp4": [((4096, 4096), Gemv(8, 4096, 4)), ((4096, ANY), Gemv(4, 1024, 1)), ((ANY, ANY), Gemv(2, 4096, 2))],
 }
+QUADS = [((ANY, ANY), Gemv(4, 4096, 4))]  # a thread takes one run of each row in a step
 GEMM_NIBBLES = [
     ((ANY, 2048), Gemm(64, 128, 4, 4, 6)),
     ((4096, 8192), Gemm(64, 128, 2, 4, 8)),
@@ -193,6 +194,12 @@ def gemv(channels: int, k: int, itemsize: int, format: Format, gpu: Gpu) -> Gemv
     found = _look_up(nibbles, k, channels) if nibbles else _look_up(GEMV, itemsize, k, channels)
     block_n = INTERPRETED_ROWS if gpu == INTERPRETER else found.block_n
     return Gemv(block_n, min(found.block_k, max(next_power_of_2(k), 128)), found.warps)
+
+
+def quads(channels: int, k: int) -> Gemv:
+    found = _look_up(QUADS, k, channels)
+    warps = min(found.warps, next_power_of_2(k) // 1024)
+    return Gemv(found.block_n, 1024 * warps, warps)
 
 
 def _gemm_row(shape: GemmShape, format: Format) -> Gemm:

@@ -10,7 +10,7 @@ from tensorcast import ops
 from tensorcast.bench.norm import norm_gelu, ulp_error
 from tensorcast.errors import TensorcastError
 from tensorcast.formats import SCHEMES
-from tensorcast.kernels import KERNELS
+from tensorcast.kernels import KERNELS, linear
 from tensorcast.kernels.launch import TARGETS
 from tensorcast.kernels.registry import describe, objection
 from tensorcast.kernels.verify import all_kernels, compile_kernel, relative_error, verify_kernel
@@ -93,6 +93,28 @@ def test_norm_and_gelu_are_within_the_ulp_bounds(width):
         result, report = compile_and_report(norm_gelu, x, weight)
         assert [(choice.op, choice.kernel) for choice in report.kernels] == [("tensorcast.norm_activation", "rows")]
         assert result.shape == x.shape and ulp_error(result, x, weight) <= 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("widths", "gated", "residual"),
+    [((4112, 4112), True, False), ((8224,), True, True), ((6144, 1040, 1024), False, False), ((8208,), False, True)],
+)
+def test_the_widest_tiles_match_the_body_whichever_weight_lies_first(widths, gated, residual, monkeypatch):
+    def draw(*shape):
+        return torch.randn(shape, device="cuda").bfloat16()
+
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the kernel is for Hopper")
+    monkeypatch.delattr(linear, "cublas")
+    kernel = next(kernel for kernel in KERNELS[ops.linear.fused_linear] if kernel.name == "dense")
+    x, weights, nothing = draw(2500, 328), [draw(n, 328) / 18 for n in widths], [None] * len(widths)
+    for order in weights, weights[::-1]:
+        added = draw(2500, sum(widths) // (1 + gated)) if residual else None
+        epilogue = "silu" if gated else "none", gated, added, torch.bfloat16
+        args = x, None, order, *[nothing] * 3, [draw(len(w)) for w in order], "", "", *ops.norm.Norm(), *epilogue
+        for found, expected in zip(kernel.run(*args), ops.BODIES[kernel.op](*args), strict=True):
+            assert relative_error(found, expected, torch.bfloat16) <= 1
 
 
 @pytest.mark.gpu

@@ -19,13 +19,19 @@ LAYOUTS = [  # widths, K, norm, bias, activation, gated, residual; then a group 
     ((48,), 2304, "none", False, "none", False, True, None, False),
     ((32, 32), 1088, "bare", True, "gelu", True, False, 32, False),
 ]
+QUAD_LAYOUTS = [  # for one token of INT4 weights, whose kernel has a path for whole tiles
+    ((40, 24, 17), 1152, "offset", True, "none", False, False, 128, True),
+    ((32, 32), 4096, "early", False, "silu", True, False, 256, False),
+    ((66,), 5120, "bare", True, "gelu", True, True, 0, True),
+]
 
 
 def _fused_linear(draw: Source) -> Cases:
     """A quantized format meets every layout at one token in bf16, and otherwise those whose turn it is."""
     first = list(FORMATS).index(draw.format) + draw.dtype.itemsize // 4
     for turn, tokens in enumerate((0, 1, 5, 40, 150)):
-        for index, (widths, k, style, bias, activation, gated, residual, *changes) in enumerate(LAYOUTS):
+        layouts = LAYOUTS + QUAD_LAYOUTS * ((tokens, draw.dtype, draw.format) == (1, torch.bfloat16, "w4a16"))
+        for index, (widths, k, style, bias, activation, gated, residual, *changes) in enumerate(layouts):
             if draw.format != "none" and (first + turn + index) % 3 and (tokens, draw.dtype) != (1, torch.bfloat16):
                 continue
             scheme = variant(FORMATS[draw.format], *changes)  # type: ignore[arg-type]

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from tensorcast.kernels.device.codes import column, decode, read_scale, saturated, unpack, widened
 from tensorcast.kernels.device.common import activate, await_inputs, rounded, stream
+from tensorcast.kernels.device.quads import quad_inputs, sum_quads
 from tensorcast.kernels.device.runs import fetch, group_of_runs, lift_of, load_by_run, sum_byte_runs, sum_runs, unit_of
 from tensorcast.kernels.device.tiles import BYTE_UNIT, input_tile, sum_tile
 
@@ -81,7 +82,7 @@ def gemv_kernel(
     norm_weight, norm_bias, eps, offset,
     K: tl.constexpr, WORDS: tl.constexpr, ELEMENT: tl.constexpr, PLANE: tl.constexpr, ROWS: tl.constexpr,
     GROUP: tl.constexpr, X_GROUP: tl.constexpr, SLOTS: tl.constexpr, NORM: tl.constexpr, ACT: tl.constexpr,
-    GATED: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    GATED: tl.constexpr, QUADS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One token. Each step loads the next BLOCK words before it uses the last, and the first load precedes the wait.
 
@@ -127,6 +128,12 @@ def gemv_kernel(
             total = sum_byte_runs(total, w[0], quads)
             if GATED:
                 up = sum_byte_runs(up, u[0], quads)
+        elif QUADS:
+            pairs, pair_sums, pair_squares = quad_inputs(x, norm_weight, offset, start, K, BLOCK, PLANE)
+            squares += pair_squares
+            total = sum_quads(total, w, pairs, pair_sums)
+            if GATED:
+                up = sum_quads(up, u, pairs, pair_sums)
         else:
             values, sums = (), ()
             for plane in tl.static_range(4 if PLANE else 1):
