@@ -222,11 +222,15 @@ def make_dynamic(tensor: torch.Tensor, axes: Sequence[int]) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, list(axes))
 
 
+def fake_inputs(module: GraphModule) -> list[Any]:
+    """To be read during the compile, as torch 2.16 empties the graph of one that ends in an exception."""
+    return [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+
+
 def symbol_facts(
-    module: GraphModule, axes: Sequence[Sequence[str | None]]
+    values: Sequence[Any], axes: Sequence[Sequence[str | None]]
 ) -> tuple[dict[Any, str], list[Any], set[str]]:
     """From a name for some axes of each input: the symbols' names, the guards on them, and the names made constant."""
-    values = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
     sizes = [
         (size, name)
         for value, names in zip(values, axes, strict=True)

@@ -89,7 +89,7 @@ class Trace:
 
     def _compile(self, module: GraphModule, inputs: Sequence[Any]) -> Any:
         _torch.specialize_floats(module, always=True)
-        self.module, self.mode = module, _torch.fake_mode_of(inputs)
+        self.inputs, self.mode = _torch.fake_inputs(module), _torch.fake_mode_of(inputs)
         self.axes = [[self.marked.get(id(x), {}).get(axis) for axis in range(len(sizes_of(x)))] for x in inputs]
         with _torch.refusals_pass_through():
             self.program = pipeline.outlined(
@@ -97,7 +97,7 @@ class Trace:
             )
             with _torch.faking(self.mode):
                 pipeline.run_passes(self.program, self._passes(self.options)[0], self.options, 0, self.report)
-        self.guards = _torch.symbol_facts(module, self.axes)[1]  # later passes only add those of sizes of 1
+        self.guards = _torch.symbol_facts(self.inputs, self.axes)[1]  # later passes only add those of sizes of 1
         raise _Traced("the step is traced")
 
     def _guard(self, names: Mapping[Any, str], fixed: set[str]) -> Any:
@@ -121,7 +121,7 @@ class Trace:
             pipeline.finish(program)
         check_effect([report], options)
         prepare_costs(program, None)
-        names, _, fixed = _torch.symbol_facts(self.module, self.axes)
+        names, _, fixed = _torch.symbol_facts(self.inputs, self.axes)
         fixed |= self.ones
         listing = Listing(program, names)
         sheet, whole_cache = repeated(listing, listing.sheet(options), self.layers)
