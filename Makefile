@@ -2,10 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+SITE := 'import sysconfig; print(sysconfig.get_path("purelib"))'
 # The release that the tests are run on. The package itself takes torch 2.11 and later.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test test-all lint
+.PHONY: demo test test-all lint wheel
 
 demo: $(VENV)/ready
 	$(BIN)/tensorcast generate HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?" --max-new-tokens 32
@@ -21,6 +22,15 @@ lint: $(VENV)/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy tensorcast
+
+# Builds the sdist and from it the wheel, and runs that in an environment which borrows only the dependencies of ours.
+wheel: $(VENV)/ready
+	set -e; work=$$(mktemp -d); trap 'rm -rf "$$work"' EXIT; \
+	$(BIN)/python -m build --no-isolation --outdir "$$work" . > "$$work/log" 2>&1 || { cat "$$work/log"; exit 1; }; \
+	$(BIN)/python -m venv --without-pip "$$work/env"; \
+	$(BIN)/pip --python "$$work/env" install --quiet --no-compile --no-deps --no-index "$$work"/*.whl; \
+	$(BIN)/python -c $(SITE) > "$$("$$work/env/bin/python" -c $(SITE))/borrowed.pth"; \
+	cd "$$work"; env -u PYTHONPATH env/bin/python "$(CURDIR)/tests/scripts/installed.py"
 
 $(VENV)/ready: pyproject.toml tests/checkpoints/writers.txt
 	$(PYTHON) -m venv $(VENV)
