@@ -1,6 +1,5 @@
 """`tensorcast calibrate`: from measurements, taken here or given, to a hardware profile."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,7 +7,7 @@ from tensorcast.cost.calibration.fit import calibrated
 from tensorcast.cost.calibration.tables import TABLES, Samples, as_table, read_tables
 from tensorcast.cost.hardware import NAMES, Hardware, find_hardware, name_of_card
 from tensorcast.errors import TensorcastError
-from tensorcast.files import write_text
+from tensorcast.files import check_writable, write_text
 
 
 def _local_gpu(hardware: str | None) -> Hardware:
@@ -35,11 +34,10 @@ def _from_tables(folders: Sequence[str], gpu: Hardware) -> Samples:
     return samples
 
 
-def calibrate(path: str, hardware: str | None, tables: Sequence[str], table_path: str | None) -> Hardware:
-    for target in filter(None, (path, table_path)):
-        parent = next(folder for folder in Path(target).absolute().parents if folder.exists())
-        if os.path.isdir(target) or not (parent.is_dir() and os.access(parent, os.W_OK)):
-            raise TensorcastError(f"cannot write a file at {target}")
+def write_profile(path: str, hardware: str | None, tables: Sequence[str], table_path: str | None) -> Hardware:
+    check_writable(path, table_path)
+    if tables and not hardware:
+        raise TensorcastError(f"--tables needs --hardware: a profile's file, or one of {', '.join(NAMES)}")
     gpu = find_hardware(hardware) if tables else _local_gpu(hardware)
     if tables:
         samples = _from_tables(tables, gpu)

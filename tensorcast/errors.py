@@ -1,6 +1,7 @@
 """The exceptions that users catch."""
 
 import difflib
+import math
 from collections.abc import Collection
 
 
@@ -28,14 +29,17 @@ def require_choice(what: str, value: object, choices: Collection[str]) -> None:
     raise TensorcastError(f"unknown {what} {value!r}{hint}; choose from: {', '.join(choices)}")
 
 
-def require_count(what: str, value: object, least: int = 1) -> None:
+def require_count(what: str, value: object, least: int = 1, most: float = math.inf) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or value < least:
         raise TensorcastError(f"{what} must be a whole number of at least {least}, not {value!r}")
+    if value > most:
+        raise TensorcastError(f"{what} may be at most {most}, not {value}")
 
 
 def require_positive(what: str, value: object, most: float = 1e18) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= most:
-        raise TensorcastError(f"{what} must be a number above 0{f' and up to {most:g}' * (most < 1e18)}, not {value!r}")
+        bounded = most < 1e18 or (isinstance(value, int | float) and value > most)
+        raise TensorcastError(f"{what} must be a number above 0{f' and up to {most:g}' * bounded}, not {value!r}")
 
 
 def first_line(error: BaseException) -> str:

@@ -27,7 +27,7 @@ def _too_deep(value: Any) -> bool:
 
 def _read(path: Path, what: str) -> bytes:
     try:
-        with path.expanduser().open("rb") as file:
+        with open(os.path.expanduser(path), "rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise TensorcastError(f"cannot read the {what} {path}: {error.strerror}") from error
@@ -90,9 +90,21 @@ def find_file(model: str, name: str) -> Path | None:
         ) from error
 
 
+def check_writable(*paths: str | None, folder: bool = False) -> None:
+    """Before the slow work whose result goes there."""
+    for given in filter(None, paths):
+        path = Path(os.path.expanduser(given)).absolute()
+        nearest = next(place for place in (path, *path.parents) if os.path.exists(place))
+        if nearest.is_dir() != (folder or nearest != path):
+            raise TensorcastError(f"cannot write {given}: {nearest} is {'' if nearest.is_dir() else 'not '}a folder")
+        if not os.access(nearest, os.W_OK):
+            raise TensorcastError(f"cannot write {given}: {nearest} is read-only")
+
+
 def write_text(path: str | os.PathLike[str], text: str) -> None:
+    target = Path(os.path.expanduser(path))
     try:
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).write_text(text, encoding="utf-8")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_text(text, encoding="utf-8")
     except OSError as error:
         raise TensorcastError(f"cannot write {path}: {error.strerror}") from error

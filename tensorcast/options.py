@@ -14,6 +14,7 @@ from tensorcast.formats import HEADS, KV_CACHES, SCHEMES, Format, Scheme
 from tensorcast.parallel import ParallelConfig
 
 ENGINES = ("tensorcast", "vllm", "sglang", "trtllm")
+MAX_GROUP = 2**16  # rows are padded to whole groups while they are rounded
 GRANULARITIES = ("tensor", "channel", "group", "block")
 # The fields of a QuantConfig that adjust a scheme, and the schemes that they apply to. FP4 fixes its groups.
 ADJUSTABLE: dict[str, Callable[[Scheme], bool]] = {
@@ -91,7 +92,7 @@ class QuantConfig:
             if not isinstance(getattr(self, field), Scheme | None):
                 require_choice(field, getattr(self, field), choices)
         if self.group_size is not None:
-            require_count("group_size", self.group_size, 2)
+            require_count("group_size", self.group_size, 2, MAX_GROUP)
             if self.granularity in ("tensor", "channel"):
                 raise TensorcastError(f"granularity={self.granularity!r} has no groups; leave out group_size")
         for field, applies in ADJUSTABLE.items():

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from tensorcast.errors import TensorcastError, require_choice, require_count
+from tensorcast.errors import TensorcastError, require_choice, require_count, require_positive
 
 MAX_WORLD = 2**16
 PARTS = tuple(f"{part}_tensor_parallel_size" for part in ("o_proj", "mlp", "lmhead"))
@@ -56,9 +56,7 @@ class ParallelConfig:
     def _settle(self, name: str, default: int | None) -> None:
         if getattr(self, name) is None:
             object.__setattr__(self, name, default)
-        require_count(name, getattr(self, name))
-        if getattr(self, name) > MAX_WORLD:
-            raise TensorcastError(f"{name} may be at most {MAX_WORLD}, not {getattr(self, name)}")
+        require_count(name, getattr(self, name), most=MAX_WORLD)
 
     def _check_choices(self) -> None:
         if self.embedding_parallel is not None:
@@ -68,9 +66,7 @@ class ParallelConfig:
                 raise TensorcastError(f"{name} must be True or False, not {getattr(self, name)!r}")
             if getattr(self, name) and getattr(self, size) == 1 and self.world_size > 1:
                 raise TensorcastError(f"{name} needs {size} above 1")
-        seconds: Any = self.timeout_s
-        if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds <= 10**6:
-            raise TensorcastError(f"timeout_s must be a number of seconds above 0 and up to 1000000, not {seconds!r}")
+        require_positive("timeout_s, in seconds,", self.timeout_s, 10**6)
 
     @property
     def _sizes(self) -> dict[str, int]:

@@ -1,4 +1,5 @@
 import json
+import shlex
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import tensorcast as tc
 from tensorcast.cli import main
 from tensorcast.cost.hardware import find_hardware
 from tensorcast.quality import measure_quality
-from tests.helpers import each_alone, run_python, tiny_model
+from tests.helpers import each_alone, run_python, tiny_config, tiny_model
 
 
 def test_generate_gives_eagers_tokens_for_each_copy_of_a_prompt(folder, capsys):
@@ -18,9 +19,10 @@ def test_generate_gives_eagers_tokens_for_each_copy_of_a_prompt(folder, capsys):
 
 
 def test_a_refusal_of_ranks_that_generate_started_is_shown_once(tmp_path):
+    tiny_config().save_pretrained(tmp_path)
     done = run_python("-m", "tensorcast", "generate", str(tmp_path), "Hello", "--tp", "2", check=False)
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1), done.stderr
-    assert str(tmp_path) in done.stderr
+    assert f"{tmp_path} has no tokenizer" in done.stderr
 
 
 def test_estimate_prints_only_json_and_writes_a_trace(folder, tmp_path, capsys):
@@ -52,19 +54,65 @@ def test_explain_says_what_was_done_and_declined(folder, tmp_path, capsys):
         ("estimate Qwen3-8B --hardware h100 --layers 99", "36 layers"),
         ("estimate Qwen3-8B --hardware h100 --layers 1 --tp 33", "1 to 32"),
         ("estimate missing/config.json --hardware h100", "cannot read"),
-        ("plan Qwen3-8B --hardware h100 --input-len 9 --output-len 9", "needs gpus, or a request_rate"),
+        ("plan Qwen3-8B --hardware h100 --input-len 9 --output-len 9", "gpus, or --request-rate"),
         ("plan Qwen3-8B --hardware h100 --input-len 9 --output-len 0 --gpus 1", "output_len must be"),
         ("plan Qwen3-8B --hardware h100 --input-len 9 --output-len 9 --gpus 1 --max-tpot-ms nan", "--max-tpot-ms"),
         ("plan Qwen3-8B --hardware h100,h200 --input-len 9 --output-len 9 --gpus 1 --price h100=2", "one h200"),
         ("plan Qwen3-8B --hardware h100 --input-len 9 --output-len 9 --gpus 1 --quant fp8,fp9", "'fp9'"),
         ("bench Qwen3-8B --peers nobody", "eager, inductor, tuned"),
         ("frobnicate", "generate"),
+        ("estimate Qwen3-8B --hardwrae h100", "did you mean --hardware? (see tensorcast estimate --help)"),
+        ("plan Qwen3-8B --max-tpot=0.03", "did you mean --max-tpot-ms?"),
+        ("generate Qwen3-8B Why is it", "unexpected 'is it'; quote"),
+        ("generate Qwen3-8B Hello --batch 99999999999999999999", "--batch may be at most"),
+        ("quantize Qwen3-8B out --quant w4a16 --group-size 99999999999999999999", "group_size may be at most"),
+        ("estimate Qwen3-8B --hardware h100 --tp 3 --world-size 4", "--tp 3 does not divide --world-size 4"),
+        ("estimate ./world_size/x.json --hardware h100", "world_size/x.json"),
+        ("estimate Qwen3-8B --hardware h100 --html ''", "--html is empty"),
+        ("plan Qwen3-8B --hardware '' --input-len 9 --output-len 9", "--hardware is empty"),
+        ("plan Qwen3-8B --hardware h100 --input-len 9 --output-len 9 --request-rate inf", "up to 1e+18"),
+        ("calibrate --tables .", "--tables needs --hardware"),
     ],
 )
 def test_a_refusal_is_one_line_and_status_2(command, message, capsys):
-    assert main(command.split()) == 2
+    assert main(shlex.split(command)) == 2
     out, err = capsys.readouterr()
     assert (out, err.count("\n")) == ("", 1) and message in err
+
+
+def test_a_wrong_model_or_place_to_write_is_refused_before_torch_loads(tmp_path):
+    (file := tmp_path / "file").touch()
+    refused = {
+        f"estimate Qwen3-8B --hardware h100 --trace {tmp_path}": "is a folder",
+        f"plan Qwen3-8B --hardware h100 --gpus 1 --input-len 9 --output-len 9 --html {file}/x": "is not a folder",
+        f"explain Qwen3-8B --dump-dir {file}": "is not a folder",
+        f"quantize Qwen3-8B {file} --quant fp8": "is not a folder",
+        f"quantize {tmp_path} {tmp_path}/out --quant fp8": "config.json",
+        f"quality {tmp_path} {file} --quant fp8": "config.json",
+        f"generate {tmp_path} Hello --tp 2": "config.json",
+    }
+    script = "import sys, tensorcast.cli as c; print({c.main(x.split()) for x in sys.argv[1:]}, 'torch' in sys.modules)"
+    done = run_python("-c", script, *refused)
+    assert done.stdout == "{2} False\n"
+    assert all(cause in line for cause, line in zip(refused.values(), done.stderr.splitlines(), strict=True))
+
+
+def test_a_rank_hands_up_a_full_disk_unless_that_fails_too(tmp_path, monkeypatch, capsys):
+    def full(*_, **__):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr("tensorcast.calibrate.write_profile", full)
+    for place, shown in (tmp_path, False), (tmp_path / "gone", True):
+        monkeypatch.setenv("TENSORCAST_STORE", str(place / "store"))
+        assert main(["calibrate"]) == 2
+        assert ("No space" in capsys.readouterr().err) == shown
+    assert "No space" in (tmp_path / "store.refusals").read_text()
+
+
+def test_a_tilde_that_the_shell_leaves_stands_for_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    find_hardware("h100").save("~/gpu.json")
+    assert find_hardware(tmp_path / "gpu.json") == find_hardware("h100")
 
 
 @pytest.mark.gpu

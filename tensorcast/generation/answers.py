@@ -53,7 +53,7 @@ class Answers:
     ) -> None:
         device, self.parallel, self.settings = own_device(), options["parallel"], settings
         check_world(self.parallel)
-        find_config(name, built_in=False)  # so that a wrong name is not blamed on the tokenizer
+        find_config(name, built_in=False)  # so that a bad config is not blamed on the tokenizer
         self.tokenizer, self.rank = tokenizer_of(name), int(os.environ.get("RANK", 0))
         self.prompts = [_encode(self.tokenizer, prompt, index, chat) for index, prompt in enumerate(prompts)]
         self.model = load(name, dtype=working_type(device), device=device, **options)

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from tensorcast.errors import TensorcastError, require_positive
-from tensorcast.files import write_text
+from tensorcast.files import check_writable, write_text
 from tensorcast.options import ENGINES
 from tensorcast.planning.question import plan
 from tensorcast.planning.serving import PREFILL_CHUNK
@@ -14,7 +14,7 @@ SUMMARY = "the layouts, precisions and batches that serve a model within limits 
 
 
 def _listed(text: str) -> list[str]:
-    return [word.strip() for word in text.split(",") if word.strip()]
+    return [word.strip() for word in text.split(",") if word.strip()] or [""]
 
 
 def _names(text: str) -> list[str]:
@@ -23,8 +23,6 @@ def _names(text: str) -> list[str]:
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     several: Any = {"action": "extend", "metavar": "A[,B]"}
-    parser.add_argument("model", metavar="MODEL", help="a Hub id, a folder or a config.json")
-    parser.add_argument("--json", action="store_true", help="print JSON and nothing else")
     parser.add_argument("--hardware", required=True, type=_listed, help="profiles' names or files", **several)
     parser.add_argument("--gpus", type=int, metavar="N", help="how many there are; with --request-rate, the most")
     parser.add_argument("--input-len", type=int, required=True, metavar="N", help="tokens in a prompt")
@@ -37,7 +35,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--kv-dtype", type=_names, help="types of KV cache to try: auto, fp8, int8", **several)
     parser.add_argument("--all-layouts", action="store_true", help="try every size for each part, which is slow")
     parser.add_argument("--memory-fraction", type=float, default=0.95, metavar="X", help="of a GPU that may be used")
-    parser.add_argument("--engine", default=ENGINES[0], type=str.lower, choices=ENGINES)
+    parser.add_argument("--engine", default=ENGINES[0], type=str.lower, choices=ENGINES, help="whose kernels to price")
     parser.add_argument("--prefill-chunk", type=int, default=PREFILL_CHUNK, metavar="N", help="prompt tokens a step")
     parser.add_argument("--layers", type=int, metavar="N", help="keep only the first N layers")
     parser.add_argument("--progress", action="store_const", const=True, help="show it outside a terminal too")
@@ -60,6 +58,7 @@ def _seconds(flag: str, milliseconds: float | None) -> float | None:
 
 
 def run(args: argparse.Namespace) -> int:
+    check_writable(args.html)
     names = "hardware gpus input_len output_len request_rate quant memory_fraction engine prefill_chunk layers progress"
     plans = plan(
         args.model, **{name: getattr(args, name) for name in names.split()}, price=_price(args.price),

@@ -75,11 +75,9 @@ def plan(
     from tqdm import tqdm
 
     if gpus is None and request_rate is None:
-        raise TensorcastError("a plan needs gpus, or a request_rate to find the fewest GPUs for")
+        raise TensorcastError("a plan needs a number of gpus, or request_rate to find the fewest that keep up")
     if gpus is not None:
-        require_count("gpus", gpus)
-        if gpus > MAX_WORLD:
-            raise TensorcastError(f"gpus may be at most {MAX_WORLD}, not {gpus}")
+        require_count("gpus", gpus, most=MAX_WORLD)
     for name, value in {"max_tpot_s": max_tpot_s, "max_ttft_s": max_ttft_s, "request_rate": request_rate}.items():
         if value is not None:
             require_positive(name, value)

@@ -24,8 +24,11 @@ def hand_up(refusal: str) -> bool:
     """Leave a refusal for the process that started this rank, if one of ours did. It shows only the first."""
     if STORE not in os.environ:
         return False
-    with open(f"{os.environ[STORE]}.refusals", "a", encoding="utf-8", errors="backslashreplace") as file:
-        file.write(f"{refusal}\0")
+    try:
+        with open(f"{os.environ[STORE]}.refusals", "a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(f"{refusal}\0")
+    except OSError:  # a full disk may be the very cause
+        return False
     return True
 
 
@@ -63,6 +66,6 @@ def start_ranks(ranks: int, arguments: Sequence[str]) -> int:
             code, rank = _first_failure(processes) or (0, 0)
         if code < 0:
             raise TensorcastError(f"rank {rank} was ended by {signal.Signals(-code).name}, so the others were stopped")
-        if code == 2 and (refusals := Path(folder, "store.refusals")).exists():
+        if code == 2 and (refusals := Path(folder, "store.refusals")).exists() and refusals.stat().st_size:
             raise TensorcastError(refusals.read_text(encoding="utf-8").partition("\0")[0])
     return code
