@@ -72,8 +72,8 @@ class Batch:
         """Predicted over measured: the time per output token, and to the first."""
         extra = Overheads(**fit | {"experts": np.array([fit["experts"].get(name, 1) for name in self.formats])})
         found = steady.latency(self.running, self.outputs, self.mix, self.times, extra)
-        waiting = (found.ttft + (self.outputs - 1) * found.tpot) * (self.batch / self.running - 1)
-        return np.array([found.tpot / self.tpot, (found.ttft + waiting) / self.ttft]) * 1e3
+        ttft = found.queued_ttft(self.outputs, self.batch, self.running)
+        return np.array([found.tpot / self.tpot, ttft / self.ttft]) * 1e3
 
 
 def fit_engine(runs: list[Run]) -> dict[str, Any]:

@@ -45,6 +45,15 @@ class Step(NamedTuple):
     peak: int = 0
     notes: Sequence[str] = ()
 
+    @property
+    def runs(self) -> list[tuple[Event, int]]:
+        """Each distinct event, and how often it runs."""
+        return [(event, count) for events, count in self.parts for event in events]
+
+    @property
+    def seconds(self) -> float:
+        return sum(duration(events) * count for events, count in self.parts)
+
 
 def timeline(steps: Sequence[Step]) -> Iterator[Event]:
     now = 0.0

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from tabulate import tabulate
 
-from tensorcast.cost.events import Event, Step, duration, timeline
+from tensorcast.cost.events import Event, Step, timeline
 from tensorcast.cost.hardware import Hardware
 from tensorcast.errors import TensorcastError, require_choice, require_count
 
@@ -35,6 +35,10 @@ class Memory:
     activations: int
     capacity: int
     fits: bool
+
+    @property
+    def used(self) -> int:
+        return self.weights + self.kv_cache + self.activations
 
 
 def _total(name: str, runs: list[tuple[Event, int]]) -> OpCost:
@@ -78,7 +82,7 @@ def show_seconds(seconds: float) -> str:
 
 def _what_would_fit(memory: Memory, smaller: list[str]) -> str:
     """The split is as if it divided everything evenly, so a layout may need more."""
-    ranks = -(-(memory.weights + memory.kv_cache + memory.activations) // memory.capacity)
+    ranks = -(-memory.used // memory.capacity)
     if (share := 100 * (memory.capacity - memory.kv_cache - memory.activations) // max(memory.weights, 1)) >= 25:
         smaller = [*smaller, f"weights in {share}% of their bits"]
     return f"What would fit: {', or '.join([*smaller, f'a split over at least {ranks} times as many GPUs'])}."
@@ -120,8 +124,7 @@ class Estimate:
 
     @property
     def _runs(self) -> list[tuple[Event, int]]:
-        """Each distinct event, and how often it runs."""
-        return [(event, count) for step in self._steps for events, count in step.parts for event in events]
+        return [run for step in self._steps for run in step.runs]
 
     @property
     def _events(self) -> list[Event]:
@@ -132,7 +135,7 @@ class Estimate:
 
     @property
     def latency_s(self) -> float:
-        return sum((duration(events) * count for step in self._steps for events, count in step.parts), 0.0)
+        return sum((step.seconds for step in self._steps), 0.0)
 
     @property
     def roofline_s(self) -> float:
@@ -238,7 +241,7 @@ class Estimate:
     def summary(self) -> str:
         """The verdict first: whether it fits, how long it takes, what limits it, and how far to trust that."""
         memory, gpu = self.memory, self.hardware.name if self.hardware else "GPU"
-        used, carried = memory.weights + memory.kv_cache + memory.activations, self.carried_over
+        used, carried = memory.used, self.carried_over
         source = f"measured on the {gpu}" if carried < 0.005 else f"carried over for {carried:.0%} of the time"
         lines = [
             f"Memory  {'fits' if memory.fits else 'does not fit'}: {show_bytes(used)} of {show_bytes(memory.capacity)} "

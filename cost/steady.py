@@ -73,6 +73,14 @@ class Latency(NamedTuple):
     host: Any  # of `tpot`
     stalled: Any  # of `tpot`: what other requests' prompts add
 
+    def life(self, output_len: Any) -> Any:
+        """Of a request, from when it has a place."""
+        return self.ttft + (output_len - 1) * self.tpot
+
+    def queued_ttft(self, output_len: Any, batch: Any, running: Any) -> Any:
+        """With the wait for a place, where only `running` of the batch have one."""
+        return self.ttft + self.life(output_len) * (batch / running - 1)
+
 
 def latency(batch: Any, output_len: Any, mix: Mix, times: Times, extra: Overheads) -> Latency:
     """A request waits behind the share `queue` of the others' prompts, and meets the rest while it decodes."""

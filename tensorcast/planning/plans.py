@@ -40,7 +40,7 @@ class Plan(ServingEstimate):
         return super().to_dict() | {"parallel": dataclasses.asdict(self.parallel), "quant": scheme, "kv_cache": cache}
 
     def _row(self) -> dict[str, str]:
-        (scheme, cache), memory, cost = self._precision, self.memory, self.cost_per_million_tokens
+        (scheme, cache), cost = self._precision, self.cost_per_million_tokens
         return {
             "GPUs": f"{self.gpus} x {self.hardware.name}",
             "layout": " ".join(layout_flags(self.parallel)).replace("--", "") or "tp 1",
@@ -49,7 +49,7 @@ class Plan(ServingEstimate):
             "tokens/s/GPU": f"{self.tokens_per_s_per_gpu:.0f}",
             "TPOT": show_seconds(self.tpot_s),
             "TTFT": show_seconds(self.ttft_s),
-            "memory": show_bytes(memory.weights + memory.kv_cache + memory.activations),
+            "memory": show_bytes(self.memory.used),
             **({} if cost is None else {"per 1M tokens": f"{cost:.3g}"}),
             "bottleneck": self.bottleneck,
         }

@@ -82,17 +82,13 @@ def plan(
         if value is not None:
             require_positive(name, value)
     require_positive("memory_fraction", memory_fraction, 1)
-    kinds, precisions = (
-        list(dict.fromkeys(map(find_hardware, _several("hardware", hardware)))),
-        _precisions(quant, kv_cache),
-    )
+    kinds = list(dict.fromkeys(map(find_hardware, _several("hardware", hardware))))
+    precisions = _precisions(quant, kv_cache)
     for precision in precisions:
         cost_options({"hardware": kinds[0], "quant": precision, "engine": engine})
     layouts, prices = _checked_layouts(layouts, gpus, not request_rate), _prices(price, kinds)
-    load, limits = (
-        checked_load(input_len, output_len, prefill_chunk),
-        Limits(max_tpot_s if max_tpot_s and output_len > 1 else math.inf, max_ttft_s or math.inf),
-    )
+    load = checked_load(input_len, output_len, prefill_chunk)
+    limits = Limits(max_tpot_s if max_tpot_s and output_len > 1 else math.inf, max_ttft_s or math.inf)
     subject = Subject.find(model, layers, None)
     search = Search(name_for_command(model), subject, load, limits, engine, gpus, request_rate, prices, memory_fraction)
     servers: list[tuple[Choice, Server]] = []

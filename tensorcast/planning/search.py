@@ -132,10 +132,11 @@ class Search:
                 if got > most
             )
         else:
-            nearest = min((self.plan(choice, server.estimate(1)) for choice, server in servers), key=_fullness)
+            lone = (self.plan(choice, server.estimate(1)) for choice, server in servers)
+            nearest = min(lone, key=lambda plan: plan.memory.used / plan.memory.capacity)
             room = nearest.memory.capacity * self.memory_fraction
             cause = (
-                f"memory binds, as one request takes {show_bytes(_fullness(nearest) * nearest.memory.capacity)} of "
+                f"memory binds, as one request takes {show_bytes(nearest.memory.used)} of "
                 f"{show_bytes(room)} on each GPU; allow more GPUs or fewer bits"
             )
         error = NoPlan(f"no plan meets the limits: {cause}.\nThe nearest: {nearest}")
@@ -168,7 +169,3 @@ class Search:
         if self.engine != OURS:
             notes.append(f"The times are {self.engine}'s, and the commands run the same layouts on tensorcast.")
         return Plans(plans, self.limits, notes)
-
-
-def _fullness(plan: Plan) -> float:
-    return (plan.memory.weights + plan.memory.kv_cache + plan.memory.activations) / plan.memory.capacity

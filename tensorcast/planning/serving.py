@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from tensorcast.cost.events import Event, Step, duration
+from tensorcast.cost.events import Event, Step
 from tensorcast.cost.hardware import Hardware
 from tensorcast.cost.kernels import OURS
 from tensorcast.cost.results import Memory, show_bytes, show_seconds
@@ -49,8 +49,7 @@ class ServingEstimate:
         return plain | {"memory": dataclasses.asdict(self.memory), "hardware": self.hardware.name}
 
     def __str__(self) -> str:
-        memory = self.memory
-        used = show_bytes(memory.weights + memory.kv_cache + memory.activations)
+        memory, used = self.memory, show_bytes(self.memory.used)
         lines = [
             f"Memory  {'fits' if memory.fits else 'does not fit'}: {used} of {show_bytes(memory.capacity)} on each "
             f"{self.hardware.name}, which holds a batch of {self.max_batch}",
@@ -67,14 +66,6 @@ def _cause(event: Event) -> str:
     if "attention" in event.name:
         return "attention"
     return "small kernels" if not event.flops else "compute" if event.bound == "compute" else "reading weights"
-
-
-def _runs(step: Step) -> list[tuple[Event, int]]:
-    return [(event, count) for events, count in step.parts for event in events]
-
-
-def _seconds(step: Step) -> float:
-    return sum(duration(events) * count for events, count in step.parts)
 
 
 class Server:
@@ -128,14 +119,9 @@ class Server:
 
     def most(self, capacity: float) -> int:
         """The largest batch within so many bytes, or 0."""
-
-        def fits(batch: int) -> bool:
-            memory = self.memory(batch)
-            return memory.weights + memory.kv_cache + memory.activations <= capacity
-
         one, longest = self.memory(1), self.load.input_len + self.load.output_len
         beyond = min(int(capacity - one.weights) // max(one.kv_cache, 1), MAX_TOKENS // longest) + 1
-        return largest(fits, 1, beyond) or 0
+        return largest(lambda batch: self.memory(batch).used <= capacity, 1, beyond) or 0
 
     @functools.cached_property
     def max_batch(self) -> int:
@@ -150,12 +136,12 @@ class Server:
         mix, context = mix_of(batch, self.load), self.load.input_len + (self.load.output_len - 1) // 2
         steps = self._decode(min(mix.decoding + 1, batch), context), self._mixed(mix)
         decode, mixed = (capture.pricer.step(values, self.timer) for capture, values in steps)
-        runs = _runs(decode)
+        runs = decode.runs
         attention = [(event, count) for event, count in runs if _cause(event) == "attention"]
         states = [run for run in runs if self.in_pieces and not run[0].name.startswith("tensorcast.")]
         beside = sum(event.latency_s * count for event, count in attention + states) * (batch - 1) / batch
         experts = sum(event.latency_s * count for event, count in runs if event.name == "tensorcast.moe")
-        return mix, Times(_seconds(decode), experts, _seconds(mixed), beside, sum(n for _, n in attention)), decode
+        return mix, Times(decode.seconds, experts, mixed.seconds, beside, sum(n for _, n in attention)), decode
 
     def _notes(self, decode: Step, batch: int, running: int) -> list[str]:
         load, notes = self.load, [LEFT_OUT, *decode.notes]
@@ -168,9 +154,9 @@ class Server:
             notes.append(f"Only the first {self.layers} layers are priced.")
         if self.in_pieces:
             notes.append(f"Prompts are priced as pieces of {PIECE} tokens side by side.")
-        if any(event.carried_s for event, _ in _runs(decode)):
+        if any(event.carried_s for event, _ in decode.runs):
             notes.append("Some kernels are priced with another GPU's, engine's or format's parameters.")
-        if unknown := sorted({event.name for event, _ in _runs(decode) if not event.known}):
+        if unknown := sorted({event.name for event, _ in decode.runs if not event.known}):
             notes.append(f"Incomplete: no formula for {', '.join(unknown)}")
         return notes + StepSizes(batch, load.output_len, load.input_len).past(self.first.limit)
 
@@ -178,15 +164,13 @@ class Server:
         running, outputs = self.running(batch), self.load.output_len
         mix, times, decode = self.times(running)
         found = latency(running, outputs, mix, times, overheads_of(self.options.engine, self.experts))
-        ttft, tpot = float(found.ttft), float(found.tpot)
-        life = ttft + (outputs - 1) * tpot
         causes: Any = Counter({"prefill": found.stalled if outputs > 1 else math.inf, "the host": found.host})
-        for event, count in _runs(decode):
+        for event, count in decode.runs:
             causes[_cause(event)] += event.latency_s * count
-        requests = running / life / self.options.parallel.tensor_parallel_size
+        requests = running / float(found.life(outputs)) / self.options.parallel.tensor_parallel_size
         return ServingEstimate(
-            ttft_s=ttft + life * (batch / running - 1),
-            tpot_s=tpot,
+            ttft_s=float(found.queued_ttft(outputs, batch, running)),
+            tpot_s=float(found.tpot),
             tokens_per_s_per_gpu=requests * outputs,
             requests_per_s_per_gpu=requests,
             batch=batch,
