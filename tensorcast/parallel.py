@@ -1,5 +1,6 @@
 """How ranks share a model. Nothing here imports torch."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -76,7 +77,7 @@ class ParallelConfig:
             "expert_parallel_size x expert_tensor_parallel_size": both
         }
 
-    @property
+    @functools.cached_property
     def _span(self) -> int:
         """The run of ranks that work together. Further runs are copies that exchange nothing with it."""
         return math.lcm(*self._sizes.values())

@@ -11,7 +11,15 @@ from transformers.pytorch_utils import Conv1D
 
 from tensorcast.checkpoints.experts import Blocks, Linears, stored_parts
 from tensorcast.checkpoints.readers import Layer, is_quantized
-from tensorcast.checkpoints.schemes import Config, config_group, declared_scheme, is_left_out, method_of
+from tensorcast.checkpoints.schemes import (
+    Config,
+    config_group,
+    declared_scheme,
+    is_left_out,
+    method_of,
+    quantizes_cache,
+)
+from tensorcast.checkpoints.section import read_section
 from tensorcast.checkpoints.stacks import ExpertStack, stacks_of
 from tensorcast.checkpoints.tensors import Tensors
 from tensorcast.errors import TensorcastError
@@ -19,7 +27,6 @@ from tensorcast.formats import MXFP4, SCHEMES, Format, Scheme
 from tensorcast.models.checks import head_name
 from tensorcast.options import QuantConfig
 
-FORMAT_VERSION = 1
 Stored = Layer | Linears | Blocks
 
 
@@ -29,21 +36,6 @@ def linears_of(model: nn.Module) -> Iterator[tuple[str, tuple[int, int]]]:
         if isinstance(module, nn.Linear | Conv1D):
             rows, width = module.weight.shape
             yield name, (rows, width) if isinstance(module, nn.Linear) else (width, rows)
-
-
-def own_section(config: Any, origin: object) -> Config:
-    """What `save` adds to config.json for the things that compressed-tensors has no words for."""
-    own = getattr(config, "tensorcast", None)
-    if own is not None and not (isinstance(own, dict) and own.get("version") == FORMAT_VERSION):
-        found = own.get("version") if isinstance(own, dict) else own
-        raise TensorcastError(f"{origin} has format version {found!r}; this release reads version {FORMAT_VERSION}")
-    own = own or {}
-    try:
-        schemes = {group: Scheme.from_arguments(*exact) for group, exact in own.get("schemes", {}).items()}
-        head = Scheme.from_arguments(*own["head"]) if own.get("head") else None
-    except (AttributeError, TypeError, ValueError) as error:
-        raise TensorcastError(f"{origin}: its tensorcast section is malformed ({error!r})") from error
-    return own and own | {"schemes": schemes, "head": head}
 
 
 def _check_unquantized(tensors: Tensors, declared: Config, module: str) -> None:
@@ -134,10 +126,8 @@ def stored_schemes(layers: dict[str, Stored], own: Config) -> dict[str, Scheme]:
     for name, layer in layers.items():
         scheme = _stored_scheme(layer, own)
         if scheme.static is not None and isinstance(layer, Layer):
-            values, known = (
-                [x.item() for x in layer.input_scales().values()],
-                seen.setdefault(name.rpartition(".")[0], []),
-            )
+            values = [x.item() for x in layer.input_scales().values()]
+            known = seen.setdefault(name.rpartition(".")[0], [])
             known += [] if values in known else [values]
             scheme = scheme._replace(static=known.index(values))
         schemes[name] = scheme
@@ -170,11 +160,10 @@ def _with_activations(scheme: Scheme, wanted: Scheme) -> Scheme:
 
 def declared_quant(model: Any, origin: object, asked: QuantConfig | None) -> QuantConfig:
     """For an estimate, which has the config alone."""
-    declared, own = model.config.quantization_config, own_section(model.config, origin)
+    declared, own = model.config.quantization_config, read_section(model.config, origin)
     stored = {name: name for name, _ in linears_of(model)} | {s.name: s.parts()[0][0] for s in stacks_of(model)}
     found = {name: declared_scheme(declared, key, origin) for name, key in stored.items()}
     head = head_name(model)
     schemes = {n: x.scheme for n, x in found.items() if x and not is_left_out(declared, stored[n], n == head)}
-    cache = declared.get("kv_cache_quant_algo") or declared.get("kv_cache_scheme")
     config = combine(schemes, own, asked)
-    return dataclasses.replace(config, kv_cache=config.kv_cache or ("fp8" if cache else None))
+    return dataclasses.replace(config, kv_cache=config.kv_cache or ("fp8" if quantizes_cache(declared) else None))

@@ -11,7 +11,7 @@ from tensorcast.checkpoints.schemes import Config, Declared, gptq_format, method
 from tensorcast.checkpoints.tensors import Tensors
 from tensorcast.formats import Scheme
 from tensorcast.ops import codes
-from tensorcast.weights.packed import Packed, empty_packed, row_chunks
+from tensorcast.weights.packed import REMAINDER_FIELDS, empty_packed, row_chunks
 
 FLOAT_TYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float32"}
 AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each of a word's eight columns
@@ -185,7 +185,7 @@ class Layer:
             out.outer.copy_(self._outer("weight_global_scale", "weight_scale_2"))
         if scheme.ordered:
             out.order.copy_(torch.arange(self.shape[1]) if order is None else order)
-        for name in Packed._fields[-2:] if scheme.head == "residual" else ():
+        for name in REMAINDER_FIELDS if scheme.head == "residual" else ():
             getattr(out, name).copy_(self._read(name, *getattr(out, name).shape))
         inputs = self.input_scales() if scheme.static is not None else {}
         return out._asdict() | {name: value.to(like.device) for name, value in inputs.items()}

@@ -163,6 +163,10 @@ def declared_scheme(config: Config, module: str, origin: object) -> Declared | N
         raise TensorcastError(f"{origin}: its quantization_config is malformed ({error!r})") from error
 
 
+def quantizes_cache(config: Config) -> bool:
+    return bool(config.get("kv_cache_quant_algo") or config.get("kv_cache_scheme"))
+
+
 def is_left_out(config: Config, module: str, is_head: bool) -> bool:
     """For when there are no tensors to tell."""
     patterns = [p for key in ("ignore", "modules_to_not_convert", "exclude_modules") for p in config.get(key) or ()]

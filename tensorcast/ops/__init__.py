@@ -13,7 +13,7 @@ from tensorcast.ops import (
     quantize,
     rope,
     route,
-)  # fmt: skip
+)
 from tensorcast.ops.library import BODIES
 
 __all__ = [

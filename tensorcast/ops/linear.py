@@ -86,13 +86,10 @@ def fused_linear(
 @define(like_first)
 def refine_logits(logits: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, count: int) -> Tensor:
     """Compute each token's `count` highest logits again, from the unquantized weight. Ties go to the lower id."""
-    rows, out = (
-        x.reshape(-1, x.shape[-1]),
-        logits.reshape(-1, logits.shape[-1]).clone(memory_format=torch.contiguous_format),
-    )
+    rows = x.reshape(-1, x.shape[-1])
+    out = logits.reshape(-1, logits.shape[-1]).clone(memory_format=torch.contiguous_format)
     for token, row in enumerate(out):
         ids = row.sort(descending=True, stable=True).indices[:count]
-        row[ids] = F.linear(widen(rows[token]), widen(weight[ids]), None if bias is None else widen(bias[ids])).to(
-            row.dtype
-        )
+        exact = F.linear(widen(rows[token]), widen(weight[ids]), None if bias is None else widen(bias[ids]))
+        row[ids] = exact.to(row.dtype)
     return out.view(logits.shape)

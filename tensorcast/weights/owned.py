@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tensorcast.errors import TensorcastError
 from tensorcast.weights.recipes import Recipe, cook
@@ -53,7 +53,11 @@ def hollow(shape: Sequence[int], like: Tensor, fill: float) -> Tensor:
             return torch.full((), fill, dtype=like.dtype, device=like.device).expand(shape)
         key = *shape[1:], like.dtype, like.device, str(fill)
         if (matrix := _matrices.get(key)) is None:
-            matrix = _matrices[key] = torch.full(
-                shape[1:], fill, dtype=like.dtype, device=like.device
-            ).untyped_storage()
+            whole = torch.full(shape[1:], fill, dtype=like.dtype, device=like.device)
+            matrix = _matrices[key] = whole.untyped_storage()
         return torch.empty(0, dtype=like.dtype, device=like.device).set_(matrix, 0, shape, (0, shape[2], 1))
+
+
+def hollow_weight(shape: Sequence[int], like: Tensor) -> nn.Parameter:
+    """Whatever reads it by mistake gets NaN."""
+    return nn.Parameter(hollow(shape, like, torch.nan), requires_grad=False)

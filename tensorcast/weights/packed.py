@@ -12,6 +12,7 @@ from tensorcast.ops import codes
 
 CHUNKS = 32  # a weight is rounded in this many parts, so that fp32 temporaries stay smaller than it is
 MIN_CHUNK = 2**19  # elements
+REMAINDER_FIELDS = "remainder_codes", "remainder_scales"
 
 
 class Packed(NamedTuple):

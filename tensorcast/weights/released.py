@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from tensorcast import _torch
 from tensorcast.weights import store
-from tensorcast.weights.owned import hollow
+from tensorcast.weights.owned import hollow_weight
 from tensorcast.weights.recipes import Recipe
 
 
@@ -83,10 +83,7 @@ def release(model: nn.Module, recipes: dict[str, list[Recipe]]) -> list[Slot]:
     for label, wanted in recipes.items():
         original = model.get_parameter(label)
         with torch.inference_mode(False):
-            stand_in, shown = (
-                nn.Parameter(hollow(original.shape, original, torch.nan), False),
-                Released(original, label),
-            )
+            stand_in, shown = hollow_weight(original.shape, original), Released(original, label)
         store.fetch(original, wanted)
         store.hand_over(original, stand_in, label)
         for module, name in owners[id(original)]:

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import tensorcast as tc
-from tensorcast.checkpoints import save
+from tensorcast.checkpoints import folders, save
 from tensorcast.formats import SCHEMES
 from tensorcast.models.prepared import packed_weight
 from tests.checkpoints import writers
@@ -80,7 +80,7 @@ def test_a_version_1_model_opens(tmp_path):
 
 def test_a_failed_save_changes_nothing_and_a_second_one_keeps_other_files(tmp_path, monkeypatch):
     model, folder = tc.prepare(tiny_model(num_hidden_layers=1), quant="w8a16"), tmp_path / "model"
-    monkeypatch.setattr(save, "SHARD_BYTES", 30000)
+    monkeypatch.setattr(folders, "SHARD_BYTES", 30000)
     tc.save(model, folder)
     assert stored(tc.load(folder, device="cpu")) == stored(model)
     (folder / "notes").mkdir()

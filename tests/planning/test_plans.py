@@ -26,10 +26,6 @@ LOAD = {"input_len": 700, "output_len": 200}
 SMALL = dataclasses.replace(find_hardware("h100"), memory=3 * 10**9)  # so that every batch that fits can be priced
 
 
-def used(plan):
-    return plan.memory.weights + plan.memory.kv_cache + plan.memory.activations
-
-
 @functools.cache
 def every_candidate(engine):
     def priced(layout):
@@ -64,7 +60,7 @@ def test_every_plan_fits_meets_the_limits_and_equals_its_serving_estimate():
     for plan in plans:
         settings = {name: getattr(plan, name) for name in ("batch", "hardware", "parallel", "quant")}
         assert tc.estimate_serving(MODEL, **settings, **LOAD).to_dict().items() <= plan.to_dict().items()
-        assert used(plan) <= 0.95 * plan.memory.capacity and plan.tpot_s <= 0.01 and plan.ttft_s <= 0.03
+        assert plan.memory.used <= 0.95 * plan.memory.capacity and plan.tpot_s <= 0.01 and plan.ttft_s <= 0.03
         better = [x for x in plans if x.tpot_s <= plan.tpot_s and x.tokens_per_s_per_gpu > plan.tokens_per_s_per_gpu]
         assert plan.frontier == (not better) and plan.parallel.world_size == 2
 
