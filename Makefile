@@ -25,6 +25,7 @@ lint: $(VENV)/ready
 
 # Builds the sdist and from it the wheel, and runs that in an environment which borrows only the dependencies of ours.
 wheel: $(VENV)/ready
+	rm -f *.egg-info/SOURCES.txt  # or an earlier build's list adds files that pyproject.toml lacks
 	set -e; work=$$(mktemp -d); trap 'rm -rf "$$work"' EXIT; \
 	$(BIN)/python -m build --no-isolation --outdir "$$work" . > "$$work/log" 2>&1 || { cat "$$work/log"; exit 1; }; \
 	$(BIN)/python -m venv --without-pip "$$work/env"; \
