@@ -115,7 +115,6 @@ def scheme_like(weights: Format, inputs: Format) -> str:
     if inputs.element and not inputs.wide:
         tiled = weights.group or weights.rows > 1 or inputs.group
         return {"int8": "w8a8", "int4": "w4a8"}.get(weights.element, "fp8_block" if tiled else "fp8")
-    kinds = {
-        (s.weights.element, s.inputs.wide): name for name, s in SCHEMES.items() if s.inputs.wide or not s.inputs.element
-    }
+    rows = reversed(SCHEMES.items())  # the first row of a kind names it, so a later one needs no price of its own
+    kinds = {(s.weights.element, s.inputs.wide): name for name, s in rows if s.inputs.wide or not s.inputs.element}
     return kinds.get((weights.element, inputs.wide)) or kinds[weights.element, False]

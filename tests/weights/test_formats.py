@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tensorcast.errors import TensorcastError
-from tensorcast.formats import HEADS, SCHEMES, Format, Scheme, parse_format
+from tensorcast.formats import HEADS, SCHEMES, Format, Scheme, parse_format, scheme_like
 from tensorcast.ops import codes
 from tensorcast.ops.quantize import quantize_rows
 from tensorcast.weights.packed import pack
@@ -95,3 +95,8 @@ def test_masked_quantization_scales_each_live_block_and_reads_no_dead_row(counts
 def test_masked_quantization_refuses_counts_that_are_not_one_for_each_expert():
     with pytest.raises(TensorcastError, match=r"whole counts \[experts\]"):
         torch.ops.tensorcast.masked_per_token_quant(torch.ones(2, 3, 4), torch.ones(3).long())
+
+
+def test_a_new_scheme_of_a_known_kind_takes_that_kinds_kernels_and_price(monkeypatch):
+    monkeypatch.setitem(SCHEMES, "w4a16_g32", Scheme(Format("int4", group=32)))
+    assert {scheme_like(SCHEMES[name].weights, Format()) for name in ("w4a16", "w4a16_g32")} == {"w4a16"}
