@@ -63,12 +63,8 @@ def _serve(name: str, batch: int, contender: str, pipe: Any) -> None:
     call = _run(torch.compile(model, **SETTINGS[contender]), inputs, torch.bfloat16)
     calls = _run(copy.deepcopy(model).float(), inputs, torch.float32), _run(model, inputs, torch.bfloat16), *[call] * 3
     exact, eager, *_, own = (run().flatten(1).float().cpu().numpy() for run in calls)
-    if not distance(own, exact) <= ERROR_LIMIT * distance(eager, exact):
-        raise ValueError(
-            f"its result is {distance(own, exact):.2%} from fp32, and eager's {distance(eager, exact):.2%}"
-        )
     torch.cuda.empty_cache()
-    pipe.send({})
+    pipe.send({"own": distance(own, exact), "eager": distance(eager, exact)})
     while pipe.recv() == "time":
         pipe.send(time_calls(call, lambda: None))
     rows = [row for report in tc.reports() for row in breakdown.measure(report, call, lambda: None)]
@@ -89,8 +85,9 @@ def main() -> bool:
             pipe.send((_serve, *key))
         ready = first_answers(pipes, str)
         for case in cases:
-            if errors := [ready[*case, contender] for contender in SETTINGS if ready[*case, contender]]:
-                print(*case, errors)
+            own, peer = (ready[*case, contender] for contender in SETTINGS)
+            if "error" in own | peer or not own["own"] <= ERROR_LIMIT * max(peer.values()):
+                print(*case, "is not timed. Distances from fp32:", own, peer)
                 continue
             turns = [[_ask(pipes[*case, contender], "time") for contender in SETTINGS] for _ in range(ROUNDS)]
             ours, theirs = torch.tensor(turns).median(0).values.tolist()

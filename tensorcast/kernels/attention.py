@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from tensorcast.kernels import tuning
 from tensorcast.kernels.device.attention import attention_kernel, combine_kernel, spans_kernel
+from tensorcast.kernels.integers import cdiv, next_power_of_2
 from tensorcast.kernels.launch import Gpu, allocate, dense, dense_last, gpu_of, launch, outer_strides
 from tensorcast.kernels.registry import WORKING_TYPES, Call, register
 from tensorcast.ops import attention as ops

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton import cdiv
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tensorcast.kernels import linear, tuning
 from tensorcast.kernels.device.dense import dense_kernel
+from tensorcast.kernels.integers import cdiv
 from tensorcast.kernels.launch import INTERPRETER, Gpu, allocate, gpu_of, launch
 from tensorcast.kernels.linear import Problem, Slot
 from tensorcast.kernels.registry import FORMATS, Call

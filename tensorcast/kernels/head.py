@@ -2,9 +2,9 @@
 
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from tensorcast.kernels.device.head import maxima_kernel, refine_kernel, select_kernel
+from tensorcast.kernels.integers import cdiv, next_power_of_2
 from tensorcast.kernels.launch import Gpu, allocate, as_rows, dense, launch
 from tensorcast.kernels.registry import Call, register
 from tensorcast.ops.linear import refine_logits

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from tensorcast.formats import Format, parse_format
 from tensorcast.kernels.attention import MAX_HEAD_SIZE, attend
 from tensorcast.kernels.device.latent import absorb_kernel
+from tensorcast.kernels.integers import cdiv, next_power_of_2
 from tensorcast.kernels.launch import Gpu, allocate, dense_last, launch
 from tensorcast.kernels.linear import Slot, dequantize, layout_of, slot_of
 from tensorcast.kernels.paged import attend_paged

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from tensorcast.formats import Format, parse_format
 from tensorcast.kernels import rows, tuning
 from tensorcast.kernels.device.linear import dequantize_kernel, gemm_kernel, gemv_kernel, reduce_kernel
+from tensorcast.kernels.integers import cdiv, next_power_of_2
 from tensorcast.kernels.launch import INTERPRETER, Gpu, allocate, as_rows, dense, gpu_of, launch
 from tensorcast.kernels.registry import FORMATS, MATRIX_UNITS, Call, register
 from tensorcast.ops import codes

@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from tensorcast.formats import Format, parse_format
 from tensorcast.kernels import tuning
 from tensorcast.kernels.device.experts import chosen_kernel, grouped_kernel, mix_kernel, place_kernel, plan_kernel
 from tensorcast.kernels.device.route import route_kernel
+from tensorcast.kernels.integers import cdiv, next_power_of_2
 from tensorcast.kernels.launch import Gpu, allocate, as_rows, dense, dense_last, gpu_of, launch
 from tensorcast.kernels.linear import dequantize, group_of, is_native, layout_of, slot_of
 from tensorcast.kernels.registry import FORMATS, Call, register

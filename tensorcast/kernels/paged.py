@@ -1,10 +1,10 @@
 """Attention over a paged cache: one launch for the tokens that decode, and one for the runs that prefill."""
 
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from tensorcast.kernels.attention import combine, declines, setting_for, split_results
 from tensorcast.kernels.device.paged import paged_kernel
+from tensorcast.kernels.integers import cdiv, next_power_of_2
 from tensorcast.kernels.launch import allocate, dense, dense_last, launch, outer_strides
 from tensorcast.kernels.registry import register
 from tensorcast.ops.paged import MIN_RUNS, paged_attention

@@ -3,12 +3,13 @@
 from typing import Any
 
 from torch import Tensor
-from triton import cdiv
 
 from tensorcast.kernels.device.rope import rope_kernel
+from tensorcast.kernels.integers import cdiv
 from tensorcast.kernels.launch import Gpu, allocate, dense, dense_last, launch, outer_strides
 from tensorcast.kernels.registry import Call, register
 from tensorcast.ops import rope as ops
+from tensorcast.thresholds import FEW_TOKENS
 
 HEADS = 8
 MAX_HEAD_SIZE = 1024
@@ -46,6 +47,7 @@ def _run(
         *outer_strides(k_out), *outer_strides(v_out), q_heads, k_heads, tokens, capacity, eps, offset,
         D=size, DV=size if v is None else v.shape[-1], ROTARY=rotary, TABLE=cos.shape[-1], INTERLEAVED=interleaved,
         NORM=kind, ROUND_FIRST=round_first, CONSECUTIVE=positions is not None and positions.ndim == 0, HEADS=HEADS,
+        num_warps=2 if batch * tokens > FEW_TOKENS else 4,
         debug=positions is not None, sanitize_overflow=False,  # debug keeps the check for a full cache
     )  # fmt: skip
     return out

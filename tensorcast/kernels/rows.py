@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from tensorcast import ops
 from tensorcast.formats import parse_format
 from tensorcast.kernels import tuning
 from tensorcast.kernels.device.rows import embed_kernel, epilogue_kernel, masked_quantize_kernel, row_kernel
+from tensorcast.kernels.integers import cdiv, next_power_of_2
 from tensorcast.kernels.launch import MAX_GRID, Gpu, allocate, as_rows, dense, dense_last, gpu_of, launch, poisoned
 from tensorcast.kernels.registry import Call, register
 from tensorcast.ops.norm import Fold, Norm

@@ -4,9 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
-from triton import cdiv, next_power_of_2
-
 from tensorcast.formats import Format
+from tensorcast.kernels.integers import cdiv, next_power_of_2
 from tensorcast.kernels.launch import INTERPRETER, Gpu
 from tensorcast.thresholds import FEW_TOKENS
 
@@ -121,7 +120,12 @@ GEMV_NIBBLES = {
     ],
     "nvfp4": [((4096, 4096), Gemv(8, 4096, 4)), ((4096, ANY), Gemv(4, 1024, 1)), ((ANY, ANY), Gemv(2, 4096, 2))],
 }
-QUADS = [((ANY, ANY), Gemv(4, 4096, 4))]  # a thread takes one run of each row in a step
+QUADS = [
+    ((4096, 4096), Gemv(4, 2048, 2)),
+    ((4096, 8192), Gemv(16, 2048, 2)),
+    ((8192, ANY), Gemv(4, 2048, 2)),
+    ((ANY, ANY), Gemv(8, 2048, 2)),
+]
 GEMM_NIBBLES = [
     ((ANY, 2048), Gemm(64, 128, 4, 4, 6)),
     ((4096, 8192), Gemm(64, 128, 2, 4, 8)),

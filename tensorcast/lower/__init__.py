@@ -15,6 +15,7 @@ from tensorcast.graph.program import Program
 from tensorcast.lower.binding import bind_weights, check_stand_ins
 from tensorcast.lower.counts import Counts, lift_counts, reach
 from tensorcast.lower.donation import donate_residuals
+from tensorcast.lower.narrowing import narrow_linears
 from tensorcast.lower.overlap import begin_collectives, hoist_independent_work
 from tensorcast.lower.replay import Replayer, run_unrecorded, why_not_replayable
 from tensorcast.lower.select import select_kernels
@@ -73,9 +74,10 @@ def lower(program: Program, inputs: Sequence[Any], options: Options, report: Rep
     on_gpu = _on_gpu([val(node) for node in program.top.graph.nodes])
     flat = _lower_blocks(program, options, report, on_gpu)
     written = [index for index, node in enumerate(inputs_of(flat.graph)) if node.meta["written"]]
+    narrowed = narrow_linears(flat.graph)
     donate_residuals(flat.graph)
-    if overlapped := begin_collectives(flat.graph):
-        report.applied["lower"] = Counter(overlapped_collective=overlapped)
+    if applied := +Counter(narrowed_linear=narrowed, overlapped_collective=begin_collectives(flat.graph)):
+        report.applied["lower"] = applied
     derive, counts = bind_weights(flat), lift_counts(flat, options.parallel)
     check_stand_ins(flat.graph, inputs)
     if on_gpu and options.cuda_graphs:

@@ -26,7 +26,9 @@ from tensorcast.report import Report, Skip
 
 MIN_OPS = 4  # fewer are launched as fast as a graph's inputs and outputs are copied
 MAX_COPIED_INPUT = 2**22  # bytes; a larger input is read where it lies
-MAX_OUTPUTS = 2**24  # bytes, or a fiftieth of the inputs if that is more
+MAX_OUTPUTS = 2**24  # bytes, or a fiftieth of the inputs, or OUTPUTS_AN_OP for each op, whichever is most
+OUTPUTS_AN_OP = 2**21  # copied in a small part of the time that the host takes for a launch
+MAX_HELD = 2**31  # bytes of outputs in a graph's recordings, besides the latest one's
 MAX_RECORDINGS = 48  # enough for each padded size of a generation step, with and without prefill
 MAX_SIGHTINGS = 8  # shapes that keep changing fall out of this many before they return
 
@@ -113,6 +115,7 @@ class Replayer:
         self.in_place = [index for index, node in tensors if node.meta["role"] != "derived" and not _is_copied(node)]
         self.seen: OrderedDict[Any, bool] = OrderedDict()  # whether it is worth recording
         self.recordings: OrderedDict[Any, Recording] = OrderedDict()
+        self.max_outputs = max(MAX_OUTPUTS, OUTPUTS_AN_OP * sum("op" in node.meta for node in module.graph.nodes))
         self.failed = False
 
     def __call__(self, *inputs: Any, derived: bytes = b"", recordable: bool = True) -> Any:
@@ -132,6 +135,7 @@ class Replayer:
         choice, number = self.ballot.cast(choice) if self.ballot else (choice, 0)
         with _lock:
             if choice == RECORD:
+                self._make_room()
                 recording = self._record(recorder, inputs, number)
             if recording and choice != LAUNCH:
                 outputs = self._replay(recording, inputs)
@@ -153,10 +157,14 @@ class Replayer:
 
     def _worth_recording(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
         copied = _bytes([*outputs, *(inputs[index] for index in self.copied)])
-        if copied <= MAX_OUTPUTS or copied <= _bytes(inputs) / 50:
+        if copied <= self.max_outputs or copied <= _bytes(inputs) / 50:
             return True
         self._note("its inputs and outputs are too large to copy at each call")
         return False
+
+    def _make_room(self) -> None:
+        while sum(_bytes(recording.outputs) for recording in self.recordings.values()) > MAX_HELD:
+            self.recordings.popitem(last=False)
 
     def _note(self, reason: str) -> None:
         skip = Skip("lower", "", "", f"no CUDA graph: {reason}")

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import tensorcast as tc
+from tensorcast.lower import replay
 from tensorcast.lower.replay import Replayer
 from tensorcast.testing import compile_and_report
 
@@ -35,6 +36,21 @@ def test_shapes_that_keep_changing_are_not_recorded():
     for size in [*range(2, 40)] * 2:
         assert run(size, torch.zeros(size))[0].tolist() == [1] * size
     assert report.replays == 0
+
+
+def test_outputs_may_grow_with_the_launches_saved_and_what_is_held_is_bounded(monkeypatch):
+    monkeypatch.setattr(replay, "MAX_OUTPUTS", 0)
+    monkeypatch.setattr(replay, "OUTPUTS_AN_OP", 200)
+    monkeypatch.setattr(replay, "MAX_HELD", 100)
+    _, report = compile_and_report(lambda x: x + 1, torch.zeros(2), dynamic=True)
+    module = report.graphs["fuse"]
+    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor):
+        node.meta["op"] = node.target
+    run = Replayer(module, report, lambda device: fake_recorder)
+    for size in 20, 20, 21, 21, 22, 22, 26, 26:
+        assert run(size, torch.zeros(size))[0].tolist() == [1] * size
+    assert [len(recording.outputs[0]) for recording in run.recordings.values()] == [21, 22]
+    assert "too large to copy" in report.skipped[-1].reason
 
 
 def test_a_failed_recording_falls_back_and_is_reported():

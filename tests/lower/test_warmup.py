@@ -28,7 +28,7 @@ def test_the_launches_found_ahead_are_those_of_the_first_call(tokens, quant):
     model, real = tiny_model("qwen3").bfloat16(), set()
     step = Step(model, Case("", tokens=tokens, context=16))
     with launch.diverted(launch.TARGETS[90], lambda *what: real.add(specialization(*what))):
-        _, report = compile_and_report(model, step.ids, kwargs=step.kwargs, quant=quant)
+        _, report = compile_and_report(model, step.ids, kwargs=step.kwargs | {"logits_to_keep": 0}, quant=quant)
         ahead = {specialization(*what) for _, *what in first_launches(report._programs["fuse"], Options())}
     assert len(real) > 6 and ahead == real
 

@@ -16,6 +16,18 @@ def await_inputs(PDL: tl.constexpr):
 
 
 @triton.jit
+def prefetch(pointers):
+    """Into L2. Before `await_inputs` this is safe for any data, and spares a later load its trip to memory."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
+
+
+@triton.jit
+def prefetch_row(row, WIDTH: tl.constexpr):
+    if row is not None:
+        prefetch(row + tl.minimum(16 * tl.arange(0, triton.next_power_of_2(triton.cdiv(WIDTH, 16))), WIDTH - 1))
+
+
+@triton.jit
 def stream(pointers, live):
     """Weights are read once, so they should not push activations and the KV cache out of L2."""
     return tl.load(pointers, live, 0.0, eviction_policy="evict_first")

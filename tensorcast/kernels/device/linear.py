@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from tensorcast.kernels.device.codes import column, decode, read_scale, saturated, unpack, widened
-from tensorcast.kernels.device.common import activate, await_inputs, rounded, stream
+from tensorcast.kernels.device.common import activate, await_inputs, prefetch, prefetch_row, rounded, stream
 from tensorcast.kernels.device.quads import quad_inputs, sum_quads
 from tensorcast.kernels.device.runs import fetch, group_of_runs, lift_of, load_by_run, sum_byte_runs, sum_runs, unit_of
 from tensorcast.kernels.device.tiles import BYTE_UNIT, input_tile, sum_tile
@@ -101,8 +101,16 @@ def gemv_kernel(
     u = w
     if GATED:
         u = fetch(w1 + rows, g1, z1, row, 0, K, WORDS, BLOCK, BLOCK, PLANE, GROUP)
+    if PDL:
+        if tl.program_id(0) == 0:
+            prefetch_row(norm_weight, K)
+        if s0 is not None:
+            prefetch(pick(slot, s0, s1, s2) + tl.min(channels))
     await_inputs(PDL)
 
+    added = None
+    if residual is not None:  # now, as all programs may end at once, and then nothing would hide the load
+        added = tl.load(residual + channels, channels < width, 0.0)
     lift: tl.constexpr = lift_of(ELEMENT)
     mean = 0.0
     inverse = 1.0
@@ -168,10 +176,13 @@ def gemv_kernel(
         factor *= tl.load(x_scale)
     if ELEMENT == "nvfp4":
         total, up = total * unit_of(0, ELEMENT), up * unit_of(0, ELEMENT)
-    _finish(
+    y = finish_sums(
         tl.sum(total, 1) * factor, tl.sum(up, 1) * factor, slot, channels, width, 0, True,
-        s0, s1, s2, b0, b1, b2, o0, o1, o2, residual, ACT, GATED,
+        s0, s1, s2, b0, b1, b2, o0, None, ACT, GATED,
     )  # fmt: skip
+    if residual is not None:
+        y = y.to(tl.float32) + added.to(tl.float32)
+    tl.store(pick(slot, o0, o1, o2) + channels, y, channels < width)
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from tensorcast.kernels.device.codes import encode, quotient, symmetric_scale
-from tensorcast.kernels.device.common import apply_gain, await_inputs, rounded
+from tensorcast.kernels.device.common import apply_gain, await_inputs, prefetch_row, rounded
 
 
 @triton.jit
@@ -70,6 +70,10 @@ def rope_kernel(
     head = (tl.where(block < q_blocks, block, block - q_blocks) * HEADS + tl.arange(0, HEADS)[:, None]).to(tl.int64)
     table = b * table_b + head * table_h + t * table_t
     cols = tl.arange(0, BLOCK_D)[None, :]
+    if PDL and tl.program_id(0) == 0:
+        prefetch_row(q_weight, D)
+        prefetch_row(k_weight, D)
+        prefetch_row(positions, 1)
     await_inputs(PDL)
     if block < q_blocks:
         turned = rotate(
