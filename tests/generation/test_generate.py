@@ -173,10 +173,12 @@ def test_an_nvfp4_mixture_from_disk_prefills_as_it_decodes(quant, logits_of, tmp
     tc.save(tc.prepare(model, quant=quant), tmp_path)
     model, (text,) = tc.load(tmp_path, dtype="bfloat16", device="cuda"), random_prompts(70)
     decoded = logits_of(model, [text[:1]], 70, forced=[*text[1:], 0])[0]
+    errors = {}
     for chunk in 5, 16, 23, 512:
         found = logits_of(model, [text[:stop] for stop in range(1, 71)], 1, prefill_chunk=chunk)[:, 0]
-        print(chunk, error := (found - decoded).norm() / decoded.norm())
-        assert error < 0.1
+        errors[chunk] = ((found - decoded).norm() / decoded.norm()).item()
+    print(errors)
+    assert all(error < 0.1 for error in errors.values())
     assert_op_counts(tc.reports(model)[-1], {"tensorcast.moe": model.config.num_hidden_layers} | UNPAGED)
 
 
