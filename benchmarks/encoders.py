@@ -12,12 +12,12 @@ from tabulate import tabulate
 import tensorcast as tc
 from tensorcast.bench import breakdown
 from tensorcast.bench.compare import ERROR_LIMIT, distance
+from tensorcast.bench.contenders import RIVALS
 from tensorcast.bench.timing import time_calls
 from tensorcast.bench.workers import first_answers, receive, workers
 
 SLACK = 1.03
 ROUNDS = 3  # the two contenders take this many turns each
-SETTINGS = {"tensorcast": {"backend": "tensorcast"}, "inductor": {"mode": "reduce-overhead"}}
 WHISPER_SMALL = {"d_model": 768} | {
     f"{side}_{name}": size
     for side in ("encoder", "decoder")
@@ -60,7 +60,7 @@ def _serve(name: str, batch: int, contender: str, pipe: Any) -> None:
     torch.manual_seed(0)
     with torch.device("cuda"):
         model, inputs = transformers.AutoModel.from_config(config, dtype=torch.bfloat16).eval(), make_inputs(batch)
-    call = _run(torch.compile(model, **SETTINGS[contender]), inputs, torch.bfloat16)
+    call = _run(torch.compile(model, **RIVALS[contender]), inputs, torch.bfloat16)
     calls = _run(copy.deepcopy(model).float(), inputs, torch.float32), _run(model, inputs, torch.bfloat16), *[call] * 3
     exact, eager, *_, own = (run().flatten(1).float().cpu().numpy() for run in calls)
     torch.cuda.empty_cache()
@@ -80,16 +80,16 @@ def main() -> bool:
     """Whether we are within SLACK everywhere. Where we are not, the time of each op is printed."""
     cases = [(name, batch) for name, (*_, batches) in MODELS.items() for batch in batches]
     cases, rows = [case for case in cases if case[0].startswith(tuple(sys.argv[1:]) or "")], []
-    with workers([(*case, contender) for case in cases for contender in SETTINGS]) as pipes:
+    with workers([(*case, contender) for case in cases for contender in RIVALS]) as pipes:
         for key, pipe in pipes.items():
             pipe.send((_serve, *key))
         ready = first_answers(pipes, str)
         for case in cases:
-            own, peer = (ready[*case, contender] for contender in SETTINGS)
+            own, peer = (ready[*case, contender] for contender in RIVALS)
             if "error" in own | peer or not own["own"] <= ERROR_LIMIT * max(peer.values()):
                 print(*case, "is not timed. Distances from fp32:", own, peer)
                 continue
-            turns = [[_ask(pipes[*case, contender], "time") for contender in SETTINGS] for _ in range(ROUNDS)]
+            turns = [[_ask(pipes[*case, contender], "time") for contender in RIVALS] for _ in range(ROUNDS)]
             ours, theirs = torch.tensor(turns).median(0).values.tolist()
             rows.append((*case, ours * 1e3, theirs * 1e3, ours / theirs))
             if ours > SLACK * theirs:

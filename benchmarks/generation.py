@@ -25,6 +25,7 @@ from tensorcast.models.configs import build_model, find_config
 
 PROMPTS, SHORTEST, LONGEST, NEW = 256, 32, 1024, 128
 PEER_BATCH = 64  # for transformers' static cache
+PATIENCE_S = 150  # for generate_batch, which goes last
 STEADY = {"batch": 32, "input_len": 1024, "output_len": 256}
 CHECKED = 8  # prompts whose first tokens are held to eager's logits
 Timed = Callable[[], dict[str, float]]
@@ -132,6 +133,14 @@ def _serve(contender: Callable[[Any], Timed], model: Any, pipe: Any) -> None:
     pipe.send(timed())
 
 
+def _outcome(pipe: Any, patience: float | None) -> dict[str, Any]:
+    if patience and not pipe.poll(patience):
+        return {"tokens_per_s": PROMPTS * NEW / patience, "note": "it did not finish, so this is an upper bound"}
+    row = receive(pipe)
+    receive(pipe)  # until its process has ended
+    return row
+
+
 @torch.no_grad()
 def main(name: str = "Qwen3-8B", layers: int | None = None) -> bool:
     """Whether the targets are met. Contenders share the weights, and each ends after its turn to free its cache."""
@@ -146,8 +155,7 @@ def main(name: str = "Qwen3-8B", layers: int | None = None) -> bool:
         for contender, pipe in pipes.items():
             if not (row := ready[contender]):
                 pipe.send("go")
-                row = receive(pipe)
-                receive(pipe)  # until its process has ended
+                row = _outcome(pipe, PATIENCE_S if contender is continuous else None)
             print(contender.__name__, row, flush=True)
             found[contender] = defaultdict(lambda: torch.nan, row)
     rate, gpu = {key: row["tokens_per_s"] for key, row in found.items()}, name_of_card(torch.cuda.get_device_name())

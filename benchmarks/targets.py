@@ -30,6 +30,7 @@ MODELS = {
         (Case(LARGE, context=32768), []),
         (Case(LARGE, quant="w4a16"), []),
     ],
+    "batches": [(Case(LARGE, layers=2, batch=batch, context=128), ["inductor"]) for batch in (2, 17, 65, 129, 256)],
     "untuned": [
         (Case(model, layers=4, **load), ["inductor"])
         for model in ("Qwen/Qwen2.5-7B-Instruct", "microsoft/phi-4", "HuggingFaceTB/SmolLM2-135M-Instruct")

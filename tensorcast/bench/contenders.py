@@ -34,10 +34,12 @@ def _ours(model: Any, step: Step, case: Case, **options: Any) -> Callable[[], Te
     return step.through(torch.compile(model, backend=get_backend(quant=case.quant, **options)))
 
 
+# What `torch.compile` takes for us and for our main peer.
+RIVALS: dict[str, Any] = {"tensorcast": {"backend": "tensorcast"}, "inductor": {"mode": "reduce-overhead"}}
 CONTENDERS: dict[str, Callable[..., Callable[[], Tensor]]] = {
     "tensorcast": _ours,
     "eager": _eager_in_graph,
-    "inductor": _compiled(mode="reduce-overhead"),
+    "inductor": _compiled(**RIVALS["inductor"]),
     "tuned": _compiled(options={"triton.cudagraphs": True, "coordinate_descent_tuning": True}),
 }
 

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import os
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -38,6 +39,9 @@ def compiling(launches: Sequence[Any]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(sys.setswitchinterval, sys.getswitchinterval())
         sys.setswitchinterval(SWITCH_S)
+        # Triton and Inductor both swap the warning filters, and in threads they restore one another's.
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "Anomaly Detection has been enabled")
         pool = concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS))
         stack.callback(pool.shutdown, cancel_futures=True)
         settled = pool.submit(_settle_triton, launches[0][0])
