@@ -44,4 +44,5 @@ def require_positive(what: str, value: object, most: float = 1e18) -> None:
 
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote inside a refusal."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    line = next(iter(str(error).strip().splitlines()), type(error).__name__)
+    return f"no entry for {line}" if type(error) is KeyError else line  # whose message is the bare key

@@ -42,7 +42,11 @@ def parse_json(text: str | bytes, place: str) -> Any:
         value = json.loads(text)
     except RecursionError as error:
         raise too_deep from error
-    except ValueError as error:
+    except json.JSONDecodeError as error:
+        where = f"line {error.lineno}, " * ("\n" in error.doc) + f"column {error.colno}"
+        problem = f"{error.msg.removesuffix(' at')} at {where}" if error.doc.strip() else "it is empty"
+        raise TensorcastError(f"{place} is not valid JSON: {problem}") from error
+    except ValueError as error:  # its encoding, or a number of thousands of digits
         raise TensorcastError(f"{place} is not valid JSON: {error}") from error
     if _too_deep(value):
         raise too_deep

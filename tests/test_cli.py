@@ -97,6 +97,27 @@ def test_a_wrong_model_or_place_to_write_is_refused_before_torch_loads(tmp_path)
     assert all(cause in line for cause, line in zip(refused.values(), done.stderr.splitlines(), strict=True))
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.jsonl", '"one"\n{"prompt": two}', "a.jsonl is not valid JSON: Expecting value at column 12"),
+        ("a.jsonl", '[\n "one"\n]', "name it .json"),
+        ("a.json", '[\n "one"\n "two"]', "delimiter at line 3, column 2"),
+        ("a.json", " \n", "it is empty"),
+    ],
+)
+def test_a_refusal_of_a_file_says_where_it_is_wrong(name, text, message, tmp_path, capsys):
+    (tmp_path / name).write_text(text)
+    assert main(["generate", str(tmp_path), "--prompts", str(tmp_path / name)]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_name_that_transformers_lacks_is_not_quoted_bare(tmp_path, capsys):
+    tiny_config(hidden_act="SILU").save_pretrained(tmp_path)
+    assert main(["estimate", str(tmp_path), "--hardware", "h100"]) == 2
+    assert "no entry for 'SILU'" in capsys.readouterr().err
+
+
 def test_a_rank_hands_up_a_full_disk_unless_that_fails_too(tmp_path, monkeypatch, capsys):
     def full(*_, **__):
         raise OSError("No space left on device")

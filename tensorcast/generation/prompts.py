@@ -49,6 +49,8 @@ def read_prompts(path: Path) -> list[Prompt]:
     lines = {f"line {number} of {path}": line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
     prompts: list[Prompt] = list(lines.values())
     if suffix in (".jsonl", ".ndjson"):
+        if text.lstrip().partition("\n")[0].strip() == "[":
+            raise TensorcastError(f"{path} holds one JSON list, not a prompt on each line; name it .json")
         prompts = [_prompt(parse_json(line, place), place) for place, line in lines.items()]
     elif suffix == ".json":
         if not isinstance(values := parse_json(text, str(path)), list):
