@@ -44,7 +44,12 @@ class Row(dict[str, str]):
 
     def seconds(self) -> float:
         text = self["latency_us"]
-        if re.fullmatch(r"[1-9][0-9]{0,2},[0-9]{3}", text) or not 0 < float(text.replace(",", ".")) < math.inf:
+        plain = re.fullmatch(r"\+?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", text, re.ASCII)
+        if (
+            not plain
+            or re.fullmatch(r"[1-9][0-9]{0,2},[0-9]{3}", text)
+            or not 0 < float(text.replace(",", ".")) < math.inf
+        ):
             raise ValueError(f"latency_us must be a positive number without separators of thousands, not {text!r}")
         return float(text.replace(",", ".")) * 1e-6
 
@@ -147,6 +152,6 @@ def read_tables(folder: Path, gpu: str) -> Samples:
                     sample = Sample(sizes, row.seconds())
                     found[Family(row["source"].partition("-")[0], kind, format)].append(sample)
             except (KeyError, ValueError, TensorcastError) as error:
-                problem = f"it has no {error}" if isinstance(error, KeyError) else error
+                problem = f"it has no {error}, which the first line must name" if isinstance(error, KeyError) else error
                 raise TensorcastError(f"{files[name]}, line {line}: {problem}") from error
     return dict(found)

@@ -14,11 +14,16 @@ SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq"
 _from_hub = functools.lru_cache(maxsize=256)(find_file)  # one request for each file in a process
 
 
-def _download(name: str) -> Path:
+def _download(name: str, built_in: bool) -> Path:
     try:
         path, problem = _from_hub(name, "config.json"), "it has no config.json"
     except TensorcastError as error:
         path, problem = None, str(error).partition("config.json: ")[2]
+    if path is None and not built_in:
+        raise TensorcastError(
+            f"{name!r} is no folder, and the Hub did not give it ({problem}); "
+            "pass a folder with its weights, or a whole Hub id, as in OWNER/NAME"
+        )
     if path is None:
         near = difflib.get_close_matches(name, list(catalog.MODELS), n=3)
         raise TensorcastError(
@@ -42,7 +47,7 @@ def _named_fields(name: str, built_in: bool) -> dict[str, Any]:
     path = _config_path(name)
     if path is None and built_in and (known := catalog.look_up(name)):
         return known
-    fields = read_json(path or _download(name), "config")
+    fields = read_json(path or _download(name, built_in), "config")
     text = fields.get("text_config")
     declared = fields.get("quantization_config") or (
         text.get("quantization_config") if isinstance(text, dict) else None

@@ -56,6 +56,7 @@ def test_calibrate_learns_a_table_and_the_profile_then_predicts_it(separator, en
         ("vllm,bf16,1,2", "line 2: it has no 'k'"),
         ('vllm,bf16,1,"1,536",3,4', "n must be a positive whole number"),
         ("vllm,bf17,1,2,3,4", "'bf16'"),
+        ("vllm,bf16,1,2,3,n/a", "latency_us must be"),
         ("vllm,bf16,1,2,3,-4", "positive"),
     ],
 )
