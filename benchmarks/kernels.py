@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.tune import draw, latent_call
+from benchmarks.tune import latent_call
 from tensorcast import _torch, ops
 from tensorcast.backend import get_backend
 from tensorcast.bench.norm import norm_gelu, rms_norm
+from tensorcast.bench.samples import draw
 from tensorcast.bench.timing import COLD_BYTES, time_in_graph
 from tensorcast.kernels import run
 from tensorcast.kernels.attention import attend

@@ -1,7 +1,7 @@
 """Times launch settings on this GPU, for the tables in tensorcast/kernels/tuning.py.
 
 Usage: python -m benchmarks.tune [FAMILY[:SCHEME[:SHAPES]] ...], such as gemv:w4a16:8B. The families are gemv, gemm,
-wide, attention, rows, chosen, grouped, latent, embed and masked.
+wide, dense, attention, rows, chosen, grouped, latent, embed and masked.
 Each variant is compiled in a worker process, checked against the op's body, and timed in a CUDA graph.
 """
 
@@ -19,6 +19,7 @@ import torch
 import triton
 
 from tensorcast import ops
+from tensorcast.bench.samples import draw
 from tensorcast.bench.timing import COLD_BYTES, time_in_graph
 from tensorcast.kernels import KERNELS, tuning
 from tensorcast.kernels.registry import FORMATS
@@ -40,10 +41,6 @@ LINEARS = {  # widths, K, role
     "0.6B down": ((1024,), 3072, "residual"),
     "0.6B head": ((151936,), 1024, "norm"),
 }
-
-
-def draw(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
 
 @functools.lru_cache(maxsize=2)
@@ -129,7 +126,7 @@ def gemv_variants(scheme: str) -> Iterator[tuple[Any, ...]]:
     for name, (_, k, role) in LINEARS.items():
         for n, runs, warps in itertools.product((2, 4, 8, 16), (1, 2, 4), (1, 2, 4, 8)):
             block_k, held = 256 * planes * runs * warps, n * runs * (1 + (role == "gate"))  # runs of 8 words a thread
-            if 4 <= held <= 16 and 512 <= block_k <= min(k, 4096):
+            if 4 <= held <= 16 and (runs == 1 or scheme != "w4a16") and 512 <= block_k <= min(k, 4096):
                 yield (name, 1, scheme), tuning.Gemv(n, block_k, warps)
 
 
@@ -151,6 +148,12 @@ def wide_variants(scheme: str) -> Iterator[tuple[Any, ...]]:
     for name, (_, _, role) in LINEARS.items():
         for n, warps, stages in (64, 4, 4), (128, 8, 3), (128, 8, 5), (256, 16, 4), (128, 4, 3):
             yield (name, 2048, scheme), tuning.Gemm(max(n >> (role == "gate"), 64), 128, 1, warps, stages)
+
+
+def dense_variants(scheme: str) -> Iterator[tuple[Any, ...]]:
+    for (name, (_, _, role)), tokens in itertools.product(LINEARS.items(), (128, 512, 2048)):
+        for tile in (*tuning.DENSE, tuning.WIDE_DENSE) if name.endswith(("qkv", "up")) else ():
+            yield (name, tokens, scheme), tile._replace(block_n=tile.block_n >> (role == "gate"))
 
 
 def attention_variants(_: str) -> Iterator[tuple[Any, ...]]:
@@ -208,6 +211,7 @@ FAMILIES: dict[str, tuple[Any, str, Callable[..., Any], Callable[[str], Any]]] =
     "gemv": (ops.linear.fused_linear, "gemv", linear_call, gemv_variants),
     "gemm": (ops.linear.fused_linear, "gemm", linear_call, gemm_variants),
     "wide": (ops.linear.fused_linear, "wide_gemm", linear_call, wide_variants),
+    "dense": (ops.linear.fused_linear, "dense", linear_call, dense_variants),
     "attention": (ops.attention.attention, "flash", attention_call, attention_variants),
     "rows": (ops.norm.norm_activation, "rows", rows_call, rows_variants),
     "chosen": (ops.moe.moe, "experts", moe_call, chosen_variants),
@@ -226,6 +230,8 @@ def replacements(family: str, setting: Any, usual: Any = tuning.chosen) -> dict[
         }
     if family == "grouped":
         return {"expert_tile": lambda *_: setting[0], "grouped": lambda *_: setting[1]}
+    if family == "gemv":
+        return dict.fromkeys(("gemv", "quads"), lambda *_: setting)
     if family == "masked":
         return {"MASKED": setting}
     return {family.replace("wide", "gemm"): lambda *_: setting}

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tensorcast import ops
-from tensorcast.bench.timing import time_in_graph, time_sustained
+from tensorcast.bench.timing import COLD_BYTES, time_in_graph, time_sustained
 from tensorcast.cost.calibration.tables import LATENT, ROPE, Family, Sample, Samples
 from tensorcast.cost.kernels import OURS
 from tensorcast.errors import TensorcastError
@@ -25,7 +25,6 @@ from tensorcast.ops.moe import Gate, Mixture, Stack
 from tensorcast.ops.norm import Norm
 from tensorcast.weights.packed import Packed, pack
 
-COLD_BYTES = 200e6  # several times L2
 CALLS = 12  # in a row, so that each kernel starts while the last one ends, as in a model
 REST_S = 0.3
 PRODUCTS = [
@@ -45,7 +44,7 @@ class Job(NamedTuple):
 Calls = tuple[Any, list[tuple[Any, ...]]]  # an op, and arguments that take turns
 
 
-def _draw(*shape: int) -> Tensor:
+def draw(*shape: int) -> Tensor:
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
 
@@ -60,18 +59,18 @@ def _formats(name: str) -> tuple[Any, str, str]:
 
 @functools.lru_cache(maxsize=2)
 def _weights(name: str, *shape: int) -> list[Packed]:
-    weight = _draw(*shape) * shape[-1] ** -0.5
+    weight = draw(*shape) * shape[-1] ** -0.5
     record = Packed(weight, None) if name == "bf16" else pack(weight, _formats(name)[0])
     return [copy.deepcopy(record) for _ in _turns(record.codes.nbytes)]
 
 
 def _stream(_: str, moved: int) -> Calls:
-    return ops.norm.rms_norm, [(_draw(moved // 4 // 2048, 2048), _draw(2048), 1e-6, 0.0, True) for _ in _turns(moved)]
+    return ops.norm.rms_norm, [(draw(moved // 4 // 2048, 2048), draw(2048), 1e-6, 0.0, True) for _ in _turns(moved)]
 
 
 def _gemm(name: str, m: int, n: int, k: int) -> Calls:
     _, format, x_format = _formats(name)
-    x = ops.quantize.quantize_rows(_draw(m, k), x_format) if x_format else (_draw(m, k), None)
+    x = ops.quantize.quantize_rows(draw(m, k), x_format) if x_format else (draw(m, k), None)
     rest = [None], format, x_format, *Norm(), "none", False, None, torch.bfloat16
     return ops.linear.fused_linear, [(*x, *([part] for part in w[:4]), *rest) for w in _weights(name, n, k)]
 
@@ -80,7 +79,7 @@ def _experts(name: str, tokens: int, hidden: int, inner: int, top: int, count: i
     records = _weights(name, count, 2 * inner, hidden)[0], _weights(name, count, hidden, inner)[0]
     up, down = (Stack._make((*record[:4], None, None, *_formats(name)[1:])) for record in records)
     routes = [torch.rand(tokens, count, device="cuda").topk(top) for _ in range(CALLS)]
-    x = _draw(tokens, hidden)
+    x = draw(tokens, hidden)
     return ops.moe.moe, [Mixture(x, ids, weights, up, down, Gate("silu")).flat() for weights, ids in routes]
 
 
@@ -90,20 +89,20 @@ def _live(keys: int) -> tuple[Tensor, Tensor]:
 
 
 def _decode(_: str, batch: int, keys: int, heads: int, kv_heads: int, width: int, stored: int) -> Calls:
-    q, rest = _draw(batch, heads, 1, width // 2), (*_live(keys), 0.1, False, 0.0, None, None, None)
-    caches = (_draw(2, batch, kv_heads, keys + 256, width // 2) for _ in _turns(2 * batch * kv_heads * keys * stored))
+    q, rest = draw(batch, heads, 1, width // 2), (*_live(keys), 0.1, False, 0.0, None, None, None)
+    caches = (draw(2, batch, kv_heads, keys + 256, width // 2) for _ in _turns(2 * batch * kv_heads * keys * stored))
     return ops.attention.attention, [(q, k, v, *rest) for k, v in caches]
 
 
 def _latent_decode(_: str, batch: int, keys: int, heads: int, *__: int) -> Calls:
-    q, q_rope = _draw(batch, heads, 1, 128 + ROPE).split(128, -1)
-    rest = *_live(keys), 0.07, False, q_rope, None, None, _draw(heads * 256, LATENT) / 23, None, None, None, ""
-    caches = ([_draw(batch, 1, keys + 256, n) for n in (LATENT, ROPE)] for _ in _turns(2 * batch * keys * LATENT))
+    q, q_rope = draw(batch, heads, 1, 128 + ROPE).split(128, -1)
+    rest = *_live(keys), 0.07, False, q_rope, None, None, draw(heads * 256, LATENT) / 23, None, None, None, ""
+    caches = ([draw(batch, 1, keys + 256, n) for n in (LATENT, ROPE)] for _ in _turns(2 * batch * keys * LATENT))
     return ops.attention.latent_attention, [(q, *cache, *rest) for cache in caches]
 
 
 def _prefill(_: str, batch: int, tokens: int, seen: float, heads: int, kv_heads: int, width: int) -> Calls:
-    q, k, v = (_draw(batch, count, tokens, width // 2) for count in (heads, kv_heads, kv_heads))
+    q, k, v = (draw(batch, count, tokens, width // 2) for count in (heads, kv_heads, kv_heads))
     return ops.attention.attention, [(q, k, v, None, None, 0.1, True, 0.0, None, None, None)]
 
 

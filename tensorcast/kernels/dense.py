@@ -12,12 +12,11 @@ from tensorcast.kernels.device.dense import dense_kernel
 from tensorcast.kernels.integers import cdiv
 from tensorcast.kernels.launch import INTERPRETER, Gpu, allocate, gpu_of, launch
 from tensorcast.kernels.linear import Problem, Slot
-from tensorcast.kernels.registry import FORMATS, Call
+from tensorcast.kernels.registry import WEIGHTS_ONLY, Call
 from tensorcast.ops.linear import MAX_WEIGHTS, output_widths
 from tensorcast.thresholds import FEW_TOKENS
 
 MAX_STRIDE = 2**40  # bytes, of a descriptor
-WEIGHT_ONLY = [name for name, scheme in FORMATS.items() if not scheme.activations.element]
 
 
 def _declines(call: Call, gpu: Gpu) -> str | None:
@@ -69,7 +68,7 @@ def _tiles(tensor: Tensor, *block: int) -> Any:
 
 
 @linear.kernel(
-    "dense", WEIGHT_ONLY, tokens=range(FEW_TOKENS + 1, 2**31), priority=1, declines=_declines,
+    "dense", WEIGHTS_ONLY, tokens=range(FEW_TOKENS + 1, 2**31), priority=1, declines=_declines,
     dtypes=(torch.bfloat16, torch.float16), lone=False,
 )  # fmt: skip
 def dense(p: Problem) -> list[Tensor]:

@@ -12,7 +12,7 @@ from tensorcast.kernels.integers import cdiv, next_power_of_2
 from tensorcast.kernels.launch import Gpu, allocate, dense_last, launch
 from tensorcast.kernels.linear import Slot, dequantize, layout_of, slot_of
 from tensorcast.kernels.paged import attend_paged
-from tensorcast.kernels.registry import FORMATS, Call, register
+from tensorcast.kernels.registry import WEIGHTS_ONLY, Call, register
 from tensorcast.ops.attention import ABSORBED_TOKENS, latent_attention
 from tensorcast.ops.paged import paged_latent_attention
 
@@ -42,9 +42,6 @@ def _absorb(x: Tensor, slot: Slot, format: Format, size: int, rank: int, values:
         **layout_of(format, slot.weight, rank),
     )  # fmt: skip
     return out.transpose(1, 2)
-
-
-WEIGHTS_ONLY = tuple(name for name, scheme in FORMATS.items() if not scheme.activations.element)
 
 
 @register(latent_attention, "latent", declines=_declines, formats=WEIGHTS_ONLY)

@@ -15,6 +15,7 @@ from tensorcast.ops.library import BODIES, Op
 ANY_TOKENS = range(2**62)
 WORKING_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 FORMATS = {"none": Scheme(Format()), **SCHEMES}
+WEIGHTS_ONLY = tuple(name for name, scheme in FORMATS.items() if not scheme.activations.element)
 MATRIX_UNITS = {"fp8": 89, "mxfp4": 100, "nvfp4": 100}  # the first capability that has one
 Call = dict[str, Any]  # an op's arguments by name; its tensors may be fake
 
