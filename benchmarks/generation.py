@@ -25,7 +25,6 @@ from tensorcast.models.configs import build_model, find_config
 
 PROMPTS, SHORTEST, LONGEST, NEW = 256, 32, 1024, 128
 PEER_BATCH = 64  # for transformers' static cache
-PATIENCE_S = 150  # for generate_batch, which goes last
 STEADY = {"batch": 32, "input_len": 1024, "output_len": 256}
 CHECKED = 8  # prompts whose first tokens are held to eager's logits
 Timed = Callable[[], dict[str, float]]
@@ -114,14 +113,17 @@ def inductor(model: Any) -> Timed:
 
 
 def continuous(model: Any) -> Timed:
+    """It sizes its cache for the call and warms up, so the clock starts only with its first request."""
     prompts, settings = _mixed(model), GenerationConfig(max_new_tokens=NEW, do_sample=False, eos_token_id=-1)
 
-    def run() -> list[list[int]]:
-        found = model.generate_batch(prompts, settings, ContinuousBatchingConfig(max_memory_percent=0.8))
-        by_prompt = {tuple(result.prompt_ids): result.generated_tokens for result in found.values()}
-        return [by_prompt[tuple(prompt)] for prompt in prompts]
+    def timed() -> dict[str, float]:
+        found = model.generate_batch(prompts, settings, ContinuousBatchingConfig(max_memory_percent=0.8)).values()
+        seconds = max(result.lifespan[1] for result in found) - min(result.created_time for result in found)
+        by_prompt = {tuple(result.prompt_ids): result.generated_tokens for result in found}
+        _check(model, prompts, [by_prompt[tuple(prompt)] for prompt in prompts])
+        return {"tokens_per_s": len(prompts) * NEW / seconds}
 
-    return lambda: _throughput(model, prompts, run)
+    return timed
 
 
 @torch.no_grad()
@@ -131,14 +133,6 @@ def _serve(contender: Callable[[Any], Timed], model: Any, pipe: Any) -> None:
     pipe.send({})
     pipe.recv()
     pipe.send(timed())
-
-
-def _outcome(pipe: Any, patience: float | None) -> dict[str, Any]:
-    if patience and not pipe.poll(patience):
-        return {"tokens_per_s": PROMPTS * NEW / patience, "note": "it did not finish, so this is an upper bound"}
-    row = receive(pipe)
-    receive(pipe)  # until its process has ended
-    return row
 
 
 @torch.no_grad()
@@ -155,7 +149,8 @@ def main(name: str = "Qwen3-8B", layers: int | None = None) -> bool:
         for contender, pipe in pipes.items():
             if not (row := ready[contender]):
                 pipe.send("go")
-                row = _outcome(pipe, PATIENCE_S if contender is continuous else None)
+                row = receive(pipe)
+                receive(pipe)  # until its process has ended
             print(contender.__name__, row, flush=True)
             found[contender] = defaultdict(lambda: torch.nan, row)
     rate, gpu = {key: row["tokens_per_s"] for key, row in found.items()}, name_of_card(torch.cuda.get_device_name())

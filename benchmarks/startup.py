@@ -1,7 +1,8 @@
 """How long the first call takes in a new process, with empty caches and with filled ones.
 
 Usage: python -m benchmarks.startup [MODEL [LAYERS]]
-The clock runs from before `torch.compile` until the first decode step's logits are on the host.
+The clock runs from before `torch.compile` until the first decode step's logits are on the host. A round's contenders
+run side by side, each with a copy of the model.
 """
 
 import json
@@ -60,7 +61,7 @@ def main() -> bool:
     """Whether the targets are met."""
     with tempfile.TemporaryDirectory() as folder:
         cold = side_by_side(list(SETTINGS), folder)
-        warm = [side_by_side(["tensorcast", "dynamo", *["inductor"] * (not run)], folder) for run in range(WARM_RUNS)]
+        warm = [side_by_side(["tensorcast", "dynamo"], folder) for _ in range(WARM_RUNS)]
     share = cold["tensorcast"]["first"] / cold["inductor"]["first"]
     ratio = statistics.median(run["tensorcast"]["first"] / run["dynamo"]["first"] for run in warm)
     print(f"Cold: {share:.2f} of Inductor's time. Warm: {ratio:.2f} times Dynamo's.")

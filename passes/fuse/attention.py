@@ -1,5 +1,6 @@
 """Fuses the steps between the projections and attention: the norms of the heads, RoPE and the cache write."""
 
+import math
 from typing import Any
 
 import torch
@@ -121,7 +122,13 @@ def _unscaled(q: Any) -> tuple[Any, float]:
     if is_op(q, aten.reshape, aten.transpose, aten.permute) and sole_user(q):
         source, factor = _unscaled(q.args[0])
         return (q, 1.0) if source is q.args[0] else (emit(q, q.target, source, *q.args[1:]), factor)
-    scaled = is_op(q, aten.mul) and sole_user(q) and is_number(q.args[1]) and q.args[1] > 0 and alike(q, q.args[0])
+    scaled = (
+        is_op(q, aten.mul)
+        and sole_user(q)
+        and is_number(q.args[1])
+        and 0 < q.args[1] < math.inf
+        and alike(q, q.args[0])
+    )
     return q.args if scaled else (q, 1.0)
 
 

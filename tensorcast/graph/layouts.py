@@ -8,7 +8,8 @@ from tensorcast.graph.aliasing import aliased_input, root_of, written_by
 from tensorcast.graph.nodes import aten, is_op, is_ours, is_tensor, same_layout, val
 from tensorcast.graph.rewrite import emit, substitute
 
-SEE_STRIDES = aten.as_strided, aten.view.dtype, aten.view_as_complex, aten.view.default, aten._unsafe_view
+NEED_STRIDES = aten.view.dtype, aten.view_as_complex
+SEE_STRIDES = *NEED_STRIDES, aten.as_strided, aten.view.default, aten._unsafe_view
 
 
 def _observed(node: Node) -> list[Node]:
@@ -18,16 +19,29 @@ def _observed(node: Node) -> list[Node]:
     return written_by(node)
 
 
-def pin_layouts(graph: Graph) -> None:
-    for node in graph.nodes:
-        for root in map(root_of, filter(is_tensor, _observed(node))):
-            if root.op == "call_function" and is_tensor(root):
-                root.meta["pinned"] = val(root)
-
-
 def _outermost_first(tensor: torch.Tensor) -> list[int]:
     strides = hints(tensor.stride())
     return sorted(range(tensor.ndim), key=lambda dim: -strides[dim])
+
+
+def _copy_into_layout(node: Node, wanted: torch.Tensor) -> None:
+    order, after, users = _outermost_first(wanted), node.next, list(node.users)
+    permuted = emit(after, aten.permute.default, node, order)
+    dense = emit(after, aten.clone.default, permuted, memory_format=torch.contiguous_format)
+    restored = emit(after, aten.permute.default, dense, [order.index(dim) for dim in range(len(order))])
+    substitute(node, restored, users)
+    restored.meta.pop("pinned", None)
+
+
+def pin_layouts(graph: Graph) -> None:
+    for node in list(graph.nodes):
+        for root in map(root_of, filter(is_tensor, _observed(node))):
+            if root.op != "call_function" or not is_tensor(root):
+                continue
+            if is_op(node, *NEED_STRIDES) and not same_layout(val(root), val(root).new_empty(val(root).shape)):
+                _copy_into_layout(root, val(root))  # now, as the view would fail on a rewrite's own strides
+            else:
+                root.meta["pinned"] = val(root)
 
 
 def restore_layouts(graph: Graph) -> None:
@@ -35,10 +49,4 @@ def restore_layouts(graph: Graph) -> None:
     for node in list(graph.nodes):
         wanted = node.meta.get("pinned")
         if wanted is not None and (aliased_input(node) or not same_layout(val(node), wanted)):
-            order, after = _outermost_first(wanted), node.next
-            users = list(node.users)
-            permuted = emit(after, aten.permute.default, node, order)
-            dense = emit(after, aten.clone.default, permuted, memory_format=torch.contiguous_format)
-            restored = emit(after, aten.permute.default, dense, [order.index(dim) for dim in range(len(order))])
-            substitute(node, restored, users)
-            del restored.meta["pinned"]
+            _copy_into_layout(node, wanted)

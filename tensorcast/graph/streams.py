@@ -9,12 +9,13 @@ from tensorcast.graph.rewrite import emit, evaluate
 
 
 def _strided_stream(node: Node) -> Node | None:
-    """In the sum of a linear and a stream that the graph made: that stream, if its last axis is strided."""
+    """In the sum of a linear and a stream that the graph made: that stream, if it is strided and no one can tell."""
     terms = node.all_input_nodes if is_op(node, aten.add.Tensor) else []
     if len(terms) != 2 or not alike(*terms) or not any(is_op(term, aten.linear) for term in terms):
         return None
-    strided = (term for term in terms if not same(val(term).stride(-1), 1) and not same(val(term).shape[-1], 1))
-    return next((term for term in strided if term.op == "call_function" and not aliased_input(term)), None)
+    made = (term for term in terms if term.op == "call_function" and val(term).ndim and not aliased_input(term))
+    strided = (term for term in made if not same(val(term).stride(-1), 1) and not same(val(term).shape[-1], 1))
+    return next((term for term in strided if "pinned" not in term.meta), None)
 
 
 def _evaluate_from(node: Node) -> None:

@@ -5,7 +5,7 @@ import torch
 import transformers
 from torch import nn
 
-from tensorcast.testing import assert_matches_eager, assert_op_counts
+from tensorcast.testing import assert_matches_eager, assert_op_counts, compile_and_report
 from tests.helpers import CLOSE, randomize
 
 
@@ -43,3 +43,31 @@ def test_a_strided_stream_keeps_its_strides_and_copies_where_they_show(writes):
         ours = torch.compile(model, backend="tensorcast")(x)
         assert ours[0].stride() == model(x)[0].stride()
         assert ours[0].data_ptr() != ours[-1].data_ptr()
+
+
+def write_through_a_view(s, layer):
+    s.mT.view(2, -1)[:, :3] = 0
+    return s + layer(s)
+
+
+def write_after_a_copy(s, layer):
+    kept = s.reshape(-1, 6)
+    s[:, 0] = 0
+    return s + layer(s), kept * 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        write_through_a_view,
+        write_after_a_copy,
+        lambda s, layer: (s, s + layer(s)),
+        lambda s, layer: (s.as_strided((4,), (3,)) * 1, s + layer(s)),
+        lambda s, layer: torch.view_as_complex((s + layer(s)).mT.reshape(2, 6, 2, 2)).abs(),
+        lambda s, layer: nn.functional.linear(s[0, 0], s[0, 1]) + s.sum(),
+    ],
+)
+def test_a_first_stream_whose_layout_shows_is_left_as_it_is(function):
+    layer, x = randomize(nn.Linear(6, 6)), torch.randn(2, 6, 4)
+    found, _ = compile_and_report(lambda x: function(x.mT * 2, layer), x)
+    torch.testing.assert_close(found, function(x.mT * 2, layer), check_stride=True, **CLOSE)
