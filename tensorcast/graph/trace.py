@@ -18,6 +18,7 @@ from torch.fx.traceback import preserve_node_meta
 
 from tensorcast import _torch
 from tensorcast.graph.nodes import expression, tensors_in, val
+from tensorcast.graph.vmaps import idle_vmap_steps
 
 SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
 STATELESS = ("torch", "_operator", "builtins")  # a function from elsewhere may do something else at each call
@@ -86,6 +87,7 @@ class _Tracing(Interpreter):
     def __init__(self, module: GraphModule) -> None:
         super().__init__(module)
         self.templates: dict[Any, Template] = {}
+        self.idle = idle_vmap_steps(module.graph)
         self.unobserved = contextlib.ExitStack()  # torch's modes are slow to switch, so they are on only to trace
 
     def _place(self, value: Any, operands: list[Tensor]) -> int:
@@ -146,6 +148,8 @@ class _Tracing(Interpreter):
     def run_node(self, node: Node) -> Any:
         if node.target in _torch.MODE_SWITCHES:
             return None
+        if node in self.idle:
+            return next(iter(self.fetch_args_kwargs_from_env(node)[0]), None)
         if node.op in ("placeholder", "output"):
             return super().run_node(node)
         try:

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch import nn
+from torch._higher_order_ops import associative_scan
 
 from tensorcast.testing import assert_matches_eager, assert_op_counts, compile_and_report
 from tests.helpers import CLOSE, randomize
@@ -72,3 +73,16 @@ class Parallel(nn.Module):
 def test_layers_with_two_branches_side_by_side_are_one_block():
     model = randomize(nn.Sequential(Parallel(), Parallel(), Parallel()))
     assert assert_matches_eager(model, torch.randn(3, 8), **CLOSE).blocks == [3]
+
+
+def test_a_scan_is_captured_through_its_maps():
+    def scan(gates, inputs):
+        return associative_scan(lambda a, b: (a[0] * b[0], b[0] * a[1] + b[1]), (gates, inputs), 1, False, "generic")
+
+    assert assert_matches_eager(scan, *torch.randn(2, 3, 4, 2)).count("aten.mul") > 0
+
+
+def test_a_map_that_changes_how_operands_broadcast_is_not_dropped():
+    with pytest.warns(UserWarning, match="torch.vmap"):
+        report = assert_matches_eager(torch.vmap(lambda x, y: x * y), torch.randn(3, 3), torch.randn(3))
+    assert not report.ops()
