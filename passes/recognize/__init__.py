@@ -3,12 +3,13 @@
 from torch.fx import GraphModule
 
 from tensorcast.passes.context import Context, Rewrite, apply_rewrites
-from tensorcast.passes.recognize import activations, attention, moe, norms, rope
+from tensorcast.passes.recognize import activations, attention, heads, moe, norms, rope
 
 REWRITES: dict[str, Rewrite] = {
     "layer_norm": norms.recognize_layer_norm,  # first, because one that is written out contains an RMSNorm
     "rms_norm": norms.recognize_rms_norm,
     "rope": rope.recognize_rope,
+    "unmerge_heads": heads.unmerge_heads,
     "attention": attention.recognize_attention,
     "activation": activations.recognize_activation,
     "gated_activation": activations.recognize_gate,

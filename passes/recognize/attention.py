@@ -1,6 +1,5 @@
 """Attention, as SDPA or written out. Keys and values that were repeated for grouped heads are read unrepeated."""
 
-import math
 import operator
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch.fx import Node
 
 from tensorcast.graph.nodes import (
+    alike,
     args_of,
     aten,
     both_orders,
@@ -16,17 +16,19 @@ from tensorcast.graph.nodes import (
     is_op,
     is_tensor,
     named_args,
+    op_name,
     operand_of,
     same,
     same_shape,
+    sole_user,
     symbols_in,
     val,
 )
 from tensorcast.graph.rewrite import Declined, emit, replace, substitute
 from tensorcast.ops.attention import attention
+from tensorcast.passes.recognize.masks import joint_mask, readings
 
 SYMBOLIC = torch.SymInt, torch.SymFloat
-HIDING = -1e9  # a score this low has no weight beside any real one
 
 
 def _unrepeated(node: Any) -> Node:
@@ -131,14 +133,12 @@ def _queries_and_keys(node: Any) -> tuple[Node, Node] | None:
         queries, keys = out[:3] + size, out[:2] + out[3] + size
         if set(q_axes) == set(queries) and set(k_axes) == set(keys):
             return _arranged(q, q_axes, queries, node), _arranged(k, k_axes, keys, node)
-    if not is_op(node, aten.matmul) or not is_op(turned := node.args[1], aten.transpose, aten.mT):
+    if not is_op(node, aten.matmul) or val(turned := node.args[1]).ndim < 2:
         return None
-    if is_op(turned, aten.transpose) and {dim % val(turned).ndim - val(turned).ndim for dim in turned.args[1:]} != {
-        -1,
-        -2,
-    }:
-        return None
-    return node.args[0], turned.args[0]
+    ndim = val(turned).ndim
+    swapped = is_op(turned, aten.transpose) and {dim % ndim - ndim for dim in turned.args[1:]} == {-1, -2}
+    given = swapped or is_op(turned, aten.mT)
+    return node.args[0], turned.args[0] if given else emit(node, aten.transpose.int, turned, -2, -1)
 
 
 def _scores(node: Any, chain: list[Node]) -> tuple[Node, Node, Any, float] | None:
@@ -151,15 +151,6 @@ def _scores(node: Any, chain: list[Node]) -> tuple[Node, Node, Any, float] | Non
         scale = softcap * inner
     chain.append(node)
     return (*found, scale, softcap) if (found := _queries_and_keys(node)) else None
-
-
-def _mask_of_fill(hidden: Node, fill: Any, dtype: torch.dtype, before: Node) -> Node:
-    """A finite fill weighs the keys of a wholly hidden row alike. So does adding a number that swallows any score."""
-    if fill == -math.inf:
-        return emit(before, aten.logical_not.default, hidden)
-    if not is_number(fill) or not torch.finfo(dtype).min < HIDING >= fill:
-        raise Declined("its mask fills in a value that is computed, above -1e9 or in fp16; -inf would work")
-    return emit(before, aten.mul.Tensor, emit(before, aten.to.dtype, hidden, dtype), torch.finfo(dtype).min)
 
 
 def _unshifted(scores: Any, chain: list[Node]) -> Any:
@@ -189,6 +180,35 @@ def _without_sinks(scores: Any, chain: list[Node]) -> tuple[Any, Node]:
     return parts[0], sinks
 
 
+def _behind(node: Any, chain: list[Node], *targets: Any) -> Any:
+    while is_op(node, *targets):
+        chain.append(node)
+        node = node.args[0]
+    return node
+
+
+def _sinks_as_factor(product: Node, scores: Node, chain: list[Node]) -> tuple[Node, Node] | None:
+    """A result times sigmoid(logsumexp(scores) - sinks) is one with those sinks. Gives that result and the sinks."""
+    result = sole_user(product)
+    factors = [other for own, other in both_orders(result) if own is product] if is_op(result, aten.mul.Tensor) else []
+    if not factors or not alike(result, product) or not is_tensor(factors[0]):
+        return None
+    steps: list[Node] = []
+    share = _behind(factors[0], steps, aten.unsqueeze, aten.to.dtype)
+    gap: Any = _behind(share.args[0], steps, aten.to.dtype) if is_op(share, aten.sigmoid) else None
+    if not is_op(gap, aten.sub.Tensor) or gap.kwargs or not is_op(total := gap.args[0], aten.logsumexp):
+        return None
+    sinks, rows = _behind(gap.args[1], [], aten.reshape, aten.unsqueeze), val(scores).shape[:-1]
+    if total.args[0] is not scores or len(total.args[1]) != 1 or not is_last_axis(scores, total.args[1][0]):
+        return None
+    by_head = is_tensor(sinks) and same_shape(val(gap.args[1]).shape[-2:], (*rows[1:2], 1))
+    fits = by_head and same_shape(val(sinks).shape, rows[1:2]) and same_shape(val(gap).shape, rows)
+    if not fits or not same_shape(val(factors[0]).shape, (*rows, 1)):
+        return None
+    chain += [product, *steps, share, gap, total]
+    return result, sinks
+
+
 def _written_out(node: Node) -> Node | None:
     weights, v = args_of(node)
     outer: list[Node] = []
@@ -209,13 +229,10 @@ def _written_out(node: Node) -> Node | None:
     masked, sinks = _unshifted(masked, outer), None
     if drops_last:
         masked, sinks = _without_sinks(masked, outer)
-    readings: list[tuple[Any, Any]] = [(masked, None)]
-    if is_op(masked, aten.add.Tensor):
-        readings = [(scores, mask) for scores, mask in both_orders(masked) if is_tensor(mask)]
-    elif is_op(masked, aten.masked_fill):
-        readings = [masked.args[:2]]
-    for scores, mask in readings:
-        chain = [*outer, masked]
+    elif rescaled := _sinks_as_factor(node, masked, outer):
+        node, sinks = rescaled
+    for scores, steps in readings(masked):
+        chain = [*outer, *(step.node for step in steps)]
         if (found := _scores(scores, chain)) is None:
             continue
         q, k, scale, softcap = found
@@ -223,12 +240,16 @@ def _written_out(node: Node) -> Node | None:
             raise Declined("its scores or weights are also used elsewhere")
         if not same_shape(val(masked).shape, val(scores).shape) or len({val(t).dtype for t in (q, k, v)}) > 1:
             raise Declined("its mask broadcasts the scores, or its operands differ in type")
-        if is_op(masked, aten.masked_fill):
-            mask = _mask_of_fill(mask, masked.args[2], val(q).dtype, node)
-        elif mask is not None and val(mask).dtype != val(q).dtype:
-            raise Declined("its mask and its operands differ in type")
-        return _build(node, q, k, v, mask, scale, False, softcap, sinks)
-    raise Declined("a softmax feeds a matrix product, but not from scaled, capped and masked q k^T")
+        return _build(node, q, k, v, joint_mask(steps, val(q).dtype, node), scale, False, softcap, sinks)
+    raise Declined(_why_no_scores(masked))
+
+
+def _why_no_scores(masked: Node) -> str:
+    ends = [_scaled(scores, [])[0] for scores, _ in readings(masked)]
+    if sum(is_op(end, aten.matmul, aten.bmm, aten.einsum) for end in ends) > 1:
+        return "its scores are a sum of several products, and the op has only q k^T"
+    source = op_name(_scaled(ends[-1] if len(ends) == 2 else masked, [])[0].target)
+    return f"its scores come from {source}, where the op takes q k^T over four axes, a scale, a cap and masks"
 
 
 def _as_matmul(node: Node) -> Node | None:

@@ -26,6 +26,7 @@ from tensorcast.graph.nodes import (
 )
 from tensorcast.graph.rewrite import Declined, emit, replace
 from tensorcast.ops.moe import Mixture, Stack, moe
+from tensorcast.ops.norm import layer_norm, rms_norm
 from tensorcast.passes.linears import is_stack
 from tensorcast.passes.recognize.gates import read_gate
 
@@ -212,7 +213,9 @@ def _wrapped(ids: Any, experts: int, before: Node) -> Node:
 def _routed(total: Any) -> Mixture | None:
     terms = total.args[0]
     pairs = Pairs(val(terms).shape[1])
-    second = pairs.projection(pairs.outer_steps(terms))
+    second = pairs.projection(rows := pairs.outer_steps(terms))
+    if second is None and pairs.sort and is_op(rows, aten.mul, aten.add, rms_norm, layer_norm):
+        raise Declined("each expert's result takes a further step, such as a norm, before the weighted sum")
     if second is None:
         return None
     hidden, gate = read_gate(second[0])

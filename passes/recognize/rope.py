@@ -14,6 +14,7 @@ from tensorcast.graph.nodes import (
     is_op,
     is_tensor,
     last_axis_slice,
+    operand_of,
     same,
     same_layout,
     same_shape,
@@ -42,14 +43,15 @@ def _pairs_of(first: Any, second: Any, interleaved: bool) -> Node | None:
     return x if found == wanted and not odd else None
 
 
-def _partner(node: Any) -> tuple[Node, bool] | None:
-    """For (-second, first) of each pair: x, and whether its pairs are neighbours."""
+def _partner(node: Any) -> tuple[Node, bool, bool] | None:
+    """For (-second, first) of each pair: x, whether its pairs are neighbours, and whether it is (second, -first)."""
     interleaved = is_op(node, aten.reshape)
     parts = _joined(node.args[0], aten.stack) if interleaved else _joined(node, aten.cat)
-    if parts is None or not is_op(parts[0], aten.neg):
+    if parts is None or is_op(parts[0], aten.neg) == (backwards := is_op(parts[1], aten.neg)):
         return None
-    x = _pairs_of(parts[1], parts[0].args[0], interleaved)
-    return (x, interleaved) if x is not None and alike(x, node) else None
+    second, first = (operand_of(part, aten.neg) or part for part in parts)
+    x = _pairs_of(first, second, interleaved)
+    return (x, interleaved, backwards) if x is not None and alike(x, node) else None
 
 
 def _products(node: Any) -> list[tuple[Any, Any]]:
@@ -74,6 +76,7 @@ def _as_sum(node: Node) -> tuple[Any, ...] | None:
     for straight, crossed in both_orders(node) if is_op(node, aten.add.Tensor) else []:
         for turned, sin in _products(crossed):
             if (found := _partner(turned)) and (cos := _other_factor(straight, found[0])) is not None:
+                sin = _once(node, aten.neg.default, sin) if found[2] and is_tensor(sin) else sin
                 return found[0], cos, sin, found[1], 1
     return None
 

@@ -88,11 +88,16 @@ def turned_the_other_way(x, cos, sin):
     return x * cos + torch.cat((b, -a), -1) * sin
 
 
-@pytest.mark.parametrize("function", [halves, neighbours, partial, half_tables, turned_the_other_way])
+def mirrored(x, cos, sin):
+    a, b = x.chunk(2, -1)
+    return x * cos + torch.cat((-b, -a), -1) * sin
+
+
+@pytest.mark.parametrize("function", [halves, neighbours, partial, half_tables, turned_the_other_way, mirrored])
 def test_rope(function, device):
     x, cos, sin = (torch.randn(shape, device=device) for shape in ((2, 3, 5, 16), (5, 16), (5, 16)))
     report = assert_matches_eager(function, x, cos, sin)
-    found = function is not turned_the_other_way
+    found = function is not mirrored
     assert_op_counts(report, {"tensorcast.rope": int(found), "aten.cat": int(not found)})
 
 
@@ -267,3 +272,61 @@ def test_attention_without_keys_is_left_alone():
     args = torch.randn(1, 2, 3, 8), torch.randn(1, 2, 0, 8), torch.ones(3, 0, dtype=torch.bool)
     report = assert_matches_eager(lambda q, k, mask: F.scaled_dot_product_attention(q, k, k, mask), *args)
     assert report.count("tensorcast.attention") == 0 and "no keys" in report.skipped[0].reason
+
+
+def merged(q, k, v, bias, mask):
+    """As BLOOM has it: the heads are in the batch, and ALiBi is the first operand of the product."""
+    (batch, heads, tokens, _), (q, k, v) = q.shape, (t.flatten(0, 1) for t in (q, k, v))
+    scores = bias.flatten(0, 1).baddbmm(q, k.mT, beta=0.5, alpha=0.3).view(batch, heads, tokens, -1) + mask
+    return torch.bmm(scores.softmax(-1).flatten(0, 1), v).view(batch, heads, tokens, -1)
+
+
+def merged_with_a_floor(q, k, v, bias, mask):
+    (batch, heads, tokens, _), (q, k, v) = q.shape, (t.flatten(0, 1) for t in (q, k, v))
+    scores = torch.bmm(q, k.transpose(1, 2)).view(batch, heads, tokens, -1) + mask + mask
+    return torch.max(scores, torch.full((), LOWEST)).flatten(0, 1).softmax(-1).bmm(v)
+
+
+def biased_then_filled(q, k, v, bias, mask):
+    return (q @ k.mT * 0.3 + bias).masked_fill(mask < 0, LOWEST).softmax(-1) @ v
+
+
+def chosen_then_biased(q, k, v, bias, mask):
+    return (torch.where(mask == 0, q @ k.permute(0, 1, 3, 2), LOWEST) + bias).softmax(-1) @ v
+
+
+LOWEST = torch.finfo(torch.float32).min
+
+
+def biased_inputs():
+    """The first query sees no key."""
+    return *torch.randn(3, 2, 3, 5, 8), torch.randn(2, 3, 1, 5), torch.full((5, 5), LOWEST).triu()
+
+
+@pytest.mark.parametrize("function", [merged, merged_with_a_floor, biased_then_filled, chosen_then_biased])
+def test_a_position_bias_and_masks_become_one_mask_of_attention(function):
+    report = assert_matches_eager(function, *biased_inputs(), dynamic=function is merged)
+    assert_op_counts(report, {"tensorcast.attention": 1, "aten.softmax": 0, "aten.bmm": 0, "aten.baddbmm": 0})
+
+
+@pytest.mark.parametrize(
+    ("scores", "reason"),
+    [
+        (lambda q, k, bias: (q @ k.mT) * bias, "come from aten.mul"),
+        (lambda q, k, bias: (q @ k.mT + bias).clamp_min(-1.0), "above something other"),
+    ],
+)
+def test_other_steps_before_the_softmax_are_named(scores, reason):
+    report = assert_matches_eager(lambda q, k, v, bias, _: scores(q, k, bias).softmax(-1) @ v, *biased_inputs())
+    assert report.count("tensorcast.attention") == 0 and reason in report.skipped[0].reason
+
+
+@pytest.mark.parametrize(("shape", "found"), [((1, -1, 1), 1), ((1, 1, -1), 0)])
+def test_sinks_may_be_a_factor_of_the_result(shape, found):
+    def attend(q, k, v, sinks):
+        scores = q @ k.mT * 0.5
+        share = (scores.logsumexp(-1) - sinks.view(shape)).sigmoid()
+        return scores.softmax(-1) @ v * share[..., None]
+
+    report = assert_matches_eager(attend, *torch.randn(3, 2, 4, 4, 8), torch.randn(4))
+    assert_op_counts(report, {"tensorcast.attention": found, "aten.logsumexp": 1 - found})
