@@ -50,10 +50,12 @@ MIXTURES = {
 def randomize(model):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            inputs = parameter.shape[-1] if "experts." in name else parameter.numel() // len(parameter)
-            parameter.normal_(0, inputs**-0.5) if parameter.ndim > 1 else parameter.uniform_(0.3, 1.2)
+            if parameter.ndim < 2:
+                parameter.uniform_(0.3, 1.2)
+            elif parameter.numel():
+                parameter.normal_(0, (parameter.shape[-1] if "experts." in name else parameter[0].numel()) ** -0.5)
         for module in model.modules():
-            if hasattr(module, "e_score_correction_bias"):
+            if getattr(module, "e_score_correction_bias", None) is not None:
                 module.e_score_correction_bias.normal_(0, 0.2)
             if hasattr(module, "limit"):
                 module.limit = 0.75  # so that gates are clamped
