@@ -20,6 +20,7 @@ from tensorcast.graph.nodes import (
     is_ours,
     is_pointwise,
     named_args,
+    op_name,
     same,
     tensors_in,
     val,
@@ -336,11 +337,14 @@ FUSIBLE = LOOKUPS + _packets(
     "softmax log_softmax _softmax layer_norm rms_norm group_norm batch_norm instance_norm dropout glu softplus mish "
     "elu leaky_relu hardswish hardsigmoid hardtanh relu6 relu_ silu_ log_sigmoid floor_divide __and__ __or__ "
     "max_pool1d max_pool2d avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d upsample_nearest2d "
-    "upsample_bilinear2d upsample_bicubic2d multiply divide subtract true_divide negative "
+    "upsample_bilinear2d upsample_bicubic2d multiply divide subtract true_divide negative greater greater_equal less "
+    "less_equal not_equal absolute clip __xor__ __iand__ __ior__ tril_ triu_ "
 )
 
 
 def formula_of(node: Node) -> Callable[[Any], Work] | None:
+    if "grouped_mm_fallback" in op_name(node.target):  # transformers' stand-in, for types that torch's op lacks
+        return _grouped_product
     return FORMULAS.get(node.target) or FORMULAS.get(getattr(node.target, "overloadpacket", None))
 
 

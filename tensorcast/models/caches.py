@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 from transformers import DynamicCache, StaticCache, masking_utils
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, StaticLayer, StaticSlidingWindowLayer
 from transformers.generation import GenerationMode
 
 from tensorcast.models.meta import meta_copies
 from tensorcast.weights.owned import OwnedCache, hollow
 
 MIN_CAPACITY = 256
-CACHE_KEYWORDS = "cache", "past_key_values", "cache_params"
+CACHE_KEYWORDS = "cache", "past_key_values", "cache_params", "state"
 
 _probed: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
@@ -30,12 +30,13 @@ def _guessed(model: Any) -> list[Any]:
     return [[torch.empty(1, heads, 1, size, device="meta")] * 2 for heads, size in zip(*sizes, strict=True)]
 
 
-def _run_one_token(twin: Any, cache: Any, batch: int) -> None:
+def _run_one_token(twin: Any, cache: Any, batch: int) -> Any:
     """On a meta copy of a model, whose config this changes."""
     vars(twin.config)["pad_token_id"] = None  # or it looks for padding
     twin.config._experts_implementation = "batched_mm"  # the grouped product takes only bf16 on meta
     with torch.no_grad():
-        twin(torch.zeros((batch, 1), dtype=torch.long, device="meta"), use_cache=True, **{cache_keyword(twin): cache})
+        ids = torch.zeros((batch, 1), dtype=torch.long, device="meta")
+        return twin(ids, use_cache=True, **{cache_keyword(twin): cache})
 
 
 def has_states(cache: Any) -> bool:
@@ -49,6 +50,15 @@ def start_states(model: Any, cache: Any, batch: int, started: bool) -> None:
         _run_one_token(meta_copies(model, ())[0], cache, batch)
         if not started:
             cache.reset()
+
+
+def grown_cache(model: Any, batch: int, context: int) -> Any:
+    """The cache that a meta model makes for itself, as it is after `context` tokens. None if it keeps nothing."""
+    cache = getattr(_run_one_token(meta_copies(model, ())[0], None, batch), cache_keyword(model), None)
+    for layer in getattr(getattr(cache, "self_attention_cache", cache), "layers", ()):
+        if isinstance(layer, DynamicLayer) and layer.is_initialized:
+            layer.update(*(x[:, :, :1].expand(-1, -1, context - 1, -1) for x in (layer.keys, layer.values)))
+    return cache
 
 
 def one_token(model: Any) -> list[Any]:
@@ -82,7 +92,7 @@ def static_cache(model: Any, batch: int, capacity: int, owned: bool = False) -> 
     """
     cache = StaticCache(config=model.config, max_cache_len=capacity)
     for index, layer in enumerate(cache.layers):
-        if getattr(layer, "is_sliding", False) and isinstance(layer, StaticLayer):
+        if type(layer) is StaticSlidingWindowLayer:  # its subclasses hold more than keys and values
             cache.layers[index] = StaticLayer(max_cache_len=capacity)
     with torch.inference_mode(False):
         _allocate(cache, model, batch, owned)
@@ -118,6 +128,14 @@ def _rounded_up(length: int) -> int:
     return -(-length // step) * step
 
 
+def _can_be_static(model: Any, cache: Any) -> bool:
+    """Only where transformers vouches for it. Older code takes the keys' length for the text's, or masks no window."""
+    kinds = {type(layer) for layer in cache.layers}
+    if getattr(model, "_can_compile_fullgraph", False):
+        return kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
+    return kinds <= {DynamicLayer} and getattr(model, "_supports_attention_backend", False)
+
+
 def prepare_cache(model: Any, settings: Any, kwargs: dict[str, Any], mode: Any, batch: int, length: int) -> Any:
     """Stands in for `_prepare_cache_for_generation`. A cache that the caller gave or named is left alone."""
     for given in kwargs.values():
@@ -130,7 +148,7 @@ def prepare_cache(model: Any, settings: Any, kwargs: dict[str, Any], mode: Any, 
     )
     for name, cache in kwargs.items() if plain and settings.cache_implementation is None else ():
         fresh = type(cache) is DynamicCache and id(cache) not in before
-        if fresh and all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers):
+        if fresh and _can_be_static(model, cache):
             owned = model._tensorcast.whole and model._tensorcast.options.changes_cache
             kwargs[name] = static_cache(model, batch * settings.num_return_sequences, _rounded_up(length), owned)
     return result

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import importlib
 from typing import Any
 
 import torch
@@ -112,10 +113,20 @@ class _WithoutDraws(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def _own_class(config: Any) -> Any:
+    """For the config of a model's decoder, whose causal class transformers lists only under the whole model's."""
+    family = importlib.import_module(type(config).__module__.rpartition(".")[0] or "transformers")
+    classes = (getattr(family, name, None) for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
+    return next((kind for kind in classes if getattr(kind, "config_class", None) is type(config)), None)
+
+
 def build_model(config: Any, device: str | torch.device, kind: Any = transformers.AutoModelForCausalLM) -> Any:
     """A causal language model with random weights, or with none on the meta device."""
     try:
         with torch.device(device), _WithoutDraws() if device == "meta" else contextlib.nullcontext():
+            unlisted = kind is transformers.AutoModelForCausalLM and type(config) not in kind._model_mapping
+            if unlisted and (own := _own_class(config)):
+                return own._from_config(config, dtype=config.dtype).eval()
             return kind.from_config(config, dtype=config.dtype, trust_remote_code=False).eval()
     except torch.OutOfMemoryError as error:
         raise TensorcastError(f"the model does not fit on {device}; try fewer layers") from error

@@ -1,10 +1,13 @@
 """Prices one step of a named model from every layer at exactly its sizes, in as many graphs as that takes."""
 
+import contextlib
 import dataclasses
+import inspect
 from typing import Any
 
 import torch
 from transformers import StaticCache
+from transformers.cache_utils import StaticLayer
 
 from tensorcast import _torch
 from tensorcast.backend import Backend
@@ -36,6 +39,26 @@ def with_declared(model: Any, options: Options, unquantized: bool) -> tuple[Opti
     return dataclasses.replace(options, quant=quant), [note]
 
 
+def _add_positions(model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Inside the graph, what `generate` would pass."""
+    (ids,), cache = args, next(kwargs[name] for name in caches.CACHE_KEYWORDS if name in kwargs)
+    positions = torch.arange(ids.shape[1], device=ids.device) + cache.get_seq_length()
+    mask = ids.new_ones((ids.shape[0], cache.layers[0].keys.shape[2]))
+    return args, kwargs | {"position_ids": positions.expand_as(ids), "attention_mask": mask}
+
+
+def _looks_positions_up(model: Any, cache: Any) -> bool:
+    """Without RoPE, a model may slice a table at the cache's length, which a static cache holds as a tensor."""
+    plain = all(type(layer) is StaticLayer and layer.is_initialized for layer in cache.layers)
+    takes = inspect.signature(model.forward).parameters
+    return plain and "position_ids" in takes and not getattr(model.config, "rope_parameters", None)
+
+
+def _arguments(model: Any, batch: int, tokens: int, cache: Any) -> tuple[torch.Tensor, dict[str, Any]]:
+    ids = torch.zeros((batch, tokens), dtype=torch.long, device="meta")
+    return ids, {caches.cache_keyword(model): cache, "use_cache": True, "logits_to_keep": 1}
+
+
 def step_inputs(
     model: Any, batch: int, tokens: int, capacity: int, started: bool, owned: bool
 ) -> tuple[torch.Tensor, dict[str, Any]]:
@@ -44,29 +67,43 @@ def step_inputs(
         caches.start_states(model, cache, batch, started)
     except Exception as error:
         raise TensorcastError(f"transformers cannot build a static cache for this model: {cause_of(error)}") from error
-    ids = torch.zeros((batch, tokens), dtype=torch.long, device="meta")
-    return ids, {caches.cache_keyword(model): cache, "use_cache": True, "logits_to_keep": 1}
+    if _looks_positions_up(model, cache):
+        model.register_forward_pre_hook(_add_positions, with_kwargs=True)
+    return _arguments(model, batch, tokens, cache)
+
+
+def _inputs_with_own_cache(model: Any, step: StepSizes) -> tuple[torch.Tensor, dict[str, Any]]:
+    vars(model.config)["pad_token_id"] = None  # or it looks for padding
+    try:
+        cache = caches.grown_cache(model, step.batch, step.context) if step.context else None
+    except Exception as error:
+        raise TensorcastError(f"this model cannot make its cache on the meta device: {cause_of(error)}") from error
+    return _arguments(model, step.batch, step.tokens, cache)
 
 
 def _shorten_windows(result: Estimate, config: Any, cache: Any, capacity: int) -> None:
     """To the lengths that transformers' own static cache gives such layers."""
     layers = zip(cache.layers, StaticCache(config=config, max_cache_len=capacity).layers, strict=True)
-    pairs = ((layer, own) for layer, own in layers if getattr(own, "is_sliding", False))
+    pairs = ((layer, own) for layer, own in layers if getattr(own, "is_sliding", False) and type(layer) is StaticLayer)
     kept = {_torch.storage_id(x): own.max_cache_len for layer, own in pairs for x in tensors_in(vars(layer))}
     whole, held = result.memory.kv_cache, result._resident["kv_cache"]
     held |= {identity: size * kept.get(identity[0], capacity) // capacity for identity, size in held.items()}
     result._note_windows(whole)
 
 
-def _price(subject: Subject, step: StepSizes, options: Options) -> tuple[Estimate, list[Report]]:
+def _price(subject: Subject, step: StepSizes, options: Options, static: bool) -> tuple[Estimate, list[Report]]:
     model, idle, towers = language_model(subject.fields, subject.layers)
     options, notes = with_declared(model, options, subject.unquantized)
     batch, tokens, context = step
-    ids, kwargs = step_inputs(model, batch, tokens, context + tokens, context > 0, options.changes_cache)
+    if static:
+        ids, kwargs = step_inputs(model, batch, tokens, context + tokens, context > 0, options.changes_cache)
+    else:
+        ids, kwargs = _inputs_with_own_cache(model, step)
     result = price_call(model, (ids,), kwargs, backend := Backend(options), context)
     result._resident["weights"]["towers"] = idle
     result._activations += workspace(options.hardware, options.engine)
-    _shorten_windows(result, model.config, kwargs[caches.cache_keyword(model)], context + tokens)
+    if static:
+        _shorten_windows(result, model.config, kwargs[caches.cache_keyword(model)], context + tokens)
     result.notes += notes + towers + step.past(getattr(model.config, "max_position_embeddings", None))
     return result, backend.reports
 
@@ -74,7 +111,7 @@ def _price(subject: Subject, step: StepSizes, options: Options) -> tuple[Estimat
 def price_whole(subject: Subject, step: StepSizes, options: Options) -> tuple[Estimate, list[Report]]:
     """With its graphs' reports."""
     try:
-        return _price(subject, step, options)
+        return _price(subject, step, options, static=True)
     except TensorcastError as error:
         layers = subject.layers if error.__cause__ else None
         kinds = list((layers and getattr(configs.whole_and_text(subject.fields)[1], "layer_types", None)) or ())
@@ -83,4 +120,11 @@ def price_whole(subject: Subject, step: StepSizes, options: Options) -> tuple[Es
             raise TensorcastError(
                 f"layers={layers} keeps no {' or '.join(lost)} layer, and layers={enough} would; {error}"
             ) from error
+        if error.__cause__ and not options.kv_cache:
+            with contextlib.suppress(TensorcastError):  # the first refusal says more
+                result, reports = _price(subject, step, options, static=False)
+                result.notes.append(
+                    f"It keeps the model's own cache, as a static one fails: {cause_of(error.__cause__)}"
+                )
+                return result, reports
         raise

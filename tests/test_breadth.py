@@ -1,0 +1,54 @@
+"""Classes that the sweep in benchmarks.breadth found to need care."""
+
+import pytest
+import torch
+from transformers import DynamicCache
+
+import tensorcast as tc
+from benchmarks.breadth.tiny import tiny_causal_model
+from tensorcast.models.caches import static_cache
+from tensorcast.models.configs import build_model
+from tensorcast.testing import compile_and_report
+from tests.helpers import CLOSE, greedy, padded_batch
+
+
+@pytest.mark.parametrize("family", ["gpt_neo", "moshi"])
+def test_a_model_that_would_misread_a_static_cache_keeps_its_own(family):
+    model, settings = tiny_causal_model(family), {"output_logits": True, "return_dict_in_generate": True}
+    given = *padded_batch(), 1
+    expected, found = greedy(model, *given, **settings), greedy(tc.prepare(model), *given, **settings)
+    torch.testing.assert_close(found.logits, expected.logits, **CLOSE)
+    assert any(isinstance(value, DynamicCache) for value in found.values())
+    assert tc.reports(model)[0].count("aten.index_copy_", after="capture") == 0
+
+
+def test_a_model_that_looks_positions_up_is_priced_from_one_graph():
+    config = tiny_causal_model("opt").config
+    short, long = (tc.estimate_step(config, context=context, hardware="h100") for context in (9, 99))
+    assert long.complete and not long.notes and long.memory.kv_cache == 10 * short.memory.kv_cache
+    assert {op.name: op.calls for op in long.ops}["tensorcast.attention"] == 2
+
+
+def test_a_model_without_a_static_cache_is_priced_with_its_own():
+    found = tc.estimate_step(tiny_causal_model("trocr").config, context=99, hardware="h100")
+    assert found.complete and "own cache" in found.notes[0]
+    assert found.memory.kv_cache == 2 * 2 * 100 * 64 * 2  # layers, keys and values, tokens, width, bytes
+
+
+def test_a_window_layer_with_further_state_keeps_its_class():
+    model = tiny_causal_model("inkling_text")
+    assert all(hasattr(layer, "has_previous_state") for layer in static_cache(model, 1, 8).layers)
+
+
+def test_a_decoder_that_is_listed_only_under_its_whole_model_is_built():
+    assert type(build_model(tiny_causal_model("mllama").config, "meta")).__name__ == "MllamaForCausalLM"
+
+
+def test_experts_that_the_op_cannot_take_are_named_and_priced():
+    model = tiny_causal_model("ergo")
+    with tc.Runtime() as runtime:
+        _, report = compile_and_report(
+            model.model.layers[-1].mlp, torch.randn(1, 3, 64), target="cost", hardware="h100"
+        )
+    assert runtime.complete and report.count("tensorcast.moe") == 0
+    assert "a further step" in report.skipped[0].reason
