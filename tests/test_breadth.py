@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import DynamicCache
+from transformers import CONFIG_MAPPING, DynamicCache
 
 import tensorcast as tc
 from benchmarks.breadth.tiny import tiny_causal_model
@@ -44,6 +44,7 @@ def test_a_decoder_that_is_listed_only_under_its_whole_model_is_built():
     assert type(build_model(tiny_causal_model("mllama").config, "meta")).__name__ == "MllamaForCausalLM"
 
 
+@pytest.mark.skipif("ergo" not in CONFIG_MAPPING, reason="this transformers has no experts with a norm of their own")
 def test_experts_that_the_op_cannot_take_are_named_and_priced():
     model = tiny_causal_model("ergo")
     with tc.Runtime() as runtime:

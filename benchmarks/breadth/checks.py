@@ -24,6 +24,7 @@ from tensorcast.report import Report
 from tests.helpers import CLOSE, greedy, padded_batch
 
 RANKS = 2
+SETTINGS = {"min_new_tokens": 2, "use_cache": True, "decoder_start_token_id": 1, "num_return_sequences": 1}
 
 
 @dataclass
@@ -143,7 +144,7 @@ def _logits(model: Any, ids: torch.Tensor, mask: torch.Tensor, steps: list[torch
 
     hook = model.register_forward_hook(keep)
     torch.manual_seed(0)
-    greedy(model, ids, mask, 2, min_new_tokens=2, use_cache=True, decoder_start_token_id=1)
+    greedy(model, ids, mask, 2, **SETTINGS)
     hook.remove()
     return torch.stack(steps)
 

@@ -248,7 +248,8 @@ def _why_no_scores(masked: Node) -> str:
     ends = [_scaled(scores, [])[0] for scores, _ in readings(masked)]
     if sum(is_op(end, aten.matmul, aten.bmm, aten.einsum) for end in ends) > 1:
         return "its scores are a sum of several products, and the op has only q k^T"
-    source = op_name(_scaled(ends[-1] if len(ends) == 2 else masked, [])[0].target)
+    last = _scaled(ends[-1] if len(ends) == 2 else masked, [])[0]
+    source = op_name(last.target) if last.op == "call_function" else "outside its layer"
     return f"its scores come from {source}, where the op takes q k^T over four axes, a scale, a cap and masks"
 
 

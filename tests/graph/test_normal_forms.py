@@ -83,6 +83,6 @@ def test_a_scan_is_captured_through_its_maps():
 
 
 def test_a_map_that_changes_how_operands_broadcast_is_not_dropped():
-    with pytest.warns(UserWarning, match="torch.vmap"):
+    with pytest.warns(UserWarning, match="leaves a graph as it is"):
         report = assert_matches_eager(torch.vmap(lambda x, y: x * y), torch.randn(3, 3), torch.randn(3))
     assert not report.ops()
