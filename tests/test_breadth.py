@@ -1,12 +1,14 @@
 """Classes that the sweep in benchmarks.breadth found to need care."""
 
+import inspect
+
 import pytest
 import torch
-from transformers import CONFIG_MAPPING, DynamicCache
+from transformers import CONFIG_MAPPING, DynamicCache, GenerationMixin
 
 import tensorcast as tc
 from benchmarks.breadth.tiny import tiny_causal_model
-from tensorcast.models.caches import static_cache
+from tensorcast.models.caches import prepare_cache, static_cache
 from tensorcast.models.configs import build_model
 from tensorcast.testing import compile_and_report
 from tests.helpers import CLOSE, greedy, padded_batch
@@ -53,3 +55,8 @@ def test_experts_that_the_op_cannot_take_are_named_and_priced():
         )
     assert runtime.complete and report.count("tensorcast.moe") == 0
     assert "a further step" in report.skipped[0].reason
+
+
+def test_the_hook_for_caches_takes_its_arguments_by_transformers_names():
+    ours, theirs = (inspect.signature(f) for f in (prepare_cache, GenerationMixin._prepare_cache_for_generation))
+    assert list(ours.parameters)[1:] == list(theirs.parameters)[1:]

@@ -136,8 +136,20 @@ def _can_be_static(model: Any, cache: Any) -> bool:
     return kinds <= {DynamicLayer} and getattr(model, "_supports_attention_backend", False)
 
 
-def prepare_cache(model: Any, settings: Any, kwargs: dict[str, Any], mode: Any, batch: int, length: int) -> Any:
-    """Stands in for `_prepare_cache_for_generation`. A cache that the caller gave or named is left alone."""
+def prepare_cache(
+    model: Any, generation_config: Any, model_kwargs: Any, generation_mode: Any, batch_size: int, max_cache_length: int
+) -> Any:
+    """Stands in for `_prepare_cache_for_generation`, whose arguments a model's own `generate` may pass by name.
+
+    A cache that the caller gave or named is left alone.
+    """
+    settings, kwargs, mode, batch, length = (
+        generation_config,
+        model_kwargs,
+        generation_mode,
+        batch_size,
+        max_cache_length,
+    )
     for given in kwargs.values():
         if getattr(given, "_tensorcast_grows", False):
             _grow(given, _rounded_up(length))
