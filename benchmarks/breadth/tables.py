@@ -30,7 +30,8 @@ def _row(result: Result) -> str:
     causes = [
         result.wrong and f"WRONG: {result.wrong}",
         result.graphs > CALLS and f"{result.graphs} graphs",
-        left and f"{', '.join(result.left)} left{': ' * bool(result.declined)}{''.join(result.declined[:1])}",
+        *(result.declined if left else ()),
+        left and not result.declined and f"left: {', '.join(result.left)}",
         result.split < MOST and f"whole: {result.unsplit}",
         result.unpriced,
     ]
