@@ -180,7 +180,7 @@ def gemv_kernel(
         tl.sum(total, 1) * factor, tl.sum(up, 1) * factor, slot, channels, width, 0, True,
         s0, s1, s2, b0, b1, b2, o0, None, ACT, GATED,
     )  # fmt: skip
-    if residual is not None:
+    if added is not None:
         y = y.to(tl.float32) + added.to(tl.float32)
     tl.store(pick(slot, o0, o1, o2) + channels, y, channels < width)
 
