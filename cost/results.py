@@ -71,13 +71,9 @@ def show_bytes(count: float) -> str:
 
 
 def show_seconds(seconds: float) -> str:
-    return (
-        f"{seconds:.3f} s"
-        if seconds >= 1
-        else f"{seconds * 1e3:.3f} ms"
-        if seconds >= 1e-3
-        else f"{seconds * 1e6:.2f} us"
-    )
+    if seconds >= 1:
+        return f"{seconds:.3f} s"
+    return f"{seconds * 1e3:.3f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.2f} us"
 
 
 def _what_would_fit(memory: Memory, smaller: list[str]) -> str:

@@ -19,6 +19,7 @@ from tensorcast.weights.packed import Packed
 from tensorcast.weights.recipes import pack
 
 UNPLANNED = "it was added after schemes were planned"
+NOT_FIXED = "its weight is computed or written in the graph"
 
 
 def plan_schemes(graph: Graph, config: QuantConfig) -> None:
@@ -43,7 +44,7 @@ def _objection(node: Node, layer: Linear) -> str | None:
     if not isinstance(scheme := node.meta.get("scheme", UNPLANNED), Scheme):
         return scheme
     if not weight_source(layer.weight):
-        return "its weight is computed or written in the graph"
+        return NOT_FIXED
     if val(layer.weight).itemsize < 2 or 0 in val(layer.weight).shape:
         return "its weight is empty or already 8 bits wide"
     return None
@@ -90,7 +91,7 @@ def _quantize_stack(node: Node, stack: Stack, context: Context) -> Stack:
     if stack.format:
         return stack
     source = weight_source(stack.weight)
-    scheme = source.meta.get("scheme", UNPLANNED) if source else "its weight is computed or written in the graph"
+    scheme = source.meta.get("scheme", UNPLANNED) if source else NOT_FIXED
     if not isinstance(scheme, Scheme):
         context.skip(node, scheme, weight_bytes(stack.weight))
         return stack

@@ -7,12 +7,13 @@ from torch.fx import Node
 from tensorcast.graph.aliasing import is_constant
 from tensorcast.graph.nodes import (
     aten,
-    is_last_axis,
     is_op,
+    last_axis_parts,
     last_axis_slice,
     operand_of,
     same,
     same_shape,
+    swaps,
     val,
 )
 from tensorcast.graph.rewrite import Declined, replace
@@ -22,15 +23,13 @@ from tensorcast.passes.linears import read_linear, unquantized_input
 
 def _parts(node: Any, first: int) -> tuple[Node, Node] | None:
     """The two parts of a cat along the last axis, of which the first is this wide."""
-    joins = is_op(node, aten.cat) and len(node.args[0]) == 2 and is_last_axis(node, node.args[1])
-    return tuple(node.args[0]) if joins and same(val(node.args[0][0]).shape[-1], first) else None
+    parts = last_axis_parts(node)
+    return tuple(parts) if parts and same(val(parts[0]).shape[-1], first) else None
 
 
 def _expansion(heads: Any) -> Any:
     """The linear whose result for [B, S] tokens these heads [B, H, S, .] are."""
-    split: Any = (
-        heads.args[0] if is_op(heads, aten.transpose) and {dim % 4 for dim in heads.args[1:]} == {1, 2} else None
-    )
+    split: Any = heads.args[0] if swaps(heads, 1, 2) else None
     linear = operand_of(split, aten.reshape)
     if not read_linear(linear):
         return None

@@ -8,7 +8,17 @@ from torch.fx import Node
 
 from tensorcast.formats import parse_format
 from tensorcast.graph.aliasing import is_constant
-from tensorcast.graph.nodes import alike, args_of, aten, both_orders, is_op, item_of, last_axis_slice, sole_user, val
+from tensorcast.graph.nodes import (
+    alike,
+    args_of,
+    aten,
+    both_orders,
+    is_op,
+    item_of,
+    pairing,
+    sole_user,
+    val,
+)
 from tensorcast.graph.rewrite import Declined, replace
 from tensorcast.ops.activation import gated_activation
 from tensorcast.ops.linear import MAX_WEIGHTS, fused_linear
@@ -73,12 +83,8 @@ def _side_by_side(nodes: Sequence[Node]) -> Fused | None:
 
 
 def _halves_of(gate: Node, up: Node) -> Node | None:
-    first, second = last_axis_slice(gate), last_axis_slice(up)
-    if first is None or second is None:
-        return None
-    source, half = first[0], val(gate).shape[-1]
-    whole = val(source).shape[-1] == 2 * half and len(source.users) == 2
-    return source if whole and (first, second) == ((source, 0, half, 1), (source, half, half, 1)) else None
+    found = pairing(gate, up)
+    return found[0] if found and found[1] == "halves" and len(found[0].users) == 2 else None
 
 
 def fuse_gate(node: Node) -> Node | None:

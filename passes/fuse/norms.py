@@ -9,6 +9,7 @@ from torch.fx import Node
 from tensorcast.graph.nodes import (
     alike,
     aten,
+    axis_order,
     both_orders,
     is_op,
     is_tensor,
@@ -100,11 +101,8 @@ def fuse_fold(node: Any) -> Node | None:
     turned: Any = node.args[0] if dense and is_op(node.args[0], aten.permute, aten.transpose) else None
     if turned is None or not sole_user(turned) or val(turned).is_contiguous():
         return None
-    split, ndim = turned.args[0], val(turned).ndim
+    split, order = turned.args[0], axis_order(turned)
     source = split.args[0] if is_op(split, aten.reshape) and sole_user(split) else split
-    order = [axis % ndim for axis in turned.args[1]] if is_op(turned, aten.permute) else list(range(ndim))
-    if is_op(turned, aten.transpose):
-        order[turned.args[1]], order[turned.args[2]] = order[turned.args[2]], order[turned.args[1]]
     if norm := private_norm(source):
         operands = source.args[0], *norm, "none", None, False
     elif is_op(source, norm_activation) and sole_user(source) and not source.args[-2]:
@@ -112,7 +110,7 @@ def fuse_fold(node: Any) -> Node | None:
     else:
         return None
     sizes, shapes = Sizes(node.graph), (val(split).shape, val(node).shape)
-    if order[-1] != ndim - 1 or not same(shapes[0][-1], val(operands[0]).shape[-1]):
+    if order[-1] != len(order) - 1 or not same(shapes[0][-1], val(operands[0]).shape[-1]):
         return None
     if not sizes.can_build(*shapes[0], *shapes[1]):
         return None

@@ -7,26 +7,25 @@ import torch
 from torch.fx import Node
 
 from tensorcast.graph.nodes import (
-    alike,
     args_of,
     aten,
-    both_orders,
     is_last_axis,
     is_number,
     is_op,
     is_tensor,
     named_args,
     op_name,
-    operand_of,
     same,
     same_shape,
-    sole_user,
+    swaps,
     symbols_in,
     val,
 )
 from tensorcast.graph.rewrite import Declined, emit, replace, substitute
 from tensorcast.ops.attention import attention
+from tensorcast.passes.recognize.einsums import arranged, subscripts
 from tensorcast.passes.recognize.masks import joint_mask, readings
+from tensorcast.passes.recognize.sinks import sinks_as_factor, without_sinks
 
 SYMBOLIC = torch.SymInt, torch.SymFloat
 
@@ -103,41 +102,15 @@ def _scaled(node: Any, chain: list[Node]) -> tuple[Any, Any]:
     return node, factor
 
 
-def _subscripts(node: Any) -> list[tuple[Node, str, Node, str, str]]:
-    """An einsum of two 4-D operands over one axis, either way round: each with its letters, then the result's."""
-    if not is_op(node, aten.einsum) or len(node.args[1]) != 2 or "->" not in node.args[0]:
-        return []
-    terms = node.args[0].replace(" ", "").replace("->", ",").split(",")
-    a, b, out = (term.replace("...", "0123"[len(term) - 3 :]) for term in terms)
-    x, y = node.args[1]
-    if any(val(t).ndim != 4 for t in (x, y, node)) or any(len(set(term)) != 4 for term in (a, b, out)):
-        return []
-    summed = list(set(a + b) - set(out))
-    if len(summed) != 1 or summed[0] not in set(a) & set(b):
-        return []
-    whole = same(val(x).shape[a.index(summed[0])], val(y).shape[b.index(summed[0])])
-    return [(x, a, y, b, out), (y, b, x, a, out)] if whole else []
-
-
-def _arranged(x: Node, have: str, want: str, before: Node) -> Node:
-    order = [have.index(letter) for letter in want]
-    moved = [axis for axis, source in enumerate(order) if axis != source]
-    if len(moved) == 2:
-        return emit(before, aten.transpose.int, x, *moved)
-    return emit(before, aten.permute.default, x, order) if moved else x
-
-
 def _queries_and_keys(node: Any) -> tuple[Node, Node] | None:
-    for q, q_axes, k, k_axes, out in _subscripts(node):
+    for q, q_axes, k, k_axes, out in subscripts(node):
         (size,) = set(q_axes) - set(out)
         queries, keys = out[:3] + size, out[:2] + out[3] + size
         if set(q_axes) == set(queries) and set(k_axes) == set(keys):
-            return _arranged(q, q_axes, queries, node), _arranged(k, k_axes, keys, node)
+            return arranged(q, q_axes, queries, node), arranged(k, k_axes, keys, node)
     if not is_op(node, aten.matmul) or val(turned := node.args[1]).ndim < 2:
         return None
-    ndim = val(turned).ndim
-    swapped = is_op(turned, aten.transpose) and {dim % ndim - ndim for dim in turned.args[1:]} == {-1, -2}
-    given = swapped or is_op(turned, aten.mT)
+    given = swaps(turned, -1, -2) or is_op(turned, aten.mT)
     return node.args[0], turned.args[0] if given else emit(node, aten.transpose.int, turned, -2, -1)
 
 
@@ -166,49 +139,6 @@ def _unshifted(scores: Any, chain: list[Node]) -> Any:
     return scores.args[0]
 
 
-def _without_sinks(scores: Any, chain: list[Node]) -> tuple[Any, Node]:
-    """For scores that are joined by one more for each head: those before, and the heads' own."""
-    parts: Any = scores.args[0] if is_op(scores, aten.cat) and is_last_axis(scores, scores.args[1]) else ()
-    column: Any = (operand_of(parts[1], aten.expand) or parts[1]) if len(parts) == 2 else None
-    sinks: Any = column
-    while is_op(sinks, aten.reshape, aten.unsqueeze, aten.to.dtype):
-        sinks = sinks.args[0]
-    by_head = column is not None and same_shape(val(column).shape[-3:], (*val(scores).shape[1:2], 1, 1))
-    if not by_head or not same_shape(val(sinks).shape, val(scores).shape[1:2]) or not same(val(parts[1]).shape[-1], 1):
-        raise Declined("it drops the weight of a last score that is not one number for each head")
-    chain.append(scores)
-    return parts[0], sinks
-
-
-def _behind(node: Any, chain: list[Node], *targets: Any) -> Any:
-    while is_op(node, *targets):
-        chain.append(node)
-        node = node.args[0]
-    return node
-
-
-def _sinks_as_factor(product: Node, scores: Node, chain: list[Node]) -> tuple[Node, Node] | None:
-    """A result times sigmoid(logsumexp(scores) - sinks) is one with those sinks. Gives that result and the sinks."""
-    result = sole_user(product)
-    factors = [other for own, other in both_orders(result) if own is product] if is_op(result, aten.mul.Tensor) else []
-    if not factors or not alike(result, product) or not is_tensor(factors[0]):
-        return None
-    steps: list[Node] = []
-    share = _behind(factors[0], steps, aten.unsqueeze, aten.to.dtype)
-    gap: Any = _behind(share.args[0], steps, aten.to.dtype) if is_op(share, aten.sigmoid) else None
-    if not is_op(gap, aten.sub.Tensor) or gap.kwargs or not is_op(total := gap.args[0], aten.logsumexp):
-        return None
-    sinks, rows = _behind(gap.args[1], [], aten.reshape, aten.unsqueeze), val(scores).shape[:-1]
-    if total.args[0] is not scores or len(total.args[1]) != 1 or not is_last_axis(scores, total.args[1][0]):
-        return None
-    by_head = is_tensor(sinks) and same_shape(val(gap.args[1]).shape[-2:], (*rows[1:2], 1))
-    fits = by_head and same_shape(val(sinks).shape, rows[1:2]) and same_shape(val(gap).shape, rows)
-    if not fits or not same_shape(val(factors[0]).shape, (*rows, 1)):
-        return None
-    chain += [product, *steps, share, gap, total]
-    return result, sinks
-
-
 def _written_out(node: Node) -> Node | None:
     weights, v = args_of(node)
     outer: list[Node] = []
@@ -228,8 +158,8 @@ def _written_out(node: Node) -> Node | None:
         masked = masked.args[0]
     masked, sinks = _unshifted(masked, outer), None
     if drops_last:
-        masked, sinks = _without_sinks(masked, outer)
-    elif rescaled := _sinks_as_factor(node, masked, outer):
+        masked, sinks = without_sinks(masked, outer)
+    elif rescaled := sinks_as_factor(node, masked, outer):
         node, sinks = rescaled
     for scores, steps in readings(masked):
         chain = [*outer, *(step.node for step in steps)]
@@ -255,7 +185,7 @@ def _why_no_scores(masked: Node) -> str:
 
 def _as_matmul(node: Node) -> Node | None:
     """Respell an einsum of a softmax and values, whose axes may come in any order."""
-    for weights, axes, v, v_axes, out in _subscripts(node):
+    for weights, axes, v, v_axes, out in subscripts(node):
         if (
             is_op(_scaled(weights, [])[0], aten.softmax.int)
             and axes[3] not in out
@@ -263,8 +193,8 @@ def _as_matmul(node: Node) -> Node | None:
         ):
             (size,) = rest
             if set(v_axes) == set(values := axes[:2] + axes[3] + size):
-                product = emit(node, aten.matmul.default, weights, _arranged(v, v_axes, values, node))
-                substitute(node, _arranged(product, axes[:3] + size, out, node))
+                product = emit(node, aten.matmul.default, weights, arranged(v, v_axes, values, node))
+                substitute(node, arranged(product, axes[:3] + size, out, node))
                 node.graph.erase_node(node)
                 return product
     return None

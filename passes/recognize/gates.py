@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from tensorcast.graph.nodes import aten, both_orders, is_number, is_op, last_axis_slice, val
+from tensorcast.graph.nodes import aten, both_orders, is_number, is_op, pairing
 from tensorcast.graph.rewrite import Declined
 from tensorcast.ops.activation import gated_activation
 from tensorcast.ops.moe import Gate
@@ -35,23 +35,11 @@ def _activated(node: Any) -> tuple[Any, str, float] | None:
     return None
 
 
-def _pairing(gate: Any, up: Any) -> tuple[Node, str] | None:
-    first, second = last_axis_slice(gate), last_axis_slice(up)
-    if first is None or val(first[0]).shape[-1] != 2 * first[2]:
-        return None
-    source, _, half, _ = first
-    layouts = {
-        ((source, 0, half, 1), (source, half, half, 1)): "halves",
-        ((source, 0, half, 2), (source, 1, half, 2)): "neighbours",
-    }
-    return next(((source, name) for layout, name in layouts.items() if layout == (first, second)), None)
-
-
 def _gated(activated: tuple[Node, str, float], late: Any, up: Any) -> tuple[Node, Gate] | None:
     gate, below, early = _unclamped(activated[0])
     up, offset = _with_constant(up, aten.add.Tensor, 0.0)
     up, low, limit = _unclamped(up)
-    found = _pairing(gate, up)
+    found = pairing(gate, up)
     unlimited = all(bound is None for bound in (early, late, low, limit))
     limited = is_number(limit) and limit > 0 and low == -limit and {early, late} == {None, limit}
     if found is None or below is not None or not (unlimited or limited):

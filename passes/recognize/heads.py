@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from tensorcast.graph.nodes import args_of, aten, is_last_axis, is_op, is_pointwise, same, same_shape, val
+from tensorcast.graph.nodes import args_of, aten, is_last_axis, is_op, is_pointwise, same, same_shape, swaps, val
 from tensorcast.graph.rewrite import emit, erase_dead, replace, substitute
 from tensorcast.graph.sizes import Sizes
 
@@ -12,7 +12,7 @@ LIGHT = aten.reshape, aten.to.dtype
 
 
 def _swaps_last_axes(node: Any) -> bool:
-    return is_op(node, aten.mT) or (is_op(node, aten.transpose) and {dim % 3 for dim in node.args[1:]} == {1, 2})
+    return is_op(node, aten.mT) or swaps(node, -1, -2)
 
 
 def _four_axes(node: Any) -> Any:

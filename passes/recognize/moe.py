@@ -22,6 +22,7 @@ from tensorcast.graph.nodes import (
     same,
     same_shape,
     sole_user,
+    swaps,
     val,
 )
 from tensorcast.graph.rewrite import Declined, emit, replace
@@ -61,7 +62,7 @@ def _is_grouped_product(node: Any) -> bool:
 
 def _stack(product: Node, weight: Any, transposed: bool, bias: Any) -> Stack:
     """With its weight as [E, N, K], in one spelling, so that every graph of a model packs it by one recipe."""
-    if is_op(weight, aten.transpose) and {dim % 3 for dim in weight.args[1:]} == {1, 2}:
+    if swaps(weight, 1, 2):
         weight, transposed = weight.args[0], not transposed
     if not is_stack(weight):
         raise Declined("its experts' weights are computed in the graph, or are not floats")
@@ -79,7 +80,6 @@ class Pairs:
     sort: Any = None  # the node that sorts the ids, once the rows are in its order
     ids: Any = None  # for each row
     weights: Any = None
-    masked: bool = False
 
     def _is_permutation(self, node: Any) -> bool:
         return (
@@ -255,8 +255,7 @@ def _dense(total: Any) -> Mixture | None:
         turned, experts = _unshaped(scores), val(second).shape[0]
         if not is_op(rows, aten.repeat) or list(rows.args[1]) != [experts, 1] or not is_tensor(scores):
             continue
-        swaps = is_op(turned, aten.t) or (is_op(turned, aten.transpose) and sum(turned.args[1:]) % 2)
-        shaped = swaps and same_shape(val(turned).shape, val(second).shape[:2])
+        shaped = (is_op(turned, aten.t) or swaps(turned, 0, 1)) and same_shape(val(turned).shape, val(second).shape[:2])
         if shaped and same(val(scores).shape[-1], 1) and (found := _sparse_scores(turned.args[0], total)):
             up, down = (_stack(product, product.args[1], True, None) for product in (first, second))
             return Mixture(rows.args[0], *found, up, down, gate, True)

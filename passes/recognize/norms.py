@@ -107,9 +107,8 @@ def _is_same(a: Any, b: Any) -> bool:
 
 def _variance(node: Any, centred: Node) -> tuple[Node, Node] | None:
     """var(x) is the mean square of x - mean(x)."""
-    if not is_op(node, aten.var.dim, aten.var.correction) or unwidened(node.args[0]) is not unwidened(
-        _uncentred(centred)
-    ):
+    varies = is_op(node, aten.var.dim, aten.var.correction)
+    if not varies or unwidened(node.args[0]) is not unwidened(_uncentred(centred)):
         return None
     given = named_args(node)
     if given.get("unbiased", given.get("correction")) != 0:

@@ -13,40 +13,31 @@ from tensorcast.graph.nodes import (
     is_last_axis,
     is_op,
     is_tensor,
+    last_axis_parts,
     last_axis_slice,
     operand_of,
+    pairing,
     same,
     same_layout,
     same_shape,
     sole_user,
+    swaps,
     val,
 )
 from tensorcast.graph.rewrite import Declined, emit, replace, substitute
 from tensorcast.ops.rope import rope
 
 
-def _joined(node: Any, op: Any) -> Any:
-    """The two operands of a cat or stack along the last axis."""
-    return node.args[0] if is_op(node, op) and len(node.args[0]) == 2 and is_last_axis(node, node.args[1]) else None
-
-
 def _pairs_of(first: Any, second: Any, interleaved: bool) -> Node | None:
     """x, if these are the first and second members of its pairs of channels."""
-    if not (is_op(first, aten.slice) and is_op(second, aten.slice) and first.args[0] is second.args[0]):
-        return None
-    found = last_axis_slice(first), last_axis_slice(second)
-    if found[0] is None or found[1] is None:
-        return None
-    x = found[0][0]
-    half, odd = divmod(int(val(x).shape[-1]), 2)
-    wanted = ((x, 0, half, 2), (x, 1, half, 2)) if interleaved else ((x, 0, half, 1), (x, half, half, 1))
-    return x if found == wanted and not odd else None
+    found = pairing(first, second)
+    return found[0] if found and found[1] == ("neighbours" if interleaved else "halves") else None
 
 
 def _partner(node: Any) -> tuple[Node, bool, bool] | None:
     """For (-second, first) of each pair: x, whether its pairs are neighbours, and whether it is (second, -first)."""
     interleaved = is_op(node, aten.reshape)
-    parts = _joined(node.args[0], aten.stack) if interleaved else _joined(node, aten.cat)
+    parts = last_axis_parts(node.args[0], aten.stack) if interleaved else last_axis_parts(node)
     if parts is None or is_op(parts[0], aten.neg) == (backwards := is_op(parts[1], aten.neg)):
         return None
     second, first = (operand_of(part, aten.neg) or part for part in parts)
@@ -95,7 +86,7 @@ def _turned(parts: Any) -> list[tuple[Any, ...]]:
 
 
 def _as_halves(node: Node) -> tuple[Any, ...] | None:
-    for a, b, cos, sin in _turned(_joined(node, aten.cat)):
+    for a, b, cos, sin in _turned(last_axis_parts(node)):
         for interleaved in False, True:
             if (x := _pairs_of(a, b, interleaved)) is not None:
                 return x, cos, sin, interleaved, 2
@@ -119,7 +110,7 @@ def _is_member(node: Any, index: int) -> bool:
 
 def _turned_pairs(node: Any, before: Node) -> tuple[Node, Any, Any] | None:
     """For pairs [..., 2] that are turned member by member or as complex numbers: them, cos and sin."""
-    for a, b, cos, sin in _turned(_joined(node, aten.stack)):
+    for a, b, cos, sin in _turned(last_axis_parts(node, aten.stack)):
         if (
             _is_member(a, 0)
             and _is_member(b, 1)
@@ -161,7 +152,7 @@ def _absorb_transpose(node: Node) -> Node:
     """Turn [B, T, heads, D] after it is transposed, where the fusions with the cache write look for it."""
     x, *tables, rotary, interleaved = args_of(node)
     user = sole_user(node)
-    if not is_op(user, aten.transpose) or val(x).ndim != 4 or {dim % 4 for dim in user.args[1:]} != {1, 2}:
+    if not swaps(user, 1, 2) or val(x).ndim != 4:
         return node
     if "pinned" in node.meta or storages(x, node, *tables) & written_storages(node.graph):
         return node
@@ -183,7 +174,7 @@ def _absorb_copy(node: Node) -> Node:
 def _absorb_kept_channels(node: Node) -> Node:
     part, *rest = args_of(node)
     user = sole_user(node)
-    parts = _joined(user, aten.cat)
+    parts = last_axis_parts(user)
     if parts and parts[0] is node and (turned := last_axis_slice(part)):
         x, rotary, width = turned[0], rest[2], val(turned[0]).shape[-1]
         if turned == (x, 0, rotary, 1) and last_axis_slice(parts[1]) == (x, rotary, width - rotary, 1):

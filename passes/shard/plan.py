@@ -139,12 +139,8 @@ class Planner:
     def lone(self, node: Node, layer: Linear, among_others: bool) -> None:
         """A linear outside every region is cut by its rows and gathered, where that is worth a collective."""
         plan, name = self.plan, HEAD if node.meta.get("part") == "head" else ATTENTION
-        rows, width, last, ranks = (
-            len(val(layer.weight)),
-            val(layer.x).shape[-1],
-            val(node).ndim - 1,
-            self.size(name, node),
-        )
+        rows, width = len(val(layer.weight)), val(layer.x).shape[-1]
+        last, ranks = val(node).ndim - 1, self.size(name, node)
         if not self.is_split(name, node):
             plan.homes[node] = ranks
         elif name != HEAD and _feeds(node, plan):

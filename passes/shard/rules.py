@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from tensorcast import ops
 from tensorcast.formats import parse_format
-from tensorcast.graph.nodes import args_of, aten, is_pointwise, is_tensor, same, val
+from tensorcast.graph.nodes import args_of, aten, axis_order, is_pointwise, is_tensor, same, val
 from tensorcast.passes.linears import read_linear
 from tensorcast.passes.shard.placement import Misaligned, Split, indices, merged
 
@@ -64,14 +64,7 @@ def _reshape(node: Any, split: Split) -> Needs | None:
 
 
 def _permute(node: Any, split: Split) -> Needs:
-    ndim = val(node).ndim
-    order = list(range(ndim))
-    if node.target is aten.permute.default:
-        order = node.args[1]
-    else:
-        a, b = node.args[1:] or (0, -1)
-        order[a], order[b] = order[b], order[a]
-    return [(node.args[0], split.on(order[split.dim] % ndim))]
+    return [(node.args[0], split.on(axis_order(node)[split.dim]))]
 
 
 def _slice(node: Any, split: Split) -> Needs | None:

@@ -39,13 +39,14 @@ class Shares:
         self.tokens, self.ranks, self.index = tokens, tokens.own, tokens.rank % tokens.own
         self.known: dict[Node, Node] = {}  # by the whole value that is gathered from each
 
+    def _count(self, shape: Sequence[Any], index: int) -> Any:
+        return (math.prod(shape[:-1]) + self.ranks - 1 - index) // self.ranks
+
     def _sizes(self, shape: Sequence[Any], before: Node) -> list[Any]:
-        count = math.prod(shape[:-1])
-        return [self.tokens.size((count + self.ranks - 1 - index) // self.ranks, before) for index in range(self.ranks)]
+        return [self.tokens.size(self._count(shape, index), before) for index in range(self.ranks)]
 
     def _like(self, whole: Any) -> Any:
-        rows = (math.prod(whole.shape[:-1]) + self.ranks - 1 - self.index) // self.ranks
-        return whole.new_empty((rows, whole.shape[-1]))
+        return whole.new_empty((self._count(whole.shape, self.index), whole.shape[-1]))
 
     def of(self, x: Node, before: Node) -> Node:
         if x in self.known:
