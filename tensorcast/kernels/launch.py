@@ -136,7 +136,7 @@ def launch(kernel: Any, grid: Sequence[int], *args: Any, **settings: Any) -> Non
     gpu = gpu_of(args[0])
     if gpu.capability < 89:  # no FP8 conversions: the kernels do them on bytes
         args = tuple(a.view(torch.uint8) if isinstance(a, Tensor) and a.dtype == FP8 else a for a in args)
-    settings["PDL"] = gpu.capability >= 90
+    settings |= {"PDL": gpu.capability >= 90, "enable_fp_fusion": True}  # Triton 3.10 fuses no multiply-add unasked
     if settings["PDL"]:
         settings["launch_pdl"] = True
     if diversion := _diverted.get():

@@ -45,14 +45,15 @@ def test_a_model_decodes_on_the_kernels_in_the_interpreter():
 
 @pytest.mark.parametrize("capability", TARGETS)
 @each_kernel
-def test_every_kernel_compiles(kernel, capability):
+def test_every_kernel_compiles(kernel, capability, monkeypatch):
     """Where a kernel takes many quantized formats, each target gets a sample, and another for each kernel."""
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
     turn, formats = list(TARGETS).index(capability), kernel.formats
     if len(formats) > len(TARGETS):
         formats = formats[:1] + formats[1 + (turn + all_kernels().index(kernel)) % len(TARGETS) :: len(TARGETS)][::2]
     binaries = compile_kernel(dataclasses.replace(kernel, formats=formats), TARGETS[capability], (turn, 8))
     assert bool(binaries) == (kernel.name != "dense" or capability == 90)
-    assert all(binary.asm["cubin"] for binary in binaries)
+    assert all(binary.asm["cubin"] and binary.metadata.enable_fp_fusion for binary in binaries)
     assert all(("griddepcontrol.wait" in binary.asm["ptx"]) == (capability >= 90) for binary in binaries)
 
 
