@@ -50,7 +50,7 @@ def all_kernels() -> list[Kernel]:
     return [kernel for kernels in KERNELS.values() for kernel in kernels]
 
 
-def _calls(kernel: Kernel, source: Source, gpu: Gpu) -> Iterator[tuple[tuple[Any, ...], str | None]]:
+def calls_of(kernel: Kernel, source: Source, gpu: Gpu) -> Iterator[tuple[tuple[Any, ...], str | None]]:
     for args in CASES[kernel.op](source):
         if count_tokens(args[0]) in kernel.tokens:
             yield args, objection(kernel, describe(kernel.op, args), gpu, ("experimental", "approximate"))
@@ -132,7 +132,7 @@ def verify_kernel(kernel: Kernel, device: torch.device) -> Iterator[Verdict]:
         raise TensorcastError(f"kernels cannot run on {device}; use an NVIDIA GPU, or set TRITON_INTERPRET=1")
     for dtype, format in itertools.product(kernel.dtypes, kernel.formats):
         errors, note = [], ""
-        for args, declined in _calls(kernel, Source(dtype, format, device), gpu):
+        for args, declined in calls_of(kernel, Source(dtype, format, device), gpu):
             if declined:
                 note = declined
                 continue
@@ -159,7 +159,7 @@ def compile_kernel(kernel: Kernel, gpu: Gpu, share: tuple[int, int] = (0, 1)) ->
     """Build, without a GPU, the bf16 variants that a kernel's cases launch: part i of n for each format, or one."""
     with compiling_for(gpu) as compiled:
         for turn, format in enumerate(kernel.formats, share[0]):
-            found = _calls(kernel, Source(torch.bfloat16, format, torch.device("cpu")), gpu)
+            found = calls_of(kernel, Source(torch.bfloat16, format, torch.device("cpu")), gpu)
             calls = [args for args, declined in found if not declined and all(map(torch.numel, _tensors(args)))]
             for args in calls and calls[turn % min(share[1], len(calls)) :: share[1]]:
                 kernel.run(*args)

@@ -15,7 +15,7 @@ from tests.helpers import ROOT, run_python
     [
         (2, ["small_cases", "callers_cache", "quantized_activations", "loaded", "paged", "llama4_text"]),
         (3, ["quantized_weights"]),
-        (4, ["owned_cache", "deepseek_v3"]),
+        pytest.param(4, ["owned_cache", "deepseek_v3"], marks=pytest.mark.slow),
         pytest.param(3, ["smollm"], marks=[pytest.mark.hub, pytest.mark.slow]),
     ],
 )

@@ -1,0 +1,64 @@
+"""Runs each kernel's bf16 cases in each format under compute-sanitizer. Usage: python -m benchmarks.sanitize [TOOL]
+
+Every tensor has an allocation of its own, so that memcheck knows its bounds. A planted fault must be found first.
+"""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+from tensorcast.kernels.cases import Source
+from tensorcast.kernels.launch import find_gpu
+from tensorcast.kernels.verify import all_kernels, calls_of
+
+# Only our kernels are checked, whose names are not mangled, and a finding ends only its kernel.
+SETTINGS = "--kernel-name", "kns=_kernel", "--kernel-name-exclude", "kns=_Z", "--destroy-on-device-error", "kernel"
+FOUND = 86  # the exit status after a finding
+JOBS = [(place, format) for place, kernel in enumerate(all_kernels()) for format in kernel.formats]
+
+
+@triton.jit
+def stray_kernel(x):
+    tl.store(x + 63, 0.0)
+
+
+def plant() -> None:
+    stray_kernel[(1,)](torch.empty(63, device="cuda"))
+    torch.cuda.synchronize()
+
+
+def run_cases(job: tuple[int, str]) -> str:
+    kernel, device = all_kernels()[job[0]], torch.device("cuda")
+    found = calls_of(kernel, Source(torch.bfloat16, job[1], device), find_gpu(device))
+    count = len([kernel.run(*args) for args, declined in found if not declined])
+    torch.cuda.synchronize()
+    return f"{kernel.op._opname} {kernel.name} {job[1]}: {count} cases"
+
+
+def run_all(jobs: Sequence[tuple[int, str]], workers: int | None = None) -> None:
+    with multiprocessing.get_context("spawn").Pool(workers) as pool:
+        for line in pool.imap_unordered(run_cases, jobs):
+            print(line, flush=True)
+
+
+def sanitized(tool: str, *args: str) -> int:
+    checker = "compute-sanitizer", "--tool", tool, "--error-exitcode", str(FOUND), *SETTINGS
+    uncached = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    return subprocess.run([*checker, sys.executable, "-m", "benchmarks.sanitize", *args], env=uncached).returncode
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] == ["--plant"]:
+        plant()
+    elif sys.argv[1:] == ["--all"]:
+        run_all(JOBS)
+    elif sanitized("memcheck", "--plant") != FOUND:
+        sys.exit("compute-sanitizer did not find the planted fault")
+    else:
+        sys.exit(sanitized(*sys.argv[1:] or ["memcheck"], "--all"))
