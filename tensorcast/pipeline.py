@@ -1,7 +1,6 @@
 """Runs a list of passes over a captured graph, and keeps the report of each."""
 
 import contextlib
-import gc
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +10,7 @@ from torch import nn
 from torch.fx import GraphModule
 
 from tensorcast import _torch, progress
+from tensorcast.garbage import collection_paused
 from tensorcast.graph.blocks import outline_blocks
 from tensorcast.graph.capture import capture
 from tensorcast.graph.layouts import pin_layouts, restore_layouts
@@ -29,18 +29,6 @@ from tensorcast.report import Report, Skip
 
 Pass = Callable[[GraphModule, Context], GraphModule | None]
 Passes = Sequence[tuple[str, Pass]]
-
-
-@contextlib.contextmanager
-def collection_paused() -> Iterator[None]:
-    """Compiling makes objects that live on, and each collection would walk through all of Dynamo's too."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 @contextlib.contextmanager

@@ -8,8 +8,7 @@ from typing import Any
 from tensorcast.errors import TensorcastError, require_count
 from tensorcast.generation.sampling import Sampler
 from tensorcast.generation.scheduler import Request
-
-POSITION_LIMITS = "max_position_embeddings", "max_seq_len", "max_target_positions"
+from tensorcast.models.configs import position_limit
 
 
 @dataclass(frozen=True)
@@ -55,16 +54,6 @@ def stops_of(model: Any, given: Any) -> frozenset[int]:
     return frozenset([] if ends is None else [ends] if isinstance(ends, int) else map(int, ends))
 
 
-def _positions(config: Any) -> int | None:
-    """YaRN may stretch the positions of training without the config's own count being raised."""
-    config = config.get_text_config(decoder=True)
-    limit = next(filter(None, (getattr(config, name, None) for name in POSITION_LIMITS)), None)
-    rope = getattr(config, "rope_parameters", None) or {}
-    if not limit or rope.get("rope_type") != "yarn":
-        return limit
-    return max(limit, int((rope.get("original_max_position_embeddings") or limit) * (rope.get("factor") or 1)))
-
-
 def requests_of(model: Any, prompts: Any, limits: Any) -> list[Request]:
     prompts = _listed(prompts, "prompts", "prompts, each a list of token ids")
     if not isinstance(limits := limits.tolist() if hasattr(limits, "tolist") else limits, Iterable):
@@ -73,7 +62,7 @@ def requests_of(model: Any, prompts: Any, limits: Any) -> list[Request]:
     limits = _listed(limits, "max_new_tokens", "counts or one count")
     if len(limits) != len(prompts):
         raise TensorcastError(f"max_new_tokens has {len(limits)} counts for {len(prompts)} prompts")
-    requests, positions, vocabulary = [], _positions(model.config), _vocabulary(model)
+    requests, positions, vocabulary = [], position_limit(model.config), _vocabulary(model)
     combine = max if getattr(model.config, "is_encoder_decoder", False) else sum
     for index, (prompt, limit) in enumerate(zip(prompts, limits, strict=True)):
         require_count(f"max_new_tokens of prompt {index}", limit, 0)

@@ -10,6 +10,7 @@ import torch
 from torch.fx import GraphModule
 
 from tensorcast import _torch, progress
+from tensorcast.garbage import collection_paused
 from tensorcast.graph.nodes import inputs_of, is_ours, op_name, tensors_in, val
 from tensorcast.graph.program import Program
 from tensorcast.lower.binding import bind_weights, check_stand_ins
@@ -26,7 +27,6 @@ from tensorcast.ops.moe import masked_grouped_linear, moe
 from tensorcast.ops.paged import PAGED
 from tensorcast.options import Options
 from tensorcast.parallel import ParallelConfig
-from tensorcast.pipeline import collection_paused
 from tensorcast.ranks.ballot import Ballot
 from tensorcast.ranks.groups import uses_nccl
 from tensorcast.report import Choice, Report, Skip

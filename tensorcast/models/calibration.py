@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tensorcast.formats import Scheme
+from tensorcast.models.checks import head_name
 from tensorcast.ops import codes
 from tensorcast.options import QuantConfig
 from tensorcast.weights import store
@@ -31,10 +32,10 @@ def calibrate(model: nn.Module, forward: Callable[..., Any], inputs: Sequence[An
         if "" in watched:  # a module's own forward runs none of its hooks
             watch("")(model, tuple(inputs))
         forward(*inputs)
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    head = head_name(model)
     for name, peak in peaks.items():
         linear: Any = model.get_submodule(name)
-        scheme = config._scheme_of(name, "head" if linear is head else None)
+        scheme = config._scheme_of(name, "head" if name == head else None)
         if isinstance(scheme, Scheme) and scheme.static is not None:
             fp4 = scheme.activations.element == "nvfp4"
             scale = 1 / codes.outer_inverse(peak) if fp4 else codes.find_scales(-peak, peak, scheme.activations).scales

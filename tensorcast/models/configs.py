@@ -15,6 +15,7 @@ from tensorcast.files import folder_of
 from tensorcast.models.fields import find_fields
 
 MAX_LAYERS = 1024
+POSITION_LIMITS = "max_position_embeddings", "max_seq_len", "max_target_positions"
 EXPERTS = "num_experts", "num_local_experts", "n_routed_experts"
 DIMENSIONS = (
     "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "vocab_size", "num_key_value_heads",
@@ -76,6 +77,16 @@ def defaulted(fields: dict[str, Any], config: Any) -> list[str]:
 def _describes(part: Any, fields: dict[str, Any], config: Any) -> bool:
     nested = isinstance(part, dict) and part.get("model_type") == config.model_type
     return part is fields or nested or (isinstance(part, dict) and part is fields.get("text_config"))
+
+
+def position_limit(config: Any) -> int | None:
+    """YaRN may stretch the positions of training without the config's own count being raised."""
+    config = config.get_text_config(decoder=True)
+    limit = next(filter(None, (getattr(config, name, None) for name in POSITION_LIMITS)), None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if not limit or rope.get("rope_type") != "yarn":
+        return limit
+    return max(limit, int((rope.get("original_max_position_embeddings") or limit) * (rope.get("factor") or 1)))
 
 
 def _check_sizes(config: Any) -> None:

@@ -182,12 +182,12 @@ def install(prepared: Prepared) -> Any:
     model.forward = model._tensorcast = prepared
     vars(model).pop("_tensorcast_aside", None)  # what `generate` compiled before, and its cache
     if hasattr(model, "_prepare_cache_for_generation"):
-        from tensorcast.models import caches
+        from tensorcast.models import hooks
 
-        model._prepare_cache_for_generation = types.MethodType(caches.prepare_cache, model)
-        model._valid_auto_compile_criteria = types.MethodType(caches.never_compile, model)
-        if caches.needs_own_masks(model):
-            model.create_masks_for_generate = caches.own_masks
+        model._prepare_cache_for_generation = types.MethodType(hooks.prepare_cache, model)
+        model._valid_auto_compile_criteria = types.MethodType(hooks.never_compile, model)
+        if hooks.needs_own_masks(model):
+            model.create_masks_for_generate = hooks.own_masks
         if prepared.options.parallel._has_several_groups:
             model.generate = types.MethodType(lockstep.generate, model)
     return model

@@ -9,7 +9,7 @@ from tensorcast.checkpoints.plan import linears_of
 from tensorcast.checkpoints.tensors import has_tokenizer
 from tensorcast.errors import TensorcastError
 from tensorcast.files import folder_of
-from tensorcast.models.configs import find_config, load_tokenizer
+from tensorcast.models.configs import find_config, load_tokenizer, position_limit
 from tensorcast.models.prepared import uninstall
 from tensorcast.options import Options
 from tensorcast.quality import Quality, logits_of, measure_quality, quantized_twin, windows_of
@@ -41,7 +41,7 @@ def judge_text(name: str, reference: str | None, text: str, window: int, max_tok
     ids = tokenizer_of(source)(text[: 64 * max_tokens], return_tensors="pt").input_ids[0, :max_tokens].to(device)
     exact = uninstall(load(source, dtype=working_type(device), device=device))
     _check_vocabulary(ids, exact)
-    windows = windows_of(ids, min(window, getattr(exact.config, "max_position_embeddings", None) or window))
+    windows = windows_of(ids, min(window, position_limit(exact.config) or window))
     if reference is None:
         return measure_quality(exact, quantized_twin(exact, Options(quant=quant), windows), exact, windows)
     model = load(name, dtype=exact.dtype, device=device, quant=quant)

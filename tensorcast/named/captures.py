@@ -1,13 +1,11 @@
 """Gets a step's capture: from the store if it can, and otherwise from a trace, which further layouts then share."""
 
-import contextlib
 import dataclasses
-import gc
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 from tensorcast.errors import TensorcastError
+from tensorcast.garbage import collection_paused
 from tensorcast.named import store
 from tensorcast.named.sizes import StepSizes
 from tensorcast.named.store import Capture
@@ -22,17 +20,6 @@ _traces: dict[str, Any] = {}  # the latest ones
 
 class NotOneGraph(TensorcastError):
     """The model allows no capture that holds for other sizes. The message is the cause."""
-
-
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """Importing torch and tracing make many objects and little garbage, and walking them is a fifth of the time."""
-    before = gc.get_threshold()
-    gc.set_threshold(10**6)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*before)
 
 
 def _runs_users_code(subject: Subject) -> bool:
@@ -88,7 +75,7 @@ class Captures:
         if found := next((capture for capture in self._own if capture.holds_for(step)), None):
             return found
         if not (entry := self._key and store.find(self._key, step)):
-            with _without_collections():
+            with collection_paused():
                 entry = self._make(step)
             if self._key:
                 store.keep(self._key, entry)

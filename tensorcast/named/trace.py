@@ -19,6 +19,7 @@ from tensorcast.estimates import whole_weights
 from tensorcast.graph.nodes import tensors_in
 from tensorcast.models import caches
 from tensorcast.models.checks import check_effect, check_globs
+from tensorcast.models.configs import position_limit
 from tensorcast.named.layers import Layers, keep_one_of_each
 from tensorcast.named.repeat import repeated
 from tensorcast.named.store import Capture
@@ -132,5 +133,5 @@ class Trace:
             held=[*sheet.held, Held("weights", "towers", listing.terms.number(self.idle_bytes))],
             notes=[*sheet.notes, *whole_weights(left, self.weight_bytes), *self.notes],
         )
-        limit = getattr(self.model.config, "max_position_embeddings", None)
+        limit = position_limit(self.model.config)
         return Capture(sheet, self._guard(names, fixed), sorted(fixed), self.started, whole_cache, limit)

@@ -104,7 +104,7 @@ def _price(subject: Subject, step: StepSizes, options: Options, static: bool) ->
     result._activations += workspace(options.hardware, options.engine)
     if static:
         _shorten_windows(result, model.config, kwargs[caches.cache_keyword(model)], context + tokens)
-    result.notes += notes + towers + step.past(getattr(model.config, "max_position_embeddings", None))
+    result.notes += notes + towers + step.past(configs.position_limit(model.config))
     return result, backend.reports
 
 

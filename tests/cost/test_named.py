@@ -191,6 +191,13 @@ def test_the_command_leads_with_the_verdict_and_names_a_context_past_the_limit(t
     assert "The config allows 512 positions, and this step has 4000000001." in out
 
 
+def test_yarn_stretches_the_limit_of_positions():
+    config = tiny_config()
+    config.rope_parameters |= {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    within, past = (tc.estimate_step(config, context=context, hardware="h100").notes for context in (2047, 2048))
+    assert not within and past == ["The config allows 2048 positions, and this step has 2049."]
+
+
 def test_a_decoder_without_a_head_of_its_own_is_priced_beside_its_towers():
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
     sight = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "deepstack_visual_indexes": []}
