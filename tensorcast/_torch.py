@@ -112,6 +112,12 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return True
 
 
+def with_code(module: GraphModule) -> GraphModule:
+    """A lazy module's `forward`, if taken before its code is written, would go the long way at every call."""
+    _LazyGraphModule.force_recompile(module)
+    return module
+
+
 def hints(sizes: Sequence[Any]) -> list[int]:
     """The values that sizes had in the call that was captured."""
     return [size if isinstance(size, int) else size.node.hint for size in sizes]
@@ -146,6 +152,10 @@ def unobserved() -> Iterator[None]:
 def is_plain_fake(tensor: Any) -> bool:
     """Whether its type, device, layout and memory are all that there is to know of it."""
     return type(tensor) is FakeTensor and tensor.constant is None and not (tensor.is_conj() or tensor.is_neg())
+
+
+def is_symbolic(tensor: torch.Tensor) -> bool:
+    return tensor._has_symbolic_sizes_strides  # type: ignore[attr-defined]
 
 
 def traced_node(tracer: Any, tensor: torch.Tensor) -> Any:

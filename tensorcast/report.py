@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from tensorcast._torch import with_code
 from tensorcast.cost.results import without_numbers
 from tensorcast.errors import require_choice
 from tensorcast.graph.nodes import op_name
@@ -48,7 +49,7 @@ class _Graphs(Mapping[str, GraphModule]):
 
     def __getitem__(self, stage: str) -> GraphModule:
         if stage not in self.built:
-            self.built[stage] = self.programs[stage].inlined()
+            self.built[stage] = with_code(self.programs[stage].inlined())
         return self.built[stage]
 
     def __iter__(self) -> Iterator[str]:

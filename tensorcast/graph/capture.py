@@ -3,6 +3,7 @@
 import functools
 import operator
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from tensorcast import _torch
 from tensorcast.errors import first_line
 from tensorcast.graph.nodes import SCALARS, aten, inputs_of, is_op, op_name, tensors_in, val
-from tensorcast.graph.trace import trace
+from tensorcast.graph.trace import layout_of, trace
 from tensorcast.weights.owned import OwnedCache
 
 
@@ -37,7 +38,8 @@ def _check_source(module: GraphModule, inputs: Sequence[Any]) -> None:
         value = node.meta.get("example_value")
         if any(t.layout != torch.strided or t.is_nested for t in tensors_in(value)):
             raise Uncapturable("it has sparse or nested tensors")
-        if free_unbacked_symbols([value] if isinstance(value, SCALARS) else tensors_in(value)):
+        symbolic = [value] if isinstance(value, SCALARS) else list(filter(_torch.is_symbolic, tensors_in(value)))
+        if symbolic and free_unbacked_symbols(symbolic):
             raise Uncapturable("a size or number in it depends on a tensor's values")
     if autocast:
         raise Uncapturable("it runs under autocast; convert the model with .to(dtype) instead")
@@ -94,10 +96,28 @@ def _fake(real: Any, fake_mode: Any) -> Any:
     return fake.new_empty(fake.shape) if OwnedCache.of(real) and not real.is_contiguous() else fake
 
 
+def _fakes(module: GraphModule, inputs: Sequence[Any], fake_mode: Any) -> list[Any]:
+    """Converting a tensor is slow, so parameters of one layout that have their memory to themselves copy the first."""
+    examples = [node.meta.get("example_value") for node in inputs_of(module.graph)]
+    sharers = Counter(map(_torch.storage_id, tensors_in(examples)))
+    firsts: dict[Any, Tensor] = {}
+
+    def fake(real: Any, seen: Any) -> Any:
+        plain = type(real) is torch.nn.Parameter and _torch.is_plain_fake(seen) and not _torch.is_symbolic(seen)
+        if not plain or sharers[_torch.storage_id(seen)] > 1:
+            return _fake(real, fake_mode)
+        if (key := (*layout_of(seen), seen.is_inference())) not in firsts:
+            return firsts.setdefault(key, _fake(real, fake_mode))
+        with _torch.unset_fake_temporarily(), torch.inference_mode(firsts[key].is_inference()):
+            return _torch.fake_like(firsts[key], None).requires_grad_(seen.requires_grad)
+
+    return list(map(fake, inputs, examples))
+
+
 def capture(module: GraphModule, inputs: Sequence[Any], fake_mode: Any) -> GraphModule:
     """The same function of the same inputs, as ATen ops with fake values, module paths and input roles."""
     _check_source(module, inputs)
-    fakes = [_fake(x, fake_mode) for x in inputs]
+    fakes = _fakes(module, inputs, fake_mode)
     try:
         with _torch.faking(fake_mode):
             traced = trace(module, fakes)

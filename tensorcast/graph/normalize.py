@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from tensorcast._torch import OpOverload
 from tensorcast.graph.aliasing import aliased_input, is_constant, nodes_between, written_by
 from tensorcast.graph.nodes import args_of, aten, is_op, is_tensor, same, same_layout, same_shape, sole_user, val
-from tensorcast.graph.rewrite import eliminate_dead_code, emit, substitute
+from tensorcast.graph.rewrite import eliminate_dead_code, emit, emit_equal, substitute
 from tensorcast.graph.sizes import Sizes
 from tensorcast.graph.writes import (
     assemble_by_cat,
@@ -74,7 +74,8 @@ def _reshape(node: Node, sizes: Sizes) -> Node | None:
         restored = same_shape(x.shape, (*val(node).shape[:-1], val(flat).shape[-1]))
         if restored and not any(map(written_by, nodes_between(flat, node))):
             return emit(node, aten.linear.default, flat.args[0], *source.args[1:])
-    return emit(node, aten.reshape.default, source, shape)
+    known = source is node.args[0] and is_op(node, aten.view.default, aten.reshape)
+    return (emit_equal if known else emit)(node, aten.reshape.default, source, shape)
 
 
 def _slice(node: Node, sizes: Sizes) -> Node | None:

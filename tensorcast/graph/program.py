@@ -109,4 +109,4 @@ class Program:
                 copies[node] = copies[args_of(node)[0]][node.args[1]]
             else:
                 copies[node] = graph.node_copy(node, copies.__getitem__)
-        return GraphModule(self._constants() | blocks, graph)
+        return LazyGraphModule(self._constants() | blocks, graph)

@@ -23,11 +23,22 @@ def evaluate(node: Node) -> None:
     node.meta["val"] = node.target(*map_arg(node.args, val), **map_arg(node.kwargs, val))
 
 
-def emit(before: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
+def _insert(before: Node, target: Any, args: Any, kwargs: Any) -> Node:
     with before.graph.inserting_before(before):
         node = before.graph.create_node("call_function", target, args, kwargs, op_name(target).split(".")[-1])
     node.meta["module"] = before.meta.get("module", "")
-    evaluate(node)
+    return node
+
+
+def emit(before: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
+    evaluate(node := _insert(before, target, args, kwargs))
+    return node
+
+
+def emit_equal(old: Node, target: Any, *args: Any) -> Node:
+    """For a call that is known to give `old`'s value in the same memory. It is not evaluated, which is slow."""
+    node = _insert(old, target, args, {})
+    node.meta["val"] = val(old)
     return node
 
 

@@ -29,7 +29,7 @@ class _Unrepeatable(Exception):
     pass
 
 
-def _layout(tensor: Tensor) -> tuple[Any, ...]:
+def layout_of(tensor: Tensor) -> tuple[Any, ...]:
     sizes = *tensor.shape, *tensor.stride(), tensor.storage_offset()
     return tensor.dtype, tensor.device, *(size if isinstance(size, int) else expression(size) for size in sizes)
 
@@ -112,7 +112,7 @@ class _Tracing(Interpreter):
             raise _Unrepeatable
         call = repr(map_aggregate(self.fetch_args_kwargs_from_env(node), fact))
         memories = [_torch.storage_id(operand) for operand in operands]
-        facts = [(*_layout(operand), operand.requires_grad) for operand in operands]
+        facts = [(*layout_of(operand), operand.requires_grad) for operand in operands]
         return (node.target, call, *facts, *map(memories.index, memories)), operands
 
     def _template(self, operands: list[Tensor], before: list[Node], last: Node, result: Any) -> Template:

@@ -93,22 +93,22 @@ def copy_by_index(graph: Graph, sizes: Sizes) -> None:
     They are wrapped as soon as they are known, so that all layers share the result and still look alike.
     """
     wrapped: dict[Any, Node] = {}
-    writes: list[Node] = []
+    last_writes: dict[int, Node] = {}  # by storage
+    last_input = inputs_of(graph)[-1:]
     for node in list(graph.nodes):
         axis = _indexed_axis(node) if is_op(node, aten.index_put_.default) else None
         if axis is not None and sizes.can_build(size := val(node).shape[axis]):
             target, indices, values, _ = args_of(node)
             index = indices[axis]
-            changes = [write for write in writes if storages(*written_by(write)) & storages(index)]
-            known = max([index, *inputs_of(graph), *changes])
+            known = max([index, *last_input, *(last_writes.get(storage, index) for storage in storages(index))])
             if (key := (index, known, expression(size))) not in wrapped:
                 wrapped[key] = _wrapped(index, size, known.next, sizes)
             values = _with_leading_ones(values, val(target).ndim, node)
             substitute(node, copy := emit(node, aten.index_copy_.default, target, axis, wrapped[key], values))
             graph.erase_node(node)
-            writes.append(copy)
-        elif written_by(node):
-            writes.append(node)
+            last_writes |= dict.fromkeys(storages(target), copy)
+        else:
+            last_writes |= dict.fromkeys(storages(*written_by(node)), node)
 
 
 def mark_written_inputs(graph: Graph) -> None:

@@ -80,6 +80,7 @@ def lower(program: Program, inputs: Sequence[Any], options: Options, report: Rep
         report.applied["lower"] = applied
     derive, counts = bind_weights(flat), lift_counts(flat, options.parallel)
     check_stand_ins(flat.graph, inputs)
+    flat = _torch.with_code(flat)
     if on_gpu and options.cuda_graphs:
         objection = why_not_replayable(program) or _waits_for_values(flat)
         run = _runner(flat, objection, _ballot(flat, counts, options.parallel), report)

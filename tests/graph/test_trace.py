@@ -91,3 +91,22 @@ def test_repeated_calls_match_eager(dynamic):
     if dynamic:
         _torch.make_dynamic(x, [0])
     assert assert_matches_eager(twice, x).count("aten.cat") == 3
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_parameters_of_one_layout_share_memory_only_where_the_real_ones_do(mode):
+    shared = torch.randn(4, 4)
+    values = [torch.randn(4, 4), torch.randn(4, 4), shared, torch.randn(4, 4), shared.view(4, 4)]
+    weights = [torch.nn.Parameter(value, requires_grad=place != 1) for place, value in enumerate(values)]
+
+    def function(x):
+        for weight in weights:
+            x = x @ weight
+        return x
+
+    with mode():
+        report = assert_matches_eager(function, torch.randn(3, 4))
+    found = [val(node) for node in report.graphs["capture"].graph.nodes if node.meta.get("role") == "parameter"]
+    memories = [_torch.storage_id(fake) for fake in found]
+    assert [memories.index(memory) for memory in memories] == [0, 1, 2, 3, 2]
+    assert not any(fake.is_inference() for fake in found)
