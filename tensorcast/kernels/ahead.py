@@ -25,10 +25,20 @@ def _settle_triton(device: torch.device) -> None:
         triton.runtime.driver.active.get_current_target()
 
 
-def _build(settled: Any, device: torch.device, kernel: Any, args: Sequence[Any], settings: dict[str, Any]) -> None:
+def _build(settled: Any, device: torch.device, kernel: Any, args: Sequence[Any], settings: dict[str, Any]) -> Any:
     settled.result()
     with torch.cuda.device(device):
-        kernel.run(*args, grid=(1,), warmup=True, **settings).run  # noqa: B018  reading it builds the launcher
+        return kernel.run(*args, grid=(1,), warmup=True, **settings)
+
+
+def _store_launcher(build: Any) -> None:
+    """Leaves a kernel's C launcher in Triton's cache, for its first launch to load.
+
+    Triton 3.6 loads all launchers through one Python module, so threads that load at once may get each other's. What
+    is loaded here is therefore dropped, and the caller, which may load Inductor's, must be waiting.
+    """
+    compiled = build.result()
+    triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
 
 
 @contextlib.contextmanager
@@ -47,6 +57,6 @@ def compiling(launches: Sequence[Any]) -> Iterator[None]:
         settled = pool.submit(_settle_triton, launches[0][0])
         builds = [pool.submit(_build, settled, *launch) for launch in launches if not INTERPRETED]
         yield
-        for done, build in enumerate(builds):
+        for done, build in enumerate([pool.submit(_store_launcher, build) for build in builds]):
             progress.show(f"compiling kernels, {done} of {len(builds)}")
             build.exception()

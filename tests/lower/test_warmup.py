@@ -2,6 +2,7 @@
 
 import io
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from tests.helpers import tiny_model
 
 triton = pytest.importorskip("triton")
 launch = pytest.importorskip("tensorcast.kernels.launch")
+ahead = pytest.importorskip("tensorcast.kernels.ahead")
 
 
 def specialization(kernel, args, settings):
@@ -29,8 +31,8 @@ def test_the_launches_found_ahead_are_those_of_the_first_call(tokens, quant):
     step = Step(model, Case("", tokens=tokens, context=16))
     with launch.diverted(launch.TARGETS[90], lambda *what: real.add(specialization(*what))):
         _, report = compile_and_report(model, step.ids, kwargs=step.kwargs | {"logits_to_keep": 0}, quant=quant)
-        ahead = {specialization(*what) for _, *what in first_launches(report._programs["fuse"], Options())}
-    assert len(real) > 6 and ahead == real
+        found = {specialization(*what) for _, *what in first_launches(report._programs["fuse"], Options())}
+    assert len(real) > 6 and found == real
 
 
 @pytest.mark.gpu
@@ -41,6 +43,31 @@ def test_no_kernel_of_ours_is_compiled_by_the_calling_thread(monkeypatch):
     step = Step(model, Case("", context=16))
     compile_and_report(model, step.ids, kwargs=step.kwargs)
     assert threads and not [name for thread, name in threads if thread is threading.current_thread()]
+
+
+def test_threads_keep_no_launcher_and_load_none_while_the_caller_works(monkeypatch):
+    events, built = [], threading.Semaphore(0)
+
+    class Kernel:
+        def __init__(self, name):
+            self.src = self.metadata = name
+
+        def run(self, *_, **__):
+            built.release()
+            return Compiled(self.src)
+
+    class Compiled(Kernel):
+        run = property(lambda self: events.append("kept"))
+
+    driver = SimpleNamespace(get_current_target=lambda: None, launcher_cls=lambda src, _: events.append(src))
+    monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=driver))
+    monkeypatch.setattr(ahead, "INTERPRETED", False)
+    monkeypatch.setattr(ahead, "MAX_THREADS", 1)
+    monkeypatch.setenv("TRITON_CACHE_DIR", triton.knobs.cache.dir)
+    with ahead.compiling([(-1, Kernel(name), (), {}) for name in "abc"]):
+        assert all(built.acquire(timeout=60) for _ in range(3))
+        events.append("the caller is done")
+    assert events == ["the caller is done", "a", "b", "c"]
 
 
 class Terminal(io.StringIO):
