@@ -12,7 +12,7 @@ from tensorcast.models.caches import static_cache
 from tensorcast.models.configs import build_model
 from tensorcast.models.hooks import prepare_cache
 from tensorcast.testing import compile_and_report
-from tests.helpers import CLOSE, greedy, padded_batch
+from tests.helpers import CLOSE, greedy, padded_batch, run_python
 
 
 @pytest.mark.parametrize("family", ["gpt_neo", "moshi"])
@@ -61,3 +61,10 @@ def test_experts_that_the_op_cannot_take_are_named_and_priced():
 def test_the_hook_for_caches_takes_its_arguments_by_transformers_names():
     ours, theirs = (inspect.signature(f) for f in (prepare_cache, GenerationMixin._prepare_cache_for_generation))
     assert list(ours.parameters)[1:] == list(theirs.parameters)[1:]
+
+
+@pytest.mark.slow
+def test_the_sweep_finishes_where_torch_has_several_threads():
+    code = "import benchmarks.breadth.__main__ as sweep; sweep.TIMEOUT_S = 90; raise SystemExit(sweep.main())"
+    done = run_python("-c", code, "llama", "qwen3", OMP_NUM_THREADS="2")
+    assert "| All of these | 2 |" in done.stdout

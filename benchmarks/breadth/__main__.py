@@ -67,6 +67,7 @@ def main() -> int:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     torch.fx.config.do_not_emit_stack_traces = True  # they only take time here
+    torch.set_num_threads(1)  # a fork inherits OpenMP's pool without its threads, and would wait for them forever
     gc.set_threshold(10**6)  # a fork does not live long enough to need collections
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TENSORCAST_CACHE_DIR"] = f"{folder}/first"
