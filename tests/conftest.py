@@ -1,3 +1,4 @@
+import atexit
 import functools
 import gc
 import os
@@ -36,6 +37,7 @@ def own_cache(tmp_path_factory):
 def pytest_collection_finish():
     """Collections would otherwise walk all of torch and transformers, over and over."""
     gc.freeze()
+    atexit.register(gc.unfreeze)  # or Triton's bindings report the frozen objects as leaks
     gc.set_threshold(50_000)
 
 

@@ -83,6 +83,7 @@ def main() -> int:
             if args.results:
                 with args.results.open("a") as file:
                     print(line, file=file)
+    gc.unfreeze()  # or Triton's bindings report the frozen objects as leaks
     results = [known[kind] for kind in kinds]
     print(tables(results))
     return int(any(result.wrong for result in results))
