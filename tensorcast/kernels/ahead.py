@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import os
 import sys
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from tensorcast.kernels.launch import INTERPRETED
 
 MAX_THREADS = 8
 SWITCH_S = 2e-4  # the threads work outside Python, and would otherwise wait 5 ms each time that they come back
+_FIRST_USE = threading.Lock()
 
 
 def _settle_triton(device: torch.device) -> None:
@@ -28,6 +30,8 @@ def _settle_triton(device: torch.device) -> None:
 def _build(settled: Any, device: torch.device, kernel: Any, args: Sequence[Any], settings: dict[str, Any]) -> Any:
     settled.result()
     with torch.cuda.device(device):
+        with _FIRST_USE:  # makes the kernel's cache, of which two threads would each make one and keep the later
+            kernel.device_caches[triton.runtime.driver.active.get_current_device()]
         return kernel.run(*args, grid=(1,), warmup=True, **settings)
 
 

@@ -2,6 +2,8 @@
 
 import io
 import threading
+import time
+from collections import defaultdict
 from types import SimpleNamespace
 
 import pytest
@@ -45,12 +47,33 @@ def test_no_kernel_of_ours_is_compiled_by_the_calling_thread(monkeypatch):
     assert threads and not [name for thread, name in threads if thread is threading.current_thread()]
 
 
-def test_threads_keep_no_launcher_and_load_none_while_the_caller_works(monkeypatch):
+@pytest.fixture
+def driver(monkeypatch):
+    """Stands in for a GPU's."""
+    active = SimpleNamespace(get_current_target=lambda: None, get_current_device=lambda: 0)
+    monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=active))
+    monkeypatch.setattr(ahead, "INTERPRETED", False)
+    monkeypatch.setenv("TRITON_CACHE_DIR", triton.knobs.cache.dir)
+    return active
+
+
+@pytest.mark.usefixtures("driver")
+def test_threads_that_build_one_kernel_fill_one_cache(monkeypatch):
+    caches = defaultdict(lambda: time.sleep(0.05) or set())
+    kernel = SimpleNamespace(device_caches=caches, run=lambda size, **_: caches[0].add(size))
+    monkeypatch.setattr("os.cpu_count", lambda: 4)
+    with ahead.compiling([(-1, kernel, (size,), {}) for size in range(4)]):
+        pass
+    assert caches == {0: {0, 1, 2, 3}}
+
+
+def test_threads_keep_no_launcher_and_load_none_while_the_caller_works(monkeypatch, driver):
     events, built = [], threading.Semaphore(0)
 
     class Kernel:
         def __init__(self, name):
             self.src = self.metadata = name
+            self.device_caches = {0: {}}
 
         def run(self, *_, **__):
             built.release()
@@ -59,11 +82,8 @@ def test_threads_keep_no_launcher_and_load_none_while_the_caller_works(monkeypat
     class Compiled(Kernel):
         run = property(lambda self: events.append("kept"))
 
-    driver = SimpleNamespace(get_current_target=lambda: None, launcher_cls=lambda src, _: events.append(src))
-    monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=driver))
-    monkeypatch.setattr(ahead, "INTERPRETED", False)
+    driver.launcher_cls = lambda src, _: events.append(src)
     monkeypatch.setattr(ahead, "MAX_THREADS", 1)
-    monkeypatch.setenv("TRITON_CACHE_DIR", triton.knobs.cache.dir)
     with ahead.compiling([(-1, Kernel(name), (), {}) for name in "abc"]):
         assert all(built.acquire(timeout=60) for _ in range(3))
         events.append("the caller is done")
