@@ -77,6 +77,11 @@ def folder_of(model: str | os.PathLike[str]) -> str:
     return os.path.dirname(os.path.abspath(name)) if os.path.isfile(name) else name
 
 
+def same_folder(one: str | os.PathLike[str], other: str | os.PathLike[str]) -> bool:
+    one, other = os.path.expanduser(one), os.path.expanduser(other)
+    return os.path.isdir(one) and os.path.isdir(other) and os.path.samefile(one, other)
+
+
 def find_file(model: str, name: str) -> Path | None:
     """A model's file, in any letter case, fetched first if the model is on the Hub."""
     if os.path.isdir(model):

@@ -14,13 +14,18 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from tensorcast.checkpoints.tensors import EXTRA, INDEX, WEIGHTS
+from tensorcast.checkpoints.tensors import EXTRA, INDEX, TOKENIZER_FILES, WEIGHTS, has_tokenizer
+from tensorcast.files import same_folder
 from tensorcast.models.fields import SIDE_FILES
 
 SHARD_BYTES = 2 * 2**30
 OLD_WEIGHTS = re.compile(  # and the files that describe their quantization
     "|".join([r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?", EXTRA, *SIDE_FILES]), re.IGNORECASE
 )
+OLD_TOKENIZER = {
+    *TOKENIZER_FILES, "added_tokens.json", "special_tokens_map.json", "merges.txt", "chat_template.jinja",
+    "chat_template.json", "additional_chat_templates",
+}  # fmt: skip
 
 
 def write_tensors(folder: Path, tensors: Iterator[tuple[str, Tensor]]) -> None:
@@ -51,8 +56,11 @@ def write_tensors(folder: Path, tensors: Iterator[tuple[str, Tensor]]) -> None:
 
 
 @contextlib.contextmanager
-def replacing(folder: Path) -> Iterator[Path]:
-    """Yields an empty folder, which then takes `folder`'s place. Its other files stay, and its old weights go."""
+def replacing(folder: Path, source: str) -> Iterator[Path]:
+    """Yields an empty folder for the model from `source`, which then takes `folder`'s place.
+
+    Old weights go, and so does another model's tokenizer, whose files would be read as part of the new one's.
+    """
     folder.parent.mkdir(parents=True, exist_ok=True)
     work = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
     new, old = work / "new", work / "old"
@@ -60,8 +68,10 @@ def replacing(folder: Path) -> Iterator[Path]:
         new.mkdir()
         yield new
         if folder.exists():
+            foreign = OLD_TOKENIZER if has_tokenizer(str(new)) and not same_folder(source, folder) else ()
             for path in folder.iterdir():
-                if not OLD_WEIGHTS.fullmatch(path.name) and not (new / path.name).exists():
+                outdated = OLD_WEIGHTS.fullmatch(path.name) or path.name.lower() in foreign
+                if not outdated and not (new / path.name).exists():
                     _carry_over(path, new / path.name)
             folder.rename(old)
         new.rename(folder)

@@ -163,7 +163,7 @@ def save(model: Any, folder: str | os.PathLike[str]) -> None:
         for field in REMAINDER_FIELDS
     }
     try:
-        with replacing(target) as new:
+        with replacing(target, model.name_or_path) as new:
             write_tensors(new, _tensors(model, records))
             if extra:
                 safetensors.torch.save_file(extra, new / EXTRA)

@@ -133,3 +133,15 @@ def test_a_tied_head_keeps_its_calibration(tmp_path):
     model = tc.prepare(tiny_model("qwen3", num_hidden_layers=1), quant=quant, example_inputs=[IDS])
     tc.save(model, tmp_path / "model")
     assert stored(tc.load(tmp_path / "model", device="cpu")) == stored(model) != {}
+
+
+def test_a_new_tokenizer_takes_the_place_of_all_of_another_models(folder, tmp_path):
+    model, used, own = tc.load(folder), tmp_path / "used", tmp_path / "merges.txt"
+    used.mkdir()
+    for path in used / "chat_template.jinja", used / "added_tokens.json", used / "README.md", own:
+        path.write_text("{}")
+    tc.save(model, used)
+    assert transformers.AutoTokenizer.from_pretrained(used).chat_template is None
+    assert not (used / "added_tokens.json").exists() and (used / "README.md").exists()
+    tc.save(model, folder)
+    assert own.exists()
