@@ -145,5 +145,5 @@ class PagedModel:
             return self.prepared.run(self.compiled, arguments, {})
         except _torch.Untraceable as error:
             raised = re.search("raised exception (.{1,200})", str(error))
-            how = f"raises {raised[1]}" if raised else f"is not one graph ({first_line(error)})"
-            raise Unpageable(f"a step of packed sequences {how}") from error
+            refusal = raised and f"its code does not take several sequences in one row (it raises {raised[1]})"
+            raise Unpageable(refusal or f"a step is not one graph ({first_line(error)})") from error

@@ -80,11 +80,11 @@ def _describes(part: Any, fields: dict[str, Any], config: Any) -> bool:
 
 
 def position_limit(config: Any) -> int | None:
-    """YaRN may stretch the positions of training without the config's own count being raised."""
+    """RoPE's scaling may stretch the positions of training without the config's own count being raised."""
     config = config.get_text_config(decoder=True)
     limit = next(filter(None, (getattr(config, name, None) for name in POSITION_LIMITS)), None)
     rope = getattr(config, "rope_parameters", None) or {}
-    if not limit or rope.get("rope_type") != "yarn":
+    if not limit or rope.get("rope_type") not in ("yarn", "linear", "dynamic"):
         return limit
     return max(limit, int((rope.get("original_max_position_embeddings") or limit) * (rope.get("factor") or 1)))
 

@@ -122,7 +122,7 @@ def test_bad_input_is_refused_before_anything_compiles(prompts, settings, messag
     ("family", "sizes", "reason"),
     [
         ("qwen3_5_moe_text", {}, "other state than keys and values"),
-        ("bloom", {"n_layer": 1}, "a step of packed sequences"),
+        ("bloom", {"n_layer": 1}, "does not take several sequences in one row"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
         ("llama", {"sliding_window": 3}, "sliding_attention, for which its code makes no mask"),
     ],
@@ -148,6 +148,25 @@ def test_a_config_may_require_its_padding_token_or_name_its_length_otherwise():
     config = transformers.MptConfig(d_model=16, n_heads=2, n_layers=1, vocab_size=9, max_seq_len=16)
     with pytest.raises(tc.TensorcastError, match=r"prompt 0 can never fit.*16 positions"):
         tc.generate(transformers.MptForCausalLM(config), [[1, 2]], 15)
+
+
+@pytest.mark.filterwarnings("ignore:tensorcast cannot page")
+@pytest.mark.parametrize("kind", ["linear", "dynamic"])
+def test_scaled_rope_reaches_past_the_positions_of_training(kind):
+    rope = {"rope_type": kind, "factor": 2.0, "rope_theta": 1e4}
+    model = tiny_model("llama", num_hidden_layers=1, max_position_embeddings=8, rope_parameters=rope)
+    prompts = random_prompts(13)
+    expected = each_alone(copy.deepcopy(model), prompts, 3)
+    assert tc.generate(model, prompts, 3) == expected
+    with pytest.raises(tc.TensorcastError, match="16 positions"):
+        tc.generate(model, prompts, 4)
+
+
+@pytest.mark.filterwarnings("ignore:tensorcast cannot page")
+def test_a_cache_that_stays_unquantized_is_warned_of():
+    model = tc.prepare(tiny_model("qwen3_5_moe_text"), quant=tc.QuantConfig(kv_cache="fp8"))
+    with pytest.warns(match="kv_cache is not applied"):
+        tc.generate(model, [[3, 4]], 1)
 
 
 @pytest.mark.hub
