@@ -12,13 +12,20 @@ import torch
 from transformers import TextStreamer
 
 from tensorcast.checkpoints.load import load
-from tensorcast.errors import TensorcastError, first_line
+from tensorcast.errors import Interrupted, TensorcastError, first_line
 from tensorcast.generation.generate import generate
 from tensorcast.generation.job import stops_of
 from tensorcast.generation.prompts import Prompt
 from tensorcast.models.configs import find_config
 from tensorcast.models.text import tokenizer_of, working_type
 from tensorcast.ranks.groups import check_world, own_device
+
+
+def _render(tokenizer: Any, messages: list[dict[str, Any]], index: int) -> str:
+    try:
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    except (jinja2.TemplateError, TypeError, ValueError) as error:
+        raise TensorcastError(f"the chat template refuses prompt {index}: {first_line(error)}") from error
 
 
 def _encode(tokenizer: Any, prompt: Prompt, index: int, chat: bool) -> list[int]:
@@ -28,10 +35,11 @@ def _encode(tokenizer: Any, prompt: Prompt, index: int, chat: bool) -> list[int]
         cause = "the model has no chat template" if chat else "--raw takes plain text"
         raise TensorcastError(f"prompt {index} is a conversation, but {cause}")
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    try:
-        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    except (jinja2.TemplateError, TypeError, ValueError) as error:
-        raise TensorcastError(f"the chat template refuses prompt {index}: {first_line(error)}") from error
+    text = _render(tokenizer, messages, index)
+    for role in dict.fromkeys(m["role"] for m in messages if m["content"] and m["role"] != "assistant"):
+        changed = [m | {"content": f"{m['content']}."} if m["role"] == role else m for m in messages]
+        if _render(tokenizer, changed, index) == text:
+            raise TensorcastError(f"the chat template leaves out what {role!r} says in prompt {index}")
     return tokenizer(text, add_special_tokens=False).input_ids
 
 
@@ -73,10 +81,18 @@ class Answers:
             if finished:
                 streamer.end()
 
-        tokens = generate(self.model, self.prompts * count, **self.settings, on_token=show if streams else None)
-        if self.rank == 0 and not streams:
-            texts = list(map(self._text, tokens))
-            print(json.dumps({"text": texts, "tokens": tokens}) if as_json else "\n".join(texts))
+        def show_all(results: Sequence[list[int] | None]) -> None:
+            if self.rank == 0 and not streams:
+                texts = [None if tokens is None else self._text(tokens) for tokens in results]
+                for line in [json.dumps({"text": texts, "tokens": results})] if as_json else texts:
+                    if line is not None:
+                        print(line, flush=True)
+
+        try:
+            show_all(generate(self.model, self.prompts * count, **self.settings, on_token=show if streams else None))
+        except Interrupted as interrupt:
+            show_all(interrupt.results)
+            raise
 
     def print_each(self) -> None:
         """A line of JSON as each prompt finishes. The attention groups take the prompts in turn."""

@@ -33,12 +33,36 @@ def test_a_file_of_prompts_reads_alike_however_it_was_saved(encoding, newline, t
         ("p.jsonl", '"\\ud800"', "not valid Unicode"),
         ("p.json", '{"prompt": "a"}', "a JSON list"),
         ("p.json", '["a", [{"role": "user"}]]', "prompt 1 of"),
+        ("p.json", '[[{"role": "user", "content": null}]]', "prompt 0 of"),
+        ("p.json", '[[{"role": "user", "content": [{"type": "image"}]}]]', 'parts with "text"'),
     ],
 )
 def test_a_bad_file_is_refused_by_its_place(name, text, message, tmp_path):
     (tmp_path / name).write_text(text)
     with pytest.raises(tc.TensorcastError, match=message):
         read_prompts(tmp_path / name)
+
+
+def test_parts_of_text_are_joined_and_unread_fields_are_named(tmp_path):
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]}
+    values = [
+        [{"role": "user", "content": parts}, call],
+        {"system": "c", "prompt": "d"},
+        {"System": "c", "prompt": "e"},
+    ]
+    (tmp_path / "p.json").write_text(json.dumps(values))
+    with pytest.warns(match=r"not read: 'system' \(first in prompt 1 of [^,]*$"):
+        found = read_prompts(tmp_path / "p.json")
+    assert found == [[{"role": "user", "content": "a\nb"}, call | {"content": ""}], "d", "e"]
+
+
+def test_a_role_that_the_template_passes_over_is_refused(folder, tmp_path, capsys):
+    template = "{% for m in messages if m.role == 'user' %}{{ m.content }} {% endfor %}w8"
+    (tmp_path / "chat_template.jinja").write_text(template)
+    (tmp_path / "p.json").write_text(json.dumps([CHAT, [{"role": "human", "content": "w5"}]]))
+    assert main(["generate", folder, "--prompts", str(tmp_path / "p.json")]) == 2
+    assert "leaves out what 'human' says in prompt 1" in capsys.readouterr().err
 
 
 def test_the_command_applies_the_template_and_writes_each_result_as_it_finishes(folder, tmp_path, capsys):
