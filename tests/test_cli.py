@@ -18,6 +18,33 @@ def test_generate_gives_eagers_tokens_for_each_copy_of_a_prompt(folder, capsys):
     assert json.loads(capsys.readouterr().out)["tokens"] == expected * 2
 
 
+def test_an_interrupt_prints_the_copies_that_were_finished(folder, monkeypatch, capsys):
+    def interrupted(*_, **__):
+        raise tc.Interrupted([[7, 8], None, [9, 10]])
+
+    monkeypatch.setattr("tensorcast.generation.answers.generate", interrupted)
+    as_json = json.dumps({"text": ["w7 w8", None, "w9 w10"], "tokens": [[7, 8], None, [9, 10]]})
+    for flags, expected in ([], "w7 w8\nw9 w10"), (["--json"], as_json):
+        assert main(["generate", folder, "w5", "--batch", "3", *flags]) == 130
+        assert capsys.readouterr().out == expected + "\n"
+
+
+def test_quantize_keeps_the_weights_that_it_reads(folder, tmp_path, capsys):
+    (tmp_path / "link").symlink_to(folder)
+    before = (tmp_path / "model.safetensors").read_bytes()
+    for model, target in (folder, f"{folder}/"), (f"{folder}/config.json", f"{folder}/link"):
+        assert main(["quantize", model, target, "--quant", "w4a16"]) == 2
+        assert "name another folder" in capsys.readouterr().err
+    assert (tmp_path / "model.safetensors").read_bytes() == before
+
+
+def test_a_warning_is_one_line(tmp_path):
+    (file := tmp_path / "p.jsonl").write_text('{"prompt": "a", "id": 1}')
+    done = run_python("-m", "tensorcast", "generate", tmp_path, "--prompts", file, check=False)
+    warning, _ = done.stderr.splitlines()
+    assert warning == f"tensorcast: warning: these fields are not read: 'id' (first in line 1 of {file})"
+
+
 def test_a_refusal_of_ranks_that_generate_started_is_shown_once(tmp_path):
     tiny_config().save_pretrained(tmp_path)
     done = run_python("-m", "tensorcast", "generate", str(tmp_path), "Hello", "--tp", "2", check=False)
@@ -55,7 +82,7 @@ def test_explain_says_what_was_done_and_declined(folder, tmp_path, capsys):
         ("estimate Qwen3-8B --hardware h100 --layers 1 --tp 33", "1 to 32"),
         ("estimate missing/config.json --hardware h100", "cannot read"),
         ("plan Qwen3-8B --hardware h100 --input-len 9 --output-len 9", "gpus, or --request-rate"),
-        ("plan Qwen3-8B --hardware h100 --input-len 9 --output-len 0 --gpus 1", "output_len must be"),
+        ("plan Qwen3-8B --hardware h100 --input-len 9 --output-len 0 --gpus 1", "--output-len must be"),
         ("plan Qwen3-8B --hardware h100 --input-len 9 --output-len 9 --gpus 1 --max-tpot-ms nan", "--max-tpot-ms"),
         ("plan Qwen3-8B --hardware h100,h200 --input-len 9 --output-len 9 --gpus 1 --price h100=2", "one h200"),
         ("plan Qwen3-8B --hardware h100 --input-len 9 --output-len 9 --gpus 1 --quant fp8,fp9", "'fp9'"),
@@ -65,7 +92,16 @@ def test_explain_says_what_was_done_and_declined(folder, tmp_path, capsys):
         ("plan Qwen3-8B --max-tpot=0.03", "did you mean --max-tpot-ms?"),
         ("generate Qwen3-8B Why is it", "unexpected 'is it'; quote"),
         ("generate Qwen3-8B Hello --batch 99999999999999999999", "--batch may be at most"),
-        ("quantize Qwen3-8B out --quant w4a16 --group-size 99999999999999999999", "group_size may be at most"),
+        ("quantize Qwen3-8B out --quant w4a16 --group-size 99999999999999999999", "--group-size may be at most"),
+        ("estimate Qwen3-8B --hardware h100 --group-size 32", "name one with --quant"),
+        ("estimate Qwen3-8B --hardware h100 --exclude lm_head", "name one with --quant"),
+        ("generate Qwen3-8B --prompt Hello", "give PROMPT without one"),
+        ("generate Qwen3-8B Hello -n 3", "unknown flag -n"),
+        ("generate Qwen3-8B Hello -tp 2", "did you mean --tp?"),
+        (
+            "plan Qwen3-8B --hardware h100 --input-len 9 --output-len 9 --gpus 1 --memory-fraction=2",
+            "--memory-fraction",
+        ),
         ("estimate Qwen3-8B --hardware h100 --tp 3 --world-size 4", "--tp 3 does not divide --world-size 4"),
         ("estimate ./world_size/x.json --hardware h100", "world_size/x.json"),
         ("estimate Qwen3-8B --hardware h100 --html ''", "--html is empty"),
@@ -110,6 +146,15 @@ def test_a_refusal_of_a_file_says_where_it_is_wrong(name, text, message, tmp_pat
     (tmp_path / name).write_text(text)
     assert main(["generate", str(tmp_path), "--prompts", str(tmp_path / name)]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_name_becomes_its_flag_only_where_it_stands_for_one(monkeypatch, capsys):
+    def refuse(*_):
+        raise tc.TensorcastError("kv_cache, group_size, QuantConfig(kv_cache='fp8')")
+
+    monkeypatch.setattr("tensorcast.calibrate.write_profile", refuse)
+    assert main(["calibrate"]) == 2
+    assert capsys.readouterr().err == "tensorcast: --kv-dtype, group_size, QuantConfig(kv_cache='fp8')\n"
 
 
 def test_a_name_that_transformers_lacks_is_not_quoted_bare(tmp_path, capsys):

@@ -1,10 +1,12 @@
 """The command line: runs a command, and turns what stops it into a line or two and an exit status."""
 
+import contextlib
 import io
 import os
 import re
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 
 from tensorcast.cli.flags import build_parser
 from tensorcast.errors import TensorcastError
@@ -17,12 +19,27 @@ SPELLINGS = {name: flag for flag, name in FLAGS.items()} | {
     "max_tpot_s": "--max-tpot-ms",
     "max_ttft_s": "--max-ttft-ms",
     "request_rate": "--request-rate",
+    "kv_cache": "--kv-dtype",
+    "stop_tokens": "--stop-token",
 }
 
 
-def _with_flags(refusal: str) -> str:
-    """Paths and quoted values stay as they are."""
-    return re.sub(r"(?<![^\s(])\w+(?![^\s),;=])", lambda word: SPELLINGS.get(word[0], word[0]), refusal)
+def _with_flags(message: str, argv: Sequence[str]) -> str:
+    """Paths, calls and quoted values stay as they are, as does a name such as group_size unless its flag was given."""
+    given = [flag[0] for word in argv if (flag := re.match(r"--\w+(-\w+)+", word))]
+    spellings = {flag[2:].replace("-", "_"): flag for flag in given} | SPELLINGS
+    return re.sub(r"(?<![^\s(])(?<!\w\()\w+(?![^\s),;=])", lambda word: spellings.get(word[0], word[0]), message)
+
+
+@contextlib.contextmanager
+def _plain_warnings(argv: Sequence[str]) -> Iterator[None]:
+    """Without the file and the line of source that Python adds."""
+    usual = warnings.formatwarning
+    vars(warnings)["formatwarning"] = lambda message, *_: f"tensorcast: warning: {_with_flags(str(message), argv)}\n"
+    try:
+        yield
+    finally:
+        warnings.formatwarning = usual
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -32,10 +49,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # generated text need not fit the locale
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    argv = sys.argv[1:] if argv is None else list(argv)
     try:
         args = build_parser().parse_args(argv)
-        args.argv = sys.argv[1:] if argv is None else list(argv)
-        return args.run(args)
+        args.argv = argv
+        with _plain_warnings(argv):
+            return args.run(args)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
@@ -43,5 +62,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except (TensorcastError, OSError) as error:  # the latter for a full disk, say
         if not launch.hand_up(str(error)):
-            print(f"tensorcast: {_with_flags(str(error))}", file=sys.stderr)
+            print(f"tensorcast: {_with_flags(str(error), argv)}", file=sys.stderr)
         return 2

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorcast as tc
 from tensorcast.errors import TensorcastError, require_count
-from tensorcast.files import check_writable, folder_of, read_text, write_text
+from tensorcast.files import check_writable, folder_of, read_text, same_folder, write_text
 from tensorcast.formats import SCHEMES
 from tensorcast.generation import cli as generation
 from tensorcast.models.fields import find_fields
@@ -28,6 +28,9 @@ def _quant(args: argparse.Namespace) -> Any:
     fields = {"group_size": args.group_size, "head": args.head, "exclude": args.exclude}
     fields["kv_cache"] = None if args.kv_dtype == "auto" else args.kv_dtype
     given = {name: value for name, value in fields.items() if value is not None}
+    if args.quant is None and (args.exclude or (args.group_size is not None and args.head is None)):
+        flag = "--exclude" if args.exclude else "--group-size"
+        raise TensorcastError(f"{flag} adjusts a scheme; name one with --quant: {', '.join(SCHEMES)}")
     return QuantConfig(args.quant or QuantConfig.scheme, **given) if given else args.quant
 
 
@@ -126,6 +129,8 @@ def quantize(args: argparse.Namespace) -> int:
     Options(quant=quant)
     check_writable(args.folder, folder=True)
     find_fields(folder_of(args.model), built_in=False)
+    if same_folder(folder_of(args.model), args.folder):
+        raise TensorcastError(f"{args.folder} holds the model's own weights, which would be lost; name another folder")
     tc.save(tc.load(args.model, quant=quant), args.folder)
     _show(args, {"folder": args.folder}, f"Wrote {args.folder}")
     return 0

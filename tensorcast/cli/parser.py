@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import re
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
@@ -23,12 +24,15 @@ class Parser(argparse.ArgumentParser):
 class Command(Parser):
     def _check_flags(self, words: Iterable[str]) -> None:
         known = list(self._option_string_actions)
+        unflagged = {f"--{action.dest}": action.metavar for action in self._actions if not action.option_strings}
         for word in words:
             if word == "--":
                 break
             flag = word.partition("=")[0]
-            if flag.startswith("--") and " " not in word and flag not in known:
-                near = [own for own in known if own.startswith(flag)]
+            if flag in unflagged:
+                self.error(f"unknown flag {flag}; give {unflagged[flag]} without one")
+            if re.match("--|-[a-zA-Z]", flag) and " " not in word and flag not in known:
+                near = [own for own in known if own.startswith(flag) or own == f"-{flag}"]
                 near = near or difflib.get_close_matches(flag.lower(), known, n=1, cutoff=0.7)
                 self.error(f"unknown flag {flag}" + f"; did you mean {' or '.join(near)}?" * bool(near))
 
