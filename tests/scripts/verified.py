@@ -7,8 +7,10 @@ import sys
 import torch
 
 from tensorcast.kernels.verify import all_kernels, verify_kernel
+from tests.scripts.interpreter import hasten
 
 if __name__ == "__main__":
+    hasten()
     for number, kernel in enumerate(kernel for kernel in all_kernels() if kernel.op._opname in sys.argv[1:]):
         dtypes = [dtype for dtype in kernel.dtypes if dtype != torch.bfloat16]
         for turn, format in enumerate(kernel.formats):
