@@ -45,6 +45,7 @@ def test_a_warning_is_one_line(tmp_path):
     assert warning == f"tensorcast: warning: these fields are not read: 'id' (first in line 1 of {file})"
 
 
+@pytest.mark.slow
 def test_a_refusal_of_ranks_that_generate_started_is_shown_once(tmp_path):
     tiny_config().save_pretrained(tmp_path)
     done = run_python("-m", "tensorcast", "generate", str(tmp_path), "Hello", "--tp", "2", check=False)
@@ -198,6 +199,7 @@ def test_bench_checks_and_times_each_contender(capsys):
     assert sum(row["predicted_s"] for row in result["kernels"]) == pytest.approx(result["predicted_s"])
 
 
+@pytest.mark.slow
 def test_quality_blames_the_quantized_layer_alike_before_and_after_saving(folder, tmp_path, capsys):
     words = " ".join(f"w{index}" for index in torch.randint(101, (200,)).tolist())
     (text := tmp_path / "text.txt").write_text(words.replace(" ", "\r\n"), encoding="utf-16")

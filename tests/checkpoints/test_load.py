@@ -149,6 +149,7 @@ def test_an_index_cannot_point_outside_its_folder(tmp_path):
         tc.load(tmp_path)
 
 
+@pytest.mark.slow
 def test_an_estimate_uses_the_declared_quantization(tmp_path):
     tiny_model(**writers.WIDE).config.save_pretrained(tmp_path)
     (tmp_path / "hf_quant_config.json").write_text(
@@ -161,6 +162,7 @@ def test_an_estimate_uses_the_declared_quantization(tmp_path):
 
 
 @pytest.mark.skipif(not writers.Path("/proc/self/clear_refs").exists(), reason="needs Linux's peak of resident memory")
+@pytest.mark.slow
 def test_loading_peaks_below_the_packed_model_and_three_of_its_largest_tensor(tmp_path):
     sizes = {
         "hidden_size": 2048,

@@ -77,6 +77,7 @@ def test_an_op_without_a_formula_marks_the_estimate_incomplete():
     assert "Incomplete" in str(found)
 
 
+@pytest.mark.slow
 def test_one_dynamic_graph_is_priced_at_each_calls_sizes():
     model, backend = tiny_model(), tc.get_backend(target="cost", **H100)
     compiled = torch.compile(model, backend=backend, dynamic=True)

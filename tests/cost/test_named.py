@@ -75,6 +75,7 @@ def test_a_ranks_share_of_a_small_batch_is_no_constant(captures):
     assert captures == [1] and one.flops == whole.flops and 40 * one.memory.kv_cache == many.memory.kv_cache
 
 
+@pytest.mark.slow
 def test_a_layout_that_shares_a_trace_is_priced_as_from_its_own(captures, traces, monkeypatch):
     def priced(parallel):
         return tc.estimate_step(tiny_config("qwen3_moe"), tokens=5, parallel=parallel, **H100).to_dict()
@@ -92,6 +93,7 @@ def test_a_window_holds_only_its_tokens_and_the_static_cache_is_named():
     assert found.memory.kv_cache == 320 and "the whole length, which takes 512 B" in str(found)
 
 
+@pytest.mark.slow
 def test_another_size_or_gpu_is_no_capture_and_another_model_or_scheme_is(captures):
     config = tiny_config(num_hidden_layers=40)
     first = tc.estimate_step(config, context=7, **H100)
@@ -104,6 +106,7 @@ def test_another_size_or_gpu_is_no_capture_and_another_model_or_scheme_is(captur
 
 
 @pytest.mark.parametrize("order", [(1, 8), (8, 1)])
+@pytest.mark.slow
 def test_decode_and_prefill_never_take_each_others_capture(order, captures):
     found = {tokens: tc.estimate_step(tiny_config(), tokens=tokens, context=4, **H100) for tokens in order}
     assert captures == [1, 1] and found[8].flops > 6 * found[1].flops
@@ -127,6 +130,7 @@ def test_a_new_process_reads_the_capture_without_torch_and_a_damaged_one_is_rebu
         assert len(captures) == count and entry.read_bytes() != damaged
 
 
+@pytest.mark.slow
 def test_a_cache_that_cannot_be_written_and_a_users_pass_change_no_result(captures, monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("TENSORCAST_CACHE_DIR", str(tmp_path / "file"))
@@ -138,6 +142,7 @@ def test_a_cache_that_cannot_be_written_and_a_users_pass_change_no_result(captur
         tc.unregister_pass("watch")
 
 
+@pytest.mark.slow
 def test_a_registered_class_keeps_only_its_own_models_from_being_stored(captures, monkeypatch):
     registered = transformers.MODEL_FOR_CAUSAL_LM_MAPPING._extra_content
     monkeypatch.setitem(registered, transformers.Qwen2Config, transformers.Qwen2ForCausalLM)
@@ -146,6 +151,7 @@ def test_a_registered_class_keeps_only_its_own_models_from_being_stored(captures
         assert len(captures) == count
 
 
+@pytest.mark.slow
 def test_sizes_at_which_the_model_takes_another_path_are_captured_again(captures, monkeypatch):
     mlp = transformers.models.llama.modeling_llama.LlamaMLP
     forward = mlp.forward
@@ -209,6 +215,7 @@ def test_a_decoder_without_a_head_of_its_own_is_priced_beside_its_towers():
     assert calls(found)["tensorcast.attention"] == 2 and "for images or sound" in str(found)
 
 
+@pytest.mark.slow
 def test_a_size_that_equals_its_only_layers_number_is_not_renumbered(captures):
     config, step = tiny_config("qwen3_moe", **THREE, mlp_only_layers=[0, 1]), StepSizes(2, 1, 4)
     whole, _ = price_whole(Subject(config.to_dict()), step, cost_options(H100))

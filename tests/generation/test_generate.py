@@ -163,6 +163,7 @@ def test_scaled_rope_reaches_past_the_positions_of_training(kind):
 
 
 @pytest.mark.filterwarnings("ignore:tensorcast cannot page")
+@pytest.mark.slow
 def test_a_cache_that_stays_unquantized_is_warned_of():
     model = tc.prepare(tiny_model("qwen3_5_moe_text"), quant=tc.QuantConfig(kv_cache="fp8"))
     with pytest.warns(match="kv_cache is not applied"):

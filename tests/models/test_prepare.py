@@ -27,6 +27,7 @@ def test_generate_runs_the_graph_for_prefill_too():
     assert sum(report.calls for report in tc.reports(model)) == 3
 
 
+@pytest.mark.slow
 def test_beam_search_and_sampling_match_eager():
     model = tiny_model()
     prepared = tc.prepare(copy.deepcopy(model))

@@ -184,6 +184,7 @@ def test_a_write_to_a_finished_sum_is_seen_by_what_follows(config):
     on_ranks(function, config, [torch.randn(1, 3, 8), torch.randn(2, 2, 8)])
 
 
+@pytest.mark.slow
 def test_a_prefill_without_a_mask_cuts_the_cache_as_decode_does():
     """transformers then gives attention a slice of the cache."""
     model, ids = tiny_model("qwen3", num_hidden_layers=1), torch.randint(2, 101, (1, 4))
@@ -196,6 +197,7 @@ def test_a_prefill_without_a_mask_cuts_the_cache_as_decode_does():
         assert torch.equal(tokens, greedy(model, ids, tokens=2)) and gathers == [1, 1]
 
 
+@pytest.mark.slow
 def test_act_order_costs_a_gather_before_each_sum_and_attention_stays_split(tmp_path):
     declared = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False, "desc_act": True}
     model, ids = writers.write_checkpoint(tmp_path, writers.gptq(4, True), declared), torch.randint(101, (1, 4))

@@ -37,6 +37,7 @@ def every_candidate(engine):
 
 
 @given(st.floats(0.9e-3, 4e-3), st.sampled_from([None, 0.008, 0.02]), st.sampled_from(["tensorcast", "vllm"]))
+@pytest.mark.slow
 def test_the_search_finds_the_best_of_every_layout_and_batch(tpot, ttft, engine):
     settings = {"hardware": SMALL, "engine": engine, **LOAD}
     allowed = [x for x in every_candidate(engine) if x.tpot_s <= tpot and x.ttft_s <= (ttft or 1)]
@@ -95,6 +96,7 @@ def test_without_a_plan_the_binding_limit_and_the_nearest_plan_are_named(changes
     assert (refusal.value.nearest.batch == 1) == (cause != "request rate")
 
 
+@pytest.mark.slow
 def test_odd_counts_of_gpus_are_tried_whole_and_a_saturated_server_gets_no_more_requests():
     assert 12 in {x.expert_parallel_size for x in usual_layouts(12, find_hardware("h100"), 470 * 10**9, True)}
     plans = tc.plan(
@@ -104,6 +106,7 @@ def test_odd_counts_of_gpus_are_tried_whole_and_a_saturated_server_gets_no_more_
     assert max(x.batch for x in plans) <= 17 and plans[0].bottleneck == "prefill"
 
 
+@pytest.mark.slow
 def test_a_mixture_is_tried_with_expert_parallelism_and_a_layout_that_cannot_work_is_named():
     plans = tc.plan(tiny_config("qwen3_moe", num_attention_heads=2), hardware="h100", gpus=4, **LOAD)
     assert {x.parallel.expert_parallel_size for x in plans} == {1, 2, 4}

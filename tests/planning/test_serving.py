@@ -74,6 +74,7 @@ def test_the_bottleneck_follows_the_load():
     assert found == ["reading weights", "prefill", "attention"]
 
 
+@pytest.mark.slow
 def test_a_model_with_recurrent_layers_is_served_from_two_captures_at_any_length():
     config = tiny_config("qwen3_5_moe_text")
     short, long = (

@@ -14,7 +14,7 @@ from tests.helpers import ROOT, run_python
     ("ranks", "cases"),
     [
         (2, ["small_cases", "callers_cache", "quantized_activations", "loaded", "paged", "llama4_text"]),
-        (3, ["quantized_weights"]),
+        pytest.param(3, ["quantized_weights"], marks=pytest.mark.slow),
         pytest.param(4, ["owned_cache", "deepseek_v3"], marks=pytest.mark.slow),
         pytest.param(3, ["smollm"], marks=[pytest.mark.hub, pytest.mark.slow]),
     ],
@@ -24,6 +24,7 @@ def test_ranks_under_torchrun_match_one_process(ranks, cases):
 
 
 @pytest.mark.parametrize("fate", ["dies", "stalls"])
+@pytest.mark.slow
 def test_the_others_end_with_an_error_when_a_rank(fate, tmp_path):
     """No launcher stands over these ranks to end them."""
     env = os.environ | {"WORLD_SIZE": "2", "TENSORCAST_STORE": str(tmp_path / "store"), "GLOO_SOCKET_IFNAME": "lo"}

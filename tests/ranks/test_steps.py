@@ -16,6 +16,7 @@ from tests.helpers import CLOSE, greedy, layout, randomize, run_python, tiny_mod
 from tests.lower.test_replay import fake_recorder
 
 
+@pytest.mark.slow
 def test_groups_without_prompts_or_tokens_keep_stepping_and_counts_are_exchanged_once_a_step(monkeypatch):
     model, ids, exchanges = tiny_model(num_hidden_layers=1), torch.randint(2, 101, (2, 4)), []
     exchange = steps.exchange
