@@ -101,7 +101,7 @@ def test_explain_says_what_was_done_and_declined(folder, tmp_path, capsys):
         ("generate Qwen3-8B Hello -tp 2", "did you mean --tp?"),
         (
             "plan Qwen3-8B --hardware h100 --input-len 9 --output-len 9 --gpus 1 --memory-fraction=2",
-            "--memory-fraction",
+            "--memory-fraction must",
         ),
         ("estimate Qwen3-8B --hardware h100 --tp 3 --world-size 4", "--tp 3 does not divide --world-size 4"),
         ("estimate ./world_size/x.json --hardware h100", "world_size/x.json"),
