@@ -10,8 +10,6 @@ from tensorcast.passes.context import Context, apply_rewrites
 from tensorcast.passes.fuse.latent import fuse_latent_attention
 from tensorcast.weights.recipes import blank, origin_of
 
-NOT_OWNED = "its cache is the caller's, or stays transformers' own as a recurrent model's does"
-
 
 def _is_owned(cache: Node) -> bool:
     return origin_of(cache).meta.get("role") == "cache"
@@ -55,7 +53,7 @@ def quantize_caches(module: GraphModule, context: Context) -> None:
         _unslice(node)
         caches = args_of(node)[1:3]
         if not all(map(_is_owned, caches)):
-            context.skip(node, NOT_OWNED)
+            context.skip(node, "its cache is the caller's, or stays transformers' own as a recurrent model's does")
         elif not all(cache in parts or all(_is_plain_use(cache, user) for user in cache.users) for cache in caches):
             context.skip(node, "something besides attention uses its cache")
         else:

@@ -42,7 +42,7 @@ def run(args: argparse.Namespace, options: dict[str, Any]) -> int:
     settings = {name: getattr(args, name) for name in (*COUNTS, *SAMPLING, "stop_tokens")}
     for name in COUNTS:
         if settings[name] is not None:
-            require_count(f"--{name.replace('_', '-')}", settings[name])
+            require_count(name, settings[name])
     require_count("--batch", args.batch or 1, most=MAX_COPIES)
     check_sampling(*(settings[name] for name in SAMPLING))
     if (args.prompt is None) == (args.prompts is None):

@@ -16,7 +16,6 @@ from tensorcast.generation.sampling import Sampler
 from tensorcast.generation.unpaged import generate_unpaged
 from tensorcast.models.prepared import Prepared
 from tensorcast.options import Options
-from tensorcast.passes.quantize_cache import NOT_OWNED
 from tensorcast.ranks.groups import gather_numbers
 from tensorcast.report import Skip
 
@@ -58,8 +57,6 @@ def _run(prepared: Prepared, job: Job, block: int) -> None:
     reason = f"generate uses transformers' cache and loop{how}, because {prepared.paged[key]}"
     warnings.warn(f"tensorcast cannot page this model: {reason}", stacklevel=3)
     generate_unpaged(model, job)
-    if any(skip.reason == NOT_OWNED for report in prepared.backend.reports for skip in report.skipped):
-        warnings.warn("kv_cache is not applied, as this model's cache stays transformers' own", stacklevel=3)
     skip = Skip("capture", "", "the paged cache", reason)
     if installed and prepared.backend.reports and skip not in prepared.backend.reports[-1].skipped:
         prepared.backend.reports[-1].skipped.append(skip)

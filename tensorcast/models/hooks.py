@@ -1,6 +1,7 @@
 """What a prepared model changes in transformers' `generate`: its cache, its masks and its own compile."""
 
 import inspect
+import warnings
 from typing import Any
 
 import torch
@@ -51,6 +52,10 @@ def _can_be_static(model: Any, cache: Any) -> bool:
     return kinds <= {DynamicLayer} and getattr(model, "_supports_attention_backend", False)
 
 
+def _is_owned(cache: Any) -> bool:
+    return any(OwnedCache.of(getattr(layer, "keys", None)) for layer in getattr(cache, "layers", ()))
+
+
 def prepare_cache(
     model: Any, generation_config: Any, model_kwargs: Any, generation_mode: Any, batch_size: int, max_cache_length: int
 ) -> Any:
@@ -70,6 +75,8 @@ def prepare_cache(
         if fresh and _can_be_static(model, cache):
             owned = model._tensorcast.whole and model._tensorcast.options.changes_cache
             model_kwargs[name] = static_cache(model, batch_size * settings.num_return_sequences, capacity, owned)
+    if model._tensorcast.options.kv_cache and settings.use_cache and not any(map(_is_owned, model_kwargs.values())):
+        warnings.warn("kv_cache is not applied, as this call's cache stays transformers' own", stacklevel=2)
     return result
 
 

@@ -143,6 +143,7 @@ def test_a_prepared_models_cache_is_held_in_eight_bits(family, element, limit, d
     assert_op_counts(tc.reports(model)[-1], counts | {"aten.index_copy_": 0})
 
 
+@pytest.mark.filterwarnings("error:kv_cache is not applied")
 def test_a_quantized_cache_takes_a_prompt_without_padding():
     model, ids = tiny_model("qwen3", num_hidden_layers=1), torch.randint(2, 101, (1, 5))
     settings = {"tokens": 2, "output_logits": True, "return_dict_in_generate": True}
@@ -150,6 +151,13 @@ def test_a_quantized_cache_takes_a_prompt_without_padding():
     found = torch.stack(greedy(tc.prepare(model, quant=tc.QuantConfig(kv_cache="int8")), ids, **settings).logits)
     assert (found - expected).norm() < 0.03 * expected.norm()
     assert [report.applied["quantize_cache"]["int8"] for report in tc.reports(model)] == [1, 1]
+
+
+@pytest.mark.filterwarnings("error:kv_cache is not applied")
+def test_a_cache_that_the_caller_names_is_warned_of():
+    model = tc.prepare(tiny_model(num_hidden_layers=1), quant=tc.QuantConfig(kv_cache="int8"))
+    with pytest.raises(UserWarning, match="kv_cache is not applied"):
+        greedy(model, torch.tensor([[3, 4]]), tokens=1, cache_implementation="dynamic")
 
 
 def test_plain_compile_refuses_a_quantized_cache_and_an_estimate_prices_it():
