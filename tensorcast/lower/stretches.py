@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 from tensorcast import _torch, progress
 from tensorcast.errors import first_line
 from tensorcast.graph.aliasing import is_free, root_of, written_by
-from tensorcast.graph.nodes import is_ours, op_name, symbol_inputs, symbols_in, val
+from tensorcast.graph.nodes import args_of, aten, is_op, is_ours, op_name, same, symbol_inputs, symbols_in, val
 from tensorcast.graph.rewrite import eliminate_dead_code
 from tensorcast.lower.counts import of_any_size
 from tensorcast.report import Choice, Report, Skip
@@ -46,12 +46,23 @@ def _runs(graph: Graph) -> list[list[Node]]:
     return [run for run in runs if sum(not is_free(node) for node in run) > 1]
 
 
+def _is_outer_product(node: Node) -> bool:
+    """Such as RoPE's angles. Inductor would leave it to cuBLAS, between two kernels that could be one."""
+    if not is_op(node, aten.matmul.default, aten.bmm.default, aten.mm.default):
+        return False
+    left, right = map(val, args_of(node))
+    return min(left.ndim, right.ndim) > 1 and same(left.shape[-1], 1)
+
+
 def _extract(run: list[Node], inputs: list[Node], outputs: list[Node]) -> GraphModule:
     graph = Graph()
     copies = {node: graph.placeholder(node.name) for node in inputs}
     for node in run:
         copies[node] = graph.node_copy(node, copies.__getitem__)
         copies[node].meta = {}
+        if _is_outer_product(node):
+            copies[node].target = aten.mul.Tensor
+            copies[node] = graph.call_function(aten.contiguous.default, (copies[node],))
     graph.output(tuple(copies[node] for node in outputs))
     eliminate_dead_code(graph)
     return GraphModule({}, graph)

@@ -17,12 +17,25 @@ def test_ops_between_kernels_are_compiled_in_stretches(family, quant, monkeypatc
     model, (ids, mask) = tiny_model(family), padded_batch()
     found = greedy(tc.prepare(model, quant=quant, cuda_graphs=False), ids, mask)
     targets = {str(node.target) for module in stretches for node in module.graph.nodes if node.op == "call_function"}
-    assert "aten.cos.default" in targets
+    assert "aten.cos.default" in targets and "aten.matmul.default" not in targets
     assert not any("tensorcast" in target or "pack" in target or "_foreach" in target for target in targets)
     torch.manual_seed(0)
     assert torch.equal(
         found, greedy(tc.prepare(tiny_model(family), quant=quant, disable="inductor", cuda_graphs=False), ids, mask)
     )
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "outer"),
+    [((3, 1), (1, 4), True), ((3, 1), (2, 1, 4), True), ((2, 3, 1), (1,), False), ((2, 1, 3), (2, 3, 1), False)],
+)
+def test_an_outer_product_reaches_inductor_as_a_multiplication(left, right, outer, monkeypatch):
+    stretches = []
+    monkeypatch.setattr(lower, "_on_gpu", lambda values: True)
+    monkeypatch.setattr(_torch, "compile_with_inductor", lambda module, inputs: stretches.append(module) or module)
+    x, y = torch.randn(left[::-1]).permute(*reversed(range(len(left)))), torch.randn(right)
+    assert_matches_eager(lambda x, y: (x @ y).cos().view(-1), x, y, cuda_graphs=False)
+    assert [node.target for node in stretches[0].graph.nodes].count(torch.ops.aten.mul.Tensor) == outer
 
 
 def test_inductor_does_not_restart_a_capture_whose_floats_are_settled(monkeypatch):
