@@ -35,14 +35,18 @@ def _serve(contender: str, model: Any, pipe: Any) -> None:
     pipe.send({})
     while True:
         step, logits = ready(pipe.recv())
-        pipe.send({"logits": logits, "seconds": time_calls(step.through(compiled), step.reset)})
+        pipe.send({"logits": logits})
+        pipe.recv()
+        pipe.send(time_calls(step.through(compiled), step.reset))
 
 
-def _time(pipes: dict[str, Any], batch: int) -> tuple[float, float]:
-    ours, theirs = (pipe.send(batch) or receive(pipe) for pipe in pipes.values())
+def _time(pipes: dict[str, Any], batch: int) -> list[float]:
+    for pipe in pipes.values():
+        pipe.send(batch)
+    ours, theirs = map(receive, pipes.values())
     if "error" in ours | theirs or not distance(ours["logits"], theirs["logits"]) < AGREEMENT:
         raise ValueError(f"at batch {batch}: {(ours | theirs).get('error', 'the logits differ')}")
-    return ours["seconds"], theirs["seconds"]
+    return [pipe.send("go") or receive(pipe) for pipe in pipes.values()]
 
 
 def main(name: str = "Qwen3-8B", layers: int = 2) -> bool:
@@ -53,10 +57,11 @@ def main(name: str = "Qwen3-8B", layers: int = 2) -> bool:
         for contender, pipe in pipes.items():
             pipe.send((_serve, contender, model))
         first_answers(pipes, str)
-        for first, end in itertools.pairwise(EDGES):
-            times = {batch: _time(pipes, batch) for batch in range(first, end)}
+        for end, first in itertools.pairwise(reversed(EDGES)):  # downwards, or no batch could reuse another's memory
+            times = {batch: _time(pipes, batch) for batch in reversed(range(first, end))}
             batch, (ours, theirs) = max(times.items(), key=lambda item: item[1][0] / item[1][1])
-            rows.append((f"{first} to {end - 1}", batch, ours * 1e3, theirs * 1e3, ours / theirs))
+            rows.insert(0, (f"{first} to {end - 1}", batch, ours * 1e3, theirs * 1e3, ours / theirs))
+            print(*rows[0], file=sys.stderr, flush=True)
     print(tabulate(rows, ("batches", "worst", "tensorcast, ms", "Inductor, ms", "ratio"), floatfmt=".3f"))
     return all(row[-1] <= 1 for row in rows)
 
