@@ -27,6 +27,7 @@ from tensorcast.ops.moe import masked_grouped_linear, moe
 from tensorcast.ops.paged import PAGED
 from tensorcast.options import Options
 from tensorcast.parallel import ParallelConfig
+from tensorcast.picking import picker
 from tensorcast.ranks.ballot import Ballot
 from tensorcast.ranks.groups import uses_nccl
 from tensorcast.report import Choice, Report, Skip
@@ -73,7 +74,7 @@ def _runner(flat: GraphModule, objection: str | None, ballot: Ballot | None, rep
 def lower(program: Program, inputs: Sequence[Any], options: Options, report: Report) -> Callable[..., Any]:
     on_gpu = _on_gpu([val(node) for node in program.top.graph.nodes])
     flat = _lower_blocks(program, options, report, on_gpu)
-    written = [index for index, node in enumerate(inputs_of(flat.graph)) if node.meta["written"]]
+    written = picker(index for index, node in enumerate(inputs_of(flat.graph)) if node.meta["written"])
     narrowed = narrow_linears(flat.graph)
     donate_residuals(flat.graph)
     if applied := +Counter(narrowed_linear=narrowed, overlapped_collective=begin_collectives(flat.graph)):
@@ -87,12 +88,12 @@ def lower(program: Program, inputs: Sequence[Any], options: Options, report: Rep
     else:
         run = functools.partial(run_unrecorded, flat.forward, None)
 
-    def step(inputs: Sequence[Any]) -> Any:
+    def step(inputs: tuple[Any, ...]) -> Any:
         tensors, addresses = derive(inputs)
         if counts is None:
-            return run(*inputs, *tensors, derived=addresses)
+            return run(inputs + tensors, derived=addresses)
         found = counts(inputs)
-        return run(*inputs, *tensors, found, derived=addresses, recordable=not counts.reads_routes(found))
+        return run((*inputs, *tensors, found), derived=addresses, recordable=not counts.reads_routes(found))
 
     def compiled(*inputs: Any) -> Any:
         report.calls += 1
@@ -104,7 +105,7 @@ def lower(program: Program, inputs: Sequence[Any], options: Options, report: Rep
                 outputs = step(inputs)
         else:
             outputs = step(inputs)
-        torch.autograd.graph.increment_version([inputs[index] for index in written])  # kernels write unseen
+        torch.autograd.graph.increment_version(written(inputs))  # kernels write unseen
         return outputs
 
     return compiled

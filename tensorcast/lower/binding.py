@@ -48,7 +48,7 @@ def bind_weights(module: GraphModule) -> Callable[[Sequence[Any]], Derived]:
     def with_caches(inputs: Sequence[Any]) -> Derived:
         weights, addresses = binding(inputs)
         buffers = (buffer for place, recipes in cuts for buffer in local_cache(inputs[place], recipes))
-        return Derived([*weights, *buffers], addresses)
+        return Derived((*weights, *buffers), addresses)
 
     return with_caches
 

@@ -20,6 +20,7 @@ from tensorcast.graph.aliasing import is_free, storages
 from tensorcast.graph.nodes import inputs_of, is_op, is_tensor, op_name, symbols_in, tensors_in, val
 from tensorcast.graph.program import Program
 from tensorcast.ops.collectives import COLLECTIVES
+from tensorcast.picking import addresses_of, picker
 from tensorcast.ranks.ballot import LAUNCH, RECORD, Ballot
 from tensorcast.ranks.groups import uses_nccl
 from tensorcast.report import Report, Skip
@@ -112,23 +113,23 @@ class Replayer:
         self.numbers = [index for index, node in inputs if not is_tensor(node)]
         self.shaped = [index for index, node in tensors if symbols_in(val(node))]
         self.copied = [index for index, node in tensors if _is_copied(node)]
-        self.in_place = [index for index, node in tensors if node.meta["role"] != "derived" and not _is_copied(node)]
+        self.in_place = picker(i for i, node in tensors if node.meta["role"] != "derived" and not _is_copied(node))
         self.seen: OrderedDict[Any, bool] = OrderedDict()  # whether it is worth recording
         self.recordings: OrderedDict[Any, Recording] = OrderedDict()
         self.max_outputs = max(MAX_OUTPUTS, OUTPUTS_AN_OP * sum("op" in node.meta for node in module.graph.nodes))
         self.failed = False
 
-    def __call__(self, *inputs: Any, derived: bytes = b"", recordable: bool = True) -> Any:
+    def __call__(self, inputs: Sequence[Any], derived: bytes = b"", recordable: bool = True) -> Any:
         """`derived` stands for the addresses of the derived weights."""
         recorder = self.recorder(self.device) if recordable and not self.failed else None
         if recorder is None:
-            return run_unrecorded(self.run, self.ballot, *inputs)
+            return run_unrecorded(self.run, self.ballot, inputs)
         key = (
             recorder,
             derived,
             *[inputs[index] for index in self.numbers],
             *[(inputs[index].shape, inputs[index].stride()) for index in self.shaped],
-            *map(Tensor.data_ptr, map(inputs.__getitem__, self.in_place)),
+            addresses_of(self.in_place(inputs)),
         )
         recording = self.recordings.get(key)
         choice = recording.number if recording else RECORD if self.seen.get(key) else LAUNCH
@@ -196,7 +197,7 @@ class Replayer:
         return tuple(output.clone() if isinstance(output, Tensor) else output for output in recording.outputs)
 
 
-def run_unrecorded(run: Callable[..., Any], ballot: Ballot | None, *inputs: Any, **_: Any) -> Any:
+def run_unrecorded(run: Callable[..., Any], ballot: Ballot | None, inputs: Sequence[Any], **_: Any) -> Any:
     if ballot:
         ballot.cast(LAUNCH)
     return run(*inputs)

@@ -1,7 +1,5 @@
 """Keeps what recipes make, for every graph that needs it, for as long as the source lives."""
 
-import array
-import itertools
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from tensorcast._torch import version_of, versions_of
 from tensorcast.errors import TensorcastError
 from tensorcast.formats import Scheme
+from tensorcast.picking import addresses_of, picker
 from tensorcast.weights.packed import Packed
 from tensorcast.weights.recipes import Recipe, cook, pack
 
@@ -115,7 +114,7 @@ def needs_original(name: str) -> TensorcastError:
 class Derived(NamedTuple):
     """A graph's derived weights. They are repacked in place, so their addresses are read only once."""
 
-    tensors: list[Tensor]
+    tensors: tuple[Tensor, ...]
     addresses: bytes
 
 
@@ -125,21 +124,22 @@ class Binding:
     def __init__(self, recipes: dict[int, list[Recipe]], unversioned: Sequence[int] = ()) -> None:
         self.recipes = recipes  # by the source's position among the graph's inputs
         self.unversioned = unversioned  # plain inputs: if torch counts no writes to one, it is packed at every call
-        self.last: list[tuple[Any, list[bool], list[int], Derived, list[Any]]] = []
+        self.sources = picker(recipes)
+        self.last: list[tuple[Any, Callable[..., Any], list[int], Derived, list[Any]]] = []
 
     def __call__(self, inputs: Sequence[Any]) -> Derived:
-        sources = list(map(inputs.__getitem__, self.recipes))
+        sources = self.sources(inputs)
         for source in (inputs[position] for position in self.unversioned):
             if source.is_inference():
                 repack(source, source)
-        places = list(map(id, sources)), list(map(Tensor.data_ptr, sources))
+        places = list(map(id, sources)), addresses_of(sources)
         for seen, counted, versions, derived, _ in self.last:
-            if seen == places and versions == versions_of(itertools.compress(sources, counted)):
+            if seen == places and versions == versions_of(counted(sources)):
                 return derived
         results = [made for pair in zip(sources, self.recipes.values(), strict=True) for made in fetch(*pair)]
-        derived = Derived(results, array.array("Q", map(Tensor.data_ptr, results)).tobytes())
-        counted = [not source.is_inference() for source in sources]
-        versions = versions_of(itertools.compress(sources, counted))
+        derived = Derived(tuple(results), addresses_of(results))
+        counted = picker(place for place, source in enumerate(sources) if not source.is_inference())
+        versions = versions_of(counted(sources))
         # When a source dies its id may be reused, and its results must go with it.
         forget: Callable[[Any], None] = lambda _, last=self.last: last.clear()  # type: ignore[misc]  # noqa: E731
         self.last[:] = [(places, counted, versions, derived, [weakref.ref(source, forget) for source in sources])]

@@ -94,7 +94,7 @@ def test_ranks_replay_only_what_they_recorded_together():
         recorder = lambda work: recorded.append(len(history)) or fake_recorder(work)  # noqa: E731
         run = Replayer(report.graphs["fuse"], report, lambda _: recorder, Ballot(2, 1.0))
         for turn in turns[number]:
-            assert run(torch.ones(1), weights[turn])[0] == weights[turn]
+            assert run([torch.ones(1), weights[turn]])[0] == weights[turn]
             history.append(report.replays)
         return history, recorded
 
