@@ -59,7 +59,11 @@ def split_results(out: Tensor, rows: int, splits: int) -> tuple[Any, Any]:
 
 def combine(partial: Tensor, softmax: Tensor, out: Tensor, starts: Tensor | None = None, part: int = 0) -> None:
     (rows, splits, size), heads = partial.shape, 1 if starts is None else out.shape[-2]
-    launch(combine_kernel, (rows,), partial, softmax, out, starts, part, HEADS=heads, DV=size, SPLITS=splits)
+    cols = min(next_power_of_2(size), tuning.COMBINED // splits)
+    launch(
+        combine_kernel, (rows, cdiv(size, cols)), partial, softmax, out, starts, part,
+        HEADS=heads, DV=size, SPLITS=splits, COLS=cols, num_warps=1,
+    )  # fmt: skip
 
 
 def attend(

@@ -4,14 +4,13 @@ from typing import Any
 
 from torch import Tensor
 
+from tensorcast.kernels import tuning
 from tensorcast.kernels.device.rope import rope_kernel
 from tensorcast.kernels.integers import cdiv
-from tensorcast.kernels.launch import Gpu, allocate, dense, dense_last, launch, outer_strides
+from tensorcast.kernels.launch import Gpu, allocate, dense, dense_last, gpu_of, launch, outer_strides
 from tensorcast.kernels.registry import Call, register
 from tensorcast.ops import rope as ops
-from tensorcast.thresholds import FEW_TOKENS
 
-HEADS = 8
 MAX_HEAD_SIZE = 1024
 
 
@@ -39,16 +38,16 @@ def _run(
     if cos.stride() != sin.stride() or cos.stride(-1) != 1:
         cos, sin = cos.contiguous(), sin.contiguous()
     k_heads, capacity = (0, 0) if k_out is None else k_out.shape[1:3]
+    heads, warps = tuning.rope(batch * tokens, gpu_of(q))
     launch(
-        rope_kernel, (batch * tokens * (cdiv(q_heads, HEADS) + cdiv(k_heads, HEADS)),),
+        rope_kernel, (batch * tokens * (cdiv(q_heads, heads) + cdiv(k_heads, heads)),),
         q, k, v, cos, sin, dense(q_weight), dense(k_weight), out, k_out, v_out, dense(positions), k_scales, v_scales,
         *outer_strides(q), *outer_strides(k), *outer_strides(v),
         *outer_strides(cos.expand(batch, q_heads, tokens, cos.shape[-1])),
         *outer_strides(k_out), *outer_strides(v_out), q_heads, k_heads, tokens, capacity, eps, offset,
         D=size, DV=size if v is None else v.shape[-1], ROTARY=rotary, TABLE=cos.shape[-1], INTERLEAVED=interleaved,
-        NORM=kind, ROUND_FIRST=round_first, CONSECUTIVE=positions is not None and positions.ndim == 0, HEADS=HEADS,
-        num_warps=2 if batch * tokens > FEW_TOKENS else 4,
-        debug=positions is not None, sanitize_overflow=False,  # debug keeps the check for a full cache
+        NORM=kind, ROUND_FIRST=round_first, CONSECUTIVE=positions is not None and positions.ndim == 0, HEADS=heads,
+        num_warps=warps, debug=positions is not None, sanitize_overflow=False,  # debug keeps the check for a full cache
     )  # fmt: skip
     return out
 

@@ -86,7 +86,7 @@ GEMV = [
     ((1, 4096, 8192), Gemv(8, 1024, 4)),
     ((1, 4096, ANY), Gemv(2, 2048, 4)),
     ((1, ANY, ANY), Gemv(4, 4096, 8)),
-    ((ANY, 1024, 4096), Gemv(8, 1024, 2)),
+    ((ANY, 1024, 4096), Gemv(2, 1024, 1)),
     ((ANY, 1024, 16384), Gemv(4, 512, 2)),
     ((ANY, 1024, ANY), Gemv(8, 512, 2)),
     ((ANY, 4096, 4096), Gemv(2, 2048, 4)),
@@ -121,9 +121,11 @@ GEMV_NIBBLES = {
     "nvfp4": [((4096, 4096), Gemv(8, 4096, 4)), ((4096, ANY), Gemv(4, 1024, 1)), ((ANY, ANY), Gemv(2, 4096, 2))],
 }
 QUADS = [
-    ((4096, 4096), Gemv(4, 2048, 2)),
-    ((4096, 8192), Gemv(16, 2048, 2)),
+    ((4096, 4096), Gemv(4, 4096, 4)),
+    ((4096, 8192), Gemv(8, 4096, 4)),
+    ((4096, ANY), Gemv(8, 2048, 2)),
     ((8192, ANY), Gemv(4, 2048, 2)),
+    ((ANY, 4096), Gemv(16, 4096, 4)),
     ((ANY, ANY), Gemv(8, 2048, 2)),
 ]
 GEMM_NIBBLES = [
@@ -160,6 +162,9 @@ PREFILL = [
 LATENT = [((32,), Attention(16, 64, 1, 4, 3)), ((ANY,), Attention(64, 64, 1, 8, 2))]
 NARROW_LATENT = Attention(16, 16, 1, 4, 3)
 MAX_SPLITS = 32
+COMBINED = 1024  # values of the splits that one warp weighs; more warps would wait for each other
+# (tokens,): `rows` counts heads
+ROPE = [((FEW_TOKENS,), Rows(2, 1)), ((ANY,), Rows(8, 2))]
 # (bits a weight, whether a program takes all of a token's experts); `block_k` counts the columns of all those
 CHOSEN = [
     ((4, False), Gemv(8, 2048, 2)),
@@ -191,6 +196,10 @@ def rows(count: int, width: int, gpu: Gpu) -> Rows:
     if gpu == INTERPRETER:
         return found._replace(rows=16)
     return found if count >= found.rows * gpu.sms else found._replace(rows=1)
+
+
+def rope(tokens: int, gpu: Gpu) -> Rows:
+    return ROPE[-1][1] if gpu == INTERPRETER else _look_up(ROPE, tokens)
 
 
 def gemv(channels: int, k: int, itemsize: int, format: Format, gpu: Gpu) -> Gemv:

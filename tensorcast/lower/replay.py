@@ -28,7 +28,8 @@ from tensorcast.report import Report, Skip
 MIN_OPS = 4  # fewer are launched as fast as a graph's inputs and outputs are copied
 MAX_COPIED_INPUT = 2**22  # bytes; a larger input is read where it lies
 MAX_OUTPUTS = 2**24  # bytes, or a fiftieth of the inputs, or OUTPUTS_AN_OP for each op, whichever is most
-OUTPUTS_AN_OP = 2**21  # copied in a small part of the time that the host takes for a launch
+OUTPUTS_AN_OP = 2**23  # copied in a small part of the time that the host takes for a launch
+MAX_FOR_OPS = 2**29  # however many there are, as a recording holds its outputs
 MAX_HELD = 2**31  # bytes of outputs in a graph's recordings, besides the latest one's
 MAX_RECORDINGS = 48  # enough for each padded size of a generation step, with and without prefill
 MAX_SIGHTINGS = 8  # shapes that keep changing fall out of this many before they return
@@ -116,7 +117,8 @@ class Replayer:
         self.in_place = picker(i for i, node in tensors if node.meta["role"] != "derived" and not _is_copied(node))
         self.seen: OrderedDict[Any, bool] = OrderedDict()  # whether it is worth recording
         self.recordings: OrderedDict[Any, Recording] = OrderedDict()
-        self.max_outputs = max(MAX_OUTPUTS, OUTPUTS_AN_OP * sum("op" in node.meta for node in module.graph.nodes))
+        ops = sum("op" in node.meta for node in module.graph.nodes)
+        self.max_outputs = max(MAX_OUTPUTS, min(OUTPUTS_AN_OP * ops, MAX_FOR_OPS))
         self.failed = False
 
     def __call__(self, inputs: Sequence[Any], derived: bytes = b"", recordable: bool = True) -> Any:

@@ -101,15 +101,16 @@ def attention_kernel(
 
 @triton.jit(do_not_specialize=["part"])
 def combine_kernel(
-    partial, softmax, out, starts, part, HEADS: tl.constexpr, DV: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr
-):
+    partial, softmax, out, starts, part,
+    HEADS: tl.constexpr, DV: tl.constexpr, SPLITS: tl.constexpr, COLS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
     """Weighs the splits' results [rows, SPLITS, DV] by their softmax (peak, total) pairs [rows, SPLITS, 2].
 
     With the `starts` of a paged step, it takes only the rows of the lone tokens (`part` 0) or of the runs (1).
     """
     row = tl.program_id(0).to(tl.int64)
     split = tl.arange(0, triton.next_power_of_2(SPLITS))[:, None]
-    cols = tl.arange(0, triton.next_power_of_2(DV))[None, :]
+    cols = tl.program_id(1) * COLS + tl.arange(0, COLS)[None, :]
     index = row * SPLITS + split
     await_inputs(PDL)
     if starts is not None:
