@@ -9,7 +9,7 @@ from tensorcast.cost.collectives import algorithms
 from tensorcast.cost.hardware import NAMES, Fit, Hardware, find_hardware
 from tensorcast.cost.kernels import COLLECTIVE, FORMATS, MODELS, OURS, rates_of, regimes
 from tensorcast.cost.work import Call
-from tensorcast.thresholds import FEW_TOKENS, FUSED_WHEN_WIDE, NORM_IN_GEMM
+from tensorcast.thresholds import FEW_TOKENS, FUSED_WHEN_WIDE, GEMV_TOKENS
 
 DECODE_TOKENS = 8
 THROTTLED = ("gemm", "prefill", "experts")
@@ -81,9 +81,9 @@ class Timer:
 
     def _linear(self, format: str, m: float, k: float, normed: float, after: float, *widths: float) -> Iterator[Time]:
         """`after` is 1 for an activation and 2 for a gate. Only ours fuse those and the norm, for few tokens."""
-        ours, nibbles = self.engine == OURS, FORMATS[format][1] < 1
+        ours = self.engine == OURS
         fused = ours and (m <= FEW_TOKENS or format in FUSED_WHEN_WIDE)
-        if normed and not (fused and m <= (1 if nibbles else NORM_IN_GEMM)):
+        if normed and not (fused and m <= GEMV_TOKENS):
             yield self.kernel("stream", "bf16", 4 * m * k)
         yield from (self.kernel("gemm", format, m, n, k) for n in (widths if ours and not fused else [sum(widths)]))
         if after and not fused:

@@ -15,7 +15,7 @@ from tensorcast.kernels.registry import FORMATS, MATRIX_UNITS, Call, register
 from tensorcast.ops import codes
 from tensorcast.ops.linear import MAX_WEIGHTS, QUANTIZED_LINEARS, fused_linear, output_widths
 from tensorcast.ops.norm import Norm
-from tensorcast.thresholds import FEW_TOKENS, FUSED_WHEN_WIDE, GEMV_TOKENS, NORM_IN_GEMM
+from tensorcast.thresholds import FEW_TOKENS, FUSED_WHEN_WIDE, GEMV_TOKENS
 
 
 class Slot(NamedTuple):
@@ -194,6 +194,7 @@ def is_native(format: Format, x: Tensor, dtype: torch.dtype, gpu: Gpu) -> bool:
 
 @kernel("gemm", tokens=range(1, FEW_TOKENS + 1), priority=2, declines=irregular)
 def gemm(p: Problem) -> list[Tensor]:
+    p = normalized(p)
     outs, weights, finish, settings = arguments(p)
     (tokens, k), first, gpu = p.x.shape, p.slots[0].weight, gpu_of(p.x)
     native, layout = is_native(p.format, p.x, p.dtype, gpu), layout_of(p.format, first, k)
@@ -202,15 +203,6 @@ def gemm(p: Problem) -> list[Tensor]:
         tokens, block_m, p.channels, k, first.itemsize, p.x.itemsize, p.dtype.itemsize, native, p.gated
     )
     setting = tuning.gemm(shape, p.format, p.x_group, gpu)
-    # Inside the kernel the gain meets values that are not yet normalized, which fp16 has no range for.
-    if (
-        p.norm.kind != "rms"
-        or p.format.nibbles
-        or setting.splits > 1
-        or tokens > NORM_IN_GEMM
-        or p.x.dtype == torch.float16
-    ):
-        p = normalized(p)
     blocks = count_blocks(outs, setting.block_n)
     settings |= {"BLOCK_M": block_m, "BLOCK_N": setting.block_n, "SPLITS": setting.splits}
     partial = None
@@ -218,10 +210,9 @@ def gemm(p: Problem) -> list[Tensor]:
         partial = allocate(p.x, (blocks, setting.splits, 1 + p.gated, block_m, setting.block_n), torch.float32)
     launch(
         gemm_kernel, (blocks * cdiv(tokens, block_m), setting.splits),
-        p.x, p.x_scale, *weights, *finish, first.stride(0), p.residual,
-        dense(p.norm.weight), p.norm.eps, p.norm.offset, partial, tokens, p.x.stride(0),
-        X_GROUP=p.x_group, NORM=p.norm.kind, NATIVE=native, BLOCK_K=setting.block_k, num_warps=setting.warps,
-        num_stages=setting.stages, **layout, **settings,
+        p.x, p.x_scale, *weights, *finish, first.stride(0), p.residual, partial, tokens, p.x.stride(0),
+        X_GROUP=p.x_group, NATIVE=native, BLOCK_K=setting.block_k, num_warps=setting.warps, num_stages=setting.stages,
+        **layout, **settings,
     )  # fmt: skip
     if partial is not None:
         launch(reduce_kernel, (blocks,), partial, *finish, p.residual, tokens, **settings)

@@ -188,16 +188,16 @@ def gemv_kernel(
 @triton.jit(do_not_specialize=["tokens"])
 def gemm_kernel(
     x, x_scale, w0, w1, w2, g0, g1, g2, z0, z1, z2, s0, s1, s2, b0, b1, b2, o0, o1, o2, n0, n1, n2, w_stride, residual,
-    norm_weight, eps, offset, partial, tokens, x_stride,
+    partial, tokens, x_stride,
     K: tl.constexpr, WORDS: tl.constexpr, ELEMENT: tl.constexpr, PLANE: tl.constexpr, ROWS: tl.constexpr,
-    GROUP: tl.constexpr, X_GROUP: tl.constexpr, SLOTS: tl.constexpr, NORM: tl.constexpr, ACT: tl.constexpr,
-    GATED: tl.constexpr, NATIVE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    SPLITS: tl.constexpr, PDL: tl.constexpr,
+    GROUP: tl.constexpr, X_GROUP: tl.constexpr, SLOTS: tl.constexpr, ACT: tl.constexpr, GATED: tl.constexpr,
+    NATIVE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SPLITS: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """BLOCK_M tokens a program. The weights are the left operand, so that they fill the matrix unit's rows.
 
-    With SPLITS > 1, programs share K and leave fp32 sums in `partial` for `reduce_kernel`. The norm must then be off,
-    and the tokens fit one block.
+    With SPLITS > 1, programs share K and leave fp32 sums in `partial` for `reduce_kernel`. The tokens must then fit
+    one block. A norm runs before this kernel, because inside it would stall the matrix unit at every step.
     """
     dtype: tl.constexpr = o0.dtype.element_ty
     PLANES: tl.constexpr = 4 if PLANE else 1
@@ -216,11 +216,15 @@ def gemm_kernel(
         z0 = pick(slot, z0, z1, z2)
     steps: tl.constexpr = triton.cdiv(K, BLOCK_K * SPLITS)
     first = tl.program_id(1) * (steps * WIDTH)
+    if PDL and K < 4096:  # longer rows gain nothing
+        ahead = tl.minimum(first + 64 * tl.arange(0, 8), WORDS - 1)[None, :]
+        prefetch(weights + ahead)
+        if GATED:
+            prefetch(w1 + rows + ahead)
     await_inputs(PDL)
 
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     up = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    squares = tl.zeros((BLOCK_K, BLOCK_M), tl.float32)
     for step in range(steps):
         start = first + step * WIDTH
         word = start + tl.arange(0, WIDTH)
@@ -235,19 +239,10 @@ def gemm_kernel(
         if X_GROUP:
             x_factor = tl.load(x_scale + token * triton.cdiv(K, X_GROUP) + tl.minimum(k0, K - 1) // X_GROUP, live, 0.0)
         value = input_tile(value, x_factor, dtype, NATIVE)
-        if NORM == "rms":
-            wide = value.to(tl.float32)
-            squares += wide * wide
-            if norm_weight is not None:
-                gain = tl.load(norm_weight + k, k < K, 0.0).to(tl.float32) + offset
-                value = (wide * gain[:, None]).to(value.dtype)
         total = sum_tile(total, w, value, x_factor, g0, z0, row, k0, K, BLOCK_K, PLANE, ELEMENT, GROUP, NATIVE)
         if GATED:
             up = sum_tile(up, u, value, x_factor, g1, z1, row, k0, K, BLOCK_K, PLANE, ELEMENT, GROUP, NATIVE)
 
-    if NORM == "rms":
-        factor = tl.rsqrt(tl.sum(squares, 0, keep_dims=True) / K + eps)
-        total, up = total * factor, up * factor
     if x_scale is not None and not X_GROUP:
         factor = tl.load(x_scale + token, live, 0.0)
         total, up = total * factor, up * factor
