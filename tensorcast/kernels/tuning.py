@@ -1,4 +1,7 @@
-"""Launch settings, found with benchmarks.tune on an H100. Nothing is tuned at run time."""
+"""Launch settings, found with benchmarks.tune on an H100. Nothing is tuned at run time.
+
+QUADS, ROPE and COMBINED were timed within whole layers, where a kernel's registers decide how early the next starts.
+"""
 
 import math
 from collections.abc import Sequence
