@@ -154,6 +154,11 @@ def is_plain_fake(tensor: Any) -> bool:
     return type(tensor) is FakeTensor and tensor.constant is None and not (tensor.is_conj() or tensor.is_neg())
 
 
+def starts_forward_ad(target: Any) -> bool:
+    """Releases of torch record this call as different functions of one name."""
+    return getattr(target, "__name__", None) == "_enter_dual_level"
+
+
 def is_symbolic(tensor: torch.Tensor) -> bool:
     return tensor._has_symbolic_sizes_strides  # type: ignore[attr-defined]
 

@@ -35,6 +35,8 @@ def _check_source(module: GraphModule, inputs: Sequence[Any]) -> None:
         switch = _torch.MODE_SWITCHES.get(node.target)
         autocast |= switch == "autocast" and (len(node.args) < 3 or bool(node.args[2]))
         grad = node.args[0] if switch == "grad" else grad
+        if _torch.starts_forward_ad(node.target):
+            raise Uncapturable("it takes forward-mode derivatives")
         value = node.meta.get("example_value")
         if any(t.layout != torch.strided or t.is_nested for t in tensors_in(value)):
             raise Uncapturable("it has sparse or nested tensors")

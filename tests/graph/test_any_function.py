@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.autograd import forward_ad
 
 import tensorcast as tc
 from tensorcast.testing import assert_matches_eager, compile_and_report
@@ -56,6 +57,16 @@ FUNCTIONS = [
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_a_function_matches_eager(function, device):
     assert assert_matches_eager(function, torch.randn(4, 4, device=device)).calls == 1
+
+
+def test_forward_mode_derivatives_run_unchanged_and_say_so():
+    def slope(x, direction):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(rms(forward_ad.make_dual(x, direction))).tangent
+
+    with pytest.warns(UserWarning, match="forward-mode derivatives"):
+        report = assert_matches_eager(slope, torch.randn(4, 4), torch.randn(4, 4))
+    assert not report.ops()
 
 
 def test_outputs_keep_eagers_strides_and_aliases():
