@@ -47,11 +47,14 @@ def _runs(graph: Graph) -> list[list[Node]]:
 
 
 def _is_outer_product(node: Node) -> bool:
-    """Such as RoPE's angles. Inductor would leave it to cuBLAS, between two kernels that could be one."""
+    """Such as RoPE's angles. torch 2.11's Inductor would leave it to cuBLAS, between two kernels that could be one.
+
+    A 16-bit product stays as it is, because fused it would skip the rounding that eager gives it.
+    """
     if not is_op(node, aten.matmul.default, aten.bmm.default, aten.mm.default):
         return False
     left, right = map(val, args_of(node))
-    return min(left.ndim, right.ndim) > 1 and same(left.shape[-1], 1)
+    return min(left.ndim, right.ndim) > 1 and same(left.shape[-1], 1) and left.itemsize >= 4
 
 
 def _extract(run: list[Node], inputs: list[Node], outputs: list[Node]) -> GraphModule:

@@ -5,7 +5,7 @@ import torch
 
 import tensorcast as tc
 from tensorcast import _torch, lower
-from tensorcast.testing import assert_matches_eager
+from tensorcast.testing import assert_matches_eager, compile_and_report
 from tests.helpers import greedy, padded_batch, tiny_model
 
 
@@ -26,15 +26,24 @@ def test_ops_between_kernels_are_compiled_in_stretches(family, quant, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("left", "right", "outer"),
-    [((3, 1), (1, 4), True), ((3, 1), (2, 1, 4), True), ((2, 3, 1), (1,), False), ((2, 1, 3), (2, 3, 1), False)],
+    ("left", "right", "dtype", "outer"),
+    [
+        ((3, 1), (1, 4), torch.float32, True),
+        ((3, 1), (2, 1, 4), torch.float32, True),
+        ((2, 3, 1), (1, 4), torch.float32, True),
+        ((2, 3, 1), (1,), torch.float32, False),
+        ((2, 1, 3), (2, 3, 1), torch.float32, False),
+        ((3, 1), (1, 4), torch.bfloat16, False),
+        ((3, 1), (1, 4), torch.float16, False),
+    ],
 )
-def test_an_outer_product_reaches_inductor_as_a_multiplication(left, right, outer, monkeypatch):
+def test_an_outer_product_reaches_inductor_as_a_multiplication(left, right, dtype, outer, monkeypatch):
     stretches = []
     monkeypatch.setattr(lower, "_on_gpu", lambda values: True)
     monkeypatch.setattr(_torch, "compile_with_inductor", lambda module, inputs: stretches.append(module) or module)
-    x, y = torch.randn(left[::-1]).permute(*reversed(range(len(left)))), torch.randn(right)
-    assert_matches_eager(lambda x, y: (x @ y).cos().view(-1), x, y, cuda_graphs=False)
+    x, y = torch.randn(left[::-1], dtype=dtype).permute(*reversed(range(len(left)))), torch.randn(right, dtype=dtype)
+    found, _ = compile_and_report(lambda x, y: (x @ y).cos(), x, y, cuda_graphs=False)
+    torch.testing.assert_close(found, (x @ y).cos(), check_stride=True)
     assert [node.target for node in stretches[0].graph.nodes].count(torch.ops.aten.mul.Tensor) == outer
 
 
