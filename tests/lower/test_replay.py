@@ -38,9 +38,10 @@ def test_shapes_that_keep_changing_are_not_recorded():
     assert report.replays == 0
 
 
-def test_outputs_may_grow_with_the_launches_saved_and_what_is_held_is_bounded(monkeypatch):
+@pytest.mark.parametrize("limit", ["OUTPUTS_AN_OP", "MAX_FOR_OPS"])
+def test_outputs_may_grow_with_the_launches_saved_and_what_is_held_is_bounded(limit, monkeypatch):
     monkeypatch.setattr(replay, "MAX_OUTPUTS", 0)
-    monkeypatch.setattr(replay, "OUTPUTS_AN_OP", 200)
+    monkeypatch.setattr(replay, limit, 200)
     monkeypatch.setattr(replay, "MAX_HELD", 100)
     _, report = compile_and_report(lambda x: x + 1, torch.zeros(2), dynamic=True)
     module = report.graphs["fuse"]

@@ -81,6 +81,7 @@ def _attention(draw: Source) -> Cases:
         (1, 300, 8, 2, 128, 128, "window", 0.0, "fp8"),
         (50, 200, 4, 2, 64, 48, "window", 0.0, "int8"),
         (0, 20, 2, 1, 64, 64, "none", 0.0, ""),
+        (1, 600, 2, 1, 80, 160, "none", 0.0, ""),  # so many splits that several programs combine a row
     ]:
         q = draw(2, tokens, heads, size).transpose(1, 2)
         (k, k_scales), (v, v_scales) = (_cache(draw, cache, 2, kv_heads, keys, n) for n in (size, v_size))
@@ -125,6 +126,7 @@ def _paged_attention(draw: Source) -> Cases:
         ([], [(200, 3)], 170, 5, 2, 1, 64, 64, 0.0, ""),
         ([9], [(90, 75)], 100, 32, 4, 2, 64, 48, 5.0, "int8"),
         ([], [], 9, 16, 2, 1, 64, 64, 0.0, ""),
+        ([600], [], 999, 16, 2, 1, 80, 160, 0.0, ""),
     ]:
         pages, slots = _pages(draw, lone, runs, window, block)
         q, sinks = draw(1, len(pages[1]), heads, size).transpose(1, 2), draw(heads) + 3 if kv_heads == 2 else None
