@@ -37,16 +37,21 @@ def _serve(contender: str, model: Any, pipe: Any) -> None:
         step, logits = ready(pipe.recv())
         pipe.send({"logits": logits})
         pipe.recv()
-        pipe.send(time_calls(step.through(compiled), step.reset))
+        pipe.send({"seconds": time_calls(step.through(compiled), step.reset)})
+
+
+def _answer(pipe: Any, key: str, batch: int) -> Any:
+    if "error" in (answer := receive(pipe)):
+        raise ValueError(f"at batch {batch}: {answer['error']}")
+    return answer[key]
 
 
 def _time(pipes: dict[str, Any], batch: int) -> list[float]:
     for pipe in pipes.values():
         pipe.send(batch)
-    ours, theirs = map(receive, pipes.values())
-    if "error" in ours | theirs or not distance(ours["logits"], theirs["logits"]) < AGREEMENT:
-        raise ValueError(f"at batch {batch}: {(ours | theirs).get('error', 'the logits differ')}")
-    return [pipe.send("go") or receive(pipe) for pipe in pipes.values()]
+    if not distance(*(_answer(pipe, "logits", batch) for pipe in pipes.values())) < AGREEMENT:
+        raise ValueError(f"at batch {batch}: the logits differ")
+    return [pipe.send("go") or _answer(pipe, "seconds", batch) for pipe in pipes.values()]
 
 
 def main(name: str = "Qwen3-8B", layers: int = 2) -> bool:
