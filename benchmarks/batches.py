@@ -15,7 +15,7 @@ from tensorcast.bench.compare import distance
 from tensorcast.bench.contenders import RIVALS
 from tensorcast.bench.step import Case, Step
 from tensorcast.bench.timing import time_calls
-from tensorcast.bench.workers import first_answers, receive, workers
+from tensorcast.bench.workers import first_answers, require_answer, workers
 from tensorcast.models.configs import build_model, find_config
 
 EDGES = 1, 2, 17, 65, 129, 257  # of the rows of the table; our kernels change at the first four
@@ -35,23 +35,18 @@ def _serve(contender: str, model: Any, pipe: Any) -> None:
     pipe.send({})
     while True:
         step, logits = ready(pipe.recv())
-        pipe.send({"logits": logits})
+        pipe.send(logits)
         pipe.recv()
-        pipe.send({"seconds": time_calls(step.through(compiled), step.reset)})
-
-
-def _answer(pipe: Any, key: str, batch: int) -> Any:
-    if "error" in (answer := receive(pipe)):
-        raise ValueError(f"at batch {batch}: {answer['error']}")
-    return answer[key]
+        pipe.send(time_calls(step.through(compiled), step.reset))
 
 
 def _time(pipes: dict[str, Any], batch: int) -> list[float]:
+    task = f"at batch {batch}"
     for pipe in pipes.values():
         pipe.send(batch)
-    if not distance(*(_answer(pipe, "logits", batch) for pipe in pipes.values())) < AGREEMENT:
-        raise ValueError(f"at batch {batch}: the logits differ")
-    return [pipe.send("go") or _answer(pipe, "seconds", batch) for pipe in pipes.values()]
+    if not distance(*(require_answer(pipe, task) for pipe in pipes.values())) < AGREEMENT:
+        raise ValueError(f"{task}: the logits differ")
+    return [pipe.send("go") or require_answer(pipe, task) for pipe in pipes.values()]
 
 
 def main(name: str = "Qwen3-8B", layers: int = 2) -> bool:

@@ -14,7 +14,7 @@ from tensorcast.bench import breakdown
 from tensorcast.bench.compare import ERROR_LIMIT, distance
 from tensorcast.bench.contenders import RIVALS
 from tensorcast.bench.timing import time_calls
-from tensorcast.bench.workers import first_answers, receive, workers
+from tensorcast.bench.workers import first_answers, require_answer, workers
 
 SLACK = 1.03
 ROUNDS = 3  # the two contenders take this many turns each
@@ -71,9 +71,9 @@ def _serve(name: str, batch: int, contender: str, pipe: Any) -> None:
     pipe.send(breakdown.show_rows(breakdown.beside(rows, ())) if rows else "")
 
 
-def _ask(pipe: Any, question: str) -> Any:
-    pipe.send(question)
-    return receive(pipe)
+def _ask(pipes: dict[Any, Any], key: tuple[str, int, str], question: str) -> Any:
+    pipes[key].send(question)
+    return require_answer(pipes[key], "{} at batch {}, with {}".format(*key))
 
 
 def main() -> bool:
@@ -89,11 +89,11 @@ def main() -> bool:
             if "error" in own | peer or not own["own"] <= ERROR_LIMIT * max(peer.values()):
                 print(*case, "is not timed. Distances from fp32:", own, peer)
                 continue
-            turns = [[_ask(pipes[*case, contender], "time") for contender in RIVALS] for _ in range(ROUNDS)]
+            turns = [[_ask(pipes, (*case, contender), "time") for contender in RIVALS] for _ in range(ROUNDS)]
             ours, theirs = torch.tensor(turns).median(0).values.tolist()
             rows.append((*case, ours * 1e3, theirs * 1e3, ours / theirs))
             if ours > SLACK * theirs:
-                print(*case, "\n", _ask(pipes[*case, "tensorcast"], "ops"), flush=True)
+                print(*case, "\n", _ask(pipes, (*case, "tensorcast"), "ops"), flush=True)
     print(tabulate(rows, ("model", "batch", "tensorcast, ms", "Inductor, ms", "ratio"), floatfmt=".3f"))
     return len(rows) == len(cases) and all(row[-1] <= SLACK for row in rows)
 

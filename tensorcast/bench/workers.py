@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tensorcast.errors import first_line
+from tensorcast.errors import TensorcastError, first_line
 
 
 def _work(pipe: Any) -> None:
@@ -48,6 +48,13 @@ def receive(pipe: Any) -> Any:
         return pipe.recv()
     except EOFError:
         return {"error": "its process ended"}
+
+
+def require_answer(pipe: Any, task: str) -> Any:
+    """What `receive` gives, unless that is a failure."""
+    if isinstance(answer := receive(pipe), dict) and "error" in answer:
+        raise TensorcastError(f"{task}: {answer['error']}")
+    return answer
 
 
 def first_answers(pipes: Mapping[Any, Any], label: Callable[[Any], str]) -> dict[Any, Any]:
