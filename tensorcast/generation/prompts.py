@@ -1,6 +1,7 @@
 """Reads a file of prompts. Nothing here imports torch."""
 
 import json
+import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from tensorcast.files import parse_json, read_text
 Prompt = str | list[dict[str, Any]]  # a user's words, or a conversation
 FORMS = 'a string, an object with "prompt" or "messages", or a list of messages with "role" and "content"'
 NAMED_FIELDS = 8
+JSON_LINE = re.compile(r'\s*\{.*"(prompt|messages)"\s*:', re.IGNORECASE)
+JSON_LIST = re.compile(r'\s*\[\s*[\[{"]')
 
 
 def _fields(value: dict[str, Any]) -> dict[str, Any]:
@@ -62,18 +65,22 @@ def check_text(prompt: Prompt, place: str) -> Prompt:
 
 
 def read_prompts(path: Path) -> list[Prompt]:
-    """A JSON list, JSON lines, or one prompt on each line, by the file's suffix. Blank lines do not count."""
+    """A JSON list, JSON lines, or one prompt on each line. Blank lines do not count."""
     text, suffix = read_text(path), path.suffix.lower()
     lines = {f"line {number} of {path}": line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
     prompts: list[Prompt] = list(lines.values())
-    if suffix in (".jsonl", ".ndjson"):
+    if suffix in (".jsonl", ".ndjson") or (suffix != ".json" and JSON_LINE.match(text)):
         if text.lstrip().partition("\n")[0].strip() == "[":
             raise TensorcastError(f"{path} holds one JSON list, not a prompt on each line; name it .json")
         prompts = _prompts({place: parse_json(line, place) for place, line in lines.items()})
     elif suffix == ".json":
         if not isinstance(values := parse_json(text, str(path)), list):
             raise TensorcastError(f"{path} must hold a JSON list of prompts; name a file of JSON lines .jsonl")
+        if values and all(isinstance(value, dict) and {"role", "content"} <= _fields(value).keys() for value in values):
+            values = [values]
         prompts = _prompts({f"prompt {index} of {path}": value for index, value in enumerate(values)})
+    elif suffix in (".csv", ".tsv") or JSON_LIST.match(text):
+        warnings.warn(f"each line of {path} is taken as a prompt, word for word; for fields, use .jsonl", stacklevel=2)
     if not prompts:
         raise TensorcastError(f"{path} has no prompts")
     return prompts

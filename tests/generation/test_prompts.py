@@ -19,6 +19,7 @@ def test_a_file_of_prompts_reads_alike_however_it_was_saved(encoding, newline, t
         "p.JSONL": ("\n".join(json.dumps(x, ensure_ascii=False) for x in values) + "\n\n", ["a", "b é", CHAT, CHAT]),
         "p.json": (json.dumps(values, indent=1), ["a", "b é", CHAT, CHAT]),
     }
+    files |= {"p.jsonl.txt": ('\n{"Prompt": "a"}\n"b"', ["a", "b"]), "one.json": (json.dumps(CHAT), [CHAT])}
     for name, (text, expected) in files.items():
         (tmp_path / name).write_text(text, encoding, newline=newline)
         assert read_prompts(tmp_path / name) == expected
@@ -41,6 +42,13 @@ def test_a_bad_file_is_refused_by_its_place(name, text, message, tmp_path):
     (tmp_path / name).write_text(text)
     with pytest.raises(tc.TensorcastError, match=message):
         read_prompts(tmp_path / name)
+
+
+@pytest.mark.parametrize(("name", "text"), [("p.CSV", "id,prompt\n1,a"), ("p.txt", '[\n"a"]')])
+def test_a_table_or_a_list_that_is_read_as_lines_is_warned_of(name, text, tmp_path):
+    (tmp_path / name).write_text(text)
+    with pytest.warns(match="word for word"):
+        assert read_prompts(tmp_path / name) == text.split("\n")
 
 
 def test_parts_of_text_are_joined_and_unread_fields_are_named(tmp_path):
