@@ -29,9 +29,14 @@ def require_choice(what: str, value: object, choices: Collection[str]) -> None:
     raise TensorcastError(f"unknown {what} {value!r}{hint}; choose from: {', '.join(choices)}")
 
 
+def shown_number(value: object) -> str:
+    """For a refusal. NumPy's and torch's numbers look like the very ones that are asked for."""
+    return repr(value) + "; its .item() is a plain Python number" * (getattr(value, "shape", None) == ())
+
+
 def require_count(what: str, value: object, least: int = 1, most: float = math.inf) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise TensorcastError(f"{what} must be a whole number of at least {least}, not {value!r}")
+        raise TensorcastError(f"{what} must be a whole number of at least {least}, not {shown_number(value)}")
     if value > most:
         raise TensorcastError(f"{what} may be at most {most}, not {value}")
 
@@ -39,7 +44,8 @@ def require_count(what: str, value: object, least: int = 1, most: float = math.i
 def require_positive(what: str, value: object, most: float = 1e18) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= most:
         bounded = most < 1e18 or (isinstance(value, int | float) and value > most)
-        raise TensorcastError(f"{what} must be a number above 0{f' and up to {most:g}' * bounded}, not {value!r}")
+        bound = f" and up to {most:g}" * bounded
+        raise TensorcastError(f"{what} must be a number above 0{bound}, not {shown_number(value)}")
 
 
 def first_line(error: BaseException) -> str:

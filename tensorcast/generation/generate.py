@@ -1,5 +1,6 @@
 """`generate`: from many prompts to their new tokens."""
 
+import json
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -35,10 +36,17 @@ def _seed(given: int | None, samples: bool, prepared: Prepared) -> int:
     return gather_numbers([own], ranks)[0][0] if ranks > 1 else own
 
 
+def _circumstances(model: Any) -> tuple[Any, ...]:
+    """What Dynamo's guards do not watch, though it decides whether and how a model is paged."""
+    hooks = tuple(hook for part in model.modules() for hook in (*part._forward_pre_hooks, *part._forward_hooks))
+    config = json.dumps(model.config.to_dict(), skipkeys=True, default=lambda value: type(value).__name__)
+    autocast = torch.is_autocast_enabled(model.device.type)
+    return model.dtype, model.device, model.training, model.config._attn_implementation, config, autocast, hooks
+
+
 def _run(prepared: Prepared, job: Job, block: int) -> None:
     model: Any = prepared.model
-    hooks = tuple(hook for part in model.modules() for hook in (*part._forward_pre_hooks, *part._forward_hooks))
-    key = block, model.dtype, model.device, model.training, model.config._attn_implementation, hooks
+    key = block, *_circumstances(model)
     try:
         if key not in prepared.paged:
             prepared.paged.clear()

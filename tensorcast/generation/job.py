@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from tensorcast.errors import TensorcastError, require_count
 from tensorcast.generation.sampling import Sampler
 from tensorcast.generation.scheduler import Request
@@ -51,7 +53,7 @@ def stops_of(model: Any, given: Any) -> frozenset[int]:
     if given is not None:
         return frozenset(_token_ids(given, "stop_tokens", _vocabulary(model)))
     ends = getattr(getattr(model, "generation_config", model.config), "eos_token_id", None)
-    return frozenset([] if ends is None else [ends] if isinstance(ends, int) else map(int, ends))
+    return frozenset([] if ends is None else torch.as_tensor(ends).flatten().tolist())
 
 
 def requests_of(model: Any, prompts: Any, limits: Any) -> list[Request]:

@@ -8,23 +8,45 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.masking_utils import create_chunked_causal_mask, create_sliding_window_causal_mask
 
+from tensorcast.errors import first_line
 from tensorcast.generation.pageable import Unpageable
 from tensorcast.generation.scheduler import Reach
 from tensorcast.models.caches import cache_keyword, one_token
 
 FULL, SLIDING, CHUNKED = "full_attention", "sliding_attention", "chunked_attention"
 MASK_MAKERS = {SLIDING: create_sliding_window_causal_mask, CHUNKED: create_chunked_causal_mask}
+OTHER_STATE = "its layers keep other state than keys and values"
+ROPES_BY_LENGTH = "dynamic", "longrope"
 
 
 def _check_masks(model: Any, kinds: set[str]) -> None:
     """Our masks take the place of the model's own, which must therefore be of the same kinds."""
     layers = [module for module in model.get_decoder().modules() if getattr(module, "layer_idx", None) is not None]
     if any(getattr(part, "is_causal", True) is False for part in (model.config.get_text_config(decoder=True), *layers)):
-        raise Unpageable("its attention is not causal")
+        raise Unpageable("it has cross-attention, or other attention that is not causal")
     sources = {sys.modules.get(kind.__module__) for part in model.modules() for kind in type(part).__mro__}
     for kind in kinds & MASK_MAKERS.keys():
         if not any(hasattr(source, MASK_MAKERS[kind].__name__) for source in sources):
             raise Unpageable(f"its config asks for {kind}, for which its code makes no mask")
+
+
+def _check_rope(config: Any) -> None:
+    rope = getattr(config, "rope_parameters", None) or {}
+    for part in rope, *rope.values():  # there may be one for each kind of layer
+        if isinstance(part, dict) and part.get("rope_type") in ROPES_BY_LENGTH:
+            raise Unpageable(f"its RoPE, of type {part['rope_type']}, changes with the longest text in a step")
+
+
+def _check_cache(model: Any, layers: int) -> None:
+    try:
+        shapes = one_token(model)
+    except Exception as error:  # from the model's own code, which may expect any kind of cache
+        raise Unpageable(f"it does not run on a plain cache of keys and values ({first_line(error)})") from error
+    kept = [pair for pair in shapes if pair[0] is not None]
+    if not kept or any(x is None or x.ndim != 4 for pair in kept for x in pair):
+        raise Unpageable(OTHER_STATE)
+    if not len(kept) == len(shapes) == layers:
+        raise Unpageable("some of its layers keep no keys and values of their own")
 
 
 def kinds_of(model: Any) -> tuple[list[str], dict[str, Reach]]:
@@ -34,13 +56,15 @@ def kinds_of(model: Any) -> tuple[list[str], dict[str, Reach]]:
     takes = inspect.signature(type(model).forward).parameters
     if cache_keyword(model) not in takes or not {"position_ids", "kwargs"} & takes.keys():
         raise Unpageable("it takes no KV cache, or no positions")
+    config = model.config.get_text_config(decoder=True)
     layers: Any = DynamicCache(config=model.config).layers
-    named = getattr(model.config.get_text_config(decoder=True), "layer_types", None)
+    named = getattr(config, "layer_types", None)
     kinds = list(named or (SLIDING if getattr(layer, "is_sliding", False) else FULL for layer in layers))[: len(layers)]
     plain = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
-    shapes = one_token(model) if plain and {FULL, SLIDING, CHUNKED}.issuperset(kinds) else []
-    if not shapes or len(shapes) != len(kinds) or any(x is None or x.ndim != 4 for pair in shapes for x in pair):
-        raise Unpageable("its layers keep other state than keys and values")
+    if not (plain and {FULL, SLIDING, CHUNKED}.issuperset(kinds)):
+        raise Unpageable(OTHER_STATE)
+    _check_rope(config)
+    _check_cache(model, len(kinds))
     _check_masks(model, set(kinds))
     windows = (getattr(layer, "sliding_window", 0) for layer in layers)
     return kinds, {kind: Reach(window, kind == CHUNKED) for kind, window in zip(kinds, windows, strict=True)}

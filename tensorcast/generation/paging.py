@@ -23,6 +23,8 @@ from tensorcast.models.prepared import Prepared
 from tensorcast.ops.paged import paged_mask
 from tensorcast.weights.owned import OwnedCache, hollow
 
+EXTRA_OUTPUTS = "output_attentions", "output_hidden_states", "output_router_logits"  # a config may turn them on
+
 
 @dataclass
 class Pool:
@@ -63,7 +65,9 @@ class PagedModel:
         kinds, reaches = kinds_of(model)
         self.kinds, self.reaches = list(reaches), list(reaches.values())
         self.reach_of = [self.kinds.index(kind) for kind in kinds]  # by layer
-        self.mask_type = self.dtype if model.config.get_text_config()._attn_implementation == "eager" else torch.bool
+        configs = model.config, model.config.get_text_config()
+        self.mask_type = self.dtype if configs[-1]._attn_implementation == "eager" else torch.bool
+        self.unwanted = {name: False for name in EXTRA_OUTPUTS if any(getattr(part, name, False) for part in configs)}
         self.cache_keyword = cache_keyword(model)
         self.picks_logits = "logits_to_keep" in inspect.signature(prepared.__wrapped__).parameters
         self.pool: Pool | None = None
@@ -118,6 +122,7 @@ class PagedModel:
             attention_mask=masks if len(masks) > 1 else masks[self.kinds[0]],
             use_cache=True,
             return_dict=True,
+            **self.unwanted,
             **{self.cache_keyword: _PagedCache(pools, [slots[reach] for reach in self.reach_of], positions)},
             **({"logits_to_keep": picks} if self.picks_logits and not alone else {}),
         ).logits[0]

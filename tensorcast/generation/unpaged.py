@@ -43,12 +43,13 @@ def _generate_batch(model: Any, batch: list[Request], job: Job) -> None:
 
 def generate_unpaged(model: Any, job: Job) -> None:
     """Only prompts of one length share a batch, because padding reaches the state of some such models."""
+    most = job.max_batch if model._supports_default_dynamic_cache() else 1  # RWKV's own state mixes a batch's rows
     own = model.generation_config  # whatever a call leaves unset, such as a penalty, transformers takes from here
     model.generation_config = GenerationConfig(**{name: getattr(own, name, None) for name in STARTS})
     try:
         by_length = sorted(job.requests, key=lambda request: len(request.prompt))
         for _, group in itertools.groupby(by_length, lambda request: len(request.prompt)):
-            while batch := list(itertools.islice(group, job.max_batch)):
+            while batch := list(itertools.islice(group, most)):
                 _generate_batch(model, batch, job)
     finally:
         model.generation_config = own

@@ -82,7 +82,8 @@ def _describes(part: Any, fields: dict[str, Any], config: Any) -> bool:
 def position_limit(config: Any) -> int | None:
     """RoPE's scaling may stretch the positions of training without the config's own count being raised."""
     config = config.get_text_config(decoder=True)
-    limit = next(filter(None, (getattr(config, name, None) for name in POSITION_LIMITS)), None)
+    limits = (getattr(config, name, None) or 0 for name in POSITION_LIMITS)
+    limit = next((limit for limit in limits if limit > 0), None)  # -1 stands for none
     rope = getattr(config, "rope_parameters", None) or {}
     if not limit or rope.get("rope_type") not in ("yarn", "linear", "dynamic"):
         return limit

@@ -2,11 +2,13 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 import transformers
 
 import tensorcast as tc
+from benchmarks.breadth.tiny import tiny_causal_model
 from tensorcast.generation.sampling import Sampler
 from tensorcast.models.caches import one_token
 from tensorcast.models.configs import find_config
@@ -109,6 +111,7 @@ def test_stops_seeds_limits_an_interrupt_and_a_later_hook(device):
         ([[1]], {"temperature": -1}, "temperature"),
         ([[1]], {"top_p": 0}, "top-p"),
         ([[1]], {"prefill_chunk": 0}, "prefill_chunk"),
+        ([[1]], {"seed": np.int64(3)}, "plain Python number"),
     ],
 )
 def test_bad_input_is_refused_before_anything_compiles(prompts, settings, message):
@@ -122,16 +125,33 @@ def test_bad_input_is_refused_before_anything_compiles(prompts, settings, messag
     ("family", "sizes", "reason"),
     [
         ("qwen3_5_moe_text", {}, "other state than keys and values"),
-        ("bloom", {"n_layer": 1}, "does not take several sequences in one row"),
+        ("bloom", {"n_layer": 1}, "does not take several sequences in one row|not one graph"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
         ("llama", {"sliding_window": 3}, "sliding_attention, for which its code makes no mask"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "RoPE, of type dyn"),
+        ("rwkv", None, "does not run on a plain cache"),
+        ("blt", None, "does not run on a plain cache"),
+        ("xlnet", None, "takes no KV cache"),
     ],
 )
 def test_a_model_that_cannot_be_paged_says_so_and_is_right(family, sizes, reason):
-    model, prompts = tiny_model(family, **sizes), random_prompts(4, 2, 4)
-    expected = each_alone(copy.deepcopy(model), prompts, 3)
-    with pytest.warns(UserWarning, match=f"transformers' cache.*{reason}"):
+    model = tiny_causal_model(family) if sizes is None else tiny_model(family, **sizes)
+    expected = each_alone(copy.deepcopy(model), prompts := random_prompts(4, 2, 4), 3)
+    with pytest.warns(UserWarning, match=f"transformers' cache.*({reason})"):
         assert tc.generate(model, prompts, [3, 3, 2]) == [*expected[:2], expected[2][:2]]
+
+
+@pytest.mark.filterwarnings("error:tensorcast cannot page")
+def test_a_call_follows_the_config_and_the_autocast_of_its_own_time(logits_of):
+    model = tiny_model("mixtral", num_hidden_layers=1, sliding_window=3, output_router_logits=True)
+    model.generation_config.eos_token_id = torch.tensor(2)
+    prompts = random_prompts(9)
+    with torch.autocast("cpu"), pytest.warns(match="under autocast"):
+        tc.generate(model, prompts, 1)
+    for window in 3, 6:
+        model.config.sliding_window = window
+        expected = model(torch.tensor(prompts)).logits[:, -1:]
+        torch.testing.assert_close(logits_of(model, prompts, 1), expected, **CLOSE)
 
 
 @pytest.mark.filterwarnings("ignore:tensorcast cannot page")
