@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorcast.thresholds import FEW_TOKENS, GEMV_PAIRS, GEMV_TOKENS
+from tensorcast.tiles import GEMM_NIBBLES, SPLIT_STEPS
 
 Parameters = Mapping[str, float]
 OURS = "tensorcast"
@@ -87,12 +88,26 @@ def gemm(p: Parameters, gpu: Rates, m: Any, n: Any, k: Any) -> Any:
     return fixed + passes + _both(memory, 2 * padded * k / (gpu.peak * p["compute"]), p)
 
 
+def nibble_programs(n: Any, k: Any) -> Any:
+    """How many programs our GEMM gives 4-bit weights W[n, k]."""
+    programs: Any = 1
+    for (depth, width), tile in reversed(GEMM_NIBBLES):
+        splits = np.clip(k // (SPLIT_STEPS * tile.block_k), 1, tile.splits)
+        programs = np.where((k <= depth) & (n <= width), np.ceil(n / tile.block_n) * splits, programs)
+    return programs
+
+
 def few_gemm(p: Parameters, gpu: Rates, m: Any, n: Any, k: Any) -> Any:
-    """The weights fill the matrix unit's rows and stream past a few tokens. A program walks its part of K in turn."""
+    """The weights fill the matrix unit's rows and stream past a few tokens. A program walks its part of K in turn.
+
+    Unpacking 4 bits keeps an SM busy, so the SM with the most programs sets the time.
+    """
+    waves = nibble_programs(n, k) / gpu.sms if gpu.stored < 1 else 1
     memory = _streamed(n * k * gpu.stored + 2 * m * (k + n), np.ceil(n / 32), p, gpu)
     tokens = p["row_tile"] + 2 ** np.ceil(np.log2(np.maximum(m, 16)))
     fixed = p["launch_us"] + p["serial_us"] * np.sqrt(k / 256) + p["split_us"] * np.log2(m)
-    return fixed * US + _both(memory, 2 * tokens * n * k / (gpu.peak * p["compute"]), p)
+    even = _both(memory, 2 * tokens * n * k / (gpu.peak * p["compute"]), p)
+    return fixed * US + even * (np.ceil(waves) / waves) ** p["skew"]
 
 
 def gemv(p: Parameters, gpu: Rates, m: Any, n: Any, k: Any) -> Any:
@@ -177,7 +192,7 @@ COLLECTIVE = _model(collective, "link step_us few_ranks serial_us eager_kb bulk_
 MODELS = {
     "stream": _model(stream, "memory"),
     "gemm": GEMM,
-    "few_gemm": _model(few_gemm, "memory compute row_tile idle_sms serial_us split_us"),
+    "few_gemm": _model(few_gemm, "memory compute row_tile idle_sms serial_us split_us skew"),
     "gemv": _model(gemv, "memory serial_us"),
     "decode": DECODE,
     "wide_decode": DECODE,

@@ -11,9 +11,9 @@ from tensorcast.formats import Format
 from tensorcast.kernels.integers import cdiv, next_power_of_2
 from tensorcast.kernels.launch import INTERPRETER, Gpu
 from tensorcast.thresholds import FEW_TOKENS
+from tensorcast.tiles import ANY, GEMM_NIBBLES, SPLIT_STEPS, Gemm
 
 T = TypeVar("T")
-ANY = 2**62
 
 
 class Rows(NamedTuple):
@@ -31,14 +31,6 @@ class Gemv(NamedTuple):
     block_n: int
     block_k: int
     warps: int
-
-
-class Gemm(NamedTuple):
-    block_n: int
-    block_k: int
-    splits: int
-    warps: int
-    stages: int
 
 
 class Dense(NamedTuple):
@@ -130,12 +122,6 @@ QUADS = [
     ((8192, ANY), Gemv(4, 2048, 2)),
     ((ANY, 4096), Gemv(16, 4096, 4)),
     ((ANY, ANY), Gemv(8, 2048, 2)),
-]
-GEMM_NIBBLES = [
-    ((ANY, 2048), Gemm(64, 128, 4, 4, 6)),
-    ((4096, 8192), Gemm(64, 128, 2, 4, 8)),
-    ((ANY, 8192), Gemm(64, 128, 4, 4, 8)),
-    ((ANY, ANY), Gemm(64, 128, 2, 4, 4)),
 ]
 GEMM_NATIVE = [
     ((ANY, 2048), Gemm(32, 128, 4, 4, 6)),
@@ -284,7 +270,8 @@ def _fitted(found: Gemm, shape: GemmShape, format: Format, x_group: int, gpu: Gp
         block_k = math.gcd(block_k, x_group, 0 if format.group % 32 else format.group)
     stage = block_k * (rows * shape.itemsize // (1 + 3 * format.nibbles) + shape.block_m * shape.x_itemsize)
     stages = max(min(found.stages, (gpu.shared_memory - block_k * (rows + shape.block_m) * wide) // stage), 1)
-    return found._replace(block_k=block_k, splits=max(min(found.splits, shape.k // (4 * block_k)), 1), stages=stages)
+    splits = max(min(found.splits, shape.k // (SPLIT_STEPS * block_k)), 1)
+    return found._replace(block_k=block_k, splits=splits, stages=stages)
 
 
 def _split(found: Attention, rows: int, pairs: int, keys: int, programs: int) -> Attention:
