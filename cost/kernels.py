@@ -107,7 +107,7 @@ def few_gemm(p: Parameters, gpu: Rates, m: Any, n: Any, k: Any) -> Any:
     tokens = p["row_tile"] + 2 ** np.ceil(np.log2(np.maximum(m, 16)))
     fixed = p["launch_us"] + p["serial_us"] * np.sqrt(k / 256) + p["split_us"] * np.log2(m)
     even = _both(memory, 2 * tokens * n * k / (gpu.peak * p["compute"]), p)
-    return fixed * US + even * (np.ceil(waves) / waves) ** p["skew"]
+    return fixed * US + even * (np.ceil(waves) / waves) ** p.get("skew", 0)
 
 
 def gemv(p: Parameters, gpu: Rates, m: Any, n: Any, k: Any) -> Any:
@@ -178,6 +178,7 @@ def sustained(p: Parameters, gpu: Rates, burst_us: Any) -> Any:
 class Model(NamedTuple):
     time: Callable[..., Any]
     parameters: tuple[str, ...]
+    optional: tuple[str, ...] = ()  # those that a stored fit may lack, and then is priced without
 
 
 def _model(time: Callable[..., Any], names: str) -> Model:
@@ -192,7 +193,7 @@ COLLECTIVE = _model(collective, "link step_us few_ranks serial_us eager_kb bulk_
 MODELS = {
     "stream": _model(stream, "memory"),
     "gemm": GEMM,
-    "few_gemm": _model(few_gemm, "memory compute row_tile idle_sms serial_us split_us skew"),
+    "few_gemm": _model(few_gemm, "memory compute row_tile idle_sms serial_us split_us skew")._replace(optional=("skew",)),
     "gemv": _model(gemv, "memory serial_us"),
     "decode": DECODE,
     "wide_decode": DECODE,
