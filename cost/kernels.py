@@ -181,8 +181,8 @@ class Model(NamedTuple):
     optional: tuple[str, ...] = ()  # those that a stored fit may lack, and then is priced without
 
 
-def _model(time: Callable[..., Any], names: str) -> Model:
-    return Model(time, ("launch_us", *["overlap"] * (time is not collective), *names.split()))
+def _model(time: Callable[..., Any], names: str, optional: tuple[str, ...] = ()) -> Model:
+    return Model(time, ("launch_us", *["overlap"] * (time is not collective), *names.split(), *optional), optional)
 
 
 GEMM = _model(gemm, "memory compute small_tiles idle_sms activations unpacking serial_us split_us")
@@ -193,7 +193,7 @@ COLLECTIVE = _model(collective, "link step_us few_ranks serial_us eager_kb bulk_
 MODELS = {
     "stream": _model(stream, "memory"),
     "gemm": GEMM,
-    "few_gemm": _model(few_gemm, "memory compute row_tile idle_sms serial_us split_us skew")._replace(optional=("skew",)),
+    "few_gemm": _model(few_gemm, "memory compute row_tile idle_sms serial_us split_us", optional=("skew",)),
     "gemv": _model(gemv, "memory serial_us"),
     "decode": DECODE,
     "wide_decode": DECODE,
