@@ -4,13 +4,14 @@ A model takes its parameters, the GPU's rates for a format, and the sizes of one
 Times are seconds. Nothing here imports torch.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorcast.thresholds import FEW_TOKENS, GEMV_PAIRS, GEMV_TOKENS
-from tensorcast.tiles import GEMM_NIBBLES, SPLIT_STEPS
+from tensorcast.tiles import nibble_gemm
 
 Parameters = Mapping[str, float]
 OURS = "tensorcast"
@@ -88,13 +89,12 @@ def gemm(p: Parameters, gpu: Rates, m: Any, n: Any, k: Any) -> Any:
     return fixed + passes + _both(memory, 2 * padded * k / (gpu.peak * p["compute"]), p)
 
 
-def nibble_programs(n: Any, k: Any) -> Any:
+@np.vectorize
+@functools.lru_cache(maxsize=4096)
+def nibble_programs(block_m: float, n: float, k: float, sms: int) -> int:
     """How many programs our GEMM gives 4-bit weights W[n, k]."""
-    programs: Any = 1
-    for (depth, width), tile in reversed(GEMM_NIBBLES):
-        splits = np.clip(k // (SPLIT_STEPS * tile.block_k), 1, tile.splits)
-        programs = np.where((k <= depth) & (n <= width), np.ceil(n / tile.block_n) * splits, programs)
-    return programs
+    tile = nibble_gemm(int(block_m), max(int(n), 1), int(k), sms)
+    return -(-max(int(n), 1) // tile.block_n) * tile.splits
 
 
 def few_gemm(p: Parameters, gpu: Rates, m: Any, n: Any, k: Any) -> Any:
@@ -102,11 +102,11 @@ def few_gemm(p: Parameters, gpu: Rates, m: Any, n: Any, k: Any) -> Any:
 
     Unpacking 4 bits keeps an SM busy, so the SM with the most programs sets the time.
     """
-    waves = nibble_programs(n, k) / gpu.sms if gpu.stored < 1 else 1
+    block_m = 2 ** np.ceil(np.log2(np.maximum(m, 16)))
+    waves = nibble_programs(block_m, n, k, gpu.sms) / gpu.sms if gpu.stored < 1 else 1
     memory = _streamed(n * k * gpu.stored + 2 * m * (k + n), np.ceil(n / 32), p, gpu)
-    tokens = p["row_tile"] + 2 ** np.ceil(np.log2(np.maximum(m, 16)))
     fixed = p["launch_us"] + p["serial_us"] * np.sqrt(k / 256) + p["split_us"] * np.log2(m)
-    even = _both(memory, 2 * tokens * n * k / (gpu.peak * p["compute"]), p)
+    even = _both(memory, 2 * (p["row_tile"] + block_m) * n * k / (gpu.peak * p["compute"]), p)
     return fixed * US + even * (np.ceil(waves) / waves) ** p.get("skew", 0)
 
 

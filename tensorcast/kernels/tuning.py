@@ -11,7 +11,7 @@ from tensorcast.formats import Format
 from tensorcast.kernels.integers import cdiv, next_power_of_2
 from tensorcast.kernels.launch import INTERPRETER, Gpu
 from tensorcast.thresholds import FEW_TOKENS
-from tensorcast.tiles import ANY, GEMM_NIBBLES, SPLIT_STEPS, Gemm
+from tensorcast.tiles import ANY, SPLIT_STEPS, Gemm, nibble_gemm
 
 T = TypeVar("T")
 
@@ -204,17 +204,19 @@ def quads(channels: int, k: int) -> Gemv:
     return Gemv(found.block_n, 1024 * warps, warps)
 
 
-def _gemm_row(shape: GemmShape, format: Format) -> Gemm:
+def _gemm_row(shape: GemmShape, format: Format, gpu: Gpu) -> Gemm:
     if shape.tokens > FEW_TOKENS:
         return WIDE_GEMM[shape.gated]
+    if format.nibbles:
+        return nibble_gemm(
+            shape.block_m, shape.channels, shape.k, gpu.sms, gpu.shared_memory, shape.gated, shape.x_itemsize
+        )
     sizes = shape.k, shape.channels
-    if format.nibbles or shape.native:
-        return _look_up(GEMM_NIBBLES if format.nibbles else GEMM_NATIVE, *sizes)
-    return _look_up(GEMM, shape.itemsize, *sizes)
+    return _look_up(GEMM_NATIVE, *sizes) if shape.native else _look_up(GEMM, shape.itemsize, *sizes)
 
 
 def gemm(shape: GemmShape, format: Format, x_group: int, gpu: Gpu) -> Gemm:
-    return _fitted(_gemm_row(shape, format), shape, format, x_group, gpu)
+    return _fitted(_gemm_row(shape, format, gpu), shape, format, x_group, gpu)
 
 
 def dense(tokens: int, widths: Sequence[int], gated: bool, gpu: Gpu) -> Dense | None:

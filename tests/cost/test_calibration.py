@@ -79,10 +79,11 @@ def test_a_first_version_profile_opens_and_is_priced_with_carried_parameters(tmp
 
 
 @pytest.mark.parametrize(("n", "k"), [(64, 256), (1000, 1024), (2560, 4096), (2560, 9728), (28672, 4096)])
-def test_a_4_bit_product_is_priced_with_the_programs_that_its_kernel_launches(n, k):
-    shape = tuning.GemmShape(4, 16, n, k, 2, 2, 2, native=False, gated=False)
+@pytest.mark.parametrize("block_m", [16, 32, 64])
+def test_a_4_bit_product_is_priced_with_the_programs_that_its_kernel_launches(block_m, n, k):
+    shape = tuning.GemmShape(block_m, block_m, n, k, 2, 2, 2, native=False, gated=False)
     setting = tuning.gemm(shape, SCHEMES["w4a16"].weights, 0, launch.TARGETS[90])
-    assert nibble_programs(n, k) == -(-n // setting.block_n) * setting.splits
+    assert nibble_programs(block_m, n, k, 132) == -(-n // setting.block_n) * setting.splits
 
 
 def test_a_built_in_profile_with_other_rates_no_longer_counts_as_measured():

@@ -16,7 +16,7 @@ LAYOUTS = [  # widths, K, norm, bias, activation, gated, residual; then a group 
     ((96, 33, 40), 200, "early", True, "none", False, False, 0, True),
     ((160, 160), 256, "offset", False, "silu", True, False, None, False),
     ((256,), 173, "layer", True, "gelu_tanh", True, True, 64, True),
-    ((48,), 2304, "none", False, "none", False, True, None, False),
+    ((48,), 2688, "none", False, "none", False, True, None, False),  # five splits of K, the last nearly empty
     ((32, 32), 1088, "bare", True, "gelu", True, False, 32, False),
 ]
 QUAD_LAYOUTS = [  # for one token of INT4 weights, whose kernel has a path for whole tiles
