@@ -1,8 +1,9 @@
-"""Everything that tensorcast takes from torch's private modules, so that a new torch breaks one file."""
+"""What tensorcast takes from torch's private modules, so that a new torch breaks only this file or `_inductor`."""
 
 import contextlib
 import itertools
 import operator
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -21,7 +22,6 @@ from torch._dynamo.exc import (
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._guards import CompileContext, detect_fake_mode
-from torch._inductor.exc import InductorError
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, fake_tensor_tls, unset_fake_temporarily
 from torch.fx import GraphModule, Node, Proxy
@@ -42,12 +42,10 @@ __all__ = [
 ]
 
 LazyGraphModule = _LazyGraphModule  # it writes its code when that is first needed
-InductorFailure = InductorError
 RecompileLimit = torch._dynamo.exc.FailOnRecompileLimitHit
 ARITHMETIC = operator.add, operator.sub, operator.mul, operator.truediv
 CALL_SETTINGS = "recompile_limit", "assume_static_by_default", "automatic_dynamic_shapes"  # a compiled call sets them
 FLOAT_VALUES = 5  # compiles of a function in which its floats are constants
-FEW_NODES = 100  # Inductor compiles fewer before its worker processes have started
 GraphBreak = (Unsupported, UserError)
 Untraceable = (*GraphBreak, TorchRuntimeError)  # also where the code fails on these inputs
 MODE_SWITCHES = {
@@ -60,6 +58,7 @@ MODE_SWITCHES = {
 copy_all = torch._foreach_copy_
 make_wrapper = torch.Tensor._make_wrapper_subclass
 _numbers = itertools.count()
+_COMPILE_FRAME = torch._dynamo.convert_frame._compile.__code__
 
 
 class PassesThroughDynamo(ShortenTraceback):
@@ -282,21 +281,6 @@ def versions_of(tensors: Iterable[torch.Tensor]) -> list[int]:
     return list(map(operator.attrgetter("_version"), tensors))
 
 
-def compile_with_inductor(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    """`specialize_floats` has settled every float. Unless it is told so, Inductor has Dynamo start again, for ever."""
-    from torch._inductor.compile_fx import compile_fx
-
-    sizes = fake_mode_of(inputs).shape_env
-    for symbol in sizes.backed_var_to_val if sizes else ():
-        TensorifyState.specialize(str(symbol))
-    try:
-        alone = {"compile_threads": 1} if len(module.graph.nodes) < FEW_NODES else {}
-        with torch._inductor.config.patch(alone):
-            return compile_fx(module, inputs)  # type: ignore[return-value]
-    finally:
-        TensorifyState.clear()
-
-
 def recompile_limit(limit: int) -> Callable[[], contextlib.AbstractContextManager[None]]:
     """Makes contexts that raise Dynamo's limit for a call, at less cost than `config.patch`."""
     patch = torch._dynamo.config._make_closure_patcher(recompile_limit=limit)  # type: ignore[attr-defined]
@@ -349,6 +333,30 @@ def outside_compiled_calls() -> Callable[[], contextlib.AbstractContextManager[N
             _swap_call_state(own)
 
     return set_aside
+
+
+def _called_backend() -> str | None:
+    """The name of the backend that Dynamo is capturing for. It tells its callbacks nothing of that."""
+    scopes = (frame.f_locals for frame, _ in traceback.walk_stack(None) if frame.f_code is _COMPILE_FRAME)
+    wrapper = next(scopes, {}).get("compiler_fn")
+    return getattr(wrapper, "__name__", None)
+
+
+def around_captures(backend: str, context: Callable[[], contextlib.AbstractContextManager[Any]]) -> Callable[[], None]:
+    """Dynamo compiles for this backend inside a `context`. The result renews that after a reset of Dynamo."""
+    held, handler = contextlib.ExitStack(), torch._dynamo.callback_handler
+
+    def start(_: Any) -> None:
+        if _called_backend() == backend:
+            held.enter_context(context())
+
+    def renew() -> None:
+        if start not in handler.start_callbacks:
+            handler.register_end_callback(lambda _: held.close())
+            handler.register_start_callback(start)
+
+    renew()
+    return renew
 
 
 @torch.compiler.assume_constant_result

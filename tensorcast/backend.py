@@ -18,6 +18,7 @@ from tensorcast.graph.capture import Uncapturable, needs_gradients
 from tensorcast.graph.program import Program
 from tensorcast.lower import lower, lower_whole
 from tensorcast.lower.overlap import hoist_independent_work
+from tensorcast.lower.warmup import capturing
 from tensorcast.models.checks import check_experts
 from tensorcast.options import Options
 from tensorcast.passes import fuse, recognize
@@ -40,6 +41,7 @@ MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagrap
 
 _passes = list(BUILT_IN)
 _recent: collections.deque[Report] = collections.deque(maxlen=64)
+_renew_capturing = _torch.around_captures("tensorcast", capturing)
 
 
 class Backend:
@@ -57,6 +59,7 @@ class Backend:
             )
         self.options, self.owner = options, owner  # the whole model, where we have it
         self.reports: list[Report] = []
+        _renew_capturing()
 
     def __deepcopy__(self, memo: Any) -> "Backend":
         """transformers copies its generation config, and a copy would hide reports and compile again."""

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -20,8 +21,14 @@ SWITCH_S = 2e-4  # the threads work outside Python, and would otherwise wait 5 m
 _FIRST_USE = threading.Lock()
 
 
+@functools.cache
+def start_hashing() -> None:
+    """Triton's cache is keyed by a hash of all of Triton, which takes a second outside Python."""
+    threading.Thread(target=triton.runtime.cache.triton_key, daemon=True).start()
+
+
 def _settle_triton(device: torch.device) -> None:
-    """What every kernel waits for: the driver's own module, and a hash of all of Triton for the cache's keys."""
+    """What every kernel waits for: the driver's own module, and the hash."""
     triton.runtime.cache.triton_key()
     with torch.cuda.device(device):
         triton.runtime.driver.active.get_current_target()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from tensorcast import _torch, progress
+from tensorcast import _inductor, _torch, progress
 from tensorcast.garbage import collection_paused
 from tensorcast.graph.nodes import inputs_of, is_ours, op_name, tensors_in, val
 from tensorcast.graph.program import Program
@@ -114,7 +114,7 @@ def lower(program: Program, inputs: Sequence[Any], options: Options, report: Rep
 def lower_whole(module: GraphModule, inputs: Sequence[Any], options: Options, report: Report) -> Callable[..., Any]:
     """For a graph that the passes cannot take. A CPU runs it eagerly, and so needs no C++ compiler."""
     inductor = _on_gpu(inputs) and "inductor" not in options.disable
-    run = _torch.compile_with_inductor(module, inputs) if inductor else module.forward
+    run = _inductor.compile_graph(module, inputs)[0] if inductor else module.forward
     report.kernels.append(Choice("the whole graph", "", "inductor" if inductor else "eager", "it was not captured"))
 
     def compiled(*inputs: Any) -> Any:

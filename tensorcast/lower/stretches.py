@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from tensorcast import _torch, progress
+from tensorcast import _inductor, progress
 from tensorcast.errors import first_line
 from tensorcast.graph.aliasing import is_free, root_of, written_by
 from tensorcast.graph.nodes import args_of, aten, is_op, is_ours, op_name, same, symbol_inputs, symbols_in, val
 from tensorcast.graph.rewrite import eliminate_dead_code
 from tensorcast.lower.counts import of_any_size
+from tensorcast.lower.stored import compile_or_load
 from tensorcast.report import Choice, Report, Skip
 from tensorcast.weights.recipes import is_step
 
@@ -89,8 +90,10 @@ def _compile_run(graph: Graph, run: list[Node]) -> None:
     symbols = [sizes[symbol] for source in used for symbol in symbols_in(val(source)) if symbol in sizes]
     inputs = list(dict.fromkeys([*symbols, *used]))
     outputs = [node for node in run if node not in kept and any(user not in inside for user in node.users)]
+    module, fakes = _extract(run, inputs, outputs), [val(node) for node in inputs]
+    own = all(isinstance(val(node), torch.Tensor) and root_of(node) in inside for node in outputs)
     with torch.no_grad():
-        compiled = _torch.compile_with_inductor(_extract(run, inputs, outputs), [val(node) for node in inputs])
+        compiled = compile_or_load(module, fakes) if own else _inductor.compile_graph(module, fakes)[0]
     with graph.inserting_before(run[-1].next):
         call = graph.call_function(_opaque(compiled), tuple(inputs))
         for index, node in enumerate(outputs):
@@ -109,7 +112,7 @@ def compile_stretches(module: GraphModule, report: Report) -> None:
         progress.show(f"Inductor compiles {what}")
         try:
             _compile_run(module.graph, run)
-        except _torch.InductorFailure as error:
+        except _inductor.InductorError as error:
             report.skipped.append(Skip("lower", where, what, f"they run eagerly: Inductor failed: {first_line(error)}"))
         else:
             report.kernels.append(Choice(what, where, "inductor", "no op of ours"))

@@ -1,6 +1,7 @@
-"""Finds the launches of a graph's first call without running it, so that their kernels compile beside Inductor."""
+"""Starts early on what a graph's first call needs: Triton's hash beside Dynamo, and its kernels beside Inductor."""
 
 import contextlib
+import importlib.util
 from typing import Any
 
 import torch
@@ -8,10 +9,20 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from tensorcast import _torch
+from tensorcast.garbage import collection_paused
 from tensorcast.graph.nodes import is_ours, tensors_in, val
 from tensorcast.graph.program import Program
 from tensorcast.lower.select import by_tokens, candidates
 from tensorcast.options import Options
+
+
+def capturing() -> contextlib.AbstractContextManager[None]:
+    """What Dynamo captures in."""
+    if torch.cuda.is_initialized() and importlib.util.find_spec("triton"):
+        from tensorcast.kernels.ahead import start_hashing
+
+        start_hashing()
+    return collection_paused()
 
 
 def _on_meta(node: Node) -> Any:

@@ -4,16 +4,22 @@ import pytest
 import torch
 
 import tensorcast as tc
-from tensorcast import _torch, lower
+from tensorcast import _inductor, lower
 from tensorcast.testing import assert_matches_eager, compile_and_report
 from tests.helpers import greedy, padded_batch, tiny_model
 
 
-@pytest.mark.parametrize(("family", "quant"), [("qwen3", "fp8_w8a16"), ("gemma2", None)])
-def test_ops_between_kernels_are_compiled_in_stretches(family, quant, monkeypatch):
-    stretches = []
+@pytest.fixture
+def stretches(monkeypatch):
+    found = []
     monkeypatch.setattr(lower, "_on_gpu", lambda values: True)
-    monkeypatch.setattr(_torch, "compile_with_inductor", lambda module, inputs: stretches.append(module) or module)
+    monkeypatch.setattr(_inductor, "state", lambda: None)
+    monkeypatch.setattr(_inductor, "compile_graph", lambda module, inputs: (found.append(module) or module, None))
+    return found
+
+
+@pytest.mark.parametrize(("family", "quant"), [("qwen3", "fp8_w8a16"), ("gemma2", None)])
+def test_ops_between_kernels_are_compiled_in_stretches(family, quant, stretches):
     model, (ids, mask) = tiny_model(family), padded_batch()
     found = greedy(tc.prepare(model, quant=quant, cuda_graphs=False), ids, mask)
     targets = {str(node.target) for module in stretches for node in module.graph.nodes if node.op == "call_function"}
@@ -37,10 +43,7 @@ def test_ops_between_kernels_are_compiled_in_stretches(family, quant, monkeypatc
         ((3, 1), (1, 4), torch.float16, False),
     ],
 )
-def test_an_outer_product_reaches_inductor_as_a_multiplication(left, right, dtype, outer, monkeypatch):
-    stretches = []
-    monkeypatch.setattr(lower, "_on_gpu", lambda values: True)
-    monkeypatch.setattr(_torch, "compile_with_inductor", lambda module, inputs: stretches.append(module) or module)
+def test_an_outer_product_reaches_inductor_as_a_multiplication(left, right, dtype, outer, stretches):
     x, y = torch.randn(left[::-1], dtype=dtype).permute(*reversed(range(len(left)))), torch.randn(right, dtype=dtype)
     found, _ = compile_and_report(lambda x, y: (x @ y).cos(), x, y, cuda_graphs=False)
     torch.testing.assert_close(found, (x @ y).cos(), check_stride=True)
@@ -50,7 +53,7 @@ def test_an_outer_product_reaches_inductor_as_a_multiplication(left, right, dtyp
 def test_inductor_does_not_restart_a_capture_whose_floats_are_settled(monkeypatch):
     attempts = []
 
-    def through_aot_autograd(module, inputs):
+    def through_aot_autograd(module, inputs, inner):
         attempts.append(module)
         assert len(attempts) == 1, "the capture was started again"
         return torch._dynamo.lookup_backend("aot_eager")(module, inputs)

@@ -1,15 +1,17 @@
 """The first call finds its kernels compiled, and the wait for them is shown."""
 
+import gc
 import io
 import threading
 import time
+import weakref
 from collections import defaultdict
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from tensorcast import progress
+from tensorcast import garbage, get_backend, progress
 from tensorcast.bench.step import Case, Step
 from tensorcast.lower.warmup import first_launches
 from tensorcast.options import Options
@@ -112,3 +114,30 @@ def test_a_terminal_shows_each_stage_and_is_left_clean(monkeypatch):
 def test_a_log_gets_stages_only_when_it_asks(monkeypatch):
     assert shown(monkeypatch, io.StringIO(), "") == shown(monkeypatch, Terminal(), "0") == ""
     assert "tensorcast: compiling, stage fuse\n" in shown(monkeypatch, io.StringIO(), "1")
+
+
+@torch.compiler.assume_constant_result
+def collecting():
+    return gc.isenabled()
+
+
+@pytest.mark.parametrize("backend", ["tensorcast", get_backend, "eager"])
+def test_the_collector_pauses_while_dynamo_captures_for_us_alone(backend):
+    get_backend()
+    compiled = torch.compile(lambda x: x + collecting(), backend=backend() if callable(backend) else backend)
+    assert compiled(torch.zeros(())) == (backend == "eager") and gc.isenabled()
+
+
+def test_the_collector_resumes_after_a_capture_that_fails():
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        torch.compile(lambda x: torch._dynamo.graph_break(), backend=get_backend(), fullgraph=True)(torch.zeros(1))
+    assert gc.isenabled()
+
+
+def test_a_long_pause_frees_its_own_garbage_and_thaws_nothing():
+    frozen = gc.get_freeze_count()
+    with garbage.collection_paused():
+        kept, cycle = [[] for _ in range(2 * garbage.MANY)], Terminal()
+        cycle.own, alive = cycle, weakref.ref(cycle)
+        del cycle
+    assert kept and alive() is None and gc.get_freeze_count() > frozen / 2 > garbage.OWN_FROZEN

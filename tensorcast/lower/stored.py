@@ -1,0 +1,84 @@
+"""Keeps the code that Inductor wrote for a stretch, so that a later process runs it without importing the compiler.
+
+Inductor's own cache needs that import, which takes longer than all of our passes. The files lie in its folder, and
+whatever does not qualify here is still cached there.
+"""
+
+import ast
+import contextlib
+import hashlib
+import operator
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from tensorcast import __version__, _inductor, _torch
+from tensorcast.graph.trace import layout_of
+
+NEEDS_COMPILER = re.compile(r"\b(extern_kernels\.|inductor_ops\.|_quantized\.|torch\.ops\.(?!aten\.))")
+
+
+def _card(device: torch.device) -> Any:
+    if device.type != "cuda":
+        return device.type
+    found: Any = torch.cuda.get_device_properties(device)
+    return found.name, found.major, found.minor, found.multi_processor_count
+
+
+def _path(module: GraphModule, inputs: Sequence[Any]) -> Path | None:
+    """Symbols come with guards, and another library's op may mean something else in the next process."""
+    targets = {node.target for node in module.graph.nodes if node.op == "call_function"} - {operator.getitem}
+    plain = all(getattr(target, "namespace", None) == "aten" for target in targets)
+    static = all(isinstance(x, torch.Tensor) and not _torch.is_symbolic(x) for x in inputs)
+    distinct = len(set(map(id, inputs))) == len(inputs)
+    if not (plain and static and distinct and _inductor.is_small(module)) or not (state := _inductor.state()):
+        return None
+    made = [node.kwargs["device"] for node in module.graph.nodes if node.kwargs.get("device")]
+    cards = [_card(torch.device(device)) for device in (*made, *(x.device for x in inputs))]
+    key = repr((__version__, state, module.code, list(map(layout_of, inputs)), cards))
+    return Path(_inductor.cache_dir(), "tensorcast", f"{hashlib.sha256(key.encode()).hexdigest()}.py")
+
+
+def _standalone(code: _inductor.Generated) -> str | None:
+    """Without the imports that it does not use, which are those of the compiler."""
+    tree = ast.parse(code.source)
+    nodes = list(ast.walk(tree))
+    if any(NEEDS_COMPILER.search(ast.unparse(node)) for node in nodes if isinstance(node, ast.FunctionDef)):
+        return None
+    used = {node.id for node in nodes if isinstance(node, ast.Name)}
+    tree.body = [
+        line
+        for line in tree.body
+        if not isinstance(line, ast.ImportFrom) or any((alias.asname or alias.name) in used for alias in line.names)
+    ]
+    return f"{ast.unparse(tree)}\nALIGNED = {code.aligned}\n"
+
+
+def _load(path: Path) -> Callable[..., Any] | None:
+    try:
+        names = _inductor.run_file(path)
+        call = _inductor.realigning(names["call"], names["ALIGNED"])
+    except Exception:  # missing or damaged, and compiled again
+        return None
+    return lambda *inputs: call(list(inputs))
+
+
+def _compile(module: GraphModule, inputs: Sequence[Any], path: Path) -> Callable[..., Any]:
+    compiled, code = _inductor.compile_graph(module, inputs)
+    if code and (source := _standalone(code)):
+        with contextlib.suppress(OSError):
+            _inductor.write_atomic(str(path), source, make_dirs=True)
+    return _load(path) or compiled  # so that the first process runs what later ones will
+
+
+def compile_or_load(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """For a graph that writes to no input, and returns only tensors of its own."""
+    path = _path(module, inputs)
+    if path is None:
+        return _inductor.compile_graph(module, inputs)[0]
+    with _inductor.tagged(path.stem):
+        return _load(path) or _compile(module, inputs, path)
