@@ -83,7 +83,7 @@ def _checked_fit(given: Any) -> Fit:
     require_choice("format", values["format"], FORMATS)
     what, names = f"{values['engine']}'s {values['format']} {values['kind']}", MODELS[values["kind"]].parameters
     parameters = dict(values["parameters"]) if isinstance(values["parameters"], dict | tuple) else {}
-    if {*parameters, *MODELS[values["kind"]].optional} != set(names):
+    if set(parameters) != set(names):
         raise TensorcastError(f"the parameters of {what} must be {', '.join(names)}")
     for name, value in parameters.items():
         _, low, high = PARAMETERS[name]

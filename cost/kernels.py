@@ -4,14 +4,12 @@ A model takes its parameters, the GPU's rates for a format, and the sizes of one
 Times are seconds. Nothing here imports torch.
 """
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorcast.thresholds import FEW_TOKENS, GEMV_PAIRS, GEMV_TOKENS
-from tensorcast.tiles import nibble_gemm
 
 Parameters = Mapping[str, float]
 OURS = "tensorcast"
@@ -89,25 +87,12 @@ def gemm(p: Parameters, gpu: Rates, m: Any, n: Any, k: Any) -> Any:
     return fixed + passes + _both(memory, 2 * padded * k / (gpu.peak * p["compute"]), p)
 
 
-@np.vectorize
-@functools.lru_cache(maxsize=4096)
-def nibble_programs(block_m: float, n: float, k: float, sms: int) -> int:
-    """How many programs our GEMM gives 4-bit weights W[n, k]."""
-    tile = nibble_gemm(int(block_m), max(int(n), 1), int(k), sms)
-    return -(-max(int(n), 1) // tile.block_n) * tile.splits
-
-
 def few_gemm(p: Parameters, gpu: Rates, m: Any, n: Any, k: Any) -> Any:
-    """The weights fill the matrix unit's rows and stream past a few tokens. A program walks its part of K in turn.
-
-    Unpacking 4 bits keeps an SM busy, so the SM with the most programs sets the time.
-    """
-    block_m = 2 ** np.ceil(np.log2(np.maximum(m, 16)))
-    waves = nibble_programs(block_m, n, k, gpu.sms) / gpu.sms if gpu.stored < 1 else 1
+    """The weights fill the matrix unit's rows and stream past a few tokens. A program walks its part of K in turn."""
     memory = _streamed(n * k * gpu.stored + 2 * m * (k + n), np.ceil(n / 32), p, gpu)
+    tokens = p["row_tile"] + 2 ** np.ceil(np.log2(np.maximum(m, 16)))
     fixed = p["launch_us"] + p["serial_us"] * np.sqrt(k / 256) + p["split_us"] * np.log2(m)
-    even = _both(memory, 2 * (p["row_tile"] + block_m) * n * k / (gpu.peak * p["compute"]), p)
-    return fixed * US + even * (np.ceil(waves) / waves) ** p.get("skew", 0)
+    return fixed * US + _both(memory, 2 * tokens * n * k / (gpu.peak * p["compute"]), p)
 
 
 def gemv(p: Parameters, gpu: Rates, m: Any, n: Any, k: Any) -> Any:
@@ -178,11 +163,10 @@ def sustained(p: Parameters, gpu: Rates, burst_us: Any) -> Any:
 class Model(NamedTuple):
     time: Callable[..., Any]
     parameters: tuple[str, ...]
-    optional: tuple[str, ...] = ()  # those that a stored fit may lack, and then is priced without
 
 
-def _model(time: Callable[..., Any], names: str, optional: tuple[str, ...] = ()) -> Model:
-    return Model(time, ("launch_us", *["overlap"] * (time is not collective), *names.split(), *optional), optional)
+def _model(time: Callable[..., Any], names: str) -> Model:
+    return Model(time, ("launch_us", *["overlap"] * (time is not collective), *names.split()))
 
 
 GEMM = _model(gemm, "memory compute small_tiles idle_sms activations unpacking serial_us split_us")
@@ -193,7 +177,7 @@ COLLECTIVE = _model(collective, "link step_us few_ranks serial_us eager_kb bulk_
 MODELS = {
     "stream": _model(stream, "memory"),
     "gemm": GEMM,
-    "few_gemm": _model(few_gemm, "memory compute row_tile idle_sms serial_us split_us", optional=("skew",)),
+    "few_gemm": _model(few_gemm, "memory compute row_tile idle_sms serial_us split_us"),
     "gemv": _model(gemv, "memory serial_us"),
     "decode": DECODE,
     "wide_decode": DECODE,

@@ -8,7 +8,6 @@ import torch
 
 import tensorcast as tc
 from tensorcast.cost.hardware import find_hardware
-from tensorcast.cost.kernels import few_gemm, rates_of
 from tensorcast.models.prepared import packed_weight
 from tests.helpers import CLOSE, ROOT
 
@@ -35,11 +34,3 @@ def test_a_profile_of_version_2_opens_with_a_fit_of_each_kind():
     written, gpu = json.loads((SAMPLES / "profile-v2.json").read_text()), find_hardware(SAMPLES / "profile-v2.json")
     assert (gpu.name, gpu.sms, gpu.bandwidth) == ("sample", 132, 3.35e12)
     assert [dict(fit.parameters) for fit in gpu.kernels] == [fit["parameters"] for fit in written["kernels"]] != []
-
-
-def test_a_stored_fit_without_skew_prices_a_4_bit_product_as_if_its_waves_were_even():
-    gpu = find_hardware(SAMPLES / "profile-v2.json")
-    stored = next(dict(fit.parameters) for fit in gpu.kernels if fit.kind == "few_gemm")
-    skews = {}, {"skew": 0}, {"skew": 1}
-    without, even, uneven = (few_gemm(stored | skew, rates_of(gpu, "w4a16"), 4, 2560, 9728) for skew in skews)
-    assert without == even < uneven

@@ -11,9 +11,9 @@ from tensorcast.formats import Format
 from tensorcast.kernels.integers import cdiv, next_power_of_2
 from tensorcast.kernels.launch import INTERPRETER, Gpu
 from tensorcast.thresholds import FEW_TOKENS
-from tensorcast.tiles import ANY, SPLIT_STEPS, Gemm, nibble_gemm
 
 T = TypeVar("T")
+ANY = 2**62
 
 
 class Rows(NamedTuple):
@@ -31,6 +31,14 @@ class Gemv(NamedTuple):
     block_n: int
     block_k: int
     warps: int
+
+
+class Gemm(NamedTuple):
+    block_n: int
+    block_k: int
+    splits: int
+    warps: int
+    stages: int
 
 
 class Dense(NamedTuple):
@@ -123,6 +131,16 @@ QUADS = [
     ((ANY, 4096), Gemv(16, 4096, 4)),
     ((ANY, ANY), Gemv(8, 2048, 2)),
 ]
+# (bytes of a column of the tokens' tile, channels); `splits` is the most
+GEMM_NIBBLES = [
+    ((64, 2048), Gemm(64, 128, 8, 4, 6)),
+    ((64, 8192), Gemm(64, 128, 8, 4, 8)),
+    ((ANY, ANY), Gemm(64, 128, 8, 4, 4)),
+]
+SPLIT_STEPS = 4  # the fewest steps of `block_k` that a split of K takes
+SHORT_STEPS = 16  # up to these, one program an SM is faster than several that split them further
+FULL = 0.9  # the share of the SMs that those programs must then cover
+MAX_RESIDENT = 4  # programs an SM
 GEMM_NATIVE = [
     ((ANY, 2048), Gemm(32, 128, 4, 4, 6)),
     ((ANY, 4096), Gemm(64, 128, 2, 4, 6)),
@@ -204,13 +222,24 @@ def quads(channels: int, k: int) -> Gemv:
     return Gemv(found.block_n, 1024 * warps, warps)
 
 
+def _nibble_row(shape: GemmShape, gpu: Gpu) -> Gemm:
+    """K is split among as many programs as the SMs hold at once. A second wave would leave most of them idle."""
+    column = shape.block_m * shape.x_itemsize
+    found = _look_up(GEMM_NIBBLES, column, shape.channels)
+    rows = found.block_n * (1 + shape.gated)
+    blocks, steps = max(cdiv(shape.channels, rows), 1), shape.k // found.block_k
+    resident = min(gpu.shared_memory // (found.stages * found.block_k * (rows // 2 + column)), MAX_RESIDENT)
+    splits = gpu.sms // blocks
+    if splits * blocks < FULL * gpu.sms or steps > splits * SHORT_STEPS:
+        splits = resident * gpu.sms // blocks
+    return found._replace(splits=min(splits, steps // SPLIT_STEPS, found.splits))
+
+
 def _gemm_row(shape: GemmShape, format: Format, gpu: Gpu) -> Gemm:
     if shape.tokens > FEW_TOKENS:
         return WIDE_GEMM[shape.gated]
     if format.nibbles:
-        return nibble_gemm(
-            shape.block_m, shape.channels, shape.k, gpu.sms, gpu.shared_memory, shape.gated, shape.x_itemsize
-        )
+        return _nibble_row(shape, gpu)
     sizes = shape.k, shape.channels
     return _look_up(GEMM_NATIVE, *sizes) if shape.native else _look_up(GEMM, shape.itemsize, *sizes)
 

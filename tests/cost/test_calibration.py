@@ -13,11 +13,9 @@ import tensorcast as tc
 from tensorcast.cli import main
 from tensorcast.cost.collectives import algorithms, at_full_rate
 from tensorcast.cost.hardware import NAMES, find_hardware, name_of_card
-from tensorcast.cost.kernels import FORMATS, MODELS, nibble_programs, rates_of
+from tensorcast.cost.kernels import FORMATS, MODELS, rates_of
 from tensorcast.cost.timing import Timer
 from tensorcast.cost.work import Call
-from tensorcast.formats import SCHEMES
-from tensorcast.kernels import launch, tuning
 from tensorcast.options import ENGINES
 from tests.helpers import layout, tiny_config, tiny_model
 
@@ -76,14 +74,6 @@ def test_a_first_version_profile_opens_and_is_priced_with_carried_parameters(tmp
     assert (carried.carried_over, measured.carried_over) == (1, 0)
     assert carried.expected_error > 0.2 > measured.expected_error > 0
     assert "carried over" in carried.summary() and "measured on the h100" in measured.summary()
-
-
-@pytest.mark.parametrize(("n", "k"), [(64, 256), (1000, 1024), (2560, 4096), (2560, 9728), (28672, 4096)])
-@pytest.mark.parametrize("block_m", [16, 32, 64])
-def test_a_4_bit_product_is_priced_with_the_programs_that_its_kernel_launches(block_m, n, k):
-    shape = tuning.GemmShape(block_m, block_m, n, k, 2, 2, 2, native=False, gated=False)
-    setting = tuning.gemm(shape, SCHEMES["w4a16"].weights, 0, launch.TARGETS[90])
-    assert nibble_programs(block_m, n, k, 132) == -(-n // setting.block_n) * setting.splits
 
 
 def test_a_built_in_profile_with_other_rates_no_longer_counts_as_measured():
