@@ -40,6 +40,8 @@ def _check_source(module: GraphModule, inputs: Sequence[Any]) -> None:
         value = node.meta.get("example_value")
         if any(t.layout != torch.strided or t.is_nested for t in tensors_in(value)):
             raise Uncapturable("it has sparse or nested tensors")
+        if any(t.is_neg() for t in tensors_in(value)):
+            raise Uncapturable("it has a negated view, such as z.conj().imag, whose sign a kernel would not see")
         symbolic = [value] if isinstance(value, SCALARS) else list(filter(_torch.is_symbolic, tensors_in(value)))
         if symbolic and free_unbacked_symbols(symbolic):
             raise Uncapturable("a size or number in it depends on a tensor's values")

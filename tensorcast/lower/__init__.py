@@ -113,7 +113,8 @@ def lower(program: Program, inputs: Sequence[Any], options: Options, report: Rep
 
 def lower_whole(module: GraphModule, inputs: Sequence[Any], options: Options, report: Report) -> Callable[..., Any]:
     """For a graph that the passes cannot take. A CPU runs it eagerly, and so needs no C++ compiler."""
-    inductor = _on_gpu(inputs) and "inductor" not in options.disable
+    negated = any(x.is_neg() for x in tensors_in(list(inputs)))  # Inductor would drop the sign
+    inductor = _on_gpu(inputs) and "inductor" not in options.disable and not negated
     run = _inductor.compile_graph(module, inputs)[0] if inductor else module.forward
     report.kernels.append(Choice("the whole graph", "", "inductor" if inductor else "eager", "it was not captured"))
 

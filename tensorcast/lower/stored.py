@@ -23,10 +23,12 @@ NEEDS_COMPILER = re.compile(r"\b(extern_kernels\.|inductor_ops\.|_quantized\.|to
 
 
 def _card(device: torch.device) -> Any:
+    """The code holds a CPU's vector width, and a GPU's index even where the graph names none."""
     if device.type != "cuda":
-        return device.type
-    found: Any = torch.cuda.get_device_properties(device)
-    return found.name, found.major, found.minor, found.multi_processor_count
+        return device.type, torch.backends.cpu.get_cpu_capability()
+    index = torch.cuda.current_device() if device.index is None else device.index
+    found: Any = torch.cuda.get_device_properties(index)
+    return index, found.name, found.major, found.minor, found.multi_processor_count
 
 
 def _path(module: GraphModule, inputs: Sequence[Any]) -> Path | None:
@@ -37,8 +39,8 @@ def _path(module: GraphModule, inputs: Sequence[Any]) -> Path | None:
     distinct = len(set(map(id, inputs))) == len(inputs)
     if not (plain and static and distinct and _inductor.is_small(module)) or not (state := _inductor.state()):
         return None
-    made = [node.kwargs["device"] for node in module.graph.nodes if node.kwargs.get("device")]
-    cards = [_card(torch.device(device)) for device in (*made, *(x.device for x in inputs))]
+    given = _torch.tree_leaves([(node.args, dict(node.kwargs)) for node in module.graph.nodes])
+    cards = [_card(device) for device in (*given, *(x.device for x in inputs)) if isinstance(device, torch.device)]
     key = repr((__version__, state, module.code, list(map(layout_of, inputs)), cards))
     return Path(_inductor.cache_dir(), "tensorcast", f"{hashlib.sha256(key.encode()).hexdigest()}.py")
 

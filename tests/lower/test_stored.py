@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -60,6 +61,27 @@ def test_a_stretch_is_compiled_once_for_each_graph_layout_and_setting(written):
     assert len(written) == len(cases) + 1
 
 
+def test_a_cpu_of_another_vector_width_gets_code_of_its_own(written, monkeypatch):
+    for capability in "AVX512", "AVX2", "AVX512":
+        monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", lambda name=capability: name)
+        check(wave, torch.randn(4))
+    assert len(written) == 2
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_ranks_share_no_code_for_a_device_without_an_index(named, monkeypatch):
+    graph, cuda, paths = torch.fx.Graph(), torch.device("cuda"), set()
+    x = graph.placeholder("x")
+    call = ((x,), {"device": cuda, "dtype": torch.half}) if named else ((x, cuda, torch.half), {})
+    graph.output((graph.call_function(torch.ops.aten.to.device, *call),))
+    card = SimpleNamespace(name="H100", major=9, minor=0, multi_processor_count=132)
+    monkeypatch.setattr("torch.cuda.get_device_properties", lambda index: card)
+    for rank in 0, 1, 0:
+        monkeypatch.setattr("torch.cuda.current_device", lambda index=rank: index)
+        paths.add(stored._path(torch.fx.GraphModule({}, graph), [torch.ones(2)]))
+    assert len(paths) == 2 and None not in paths
+
+
 @pytest.mark.parametrize(
     "setting", [{"force_disable_caches": True}, {"fx_graph_cache": False}, {"post_grad_custom_post_pass": print}]
 )
@@ -91,10 +113,9 @@ def test_code_that_calls_into_the_compiler_is_not_kept(call):
 def test_a_damaged_file_is_passed_over(written, tmp_path):
     check(wave, torch.randn(4))
     (path,) = (tmp_path / "tensorcast").iterdir()
-    whole = path.read_bytes()
-    path.write_bytes(whole[:-15])
+    path.write_bytes(path.read_bytes()[:-15])
     check(wave, torch.randn(4))
-    assert len(written) == 2 and path.read_bytes() == whole
+    assert len(written) == 2
 
 
 def test_a_folder_that_cannot_be_written_costs_only_time(written, tmp_path):

@@ -62,3 +62,10 @@ def test_inductor_does_not_restart_a_capture_whose_floats_are_settled(monkeypatc
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", through_aot_autograd)
     assert_matches_eager(lambda x, by: (x * by).sin().cos(), torch.randn(3, 5), 0.3, dynamic=True, cuda_graphs=False)
     assert attempts
+
+
+def test_a_negated_view_keeps_its_sign_and_reaches_no_kernel(stretches):
+    x = torch.randn(4, 4, dtype=torch.complex64).conj().imag
+    with pytest.warns(UserWarning, match="negated view"):
+        report = assert_matches_eager(lambda x: (x * 2).sin(), x, cuda_graphs=False)
+    assert not stretches and [choice.kernel for choice in report.kernels] == ["eager"]

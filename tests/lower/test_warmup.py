@@ -2,6 +2,8 @@
 
 import gc
 import io
+import subprocess
+import sys
 import threading
 import time
 import weakref
@@ -16,7 +18,7 @@ from tensorcast.bench.step import Case, Step
 from tensorcast.lower.warmup import first_launches
 from tensorcast.options import Options
 from tensorcast.testing import compile_and_report
-from tests.helpers import tiny_model
+from tests.helpers import ROOT, tiny_model
 
 triton = pytest.importorskip("triton")
 launch = pytest.importorskip("tensorcast.kernels.launch")
@@ -141,3 +143,20 @@ def test_a_long_pause_frees_its_own_garbage_and_thaws_nothing():
         cycle.own, alive = cycle, weakref.ref(cycle)
         del cycle
     assert kept and alive() is None and gc.get_freeze_count() > frozen / 2 > garbage.OWN_FROZEN
+
+
+def test_a_long_pause_is_followed_by_no_full_collection():
+    """In a process of its own, because this one's objects are frozen."""
+    script = """
+import gc
+from tensorcast import garbage
+full, kept = [], [[] for _ in range(10)]
+for _ in range(12):
+    gc.collect(1)
+gc.callbacks.append(lambda phase, info: info["generation"] == 2 and full.append(phase))
+with garbage.collection_paused():
+    kept += [[] for _ in range(2 * garbage.MANY)]
+kept += [[] for _ in range(5000)]
+assert not full and gc.isenabled() and gc.get_freeze_count() < garbage.OWN_FROZEN
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
