@@ -50,7 +50,8 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> tuple[Callable[
         graph: Any = compile_fx_inner(lowered, *args, **settings)
         if same and getattr(graph, "source_code", None):
             held = graph.constants or graph.frozen_param_names or graph.torchbind_constants or graph.mutated_input_idxs
-            written.extend([] if held else [Generated(graph.source_code, list(graph.inputs_to_check))])
+            if not held:
+                written.append(Generated(graph.source_code, list(graph.inputs_to_check)))
         return graph
 
     sizes = _torch.fake_mode_of(inputs).shape_env

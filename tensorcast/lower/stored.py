@@ -71,9 +71,10 @@ def _load(path: Path) -> Callable[..., Any] | None:
 
 def _compile(module: GraphModule, inputs: Sequence[Any], path: Path) -> Callable[..., Any]:
     compiled, code = _inductor.compile_graph(module, inputs)
-    if code and (source := _standalone(code)):
-        with contextlib.suppress(OSError):
-            _inductor.write_atomic(str(path), source, make_dirs=True)
+    if not (code and (source := _standalone(code))):
+        return compiled
+    with contextlib.suppress(OSError):
+        _inductor.write_atomic(str(path), source, make_dirs=True)
     return _load(path) or compiled  # so that the first process runs what later ones will
 
 
