@@ -69,6 +69,7 @@ def _mask_spans(draw: Source) -> Cases:
 
 
 def _attention(draw: Source) -> Cases:
+    unsplit = [(600, 700, 16, 2, 128, 128, masking, 0.0, "") for masking in ("window", "holes")]  # these fill a GPU
     for tokens, keys, heads, kv_heads, size, v_size, masking, softcap, cache in [
         (1, 300, 8, 2, 128, 128, "window", 0.0, ""),
         (1, 200, 3, 3, 80, 48, "bias", 0.0, ""),
@@ -82,6 +83,7 @@ def _attention(draw: Source) -> Cases:
         (50, 200, 4, 2, 64, 48, "window", 0.0, "int8"),
         (0, 20, 2, 1, 64, 64, "none", 0.0, ""),
         (1, 600, 2, 1, 80, 160, "none", 0.0, ""),  # so many splits that several programs combine a row
+        *unsplit * (draw.device.type == "cuda"),
     ]:
         q = draw(2, tokens, heads, size).transpose(1, 2)
         (k, k_scales), (v, v_scales) = (_cache(draw, cache, 2, kv_heads, keys, n) for n in (size, v_size))

@@ -39,6 +39,16 @@ def rounded(x, dtype: tl.constexpr):
 
 
 @triton.jit
+def rounded_for(x, KIND: tl.constexpr, dtype: tl.constexpr):
+    """r(x) before an activation. A lone conversion to bf16 would queue in the unit of exp2; one of a pair does not."""
+    if KIND != "none" and dtype == tl.bfloat16:
+        x = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f", [x], tl.float32, True, 1)
+    else:
+        x = rounded(x, dtype)
+    return x
+
+
+@triton.jit
 def _gate(x, exponent):
     """x / (1 + 2^exponent). A squared rsqrt is half the instructions of a division."""
     root = tl.rsqrt(1.0 + tl.exp2(exponent))

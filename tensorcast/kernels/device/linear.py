@@ -10,7 +10,15 @@ import triton
 import triton.language as tl
 
 from tensorcast.kernels.device.codes import column, decode, read_scale, saturated, unpack, widened
-from tensorcast.kernels.device.common import activate, await_inputs, prefetch, prefetch_row, rounded, stream
+from tensorcast.kernels.device.common import (
+    activate,
+    await_inputs,
+    prefetch,
+    prefetch_row,
+    rounded,
+    rounded_for,
+    stream,
+)
 from tensorcast.kernels.device.quads import quad_inputs, sum_quads
 from tensorcast.kernels.device.runs import fetch, group_of_runs, lift_of, load_by_run, sum_byte_runs, sum_runs, unit_of
 from tensorcast.kernels.device.tiles import BYTE_UNIT, input_tile, sum_tile
@@ -57,7 +65,7 @@ def finish_sums(
 ):  # fmt: skip
     dtype: tl.constexpr = o0.dtype.element_ty
     y = _affine(total, slot, channels, channels < width, s0, s1, s2, b0, b1, b2)
-    y = rounded(activate(rounded(y, dtype), ACT, dtype), dtype)
+    y = rounded(activate(rounded_for(y, ACT, dtype), ACT, dtype), dtype)
     if GATED:
         y = rounded(y * rounded(_affine(up, 1, channels, channels < width, s0, s1, s2, b0, b1, b2), dtype), dtype)
     if residual is not None:

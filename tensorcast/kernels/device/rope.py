@@ -32,9 +32,9 @@ def rotate(
     if NORM == "rms":
         inverse = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / D + eps)
         own, other = own * inverse, other * inverse
-        if weight is not None:
-            own = apply_gain(own, tl.load(weight + source, cols < D, 0.0), offset, ROUND_FIRST, dtype)
-            other = apply_gain(other, tl.load(weight + partner, turned, 0.0), offset, ROUND_FIRST, dtype)
+        if weight is not None:  # read for each head, or Triton lays one row out differently and moves the rest to it
+            own = apply_gain(own, tl.load(weight + source, live & (cols < D), 0.0), offset, ROUND_FIRST, dtype)
+            other = apply_gain(other, tl.load(weight + partner, live & turned, 0.0), offset, ROUND_FIRST, dtype)
         own, other = rounded(own, dtype), rounded(other, dtype)
     result = rounded(own * c, dtype) + rounded(tl.where(negative, -other, other) * s, dtype)
     return tl.where(turned, result, own).to(dtype)

@@ -106,22 +106,23 @@ def sweep(
                 acc, peak, total, query, rope_query, k, v, r, k_scales, v_scales, r_scales, k_s, v_s, r_s, mask, table,
                 start, high, first, end, scale, softcap, D, DV, DR, 16, MASK, CAPPED, True, PAGE,
             )  # fmt: skip
-        high = low
-    skip_from, skipped = 0, 0
-    if INTERIOR:
-        skip_from = tl.cdiv(tl.maximum(tl.max(first) - low, 0), BLOCK_N)
-        skipped = tl.maximum((tl.minimum(tl.min(end), high) - low) // BLOCK_N - skip_from, 0)
-        for tile in range(skip_from, skip_from + skipped):
+    else:  # if these loops took that one's sums, ptxas would make each of Hopper's products wait for the last
+        skip_from, skipped = 0, 0
+        if INTERIOR:
+            skip_from = tl.cdiv(tl.maximum(tl.max(first) - low, 0), BLOCK_N)
+            skipped = tl.maximum((tl.minimum(tl.min(end), high) - low) // BLOCK_N - skip_from, 0)
+            for tile in range(skip_from, skip_from + skipped):
+                acc, peak, total = _step(
+                    acc, peak, total, query, rope_query, k, v, r, k_scales, v_scales, r_scales, k_s, v_s, r_s, None,
+                    table, low + tile * BLOCK_N, high, first, end, scale, softcap, D, DV, DR, BLOCK_N, "none", CAPPED,
+                    False, PAGE,
+                )  # fmt: skip
+        for tile in tl.range(0, tl.cdiv(high - low, BLOCK_N) - skipped, num_stages=1 if INTERIOR else None):
+            start = low + tl.where(tile < skip_from, tile, tile + skipped) * BLOCK_N
             acc, peak, total = _step(
                 acc, peak, total, query, rope_query, k, v, r, k_scales, v_scales, r_scales, k_s, v_s, r_s, None, table,
-                low + tile * BLOCK_N, high, first, end, scale, softcap, D, DV, DR, BLOCK_N, "none", CAPPED, False, PAGE,
+                start, high, first, end, scale, softcap, D, DV, DR, BLOCK_N, "none", CAPPED, True, PAGE,
             )  # fmt: skip
-    for tile in tl.range(0, tl.cdiv(high - low, BLOCK_N) - skipped, num_stages=1 if INTERIOR else None):
-        start = low + tl.where(tile < skip_from, tile, tile + skipped) * BLOCK_N
-        acc, peak, total = _step(
-            acc, peak, total, query, rope_query, k, v, r, k_scales, v_scales, r_scales, k_s, v_s, r_s, None, table,
-            start, high, first, end, scale, softcap, D, DV, DR, BLOCK_N, "none", CAPPED, True, PAGE,
-        )  # fmt: skip
     return acc * (1.0 / tl.where(total == 0, 1.0, total))[:, None], peak, total
 
 

@@ -1,0 +1,46 @@
+"""Ways in which a right kernel has compiled to slow code, at the sizes of a long prompt on Hopper."""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from tensorcast import ops
+from tensorcast.kernels import KERNELS
+from tensorcast.kernels.launch import TARGETS, compiling_for
+from tensorcast.ops.norm import Norm
+
+TOKENS = 2048
+
+
+def empty(*shape):
+    return torch.empty(shape, dtype=torch.bfloat16)
+
+
+def compiled(op, name, *args):
+    with compiling_for(TARGETS[90]) as binaries:
+        next(kernel for kernel in KERNELS[op] if kernel.name == name).run(*args)
+    return binaries[-1]
+
+
+def test_masked_attention_does_not_wait_after_each_product():
+    q, k, mask = empty(1, 32, TOKENS, 128), empty(1, 8, TOKENS, 128), empty(1, 1, TOKENS, TOKENS).bool()
+    code = compiled(ops.attention.attention, "flash", q, k, k, mask, None, 0.1, False, 0.0, None, None, None).asm[
+        "sass"
+    ]
+    assert 0 < code.count("WARPGROUP.DEPBAR") < code.count("HGMMA") / 2
+
+
+def test_norm_and_rope_stay_in_registers():
+    q, k, table, weight = empty(1, 32, TOKENS, 128), empty(1, 8, TOKENS, 128), empty(1, 1, TOKENS, 128), empty(128)
+    binary = compiled(ops.rope.qk_rope, "rope", q, k, table, table, 128, False, weight, weight, "rms", 1e-6, 0.0, True)
+    assert binary.metadata.shared == 0
+
+
+def test_a_gate_is_rounded_outside_the_unit_of_exp2():
+    weights, absent = [empty(4096, 1024), empty(4096, 1024)], [[None, None]] * 4
+    args = empty(TOKENS, 1024), None, weights, *absent, "", "", *Norm(), "silu", True, None, torch.bfloat16
+    binary = compiled(ops.linear.fused_linear, "dense", *args)
+    assert binary.name == "dense_kernel"
+    assert "MUFU.EX2" in binary.asm["sass"]
+    assert "F2F.BF16" not in binary.asm["sass"]
