@@ -69,7 +69,7 @@ def _tiles(tensor: Tensor, *block: int) -> Any:
 
 @linear.kernel(
     "dense", WEIGHTS_ONLY, tokens=range(FEW_TOKENS + 1, 2**31), priority=1, declines=_declines,
-    dtypes=(torch.bfloat16, torch.float16), lone=False,
+    dtypes=(torch.bfloat16, torch.float16), lone=False, dequantizes=True,
 )  # fmt: skip
 def dense(p: Problem) -> list[Tensor]:
     """Shapes whose tiles would leave much of the GPU idle go to cuBLAS."""

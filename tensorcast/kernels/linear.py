@@ -257,7 +257,7 @@ def _library_product(p: Problem, slot: Slot, addend: Tensor | None) -> Tensor:
     return torch.mm(x, weight.t()) if addend is None else torch.addmm(addend, x, weight.t())
 
 
-@kernel("cublas", declines=_irregular_input)
+@kernel("cublas", declines=_irregular_input, dequantizes=True)
 def cublas(p: Problem) -> list[Tensor]:
     """Unless both operands are FP8 with a scale a row, they are dequantized first."""
     if len(p.x) == 0:

@@ -32,6 +32,7 @@ class Kernel:
     priority: int = 0
     stable: bool = True
     exact: bool = True
+    dequantizes: bool = False  # for unquantized inputs, it rounds the weights' values to the working type first
 
 
 KERNELS: defaultdict[Op, list[Kernel]] = defaultdict(list)

@@ -17,9 +17,9 @@ from tensorcast.formats import parse_format
 from tensorcast.kernels import KERNELS
 from tensorcast.kernels.cases import CASES, Source
 from tensorcast.kernels.launch import INTERPRETED, Gpu, compiling_for, find_gpu, poisoned_outputs
-from tensorcast.kernels.registry import WORKING_TYPES, Kernel, count_tokens, describe, objection
+from tensorcast.kernels.registry import WORKING_TYPES, Call, Kernel, count_tokens, describe, objection
 from tensorcast.ops import BODIES
-from tensorcast.ops.codes import FP8
+from tensorcast.ops.codes import FP8, dequantize
 
 # An element may be off by this many epsilons of its size plus its row's RMS. A fused op rounds up to six times, by half
 # an epsilon each; in fp32 the order of accumulation counts for more than that.
@@ -106,13 +106,25 @@ def _fp32_sums() -> Iterator[None]:
         yield
 
 
+def _dequantized(call: Call, dtype: torch.dtype) -> Call:
+    """With the weights that such a kernel multiplies. A gate would magnify their rounding by its up value."""
+    format, k = parse_format(call["format"]), call["x"].shape[-1]
+    stored = zip(call["weights"], call["scales"], call["zeros"], call["outers"], strict=True)
+    weights = [dequantize(*record, format, k).to(dtype) for record in stored]
+    return (
+        call | {"weights": weights, "format": ""} | dict.fromkeys(("scales", "zeros", "outers"), [None] * len(weights))
+    )
+
+
 def _error(kernel: Kernel, args: Any, dtype: torch.dtype) -> float:
     """Products are held to fp64. Codes and spans depend on the working type's own rounding, so they are held to it."""
     call = describe(kernel.op, args)
     quantizes = "format" in call and "x_format" not in call and "weight_scale" not in call
     rounds = quantizes or kernel.op._opname in ("mask_spans", "masked_per_token_quant")
     exact = not (rounds or call.get("k_cache", call.get("codes", args[0])).dtype in BYTES)
-    given = _widened(list(args), torch.float64) if exact or "x_format" in call else copy.deepcopy(args)
+    if kernel.dequantizes and "weights" in call and call["format"] and not call["x_format"]:
+        call = _dequantized(call, dtype)
+    given = _widened(list(call.values()), torch.float64) if exact or "x_format" in call else copy.deepcopy(args)
     expected = _results(kernel, BODIES[kernel.op](*given), given)
     with poisoned_outputs(), _fp32_sums():
         actual = _results(kernel, kernel.run(*args), args)

@@ -9,10 +9,10 @@ pytest.importorskip("triton")
 from tensorcast import ops
 from tensorcast.bench.norm import norm_gelu, ulp_error
 from tensorcast.errors import TensorcastError
-from tensorcast.formats import SCHEMES
-from tensorcast.kernels import KERNELS, linear
+from tensorcast.formats import SCHEMES, parse_format
+from tensorcast.kernels import KERNELS, linear, verify
 from tensorcast.kernels.launch import TARGETS
-from tensorcast.kernels.registry import describe, objection
+from tensorcast.kernels.registry import WEIGHTS_ONLY, describe, objection
 from tensorcast.kernels.verify import all_kernels, compile_kernel, relative_error, verify_kernel
 from tensorcast.ops.moe import Gate, Mixture, Stack
 from tensorcast.ops.route import Routing
@@ -75,6 +75,22 @@ def test_the_verifier_rejects_errors_nans_and_wrong_shapes():
     assert relative_error(right * torch.nan, right * torch.nan, torch.bfloat16) > 1
     with pytest.raises(TensorcastError, match="shape"):
         relative_error(right[:1], right, torch.bfloat16)
+
+
+@pytest.mark.parametrize("format", WEIGHTS_ONLY[1:])
+@pytest.mark.parametrize("fault", [1, 1.05])
+def test_the_verifier_allows_rounded_weights_and_no_other_change_to_them(format, fault, monkeypatch):
+    def run(x, x_scale, weights, scales, zeros, outers, biases, stored, *rest):
+        records = zip(weights, scales, zeros, outers, strict=True)
+        values = [ops.codes.dequantize(*record, parse_format(stored), x.shape[-1]) * fault for record in records]
+        absent = [[None] * len(values)] * 3
+        return ops.BODIES[kernel.op](x, x_scale, [w.bfloat16() for w in values], *absent, biases, "", *rest)
+
+    monkeypatch.setattr(verify, "find_gpu", lambda device: TARGETS[90])
+    kernel = next(kernel for kernel in KERNELS[ops.linear.fused_linear] if kernel.name == "cublas")
+    kernel = dataclasses.replace(kernel, run=run, dtypes=(torch.bfloat16,), formats=(format,))
+    (verdict,) = verify_kernel(kernel, torch.device("cpu"))
+    assert verdict.cases and verdict.passed == (fault == 1), verdict
 
 
 @pytest.mark.parametrize(("change", "kind"), [({"stable": False}, "experimental"), ({"exact": False}, "approximate")])
