@@ -25,9 +25,8 @@ def compiled(op, name, *args):
 
 def test_masked_attention_does_not_wait_after_each_product():
     q, k, mask = empty(1, 32, TOKENS, 128), empty(1, 8, TOKENS, 128), empty(1, 1, TOKENS, TOKENS).bool()
-    code = compiled(ops.attention.attention, "flash", q, k, k, mask, None, 0.1, False, 0.0, None, None, None).asm[
-        "sass"
-    ]
+    binary = compiled(ops.attention.attention, "flash", q, k, k, mask, None, 0.1, False, 0.0, None, None, None)
+    code = binary.asm["sass"]
     assert 0 < code.count("WARPGROUP.DEPBAR") < code.count("HGMMA") / 2
 
 
