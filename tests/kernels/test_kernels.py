@@ -43,6 +43,10 @@ def test_a_model_decodes_on_the_kernels_in_the_interpreter():
     assert chosen == ["flash", "gemv, then gemm, then cublas", "rope", "spans"]
 
 
+def test_an_activation_into_bfloat16_runs_in_the_interpreter():
+    assert float(run_python("-m", "tests.scripts.activated", TRITON_INTERPRET="1").stdout) <= 1
+
+
 @pytest.mark.parametrize("capability", TARGETS)
 @each_kernel
 def test_every_kernel_compiles(kernel, capability, monkeypatch):

@@ -1,4 +1,4 @@
-"""Ways in which a right kernel has compiled to slow code, at the sizes of a long prompt on Hopper."""
+"""Ways in which a right kernel has compiled to slow code, at the sizes of a long prompt."""
 
 import pytest
 import torch
@@ -17,17 +17,28 @@ def empty(*shape):
     return torch.empty(shape, dtype=torch.bfloat16)
 
 
-def compiled(op, name, *args):
-    with compiling_for(TARGETS[90]) as binaries:
+def compiled(op, name, *args, capability=90):
+    with compiling_for(TARGETS[capability]) as binaries:
         next(kernel for kernel in KERNELS[op] if kernel.name == name).run(*args)
     return binaries[-1]
 
 
-def test_masked_attention_does_not_wait_after_each_product():
-    q, k, mask = empty(1, 32, TOKENS, 128), empty(1, 8, TOKENS, 128), empty(1, 1, TOKENS, TOKENS).bool()
-    binary = compiled(ops.attention.attention, "flash", q, k, k, mask, None, 0.1, False, 0.0, None, None, None)
-    code = binary.asm["sass"]
+def masked_attention(dtype, capability=90):
+    q, k, mask = empty(1, 32, TOKENS, 128), empty(1, 8, TOKENS, 128), empty(1, 1, TOKENS, TOKENS).to(dtype)
+    args = q, k, k, mask, None, 0.1, False, 0.0, None, None, None
+    return compiled(ops.attention.attention, "flash", *args, capability=capability)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16])
+def test_masked_attention_does_not_wait_after_each_product(dtype):
+    code = masked_attention(dtype).asm["sass"]
     assert 0 < code.count("WARPGROUP.DEPBAR") < code.count("HGMMA") / 2
+
+
+@pytest.mark.parametrize(("capability", "product"), [(80, "mma.sync"), (100, "tcgen05.mma")])
+def test_masked_attention_takes_the_tensor_cores_of_other_gpus(capability, product):
+    binary = masked_attention(torch.bool, capability)
+    assert binary.name == "attention_kernel" and product in binary.asm["ptx"]
 
 
 def test_norm_and_rope_stay_in_registers():

@@ -69,7 +69,8 @@ def _mask_spans(draw: Source) -> Cases:
 
 
 def _attention(draw: Source) -> Cases:
-    unsplit = [(600, 700, 16, 2, 128, 128, masking, 0.0, "") for masking in ("window", "holes")]  # these fill a GPU
+    maskings = "window", "holes", "additive", "bias"
+    unsplit = [(600, 700, 16, 2, 128, 128, masking, 0.0, "") for masking in maskings]  # these fill a GPU
     for tokens, keys, heads, kv_heads, size, v_size, masking, softcap, cache in [
         (1, 300, 8, 2, 128, 128, "window", 0.0, ""),
         (1, 200, 3, 3, 80, 48, "bias", 0.0, ""),

@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
+from tensorcast.kernels.device.common import HAS_PTX
 from tensorcast.ops import codes
 
 MIN_SCALE = tl.constexpr(codes.MIN_SCALE)
-HAS_PTX = tl.constexpr(not triton.knobs.runtime.interpret)
 E2M1_UNIT = tl.constexpr(2.0**126)
 
 

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+HAS_PTX = tl.constexpr(not triton.knobs.runtime.interpret)
 LOG2E = tl.constexpr(1.4426950408889634)
 
 
@@ -41,7 +42,7 @@ def rounded(x, dtype: tl.constexpr):
 @triton.jit
 def rounded_for(x, KIND: tl.constexpr, dtype: tl.constexpr):
     """r(x) before an activation. A lone conversion to bf16 would queue in the unit of exp2; one of a pair does not."""
-    if KIND != "none" and dtype == tl.bfloat16:
+    if HAS_PTX and KIND != "none" and dtype == tl.bfloat16:
         x = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f", [x], tl.float32, True, 1)
     else:
         x = rounded(x, dtype)

@@ -7,7 +7,8 @@ scalar among the operands would send each tile through shared memory once more.
 import triton
 import triton.language as tl
 
-from tensorcast.kernels.device.codes import E2M1_UNIT, HAS_PTX, decode, read_scale, saturated, unpack
+from tensorcast.kernels.device.codes import E2M1_UNIT, decode, read_scale, saturated, unpack
+from tensorcast.kernels.device.common import HAS_PTX
 
 BYTE_UNIT = tl.constexpr(1 / 16)  # of the sums of INT4 weights with INT8 inputs
 
