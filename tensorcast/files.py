@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from tensorcast.errors import TensorcastError, first_line
+from tensorcast.errors import TensorcastError
 
 MAX_BYTES = 16 * 2**20
 MAX_DEPTH = 32
@@ -71,32 +71,9 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def folder_of(model: str | os.PathLike[str]) -> str:
-    """A model's folder, which any of its files may stand for. A Hub id stays as it is."""
-    name = os.path.expanduser(os.fspath(model))
-    return os.path.dirname(os.path.abspath(name)) if os.path.isfile(name) else name
-
-
 def same_folder(one: str | os.PathLike[str], other: str | os.PathLike[str]) -> bool:
     one, other = os.path.expanduser(one), os.path.expanduser(other)
     return os.path.isdir(one) and os.path.isdir(other) and os.path.samefile(one, other)
-
-
-def find_file(model: str, name: str) -> Path | None:
-    """A model's file, in any letter case, fetched first if the model is on the Hub."""
-    if os.path.isdir(model):
-        found = min((own for own in os.listdir(model) if own.lower() == name.lower()), default=None)
-        return Path(model, found) if found else None
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        return Path(hf_hub_download(model, name))
-    except errors.EntryNotFoundError:  # the repository lacks it, or it is not cached and the Hub is out of reach
-        return None
-    except Exception as error:
-        raise TensorcastError(
-            f"{model!r} is no folder, and the Hub did not give its {name}: {first_line(error)[:160]}"
-        ) from error
 
 
 def check_writable(*paths: str | None, folder: bool = False) -> None:

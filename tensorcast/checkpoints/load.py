@@ -19,7 +19,8 @@ from tensorcast.checkpoints.section import read_section
 from tensorcast.checkpoints.stacks import stacks_of
 from tensorcast.checkpoints.tensors import Tensors
 from tensorcast.errors import TensorcastError, first_line, require_choice
-from tensorcast.files import find_file, folder_of, read_json
+from tensorcast.files import read_json
+from tensorcast.hub import find_file, folder_of
 from tensorcast.models.checks import check_globs
 from tensorcast.models.configs import find_config
 from tensorcast.models.prepared import Prepared, check_options, install, prepare

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from tensorcast.errors import TensorcastError, first_line
-from tensorcast.files import find_file, read_json
+from tensorcast.files import read_json
+from tensorcast.hub import find_file
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 EXTRA = "tensorcast.extra"  # safetensors too, under a name that other readers pass over

@@ -10,9 +10,10 @@ from typing import Any
 
 import tensorcast as tc
 from tensorcast.errors import TensorcastError, require_count
-from tensorcast.files import check_writable, folder_of, read_text, same_folder, write_text
+from tensorcast.files import check_writable, read_text, same_folder, write_text
 from tensorcast.formats import SCHEMES
 from tensorcast.generation import cli as generation
+from tensorcast.hub import folder_of
 from tensorcast.models.fields import find_fields
 from tensorcast.named import StepSizes, check_step
 from tensorcast.named.subject import Subject

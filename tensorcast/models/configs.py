@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tensorcast.errors import TensorcastError, first_line, require_count
-from tensorcast.files import folder_of
+from tensorcast.hub import folder_of
 from tensorcast.models.fields import find_fields
 
 MAX_LAYERS = 1024

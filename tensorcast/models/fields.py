@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from tensorcast.errors import TensorcastError
-from tensorcast.files import find_file, read_json
+from tensorcast.files import read_json
+from tensorcast.hub import find_file
 from tensorcast.models import catalog
 
 SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}

@@ -8,7 +8,7 @@ from tensorcast.checkpoints.load import load
 from tensorcast.checkpoints.plan import linears_of
 from tensorcast.checkpoints.tensors import has_tokenizer
 from tensorcast.errors import TensorcastError
-from tensorcast.files import folder_of
+from tensorcast.hub import folder_of
 from tensorcast.models.configs import find_config, load_tokenizer, position_limit
 from tensorcast.models.prepared import uninstall
 from tensorcast.options import Options
