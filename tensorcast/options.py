@@ -5,7 +5,7 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any
 
 from tensorcast.cost.hardware import Hardware, find_hardware
@@ -52,21 +52,44 @@ def glob_matches(glob: str, module: str) -> bool:
     return fnmatch.fnmatchcase(module, glob) or fnmatch.fnmatchcase(module, f"{glob}.*")
 
 
-class _Unsaid(str):
-    """No scheme was named. It equals "none", but leaves a model's own quantization in force."""
-
-
 def overrides_declared(quant: Any) -> bool:
-    """Whether a `quant` option asks for 16-bit weights by name."""
+    """Say whether a `quant` option, as the user gave it, asks for 16-bit weights by name."""
     scheme = quant.scheme if isinstance(quant, QuantConfig) else quant
-    return scheme == "none" and not isinstance(scheme, _Unsaid)
+    return scheme == "none"
+
+
+def _module_rules(modules: object) -> tuple[tuple[str, Any], ...]:
+    """Return `modules` as pairs of a glob and a scheme, from a dict or from the pairs that JSON gives back."""
+    pairs: Any = list(modules.items()) if isinstance(modules, Mapping) else modules
+    is_list = isinstance(pairs, list | tuple)
+    if not is_list or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
+        raise TensorcastError(f"modules must be a dict from module globs to schemes, not {modules!r}")
+    _names("the keys of modules", [glob for glob, _ in pairs])
+    rules: dict[str, Any] = {}
+    for glob, scheme in pairs:
+        if isinstance(scheme, Mapping):
+            scheme = _nested_config(glob, scheme)
+        rules.setdefault(glob, scheme)  # the first match wins
+    return tuple(rules.items())
+
+
+def _nested_config(glob: str, values: Mapping[str, Any]) -> "QuantConfig":
+    """Rebuild the QuantConfig of one glob from the dict that `dataclasses.asdict` made of it."""
+    for name in values:
+        require_choice(f"field in the QuantConfig for {glob!r}:", name, [field.name for field in fields(QuantConfig)])
+    if values.get("modules"):
+        raise TensorcastError(f"the QuantConfig for {glob!r} may set only a scheme and how it is rounded")
+    return QuantConfig(**values)
 
 
 @dataclass(frozen=True)
 class QuantConfig:
-    """`scheme` for every linear but the output head and routers. docs/quantization.md describes the fields."""
+    """`scheme` for every linear but the output head and routers. docs/quantization.md describes the fields.
 
-    scheme: str = _Unsaid("none")
+    A scheme of None leaves a checkpoint's own quantization in force, while "none" asks for 16-bit weights.
+    """
+
+    scheme: str | None = None
     _: KW_ONLY
     modules: Any = ()
     exclude: Any = ()
@@ -78,14 +101,14 @@ class QuantConfig:
     kv_cache: str | None = None
 
     def __post_init__(self) -> None:
-        _require_type("modules", self.modules, (Mapping, tuple), "a dict from module globs to schemes")
-        object.__setattr__(self, "modules", tuple(dict(self.modules).items()))
+        object.__setattr__(self, "modules", _module_rules(self.modules))
         object.__setattr__(self, "exclude", _names("exclude", self.exclude))
-        _names("the keys of modules", self.globs)
         for glob, inner in self.modules:
             if isinstance(inner, QuantConfig) and (inner.globs or inner.head or inner.kv_cache):
                 raise TensorcastError(f"the QuantConfig for {glob!r} may set only a scheme and how it is rounded")
-        names = [self.scheme, *(value for _, value in self.modules if not isinstance(value, QuantConfig | Scheme))]
+        names = [value for _, value in self.modules if not isinstance(value, QuantConfig | Scheme)]
+        if self.scheme is not None:
+            names.append(self.scheme)
         for name in names:
             require_choice("quantization scheme", name, [*SCHEMES, "none"])
         for field, choices in {"granularity": GRANULARITIES, "head": [*HEADS, *SCHEMES], "kv_cache": KV_CACHES}.items():
@@ -170,7 +193,9 @@ class Options:
         _require_type("cuda_graphs", self.cuda_graphs, bool, "True or False")
         _require_type("parallel", self.parallel, (ParallelConfig, type(None)), "a tensorcast.ParallelConfig")
         _require_type("dump_dir", self.dump_dir, (str, os.PathLike, type(None)), "a folder's path")
-        quant = self.quant if self.quant is None or isinstance(self.quant, QuantConfig) else QuantConfig(self.quant)
+        quant = self.quant if isinstance(self.quant, QuantConfig) else QuantConfig(self.quant)
+        if quant.scheme == "none":
+            quant = replace(quant, scheme=None)  # only whoever reads a checkpoint tells them apart, before the passes
         hardware: Hardware | None = None
         if self.hardware is not None or self.target == "cost":
             hardware = find_hardware(self.hardware)

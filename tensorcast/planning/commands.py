@@ -23,11 +23,17 @@ def _quant_flags(quant: Any) -> list[str] | None:
     """None for a QuantConfig that the command line has no words for."""
     if not isinstance(quant, QuantConfig):
         return ["--quant", quant] if quant else []
-    values = {"--group-size": quant.group_size, "--head": quant.head, "--kv-dtype": quant.kv_cache}
-    said = QuantConfig(quant.scheme, **{n: getattr(quant, n) for n in ("group_size", "head", "kv_cache", "exclude")})
-    pairs = [("--quant", quant.scheme)] * (type(quant.scheme) is str) + [*values.items()]
-    pairs += [("--exclude", glob) for glob in quant.exclude]
-    return [str(word) for pair in pairs if pair[1] for word in pair] if said == quant else None
+    values = {
+        "--quant": quant.scheme,
+        "--group-size": quant.group_size,
+        "--head": quant.head,
+        "--kv-dtype": quant.kv_cache,
+    }
+    for name in "modules", "granularity", "symmetric", "static":
+        if getattr(quant, name) != getattr(QuantConfig, name):
+            return None
+    pairs = [*values.items(), *(("--exclude", glob) for glob in quant.exclude)]
+    return [str(word) for pair in pairs if pair[1] for word in pair]
 
 
 def layout_flags(parallel: ParallelConfig) -> list[str]:

@@ -29,22 +29,38 @@ class Plan(ServingEstimate):
     frontier: bool = False  # whether no other plan has both more throughput and less time per output token
 
     @property
-    def _precision(self) -> tuple[str | None, str | None]:
-        """The scheme and the KV cache's type. None stands for the model's own."""
-        if not isinstance(self.quant, QuantConfig):
-            return self.quant, None
-        return self.quant.scheme if type(self.quant.scheme) is str else None, self.quant.kv_cache
+    def _quant_config(self) -> QuantConfig:
+        return self.quant if isinstance(self.quant, QuantConfig) else QuantConfig(self.quant)
 
     def to_dict(self) -> dict[str, Any]:
-        scheme, cache = self._precision
-        return super().to_dict() | {"parallel": dataclasses.asdict(self.parallel), "quant": scheme, "kv_cache": cache}
+        """Return plain data. `parallel` and `quant_config` hold the arguments of ParallelConfig and QuantConfig."""
+        config = self._quant_config
+        return super().to_dict() | {
+            "parallel": dataclasses.asdict(self.parallel),
+            "quant": config.scheme,
+            "kv_cache": config.kv_cache,
+            "quant_config": dataclasses.asdict(config),
+        }
+
+    def _precision(self) -> str:
+        """Name every setting of the quantization, so that plans which differ in one do not look alike."""
+        config = self._quant_config
+        words = [config.scheme or ("by module" if config.modules else "own")]
+        if config.scheme and config.globs:
+            words.append("some modules apart")
+        for name in "granularity", "group_size", "symmetric", "static", "head":
+            if getattr(config, name) != getattr(QuantConfig, name):
+                words.append(f"{name}={getattr(config, name)}")
+        if config.kv_cache:
+            words.append(f"{config.kv_cache} cache")
+        return ", ".join(words)
 
     def _row(self) -> dict[str, str]:
-        (scheme, cache), cost = self._precision, self.cost_per_million_tokens
+        cost = self.cost_per_million_tokens
         return {
             "GPUs": f"{self.gpus} x {self.hardware.name}",
             "layout": " ".join(layout_flags(self.parallel)).replace("--", "") or "tp 1",
-            "precision": (scheme or "own") + f", {cache} cache" * bool(cache),
+            "precision": self._precision(),
             "batch": str(self.batch),
             "tokens/s/GPU": f"{self.tokens_per_s_per_gpu:.0f}",
             "TPOT": show_seconds(self.tpot_s),

@@ -10,7 +10,7 @@ from tensorcast.cost.kernels import OURS
 from tensorcast.errors import TensorcastError, require_choice, require_count, require_positive
 from tensorcast.formats import KV_CACHES
 from tensorcast.named.subject import Subject
-from tensorcast.options import QuantConfig, cost_options, overrides_declared
+from tensorcast.options import QuantConfig, cost_options
 from tensorcast.parallel import MAX_WORLD, ParallelConfig
 from tensorcast.planning.batches import Limits
 from tensorcast.planning.commands import name_for_command
@@ -31,11 +31,11 @@ def _precisions(quant: Any, kv_cache: Any) -> list[Any]:
         require_choice("kv_cache", cache or "auto", ("auto", *KV_CACHES))
         if cache in (None, "auto"):
             return scheme
-        config = scheme if isinstance(scheme, QuantConfig) else QuantConfig() if scheme is None else QuantConfig(scheme)
+        config = scheme if isinstance(scheme, QuantConfig) else QuantConfig(scheme)
         return dataclasses.replace(config, kv_cache=cache)
 
     pairs = [joined(scheme, cache) for scheme in _several("quant", quant) for cache in _several("kv_cache", kv_cache)]
-    return list({(repr(pair), overrides_declared(pair)): pair for pair in pairs}.values())
+    return [pair for place, pair in enumerate(pairs) if pair not in pairs[:place]]
 
 
 def _prices(price: Any, gpus: Sequence[Hardware]) -> dict[str, float]:
