@@ -1,0 +1,178 @@
+"""What a GPU holds besides a model's tensors, for the reserve in docs/estimates.md.
+
+Usage: python -m benchmarks.memory measure FILE   measures on this GPU, which must be idle, and writes JSON lines
+"""
+
+import json
+import multiprocessing
+import random
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+import tensorcast as tc
+from tensorcast.models.caches import static_cache
+from tensorcast.models.configs import build_model, find_config
+
+PATIENCE_S = 115  # for all cases together, which run side by side
+OUTPUT_LEN = 32
+
+
+class Case(NamedTuple):
+    """A server with `batch` places if there is a `prefill_chunk`, and otherwise one step in a static cache."""
+
+    model: str
+    quant: str
+    batch: int
+    tokens: int
+    context: int = 0
+    prefill_chunk: int = 0
+    layers: int | None = None
+
+
+# They fit on an 80 GB GPU together.
+CASES = [
+    Case("Qwen3-8B", "none", 64, 512, prefill_chunk=8192),
+    Case("Qwen3-0.6B", "fp8", 256, 128, prefill_chunk=512),
+    Case("Qwen3-30B-A3B", "none", 128, 512, prefill_chunk=2048, layers=4),
+    Case("Qwen3-1.7B", "none", 4, 4096),
+    Case("Qwen3-1.7B", "w4a16", 32, 1, context=1023),
+]
+
+
+def _serve(model: Any, case: Case) -> None:
+    """Generate for prompts and answers of many lengths, so that steps of many sizes are recorded."""
+    draw = random.Random(0)
+    lengths = [case.tokens] * case.batch + draw.choices(range(2, case.tokens), k=case.batch)
+    prompts = [draw.choices(range(model.config.vocab_size), k=length) for length in lengths]
+    limits = [OUTPUT_LEN] * case.batch + draw.choices(range(1, OUTPUT_LEN), k=case.batch)
+    for _ in range(3):
+        tc.generate(model, prompts, limits, max_batch=case.batch, prefill_chunk=case.prefill_chunk, stop_tokens=[])
+
+
+def _step(model: Any, case: Case) -> Any:
+    """Run one step until it is replayed, and return its cache."""
+    cache = static_cache(model, case.batch, case.context + case.tokens)
+    ids = torch.randint(model.config.vocab_size, (case.batch, case.tokens), device=model.device)
+    for _ in range(4):
+        for layer in cache.layers:
+            layer.cumulative_length.fill_(case.context)
+        model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
+    return cache
+
+
+def _allocator_figures() -> dict[str, int]:
+    """Read what torch's allocator holds between steps, once it has given back all that it can."""
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    replayers = [report._replayer() for report in tc.reports() if report._replayer]
+    recordings = [recording for replayer in replayers if replayer for recording in replayer.recordings.values()]
+    pool = [segment for segment in torch.cuda.memory_snapshot() if any(segment["segment_pool_id"])]
+    return {
+        "allocated": torch.cuda.memory_allocated(),
+        "reserved": torch.cuda.memory_reserved(),
+        "graph_pool": sum(segment["total_size"] for segment in pool),
+        "graph_pool_allocated": sum(segment["allocated_size"] for segment in pool),
+        "graph_outputs": sum(x.nbytes for recording in recordings for x in recording.outputs if torch.is_tensor(x)),
+        "recordings": len(recordings),
+    }
+
+
+@torch.no_grad()
+def _run_case(case: Case, pipe: Connection) -> None:
+    """Run in a process of its own, which keeps its memory until it is ended."""
+    config = find_config(case.model, case.layers)
+    pipe.recv()
+    model = tc.prepare(build_model(config, "cuda").requires_grad_(False), quant=case.quant)
+    kept = _serve(model, case) if case.prefill_chunk else _step(model, case)
+    pipe.send(_allocator_figures())
+    pipe.recv()
+    del kept
+
+
+def _free_bytes() -> int:
+    """Count what this process's allocator holds as free, so that only memory outside it shows."""
+    torch.cuda.synchronize()
+    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
+
+
+def _device_row() -> dict[str, Any]:
+    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits", "--id=0"]
+    return {
+        "row": "device",
+        "name": torch.cuda.get_device_name(),
+        "torch": str(torch.__version__),
+        "memory": int(subprocess.check_output(query)) * 2**20,
+        "offered_to_cuda": torch.cuda.mem_get_info()[1],
+        "free_with_context": _free_bytes(),
+    }
+
+
+def _nccl_rows() -> Iterator[dict[str, Any]]:
+    """Measure three communicators of one rank, each after every collective that a layout can use."""
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    x = torch.ones(2**24, dtype=torch.bfloat16, device="cuda")
+    out = x.clone()
+    for number in range(3):
+        before = _free_bytes()
+        group = dist.new_group([0])
+        dist.all_reduce(x, group=group)
+        dist.all_gather_into_tensor(out, x, group=group)
+        dist.reduce_scatter_tensor(out, x, group=group)
+        dist.all_to_all_single(out, x, group=group)
+        version = ".".join(map(str, torch.cuda.nccl.version()))
+        yield {"row": "nccl", "version": version, "communicator": number, "bytes": before - _free_bytes()}
+    dist.destroy_process_group()
+
+
+def _answer(pipe: Connection, deadline: float) -> dict[str, int] | None:
+    try:
+        return pipe.recv() if pipe.poll(max(deadline - time.monotonic(), 0)) else None
+    except EOFError:
+        return None
+
+
+def _rows() -> Iterator[dict[str, Any]]:
+    """Yield each measurement. A case's whole footprint is what the end of its process frees."""
+    deadline = time.monotonic() + PATIENCE_S
+    context = multiprocessing.get_context("spawn")
+    workers = {}
+    for case in CASES:
+        pipe, far_end = context.Pipe()
+        process = context.Process(target=_run_case, args=(case, far_end), daemon=True)
+        process.start()
+        far_end.close()
+        workers[case] = process, pipe
+    yield _device_row()
+    yield from _nccl_rows()
+    for _, pipe in workers.values():
+        pipe.send("start")
+    answers = {case: _answer(pipe, deadline) for case, (_, pipe) in workers.items()}
+    for case in sorted(CASES, key=lambda case: answers[case] is not None):  # those that still run end first
+        process, _ = workers[case]
+        before = _free_bytes()
+        process.kill()
+        process.join()
+        time.sleep(0.5)
+        if figures := answers[case]:
+            yield {"row": "case", **case._asdict(), **figures, "footprint": _free_bytes() - before}
+        else:
+            print(f"{case} gave no answer", file=sys.stderr)
+
+
+def measure(path: Path) -> None:
+    with path.open("w", buffering=1) as file:
+        for row in _rows():
+            print(json.dumps(row), file=file)
+            print(row, flush=True)
+
+
+if __name__ == "__main__":
+    measure(Path(sys.argv[2]))
