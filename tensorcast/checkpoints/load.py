@@ -20,7 +20,7 @@ from tensorcast.checkpoints.stacks import stacks_of
 from tensorcast.checkpoints.tensors import Tensors
 from tensorcast.errors import TensorcastError, first_line, require_choice
 from tensorcast.files import read_json
-from tensorcast.hub import find_file, folder_of
+from tensorcast.hub import find_file, pinned, split_revision
 from tensorcast.models.checks import check_globs
 from tensorcast.models.configs import find_config
 from tensorcast.models.prepared import Prepared, check_options, install, prepare
@@ -75,7 +75,9 @@ def _through_transformers(name: str, label: object, config: Any, device: torch.d
     return prepare(model.to(device).eval(), **options)
 
 
-def load(model: str | os.PathLike[str], *, dtype: Any = None, device: Any = None, **options: Any) -> Any:
+def load(
+    model: str | os.PathLike[str], *, dtype: Any = None, device: Any = None, revision: str | None = None, **options: Any
+) -> Any:
     """A prepared causal language model from a Hub id or a folder of safetensors. Takes the backend's options.
 
     16-bit weights are quantized as `quant` says while they are read, and a quantized checkpoint keeps its codes. The
@@ -89,7 +91,7 @@ def load(model: str | os.PathLike[str], *, dtype: Any = None, device: Any = None
         raise TensorcastError(
             "static activations need calibrating; load the model without quant, then prepare it with example_inputs"
         )
-    name = folder_of(model)
+    name = pinned(model, revision)
     config = find_config(name, built_in=False)
     origin, tensors = os.path.join(name, "config.json"), Tensors(name)
     config.dtype, own = _working_type(dtype, _stored_type(name, config, tensors)), read_section(config, origin)
@@ -113,7 +115,8 @@ def load(model: str | os.PathLike[str], *, dtype: Any = None, device: Any = None
     prepared = Prepared(built, built.forward, settings)
     with torch.no_grad():
         read_weights(prepared, tensors, stacks, layers, schemes)
-    built.name_or_path = name
+    built.name_or_path = split_revision(name)[0]
+    built._tensorcast_sources = (name,)
     if path := find_file(name, "generation_config.json"):
         try:
             built.generation_config = transformers.GenerationConfig.from_dict(read_json(path, "generation config"))

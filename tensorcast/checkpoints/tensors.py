@@ -14,15 +14,11 @@ from torch import Tensor
 from tensorcast.errors import TensorcastError, first_line
 from tensorcast.files import read_json
 from tensorcast.hub import find_file
+from tensorcast.models.sources import INDEX, WEIGHTS
+from tensorcast.models.tokenizer import TOKENIZER_FILES as TOKENIZER_FILES
+from tensorcast.models.tokenizer import has_tokenizer as has_tokenizer
 
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 EXTRA = "tensorcast.extra"  # safetensors too, under a name that other readers pass over
-TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json"
-
-
-def has_tokenizer(model: str) -> bool:
-    """Without its files, transformers may make a tokenizer that knows no words."""
-    return any(find_file(model, name) for name in TOKENIZER_FILES)
 
 
 class Entry(NamedTuple):

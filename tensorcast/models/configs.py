@@ -11,8 +11,9 @@ from torch.overrides import TorchFunctionMode
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tensorcast.errors import TensorcastError, first_line, require_count
-from tensorcast.hub import folder_of
-from tensorcast.models.fields import find_fields
+from tensorcast.models.fields import ADAPTER_FIELD, find_fields
+from tensorcast.models.spelling import check_config_keys
+from tensorcast.models.tokenizer import load_tokenizer as load_tokenizer
 
 MAX_LAYERS = 1024
 POSITION_LIMITS = "max_position_embeddings", "max_seq_len", "max_target_positions"
@@ -54,6 +55,7 @@ def whole_and_text(fields: dict[str, Any], layers: int | None = None) -> tuple[A
         whole = transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(fields) | {"model_type": kind})
     except Exception as error:
         raise TensorcastError(f"this is no valid {kind} config: {' '.join(str(error).split())[:300]}") from error
+    check_config_keys(fields, whole)
     if whole.is_encoder_decoder:
         raise TensorcastError(f"{kind} has an encoder; pass the model and its inputs to tensorcast.estimate")
     config = whole.get_text_config(decoder=True)
@@ -63,6 +65,9 @@ def whole_and_text(fields: dict[str, Any], layers: int | None = None) -> tuple[A
     whole.dtype = config.dtype = config.dtype or whole.dtype or torch.bfloat16
     if declared := fields.get("quantization_config"):
         config.quantization_config = declared
+    for name in "tensorcast", ADAPTER_FIELD:
+        if name in fields:
+            setattr(config, name, fields[name])
     return whole, config if layers is None else _first_layers(config, layers)
 
 
@@ -145,10 +150,3 @@ def build_model(config: Any, device: str | torch.device, kind: Any = transformer
     except Exception as error:
         problem = f"transformers cannot build a causal language model from this {config.model_type} config"
         raise TensorcastError(f"{problem}: {first_line(error)[:200]}") from error
-
-
-def load_tokenizer(name: str) -> Any:
-    try:
-        return transformers.AutoTokenizer.from_pretrained(folder_of(name), trust_remote_code=False)
-    except Exception as error:
-        raise TensorcastError(f"cannot load the tokenizer of {name!r}: {first_line(error)[:240]}") from error

@@ -13,7 +13,7 @@ class Subject(NamedTuple):
     unquantized: bool = False  # whatever the config declares
 
     @classmethod
-    def find(cls, model: Any, layers: int | None, quant: Any) -> "Subject":
+    def find(cls, model: Any, layers: int | None, quant: Any, revision: str | None = None) -> "Subject":
         if layers is not None:
             require_count("layers", layers)
-        return cls(find_fields(model), layers, overrides_declared(quant))
+        return cls(find_fields(model, revision=revision), layers, overrides_declared(quant))

@@ -88,6 +88,6 @@ def test_a_missing_or_impossible_size_is_refused(changes, message, tmp_path):
 
 
 def test_a_model_whose_weights_are_needed_is_not_pointed_to_the_built_in_ones(monkeypatch):
-    monkeypatch.setattr("tensorcast.models.fields._from_hub", lambda *_: None)
+    monkeypatch.setattr("tensorcast.hub.find_file", lambda *_: None)
     with pytest.raises(tc.TensorcastError, match="pass a folder with its weights"):
         find_config("Qwen3-8B", built_in=False)
