@@ -9,12 +9,12 @@ from typing import Any
 
 import jinja2
 import torch
-from transformers import TextStreamer
+from transformers import PreTrainedTokenizerBase, TextStreamer
 
 from tensorcast.checkpoints.load import load
 from tensorcast.errors import Interrupted, TensorcastError, first_line
 from tensorcast.generation.generate import generate
-from tensorcast.generation.job import stops_of
+from tensorcast.generation.job import settings_of, stops_of
 from tensorcast.generation.prompts import Prompt
 from tensorcast.models.configs import find_config
 from tensorcast.models.text import tokenizer_of, working_type
@@ -28,13 +28,28 @@ def _render(tokenizer: Any, messages: list[dict[str, Any]], index: int) -> str:
         raise TensorcastError(f"the chat template refuses prompt {index}: {first_line(error)}") from error
 
 
+def _formats_chats_itself(tokenizer: Any) -> bool:
+    """Tell whether a tokenizer has its chat format in code and not in a template, as mistral-common's has."""
+    return type(tokenizer).apply_chat_template is not PreTrainedTokenizerBase.apply_chat_template
+
+
+def _encode_without_template(tokenizer: Any, messages: list[dict[str, Any]], index: int) -> list[int]:
+    """Go straight to ids, because such a tokenizer does not read its control tokens back from text."""
+    try:
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
+    except Exception as error:  # the tokenizer's library has error classes of its own
+        raise TensorcastError(f"the tokenizer's chat format refuses prompt {index}: {first_line(error)}") from error
+
+
 def _encode(tokenizer: Any, prompt: Prompt, index: int, chat: bool) -> list[int]:
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if chat and _formats_chats_itself(tokenizer):
+        return _encode_without_template(tokenizer, messages, index)
     if not (chat and tokenizer.chat_template):
         if isinstance(prompt, str):
             return tokenizer(prompt).input_ids
         cause = "the model has no chat template" if chat else "--raw takes plain text"
         raise TensorcastError(f"prompt {index} is a conversation, but {cause}")
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     text = _render(tokenizer, messages, index)
     for role in dict.fromkeys(m["role"] for m in messages if m["content"] and m["role"] != "assistant"):
         changed = [m | {"content": f"{m['content']}."} if m["role"] == role else m for m in messages]
@@ -59,13 +74,14 @@ class Answers:
     def __init__(
         self, name: str, prompts: Sequence[Prompt], chat: bool, options: dict[str, Any], settings: dict[str, Any]
     ) -> None:
-        device, self.parallel, self.settings = own_device(), options["parallel"], settings
+        device, self.parallel = own_device(), options["parallel"]
         check_world(self.parallel)
         find_config(name, built_in=False)  # so that a bad config is not blamed on the tokenizer
         self.tokenizer, self.rank = tokenizer_of(name), int(os.environ.get("RANK", 0))
         self.prompts = [_encode(self.tokenizer, prompt, index, chat) for index, prompt in enumerate(prompts)]
         self.model = load(name, dtype=working_type(device), device=device, **options)
-        self.stops = stops_of(self.model, settings["stop_tokens"])
+        self.settings = settings | {"tokenizer": self.tokenizer}
+        self.stops = stops_of(self.model, settings["stop_tokens"], settings_of(self.model), self.tokenizer)
 
     def _text(self, tokens: list[int]) -> str:
         return self.tokenizer.decode([token for token in tokens if token not in self.stops], skip_special_tokens=True)
@@ -104,7 +120,8 @@ class Answers:
         def show(index: int, token: int, finished: bool) -> None:
             growing.setdefault(index, []).append(token)
             if finished:
-                tokens, finish = growing.pop(index), "stop" if token in self.stops else "length"
+                tokens = growing.pop(index)
+                finish = "stop" if token in self.stops or len(tokens) < limits[index] else "length"
                 line = json.dumps({"index": index, "text": self._text(tokens), "tokens": tokens, "finish": finish})
                 with _sole_writer():
                     print(line, flush=True)

@@ -9,8 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tensorcast.generation.history import TokenHistory
 from tensorcast.generation.job import Job
 from tensorcast.generation.paging import PagedModel, Pool, Seating
+from tensorcast.generation.processors import apply_processors, build_processors
 from tensorcast.generation.sampling import reported, send
 from tensorcast.generation.scheduler import SCRATCH, Piece, Request, Scheduler
 from tensorcast.generation.steps import Step, lay_out, padded, prefill_budget
@@ -43,6 +45,11 @@ class Engine:
         self.seats = max(min(job.max_batch, len(job.requests)), 1)
         self.launched: deque[_Launched] = deque()
         self.keeps_pool = True
+        self.processors = build_processors(job.settings, job.stops, model.device)
+        self.history: TokenHistory | None = None
+        if self.processors:
+            max_length = max((request.longest + 1 for request in job.requests), default=1)
+            self.history = TokenHistory(self.seats, max_length, model.device)
 
     def _size(self, tokens: int) -> int:
         """A single token has a graph of its own, which pays only where every decode step is one."""
@@ -53,7 +60,10 @@ class Engine:
         model, step = self.model, _idle_step(self.model, size, self.seats)
         pool = model.new_pool([2 + number for number in range(len(model.reaches))])
         logits = model(step, pool, model.new_seating(self.seats, 2))
-        self.job.sampler(logits, [(0, 0)] * len(logits))
+        scores = logits
+        if self.history:
+            scores = apply_processors(self.processors, logits, self.history.largest_texts(len(logits)))
+        self.job.sampler(scores, [(0, 0)] * len(logits))
         model.block_bytes = [held // (count + 1) for held, count in zip(model.bytes_of(pool), pool.blocks, strict=True)]
         return logits.nbytes
 
@@ -120,6 +130,8 @@ class Engine:
         while scheduler.running or scheduler.waiting or self.launched:
             decoding = sum(request.length - request.cached == 1 for request in scheduler.running)
             pieces = scheduler.step(prefill_budget(decoding, chunk) if self.pads else chunk)
+            if self.history:
+                self.history.admit(pieces)
             if pieces:
                 step = lay_out(pieces, self._size(sum(len(piece.ids) for piece in pieces)), self.seats)
                 self._sample(self.model(step, pool, seating), step.sampled, seating)
@@ -131,9 +143,21 @@ class Engine:
     def _sample(self, logits: Tensor, pieces: list[Piece], seating: Seating) -> None:
         if not pieces:
             return
-        tokens = self.job.sampler(logits[: len(pieces)], ((x.request.index, x.samples or 0) for x in pieces))
-        seating.last.index_copy_(0, send([piece.seat for piece in pieces], torch.long, tokens.device), tokens)
-        on_host = reported(tokens, logits[: len(pieces)]).to("cpu", non_blocking=self.on_gpu)
+        logits = logits[: len(pieces)]
+        seats = send([piece.seat for piece in pieces], torch.long, logits.device)
+        turns = ((piece.request.index, piece.samples or 0) for piece in pieces)
+        if self.history:
+            texts = self.history.texts(pieces, seats)
+            scores = apply_processors(self.processors, logits, texts)
+            tokens = self.job.sampler(scores, turns)
+            self.history.append(seats, texts, tokens)
+            # Where the settings ban every token, greedy search takes the first, as in transformers. A draw cannot.
+            if self.job.settings.remove_invalid_values or self.job.sampler.temperature:
+                logits = scores
+        else:
+            tokens = self.job.sampler(logits, turns)
+        seating.last.index_copy_(0, seats, tokens)
+        on_host = reported(tokens, logits).to("cpu", non_blocking=self.on_gpu)
         arrival = torch.cuda.current_stream(tokens.device).record_event() if self.on_gpu else None
         self.launched.append(_Launched([piece.request for piece in pieces], on_host, arrival))
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from tensorcast.errors import TensorcastError, require_count
 from tensorcast.generation.sampling import Sampler
 from tensorcast.generation.scheduler import Request
+from tensorcast.generation.settings import GenerationSettings, read_settings
+from tensorcast.generation.stops import StopStrings, TimeLimit, end_tokens
 from tensorcast.models.configs import position_limit
 
 
@@ -17,6 +17,7 @@ from tensorcast.models.configs import position_limit
 class Job:
     requests: list[Request]
     sampler: Sampler
+    settings: GenerationSettings
     stops: frozenset[int]
     prefill_chunk: int
     max_batch: int
@@ -45,15 +46,32 @@ def _token_ids(values: Any, what: str, vocabulary: int) -> list[int]:
     return ids
 
 
-def _vocabulary(model: Any) -> int:
+def vocabulary_of(model: Any) -> int:
     return model.get_input_embeddings().weight.shape[0]
 
 
-def stops_of(model: Any, given: Any) -> frozenset[int]:
+def settings_of(model: Any) -> GenerationSettings:
+    return read_settings(getattr(model, "generation_config", None), vocabulary_of(model))
+
+
+def stops_of(model: Any, given: Any, settings: GenerationSettings, tokenizer: Any) -> frozenset[int]:
+    """Return the stop tokens: those that the caller gave, or else all of the model's end tokens."""
+    vocabulary = vocabulary_of(model)
     if given is not None:
-        return frozenset(_token_ids(given, "stop_tokens", _vocabulary(model)))
-    ends = getattr(getattr(model, "generation_config", model.config), "eos_token_id", None)
-    return frozenset([] if ends is None else torch.as_tensor(ends).flatten().tolist())
+        return frozenset(_token_ids(given, "stop_tokens", vocabulary))
+    return frozenset(token for token in end_tokens(model, settings, tokenizer) if 0 <= token < vocabulary)
+
+
+def stop_checks_of(model: Any, settings: GenerationSettings, tokenizer: Any) -> list[Callable[[Request], bool]]:
+    """Return the checks for the generation config's stop strings and time limit."""
+    checks: list[Callable[[Request], bool]] = []
+    if settings.stop_strings:
+        if tokenizer is None:
+            tokenizer = getattr(model, "_tensorcast_tokenizer", None)
+        checks.append(StopStrings(settings.stop_strings, tokenizer, not model.config.is_encoder_decoder))
+    if settings.max_time is not None:
+        checks.append(TimeLimit(settings.max_time))
+    return checks
 
 
 def requests_of(model: Any, prompts: Any, limits: Any) -> list[Request]:
@@ -64,7 +82,7 @@ def requests_of(model: Any, prompts: Any, limits: Any) -> list[Request]:
     limits = _listed(limits, "max_new_tokens", "counts or one count")
     if len(limits) != len(prompts):
         raise TensorcastError(f"max_new_tokens has {len(limits)} counts for {len(prompts)} prompts")
-    requests, positions, vocabulary = [], position_limit(model.config), _vocabulary(model)
+    requests, positions, vocabulary = [], position_limit(model.config), vocabulary_of(model)
     combine = max if getattr(model.config, "is_encoder_decoder", False) else sum
     for index, (prompt, limit) in enumerate(zip(prompts, limits, strict=True)):
         require_count(f"max_new_tokens of prompt {index}", limit, 0)

@@ -15,11 +15,11 @@ from tensorcast.weights.recipes import is_step, origin_of
 
 
 class Unpageable(_torch.PassesThroughDynamo):
-    """The message says why a model needs transformers' cache."""
+    """The message says why a model needs transformers' cache. With `alone`, prompts may not share a batch either."""
 
-    def __init__(self, reason: str) -> None:
+    def __init__(self, reason: str, alone: bool = False) -> None:
         super().__init__(reason)
-        self.reason = reason
+        self.reason, self.alone = reason, alone
 
 
 def _is_length(node: Any) -> bool:

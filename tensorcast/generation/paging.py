@@ -13,6 +13,7 @@ from transformers import Cache
 
 from tensorcast import _torch
 from tensorcast.errors import first_line
+from tensorcast.generation.custom_code import custom_traced_file
 from tensorcast.generation.layers import kinds_of
 from tensorcast.generation.pageable import Unpageable, check_graph
 from tensorcast.generation.sampling import send
@@ -129,6 +130,9 @@ class PagedModel:
         return logits if self.picks_logits or alone else logits[picks]
 
     def _backend(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        custom_file = custom_traced_file(module)
+        if custom_file:
+            raise Unpageable(f"it runs code from {custom_file}, which is not transformers' own", alone=True)
         compiled, reports = self.prepared.backend(module, inputs), self.prepared.backend.reports
         try:
             check_graph(reports[-1], [self._reach_by_input.get(id(x)) for x in inputs])

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -44,6 +44,7 @@ class Request:
     cached: int = 0
     seat: int | None = None  # its row of the block tables, while it runs
     held: list[dict[int, int]] = field(default_factory=list)  # for each reach, its blocks by their place in the text
+    stop_checks: Sequence[Callable[["Request"], bool]] = ()  # what may end it besides stop tokens and its limit
 
     @property
     def length(self) -> int:
@@ -66,7 +67,8 @@ class Request:
                 "may be damaged, or if the model is in fp16, bf16 has more range"
             )
         self.tokens.append(token)
-        self.finished = token in stops or len(self.tokens) == self.limit
+        stopped = token in stops or any(check(self) for check in self.stop_checks)
+        self.finished = stopped or len(self.tokens) == self.limit
 
 
 class Piece(NamedTuple):

@@ -1,12 +1,16 @@
 """Where attention groups share a part of a model, each must take every step, also one that has nothing to compute."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tensorcast.ranks.steps import step_until_all_finish
+
+_generating: ContextVar[Any] = ContextVar("generating", default=None)  # the model of the enclosing `one_generation`
 
 
 def empty_ids(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | None:
@@ -37,12 +41,24 @@ def step_without_tokens(model: Any, ids: Tensor) -> Any:
 def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
     """transformers' `generate`, which returns once every group has finished. A group may bring no prompt."""
     ids = empty_ids(model, args, kwargs)
-    result = ids if ids is not None and len(ids) == 0 else type(model).generate(model, *args, **kwargs)
-    step_with_others(model)
-    return result
+    with one_generation(model):
+        return ids if ids is not None and len(ids) == 0 else type(model).generate(model, *args, **kwargs)
 
 
-def step_with_others(model: Any) -> None:
-    """Until every group has finished generating."""
-    if model._tensorcast.options.parallel._mixes_tokens:
-        step_until_all_finish(lambda: _idle_step(model, True), model._tensorcast.options.parallel._span)
+@contextlib.contextmanager
+def one_generation(model: Any) -> Iterator[None]:
+    """At the end, serve the other groups until all have finished. Nested blocks leave that to the outermost one.
+
+    Groups may call `generate` different numbers of times inside it, as they do with one call for each prompt.
+    """
+    if _generating.get() is model or not hasattr(model, "_tensorcast"):
+        yield
+        return
+    entry = _generating.set(model)
+    try:
+        yield
+    finally:
+        _generating.reset(entry)
+    parallel = model._tensorcast.options.parallel
+    if parallel._mixes_tokens:
+        step_until_all_finish(lambda: _idle_step(model, True), parallel._span)
