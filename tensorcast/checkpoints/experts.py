@@ -42,6 +42,9 @@ class Linears:
     stack: ExpertStack
     layers: list[list[Layer]]
 
+    def tensor_names(self) -> list[str]:
+        return [name for layers in self.layers for layer in layers for name in layer.tensor_names()]
+
     def merged(self, schemes: Sequence[Scheme]) -> Scheme:
         """One scheme that holds each linear's. Tiles get lower where one would straddle gate and up."""
         first, (_, height, _) = self.layers[0][0], self.stack.shape
@@ -80,6 +83,9 @@ class Blocks:
 
     stack: ExpertStack
     tensors: Tensors
+
+    def tensor_names(self) -> list[str]:
+        return [f"{self.stack.name}_blocks", f"{self.stack.name}_scales"]
 
     def _bytes(self, suffix: str, *tail: int) -> Tensor:
         name, (experts, height, width) = f"{self.stack.name}_{suffix}", self.stack.shape

@@ -3,27 +3,33 @@
 import dataclasses
 import math
 import os
-import warnings
-from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
+from torch import nn
 
 from tensorcast.checkpoints import plan
+from tensorcast.checkpoints.accounting import Accounting
 from tensorcast.checkpoints.filling import hollow_model, read_weights, untie_stored_head
+from tensorcast.checkpoints.generation import read_generation_settings
+from tensorcast.checkpoints.input_scales import InputScale, find_input_scales
+from tensorcast.checkpoints.lora import Adapter, find_adapter
+from tensorcast.checkpoints.merging import load_whole
 from tensorcast.checkpoints.names import rename_tensors
 from tensorcast.checkpoints.readers import FLOAT_TYPES
-from tensorcast.checkpoints.schemes import quantizes_cache
+from tensorcast.checkpoints.schemes import Config, Declaration
 from tensorcast.checkpoints.section import read_section
-from tensorcast.checkpoints.stacks import stacks_of
+from tensorcast.checkpoints.stacks import ExpertStack, stacks_of
 from tensorcast.checkpoints.tensors import Tensors
+from tensorcast.checkpoints.weights import StoredWeight, find_buffers, find_weights
 from tensorcast.errors import TensorcastError, first_line, require_choice
-from tensorcast.files import read_json
-from tensorcast.hub import find_file, pinned, split_revision
+from tensorcast.formats import Scheme
+from tensorcast.hub import CONFIG, is_local, pinned, split_revision
 from tensorcast.models.checks import check_globs
-from tensorcast.models.configs import find_config
+from tensorcast.models.configs import whole_and_text
+from tensorcast.models.fields import read_fields
 from tensorcast.models.prepared import Prepared, check_options, install, prepare
+from tensorcast.models.sources import Sources, find_sources
 from tensorcast.options import Options, overrides_declared
 from tensorcast.ranks.groups import own_device
 
@@ -36,9 +42,8 @@ def _working_type(dtype: Any, default: Any) -> torch.dtype:
     return getattr(torch, name)
 
 
-def _stored_type(name: str, config: Any, tensors: Tensors) -> Any:
+def _stored_type(fields: dict[str, Any], config: Any, tensors: Tensors) -> Any:
     """The config's type, or where it names none to work in, that of the largest unquantized tensor."""
-    fields = read_json(find_file(name, "config.json") or Path(name, "config.json"), "config")
     parts = fields, fields.get("text_config") or {}
     named = any(part.get(key) for part in parts for key in ("dtype", "torch_dtype"))
     floats = [entry for entry in tensors.entries.values() if entry.dtype in FLOAT_TYPES]
@@ -54,34 +59,121 @@ def _device(device: Any) -> torch.device:
         raise TensorcastError(f"cannot use the device {device!r}: {first_line(error)}") from error
 
 
-def _through_transformers(name: str, label: object, config: Any, device: torch.device, options: dict[str, Any]) -> Any:
-    warnings.warn(f"{name} stores tensors that the model merges, so transformers loads it whole first", stacklevel=3)
-    try:
-        model, problems = transformers.AutoModelForCausalLM.from_pretrained(
-            name,
-            dtype=config.dtype,
-            use_safetensors=True,
-            trust_remote_code=False,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-        )
-    except Exception as error:
-        raise TensorcastError(f"transformers cannot load {name}: {first_line(error)[:240]}") from error
-    if missing := problems["missing_keys"]:  # transformers fills these with random values
-        raise TensorcastError(f"{label} lacks the tensor {min(missing)}")
-    if mismatched := problems["mismatched_keys"]:
-        key, found, wanted = min(mismatched)
-        raise TensorcastError(f"{label} gives {key} the shape {list(found)}, where the config implies {list(wanted)}")
-    return prepare(model.to(device).eval(), **options)
+@dataclasses.dataclass
+class _Checkpoint:
+    """What is known before any weight is read."""
+
+    origin: str  # its config.json, for messages
+    whole: Any  # the config, with any towers
+    tensors: Tensors
+    declaration: Declaration | None
+    section: Config  # what `save` adds to the config
+    adapter: Adapter | None
+
+
+def _open(sources: Sources, fields: dict[str, Any], dtype: Any) -> tuple[_Checkpoint, Any]:
+    """Return a checkpoint and the config of its language model. Whatever can be refused without weights comes first."""
+    origin = os.path.join(sources.weights, CONFIG)
+    whole, config = whole_and_text(fields)
+    section = read_section(config, origin)
+    declared = fields.get("quantization_config")
+    declaration = Declaration(declared, origin) if declared else None
+    if declaration:
+        declaration.check_fields()
+    for name in "quantization_config", "compression_config", "tensorcast", "transformers_weights":
+        vars(whole).pop(name, None)
+        vars(config).pop(name, None)
+    adapter = find_adapter(sources)
+    tensors = Tensors(sources.weights, fields.get("transformers_weights"))
+    whole.dtype = config.dtype = _working_type(dtype, _stored_type(fields, config, tensors))
+    return _Checkpoint(origin, whole, tensors, declaration, section, adapter), config
+
+
+def _with_stored(settings: Options, checkpoint: _Checkpoint, schemes: dict[str, Scheme]) -> Options:
+    """Return the user's options under the checkpoint's own quantization."""
+    quant = settings.quant
+    if schemes or (checkpoint.section and quant is None):
+        quant = plan.combine(schemes, checkpoint.section, quant)
+    return dataclasses.replace(settings, quant=plan.with_declared_cache(quant, checkpoint.declaration, settings.quant))
+
+
+def _apply_input_scales(
+    model: Any, scales: list[InputScale], weights: list[StoredWeight], kept: set[str], adapted: bool
+) -> None:
+    """Fold each scale into its linear's weights, unless those keep their codes or an adapter reads the same input."""
+    named = {weight.name: weight for weight in weights}
+    for scale in scales:
+        weight = named[f"{scale.linear}.weight"]
+        if weight.name in kept or adapted or weight.column_scales is not None:
+            scale.install(model)
+        else:
+            weight.column_scales = scale.factors
+
+
+def _stream(model: Any, stacks: list[ExpertStack], checkpoint: _Checkpoint, settings: Options, dequantize: bool) -> Any:
+    """Fill a hollow model one tensor at a time, once every stored tensor is accounted for."""
+    tensors, adapter = checkpoint.tensors, checkpoint.adapter
+    untie_stored_head(model, tensors)
+    layers = plan.find_layers(model, stacks, tensors, checkpoint.declaration, checkpoint.origin)
+    weights = find_weights(model, tensors, stacks, layers, plan.stored_schemes(layers, checkpoint.section))
+    buffers = find_buffers(model, tensors)
+    scales = find_input_scales(model, tensors, dict(plan.linears_of(model)))
+    used = {name for weight in weights for name in weight.tensor_names}
+    accounting = Accounting(model, checkpoint.whole, tensors, quantized=checkpoint.declaration is not None)
+    accounting.check(tensors.entries.keys() - used - buffers.keys() - {scale.tensor for scale in scales})
+    accounting.check_files()
+    for name, buffer in buffers.items():
+        buffer.copy_(tensors.read(name, *buffer.shape))
+
+    tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
+    coded = [weight for weight in weights if weight.scheme and id(weight.parameter) not in tables and not dequantize]
+    schemes = {weight.name.removesuffix(".weight"): weight.scheme for weight in coded if weight.scheme}
+    if not dequantize:
+        settings = _with_stored(settings, checkpoint, schemes)
+    check_globs(model, settings)
+    _apply_input_scales(model, scales, weights, {weight.name for weight in coded}, adapted=adapter is not None)
+    if adapter:
+        replacements = adapter.inject(model)
+        accounting.check_adapter(adapter.fill(model), adapter.path)
+        for weight in weights:
+            if id(weight.parameter) in replacements:
+                weight.replace(replacements[id(weight.parameter)])
+    prepared = Prepared(model, model.forward, settings)
+    read_weights(prepared, weights, {weight.name for weight in coded if weight.scheme})
+    return install(prepared)
+
+
+def _load_at_once(hollow: Any, checkpoint: _Checkpoint, cause: str, device: torch.device) -> Any:
+    """Return the unprepared model, for a checkpoint that cannot be read one tensor at a time."""
+    if checkpoint.declaration and checkpoint.declaration.quantizes_weights:
+        raise TensorcastError(f"{cause}; that is not read from a quantized checkpoint")
+    model = load_whole(hollow, checkpoint.whole, checkpoint.tensors, cause).to(device)
+    if adapter := checkpoint.adapter:
+        accounting = Accounting(model, checkpoint.whole, checkpoint.tensors, quantized=False)
+        replacements = adapter.inject(model)
+        accounting.check_adapter(adapter.fill(model), adapter.path)
+        for name, parameter in model.named_parameters():
+            if id(parameter) in replacements:
+                checkpoint.tensors.entries[name] = replacements[id(parameter)]
+                parameter.copy_(checkpoint.tensors.read(name, *parameter.shape))
+    return model
+
+
+def _record_sources(model: Any, sources: Sources) -> None:
+    model.name_or_path = split_revision(sources.weights)[0]
+    model._tensorcast_sources = tuple(os.path.realpath(name) if is_local(name) else name for name in sources.names)
+    for config in getattr(model, "peft_config", {}).values():
+        config.base_model_name_or_path = model.name_or_path
 
 
 def load(
     model: str | os.PathLike[str], *, dtype: Any = None, device: Any = None, revision: str | None = None, **options: Any
 ) -> Any:
-    """A prepared causal language model from a Hub id or a folder of safetensors. Takes the backend's options.
+    """Return a prepared causal language model from a Hub id or a folder of safetensors. Takes the backend's options.
 
-    16-bit weights are quantized as `quant` says while they are read, and a quantized checkpoint keeps its codes. The
-    defaults are the checkpoint's dtype, and the GPU if there is one: under torchrun, this rank's.
+    16-bit weights are quantized as `quant` says while they are read, and a quantized checkpoint keeps its codes. A LoRA
+    adapter is applied. The defaults are the checkpoint's dtype, and the GPU if there is one: under torchrun, this
+    rank's. `revision` is a Hub model's branch, tag or commit.
     """
     settings = check_options(options)
     device = _device(own_device() if device is None and settings.parallel.world_size > 1 else device)
@@ -91,42 +183,23 @@ def load(
         raise TensorcastError(
             "static activations need calibrating; load the model without quant, then prepare it with example_inputs"
         )
-    name = pinned(model, revision)
-    config = find_config(name, built_in=False)
-    origin, tensors = os.path.join(name, "config.json"), Tensors(name)
-    config.dtype, own = _working_type(dtype, _stored_type(name, config, tensors)), read_section(config, origin)
-    declared = vars(config).pop("quantization_config", None)
-    vars(config).pop("tensorcast", None)
-    built = hollow_model(config, device)
+    sources = find_sources(pinned(model, revision))
+    fields = read_fields(sources.weights)
+    generation = read_generation_settings(sources, fields)
+    checkpoint, config = _open(sources, fields, dtype)
+    built, dequantize = hollow_model(config, device), overrides_declared(options.get("quant"))
     stacks = stacks_of(built)
-    if not rename_tensors(tensors, built, stacks):
-        if declared:
-            raise TensorcastError(
-                f"{tensors.label} has quantized tensors that the model merges or splits; those are not read"
-            )
-        return _through_transformers(name, tensors.label, config, device, options)
-    untie_stored_head(built, tensors)
-    layers = plan.find_layers(built, stacks, tensors, declared, origin)
-    schemes = plan.stored_schemes(layers, own)
-    if (layers or (own and settings.quant is None)) and not overrides_declared(options.get("quant")):
-        settings = dataclasses.replace(settings, quant=plan.combine(schemes, own, settings.quant))
-    _note_cache_scales(declared, settings)
-    check_globs(built, settings)
-    prepared = Prepared(built, built.forward, settings)
+    cause = None
+    if not rename_tensors(checkpoint.tensors, built, stacks):
+        cause = f"{checkpoint.tensors.label} stores tensors that the model merges or splits"
+    elif checkpoint.adapter and checkpoint.adapter.changes_base:
+        cause = f"{checkpoint.adapter.origin} has an init_lora_weights that changes the base weights"
     with torch.no_grad():
-        read_weights(prepared, tensors, stacks, layers, schemes)
-    built.name_or_path = split_revision(name)[0]
-    built._tensorcast_sources = (name,)
-    if path := find_file(name, "generation_config.json"):
-        try:
-            built.generation_config = transformers.GenerationConfig.from_dict(read_json(path, "generation config"))
-        except (TypeError, ValueError) as error:
-            raise TensorcastError(f"{path} is not valid: {first_line(error)}") from error
-    return install(prepared)
-
-
-def _note_cache_scales(declared: Any, settings: Options) -> None:
-    if declared and quantizes_cache(declared) and not settings.kv_cache:
-        warnings.warn(
-            "this checkpoint's KV cache scales are not used; QuantConfig(kv_cache='fp8') finds its own", stacklevel=3
-        )
+        if cause is None:
+            loaded = _stream(built, stacks, checkpoint, settings, dequantize)
+        else:
+            settings = settings if dequantize else _with_stored(settings, checkpoint, {})
+            loaded = prepare(_load_at_once(built, checkpoint, cause, device), **options | {"quant": settings.quant})
+    generation.attach(loaded)
+    _record_sources(loaded, sources)
+    return loaded

@@ -1,38 +1,102 @@
-"""Matches a checkpoint's tensor names to a model's."""
+"""Matches a checkpoint's names for tensors and modules to a model's."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import transformers
+from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
+from tensorcast.checkpoints.matching import Module
 from tensorcast.checkpoints.stacks import ExpertStack
-from tensorcast.checkpoints.tensors import Tensors
+from tensorcast.checkpoints.tensors import Entry, Tensors
+
+# Where multimodal models keep their language model: with its head, or its decoder alone.
+MODEL_PREFIXES = "language_model.", "model.language_model.", "thinker."
+DECODER_PREFIXES = "model.language_model.", "language_model.", "model.text_model."
+EXPERT_CLASSES = "FusedMoE", "RoutedExperts"  # vLLM's names for a layer of experts
+
+
+def spellings(name: str, model: Any) -> tuple[str, ...]:
+    """List what a language model may call a name from its bare decoder, or from a multimodal model around it."""
+    return name, f"{model.base_model_prefix}.{name}", name.replace("language_model.", "", 1)
 
 
 def rename_tensors(tensors: Tensors, model: Any, stacks: Sequence[ExpertStack]) -> bool:
-    """Key the tensors by the model's names. False if some must be merged or split in a way that transformers alone can.
+    """Key the tensors by the model's names. Returns False if only transformers can merge or split some of them.
 
-    Experts keep their own linears' names. Tensors that the model has no place for are passed over.
+    Experts keep their own linears' names. So do tensors that the model has no place for.
     """
     experts = [own for stack in stacks for i in range(len(stack.spellings)) for own in stack.parts(i)]
     modules = {name for name, _ in model.named_modules(remove_duplicate=False)}.union(*experts)
     parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
-    rules, base = get_model_conversion_mapping(model), f"{model.base_model_prefix}."
+    rules = get_model_conversion_mapping(model)
 
-    def spellings(name: str) -> tuple[str, ...]:
-        return name, base + name, name.replace("language_model.", "", 1)
-
-    renamed, plain = {}, True
+    renamed: dict[str, Entry] = {}
+    plain = True
     for key, entry in tensors.entries.items():
         name, targets = key, list[str]()
         for rule in rules if key.rpartition(".")[0] not in modules else ():
             new, matched = rule.rename_source_key(name)
-            name = new if isinstance(rule, WeightRenaming) else name
-            targets += spellings(new) if matched is not None and not isinstance(rule, WeightRenaming) else ()
-        found = next((own for own in spellings(name) if os.path.splitext(own)[0] in modules), None)
-        renamed[found or name] = entry
+            if isinstance(rule, WeightRenaming):
+                name = new
+            elif matched is not None:
+                targets += spellings(new, model)
+        found = next((own for own in spellings(name, model) if os.path.splitext(own)[0] in modules), None)
+        tensors.add(renamed, found or name, entry)
         plain &= found is not None or parameters.isdisjoint(targets)
     tensors.entries = renamed
     return plain
+
+
+class ModuleNames:
+    """Gives the names and classes by which a quantization config may call each of a model's modules."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.head = model.get_output_embeddings()
+        self.decoder = getattr(model, "base_model_prefix", "model") + "."
+        rules = get_model_conversion_mapping(model) if isinstance(model, transformers.PreTrainedModel) else []
+        self.reversed_rules = [rule.reverse_transform() for rule in reversed(rules) if isinstance(rule, WeightRenaming)]
+        self._paths: dict[str, tuple[str, ...]] = {}
+
+    def _original(self, name: str) -> str:
+        """Return a module's name in the checkpoints that transformers renames as it loads them."""
+        key = f"{name}.weight"
+        for rule in self.reversed_rules:
+            key, _ = rule.rename_source_key(key)
+        return key.removesuffix(".weight")
+
+    def _prefixed(self, name: str) -> Iterator[str]:
+        yield name
+        yield from (prefix + name for prefix in MODEL_PREFIXES)
+        if name.startswith(self.decoder):
+            yield from (prefix + name.removeprefix(self.decoder) for prefix in (*DECODER_PREFIXES, ""))
+
+    def _spellings(self, name: str) -> tuple[str, ...]:
+        if name not in self._paths:
+            self._paths[name] = (*self._prefixed(name), *self._prefixed(self._original(name)))
+        return self._paths[name]
+
+    def module(self, name: str, stored: str | None = None) -> Module:
+        """Describe a linear, a router or an embedding table. `stored` is its name in the checkpoint, if known."""
+        module = self.model.get_submodule(name)
+        classes = [kind.__name__ for kind in type(module).__mro__]
+        if not isinstance(module, nn.Embedding):
+            classes.append("Linear")
+        names = dict.fromkeys([name, stored or name, *self._spellings(name)])
+        return Module(tuple(names), tuple(classes), is_head=module is self.head)
+
+    def expert(self, stack: ExpertStack, name: str, stored: str | None = None) -> Module:
+        """Describe one of the linears that a stack of experts is stored as."""
+        path = stack.name.rpartition(".")[0]
+        number, _, last = name.removeprefix(f"{path}.").partition(".")
+        lasts = [[part.rpartition(".")[2] for part in spelling] for spelling in stack.spellings]
+        own = next((parts for parts in lasts if last in parts), [last])
+        alike = [last, *(parts[own.index(last)] for parts in lasts if len(parts) == len(own))]
+        names = [name, stored or name]
+        names += [f"{spelling}.{number}.{part}" for spelling in self._spellings(path) for part in alike]
+        classes = type(self.model.get_submodule(path)).__name__, *EXPERT_CLASSES, "Linear"
+        return Module(tuple(dict.fromkeys(names)), classes, is_expert=True)

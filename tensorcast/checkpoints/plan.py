@@ -10,21 +10,15 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from tensorcast.checkpoints.experts import Blocks, Linears, stored_parts
+from tensorcast.checkpoints.matching import Module
+from tensorcast.checkpoints.names import ModuleNames
 from tensorcast.checkpoints.readers import Layer, is_quantized
-from tensorcast.checkpoints.schemes import (
-    Config,
-    config_group,
-    declared_scheme,
-    is_left_out,
-    method_of,
-    quantizes_cache,
-)
+from tensorcast.checkpoints.schemes import Config, Declaration, Declared
 from tensorcast.checkpoints.section import read_section
 from tensorcast.checkpoints.stacks import ExpertStack, stacks_of
 from tensorcast.checkpoints.tensors import Tensors
 from tensorcast.errors import TensorcastError
 from tensorcast.formats import MXFP4, SCHEMES, Format, Scheme
-from tensorcast.models.checks import head_name
 from tensorcast.options import QuantConfig
 
 Stored = Layer | Linears | Blocks
@@ -38,50 +32,74 @@ def linears_of(model: nn.Module) -> Iterator[tuple[str, tuple[int, int]]]:
             yield name, (rows, width) if isinstance(module, nn.Linear) else (width, rows)
 
 
-def _check_unquantized(tensors: Tensors, declared: Config, module: str) -> None:
-    """Scales beside floats mean codes that were cast, except in compressed-tensors, which may keep the originals."""
-    scaled = any(f"{module}.{name}" in tensors for name in ("weight_scale", "weight_scale_inv"))
-    if scaled and method_of(declared) != "compressed-tensors":
-        kind = tensors.entry(f"{module}.weight").dtype
-        raise tensors.problem(f"{module}.weight", f"has scales, but is {kind} and not quantized codes")
-
-
 def _matrices_of(model: nn.Module) -> dict[str, Any]:
-    """Linears, and the modules that multiply by a weight as one does, such as routers."""
+    """Return the [N, K] of linears, of modules that multiply as one does, such as routers, and of embedding tables."""
     others = {
         name: tuple(module.weight.shape)  # type: ignore[arg-type]
         for name, module in model.named_modules()
-        if getattr(module._parameters.get("weight"), "ndim", 0) == 2 and not isinstance(module, nn.Embedding)
+        if getattr(module._parameters.get("weight"), "ndim", 0) == 2
     }
     return others | dict(linears_of(model))
 
 
 def _stored_name(tensors: Tensors, module: str) -> str:
-    """A quantized linear's name before transformers' renaming, which its config may go by."""
+    """Return a quantized module's name before transformers' renaming, which its config may go by."""
     names = (f"{module}.{name}" for name in ("qweight", "weight_packed", "weight"))
     return next(tensors.entry(name).key for name in names if name in tensors).rpartition(".")[0]
 
 
-def find_layers(
-    model: nn.Module, stacks: Sequence[ExpertStack], tensors: Tensors, declared: Config | None, origin: object
-) -> dict[str, Stored]:
-    """The tensors say which linears and stacks are quantized, and the config says how."""
+def _has_scales(tensors: Tensors, module: str) -> bool:
+    scaled = any(f"{module}.{name}" in tensors for name in ("weight_scale", "weight_scale_inv"))
+    return scaled and f"{module}.weight" in tensors
 
-    def layer_of(name: str, shape: tuple[int, int]) -> Layer | None:
-        found = declared_scheme(declared, name, origin) if declared else None
-        if is_quantized(tensors, name):
-            found = found or (declared_scheme(declared, _stored_name(tensors, name), origin) if declared else None)
-            if declared is None or found is None:
+
+def _is_uncompressed(declaration: Declaration, found: Declared) -> bool:
+    """Tell whether compressed-tensors has kept a module's original weights beside its scales."""
+    compressed = declaration.config.get("quantization_status") == "compressed" and found.layout != "dense"
+    return declaration.method == "compressed-tensors" and not compressed
+
+
+def _stored_layer(tensors: Tensors, declaration: Declaration, module: Module, shape: tuple[int, int]) -> Layer | None:
+    """Return the reader of a module that has codes or scales, or None if the config does not explain its scales."""
+    name, found = module.names[0], declaration.scheme(module)
+    if not is_quantized(tensors, name):
+        if found is None or declaration.leaves_out(module):
+            return None
+        if not _is_uncompressed(declaration, found):
+            kind = tensors.entry(f"{name}.weight").dtype
+            raise tensors.problem(f"{name}.weight", f"has scales, but is {kind} and not quantized codes")
+    if found is None:
+        raise TensorcastError(
+            f"{tensors.label} holds quantized weights for {name}, but {declaration.origin} declares none"
+        )
+    if "Embedding" in module.classes and declaration.method in ("gptq", "awq"):
+        raise tensors.problem(f"{name}.qweight", f"is an embedding table, which is not read from {declaration.method}")
+    return Layer(tensors, declaration, name, shape, found)
+
+
+def find_layers(
+    model: nn.Module, stacks: Sequence[ExpertStack], tensors: Tensors, declaration: Declaration | None, origin: object
+) -> dict[str, Stored]:
+    """The tensors say which linears, tables and stacks are quantized, and the config says how."""
+    names = ModuleNames(model) if declaration else None
+
+    def layer_of(name: str, shape: tuple[int, int], stack: ExpertStack | None = None) -> Layer | None:
+        if declaration is None or names is None:
+            if is_quantized(tensors, name):
                 raise TensorcastError(f"{tensors.label} holds quantized weights for {name}, but {origin} declares none")
-            return Layer(tensors, declared, name, shape, found)
-        if declared and found and not is_left_out(declared, name, False):
-            _check_unquantized(tensors, declared, name)
-        return None
+            return None
+        if not is_quantized(tensors, name) and not _has_scales(tensors, name):
+            if stack is None:
+                declaration.scheme(names.module(name))  # refuses what needs no tensors, such as a transform
+            return None
+        stored = _stored_name(tensors, name)
+        module = names.expert(stack, name, stored) if stack else names.module(name, stored)
+        return _stored_layer(tensors, declaration, module, shape)
 
     layers: dict[str, Any] = {name: layer_of(name, shape) for name, shape in _matrices_of(model).items()}
     for stack in stacks:
         parts, (_, height, width) = stored_parts(stack, tensors) or [], stack.shape
-        found: Any = [[layer_of(name, (height // len(names), width)) for name in names] for names in parts]
+        found: Any = [[layer_of(name, (height // len(own), width), stack) for name in own] for own in parts]
         plain = [name for pair in zip(parts, found, strict=True) for name, x in zip(*pair, strict=True) if x is None]
         if f"{stack.name}_blocks" in tensors:
             layers[stack.name] = Blocks(stack, tensors)
@@ -89,7 +107,7 @@ def find_layers(
             raise tensors.problem(f"{plain[0]}.weight", "is not quantized, though other experts of its layer are")
         elif parts and not plain:
             layers[stack.name] = Linears(stack, found)
-    if declared and not any(layers.values()):
+    if declaration and declaration.quantizes_weights and not any(layers.values()):
         warnings.warn(f"{origin} declares quantization, but every stored linear is unquantized", stacklevel=3)
     return {name: layer for name, layer in layers.items() if layer}
 
@@ -115,8 +133,7 @@ def _stored_scheme(layer: Stored, own: Config) -> Scheme:
     if isinstance(layer, Linears):
         with layer.layers[0][0].tensors.kept_open():
             return layer.merged([_stored_scheme(part, own) for parts in layer.layers for part in parts])
-    scheme, group = layer.scheme(), config_group(layer.config, layer.module)
-    exact = own.get("schemes", {}).get(group[0]) if group else None
+    scheme, exact = layer.scheme(), own.get("schemes", {}).get(layer.declared.group)
     return exact if exact and _is_saved_as(exact, scheme, layer.shape[1]) else scheme
 
 
@@ -158,12 +175,25 @@ def _with_activations(scheme: Scheme, wanted: Scheme) -> Scheme:
     return scheme._replace(activations=wanted.activations, static=None) if changes else scheme
 
 
-def declared_quant(model: Any, origin: object, asked: QuantConfig | None) -> QuantConfig:
-    """For an estimate, which has the config alone."""
-    declared, own = model.config.quantization_config, read_section(model.config, origin)
-    stored = {name: name for name, _ in linears_of(model)} | {s.name: s.parts()[0][0] for s in stacks_of(model)}
-    found = {name: declared_scheme(declared, key, origin) for name, key in stored.items()}
-    head = head_name(model)
-    schemes = {n: x.scheme for n, x in found.items() if x and not is_left_out(declared, stored[n], n == head)}
-    config = combine(schemes, own, asked)
-    return dataclasses.replace(config, kv_cache=config.kv_cache or ("fp8" if quantizes_cache(declared) else None))
+def with_declared_cache(quant: QuantConfig | None, declaration: Declaration | None, asked: Any) -> QuantConfig | None:
+    """Add the declared KV cache to `quant`, unless the user has `asked` for a cache or a scheme."""
+    if declaration is None or declaration.kv_cache is None or (quant and quant.kv_cache):
+        return quant
+    if asked and asked != QuantConfig(head=asked.head):
+        return quant
+    return dataclasses.replace(quant or QuantConfig(), kv_cache=declaration.kv_cache)
+
+
+def _declared_schemes(model: Any, declaration: Declaration) -> dict[str, Scheme]:
+    names = ModuleNames(model)
+    modules = {name: names.module(name) for name, _ in linears_of(model)}
+    modules |= {stack.name: names.expert(stack, stack.parts()[0][0]) for stack in stacks_of(model)}
+    found = {name: declaration.scheme(module) for name, module in modules.items() if not declaration.leaves_out(module)}
+    return {name: declared.scheme for name, declared in found.items() if declared}
+
+
+def declared_quant(model: Any, declaration: Declaration | None, asked: QuantConfig | None) -> QuantConfig:
+    """Return what `load` would run, for an estimate, which has the config alone."""
+    schemes = _declared_schemes(model, declaration) if declaration else {}
+    quant = combine(schemes, read_section(model.config, "the config"), asked)
+    return with_declared_cache(quant, declaration, asked) or quant

@@ -7,14 +7,16 @@ import torch
 from torch import Tensor
 
 from tensorcast.checkpoints.bits import unpack_bits, word_count
-from tensorcast.checkpoints.schemes import Config, Declared, gptq_format, method_of
-from tensorcast.checkpoints.tensors import Tensors
+from tensorcast.checkpoints.schemes import Declaration, Declared
+from tensorcast.checkpoints.tensors import EXTRA, Tensors
+from tensorcast.checkpoints.zero_points import gptq_zero_points
 from tensorcast.formats import Scheme
 from tensorcast.ops import codes
 from tensorcast.weights.packed import REMAINDER_FIELDS, empty_packed, row_chunks
 
 FLOAT_TYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float32"}
 AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each of a word's eight columns
+SCALE_NAMES = {"gptq": ("scales",), "awq": ("scales",), "fp8": ("weight_scale_inv", "weight_scale", "scale")}
 
 
 def is_quantized(tensors: Tensors, module: str) -> bool:
@@ -26,10 +28,10 @@ def is_quantized(tensors: Tensors, module: str) -> bool:
 
 @dataclass
 class Layer:
-    """One quantized linear of a checkpoint."""
+    """One quantized linear or embedding table of a checkpoint."""
 
     tensors: Tensors
-    config: Config
+    declaration: Declaration
     module: str
     shape: tuple[int, int]  # [N, K]
     declared: Declared
@@ -46,7 +48,7 @@ class Layer:
 
     @property
     def _method(self) -> str:
-        return method_of(self.config)
+        return self.declaration.method
 
     @property
     def _tiles(self) -> tuple[int, int]:
@@ -55,13 +57,47 @@ class Layer:
 
     @property
     def _scale_name(self) -> str:
-        usual = {"gptq": "scales", "awq": "scales", "fp8": "weight_scale_inv"}.get(self._method, "weight_scale")
-        return self._name(usual, "weight_scale")
+        return self._name(*SCALE_NAMES.get(self._method, ("weight_scale",)))
+
+    @property
+    def _codes_name(self) -> str:
+        return (
+            "qweight"
+            if self._method in ("gptq", "awq")
+            else "weight_packed"
+            if self._has("weight_packed")
+            else "weight"
+        )
+
+    def tensor_names(self) -> list[str]:
+        """List the tensors that are read or checked for this layer, whether or not the checkpoint has each."""
+        names = [self._codes_name, self._scale_name, self._name("g_idx", "weight_g_idx"), "weight_shape"]
+        names.append("qzeros" if self._method in ("gptq", "awq") else "weight_zero_point")
+        if self.declared.scheme.weights.element == "nvfp4":
+            names.append("weight_scale_2" if self._method == "modelopt" else "weight_global_scale")
+        if self.tensors.entry(f"{self.module}.{self._codes_name}").path.name == EXTRA:
+            names.append("weight")  # dequantized, for other readers
+        names += [name for name in REMAINDER_FIELDS if self._has(name)]
+        return [f"{self.module}.{name}" for name in names]
+
+    def _check_against_config(self) -> None:
+        """Refuse small tensors that say something else than the config."""
+        scheme = self.declared.scheme
+        if self._has("weight_shape") and self._read("weight_shape", 2).tolist() != list(self.shape):
+            raise self.tensors.problem(f"{self.module}.weight_shape", f"is not the config's {list(self.shape)}")
+        unused = [] if scheme.weights.zeros else ["weight_zero_point"]
+        if scheme.static is not None and not scheme.activations.zeros:
+            unused.append("input_zero_point")
+        for name in filter(self._has, unused):
+            key = f"{self.module}.{name}"
+            is_packed = name == "weight_zero_point" and self.tensors.entry(key).dtype == "I32"
+            values = self._zeros() if is_packed else self.tensors.read_as_stored(key)
+            if values.float().any():
+                raise self.tensors.problem(key, "holds zero points other than 0, but the config says symmetric")
 
     def scheme(self) -> Scheme:
         """The declared scheme, corrected by the small tensors: the scales' type, the order and the zero points."""
-        if self._has("pre_quant_scale"):
-            raise self.tensors.problem(f"{self.module}.pre_quant_scale", "scales the input, which is not supported")
+        self._check_against_config()
         scheme = self.declared.scheme
         weights, kind = scheme.weights, self.tensors.entry(f"{self.module}.{self._scale_name}").dtype
         if weights.group and weights.rows == 1 and "fp4" not in weights.element:
@@ -83,60 +119,84 @@ class Layer:
             raise self.tensors.problem(f"{self.module}.{name}", "does not put group_size columns in each group")
         return groups.argsort(stable=True)
 
-    def _unpacked(self, name: str, rows: int, count: int, transposed: bool = False) -> Tensor:
-        """Unsigned values [rows, count] from int32 words along the second axis, stored `transposed` or not."""
-        bits = self.declared.bits
-        shape = (rows, word_count(count, bits))
+    def _words(self, name: str, rows: int, count: int, transposed: bool = False) -> Tensor:
+        """Read the int32 words that hold [rows, count] values along the second axis, stored `transposed` or not."""
+        shape = (rows, word_count(count, self.declared.bits))
         words = self._read(name, *(shape[::-1] if transposed else shape))
         if words.dtype != torch.int32:
             raise self.tensors.problem(f"{self.module}.{name}", f"is {words.dtype}, not int32")
-        if name == "qzeros" and self._subtracts_one() == "words":
-            words = words + torch.tensor(sum(1 << bit for bit in range(0, 32, bits))).int()
-        values = unpack_bits(words.t() if transposed else words, bits, count)
-        return values.unflatten(1, (-1, 8))[..., AWQ_ORDER].flatten(1) if self._method == "awq" else values
+        return words.t() if transposed else words
 
-    def _subtracts_one(self) -> str:
-        """GPTQ's first format stores z - 1. GPTQModel subtracts from whole words, so that a zero borrows."""
-        if self._method != "gptq" or gptq_format(self.config) != "gptq":
-            return ""
-        return (
-            "words"
-            if "gptqmodel" in str(self.config.get("meta")).lower() and 32 % self.declared.bits == 0
-            else "values"
-        )
+    def _unpacked(self, name: str, rows: int, count: int, transposed: bool = False) -> Tensor:
+        """Read unsigned values [rows, count]."""
+        values = unpack_bits(self._words(name, rows, count, transposed), self.declared.bits, count)
+        return values.unflatten(1, (-1, 8))[..., AWQ_ORDER].flatten(1) if self._method == "awq" else values
 
     def _signed(self, values: Tensor) -> Tensor:
         return (values - (1 << self.declared.bits - 1)).view(torch.int8)
 
     def _zeros(self) -> Tensor:
         rows, groups = self._tiles
-        if self._method in ("gptq", "awq"):
-            stored = self._unpacked("qzeros", groups, rows).t()
-            return self._signed((stored + (self._subtracts_one() == "values")) & (1 << self.declared.bits) - 1)
-        if self.tensors.entry(f"{self.module}.weight_zero_point").dtype == "I32":
+        if self._method == "awq":
+            return self._signed(self._unpacked("qzeros", groups, rows).t())
+        if self._method == "gptq":
+            words, symmetric = self._words("qzeros", groups, rows), not self.declared.scheme.weights.zeros
+            zeros = gptq_zero_points(words, self.declaration.config, self.declared.bits, rows, symmetric)
+            return self._signed(zeros.t())
+        name = f"{self.module}.weight_zero_point"
+        if self.tensors.entry(name).dtype == "I32":
             return self._signed(self._unpacked("weight_zero_point", groups, rows, transposed=True).t())
-        return self._read("weight_zero_point", rows, groups).to(torch.int8)
+        zeros, limit = self.tensors.read(name, rows, groups).float(), 1 << self.declared.bits - 1
+        if not torch.equal(zeros, zeros.round().clamp(-limit, limit - 1)):
+            raise self.tensors.problem(name, f"holds zero points that are no signed {self.declared.bits}-bit integers")
+        return zeros.to(torch.int8)
 
     def _codes(self) -> Tensor:
         """[N, K]: E4M3, signed integers, or FP4's nibbles."""
-        (rows, width), element = self.shape, self.declared.scheme.weights.element
+        (rows, width), element, name = self.shape, self.declared.scheme.weights.element, self._codes_name
         if self._method == "awq":
-            return self._signed(self._unpacked("qweight", width, rows).t())
-        if self._method == "gptq" or (element.startswith("int") and self._has("weight_packed")):
-            return self._signed(
-                self._unpacked(self._name("qweight", "weight_packed"), rows, width, self._method == "gptq")
-            )
-        name = self._name("weight", "weight_packed")
-        wanted = "U8" if "fp4" in element else "F8_E4M3" if element == "fp8" else "I8"
-        if (found := self.tensors.entry(f"{self.module}.{name}").dtype) != wanted:
+            return self._signed(self._unpacked(name, width, rows).t())
+        if self._method == "gptq" or (element.startswith("int") and name == "weight_packed"):
+            return self._signed(self._unpacked(name, rows, width, self._method == "gptq"))
+        found = self.tensors.entry(f"{self.module}.{name}").dtype
+        if found in FLOAT_TYPES and self._method == "compressed-tensors":
+            return self._rounded()
+        wanted = ("U8", "I8") if "fp4" in element else ("F8_E4M3",) if element == "fp8" else ("I8",)
+        if found not in wanted:
             raise self.tensors.problem(
-                f"{self.module}.{name}", f"is {found}, where {element} weights are stored as {wanted}"
+                f"{self.module}.{name}", f"is {found}, where {element} weights are stored as {wanted[0]}"
             )
-        return (
-            unpack_bits(self._read(name, rows, -(-width // 2)), 4, width)
-            if "fp4" in element
-            else self._read(name, rows, width)
-        )
+        if "fp4" in element:
+            return unpack_bits(self._read(name, rows, -(-width // 2)), 4, width)
+        values, limit = self._read(name, rows, width), 1 << self.declared.bits - 1
+        if element == "int4" and not -limit <= values.min() <= values.max() < limit:
+            raise self.tensors.problem(f"{self.module}.{name}", f"holds codes of more than {self.declared.bits} bits")
+        return values
+
+    def _rounded(self) -> Tensor:
+        """Round uncompressed weights by their stored scales, as compressed-tensors does whenever it runs them."""
+        format, (rows, width) = self.declared.scheme.weights, self.shape
+        order = self._order()
+
+        def spread(table: Tensor) -> Tensor:
+            values = codes.spread(table, format, rows, width)
+            return values if order is None else values[:, order.argsort()]
+
+        scales = self._scales(self._scale_name, *self._tiles)
+        if format.element == "nvfp4":
+            scales = scales / self._scales("weight_global_scale", 1)
+        elif kind := FLOAT_TYPES.get(self.tensors.entry(f"{self.module}.{self._scale_name}").dtype):
+            scales = scales.to(getattr(torch, kind))  # the division rounds in the stored type
+        scaled = self._read("weight", rows, width) / spread(scales)
+        if not scaled.isfinite().all():
+            raise self.tensors.problem(f"{self.module}.weight", "holds NaN, or has scales of 0")
+        if format.element.startswith("int"):
+            limit = 1 << self.declared.bits - 1
+            scaled = scaled + spread(self._zeros()) if format.zeros else scaled
+            return scaled.clamp(-limit, limit - 1).round().to(torch.int8)
+        values = codes.find_codes(scaled.float(), codes.Scales(torch.ones(())), format.element)
+        stored = codes.store_codes(values, format.element)
+        return codes.unpack_nibbles(stored, width) if format.nibbles else stored
 
     def _scales(self, name: str, *shape: int, exponents: bool = False) -> Tensor:
         """In fp32, unless MXFP4's `exponents` are wanted as they are."""
@@ -171,7 +231,7 @@ class Layer:
         for rows in row_chunks(*self.shape):
             part = stored[rows] if order is None else stored[rows].view(torch.int8)[:, order].view(stored.dtype)
             if format.element == "fp8" and (part.view(torch.uint8) & 127).max() == 127:  # kernels would read 480
-                raise self.tensors.problem(f"{self.module}.{self._name('weight', 'weight_packed')}", "holds NaN")
+                raise self.tensors.problem(f"{self.module}.{self._codes_name}", "holds NaN")
             nibbles = part if "fp4" in format.element else part.view(torch.uint8) + 8
             out.codes[rows] = codes.pack_nibbles(nibbles.contiguous()) if format.nibbles else part
         transposed = self._method in ("gptq", "awq")

@@ -1,20 +1,29 @@
 """From a checkpoint's `quantization_config` to the scheme of each linear. No tensor is read here."""
 
-import fnmatch
+import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from tensorcast.checkpoints.matching import Module, Patterns
+from tensorcast.checkpoints.quant_fields import SKIP_LISTS, unknown_fields
+from tensorcast.checkpoints.zero_points import gptq_format
 from tensorcast.errors import TensorcastError, require_choice
-from tensorcast.formats import FP8, MXFP4, NVFP4, SCHEMES, Format, Scheme
+from tensorcast.formats import FP8, INT8, MXFP4, NVFP4, SCHEMES, Format, Scheme
 
 Config = dict[str, Any]
 STATIC_FP8 = Format("fp8", 0, 0)
+COMPRESSED_FORMATS = (
+    *("dense", "int-quantized", "float-quantized", "naive-quantized", "pack-quantized", "mixed-precision"),
+    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized", "fakequant"),
+)
 
 
 class Declared(NamedTuple):
     scheme: Scheme
     bits: int = 8  # of a stored integer code; other widths than 4 and 8 are held in the next of those
+    group: str | None = None  # the config group that it comes from
+    layout: str = ""  # that group's compressed-tensors format
 
 
 def _size(what: str, value: Any, whole: bool = False) -> int:
@@ -31,25 +40,24 @@ def _integers(bits: Any) -> str:
     return "int4" if bits <= 4 else "int8"
 
 
-def _fine_grained(config: Config, _: str) -> Declared:
+def _fine_grained(declaration: "Declaration", module: Module) -> Declared:
+    config = declaration.config
+    activations = str(config.get("activation_scheme") or "dynamic").lower()
+    experts = str(config.get("expert_dtype") or "fp8").lower()
     require_choice("FP8 kind", str(config.get("fmt") or "e4m3").lower(), ("e4m3", "float8_e4m3fn"))
+    require_choice("activation_scheme", activations, ("dynamic", "static"))
+    require_choice("scale_fmt", config.get("scale_fmt") or "float", ("float", "float32", "ue8m0"))
+    require_choice("expert_dtype", experts, ("fp8", "fp4"))
+    if module.is_expert and experts == "fp4":
+        return Declared(Scheme(MXFP4), 4)
+    if "Embedding" in module.classes:
+        return Declared(Scheme(STATIC_FP8))
     block = config.get("weight_block_size")
     rows, group = (_size("weight_block_size", size) for size in block) if block else (0, 0)
     weights = Format("fp8", rows, group)
-    if str(config.get("activation_scheme")).lower() == "static":
+    if activations == "static":
         return Declared(Scheme(weights, STATIC_FP8, static=0))
     return Declared(Scheme(weights, Format("fp8", 1, weights.group, pow2=config.get("scale_fmt") == "ue8m0")))
-
-
-def _matches(pattern: str, module: str) -> bool:
-    return bool(re.match(pattern[3:], module)) if pattern.startswith("re:") else pattern == module
-
-
-def config_group(config: Config, module: str) -> tuple[str, Config] | None:
-    """The group that names a module, or else one that matches it, or else one that takes every linear."""
-    groups = (config.get("config_groups") or {}).items()
-    tests: list[Callable[[str], bool]] = [module.__eq__, lambda target: _matches(target, module), "Linear".__eq__]
-    return next((group for test in tests for group in groups if any(map(test, group[1].get("targets") or ()))), None)
 
 
 def _group_format(args: Config) -> Format:
@@ -67,13 +75,18 @@ def _group_format(args: Config) -> Format:
     raise TensorcastError(f"{bits}-bit {kind} codes with strategy {strategy} and group size {size} are not read")
 
 
-def _compressed(config: Config, module: str) -> Declared | None:
+def _compressed(declaration: "Declaration", module: Module) -> Declared | None:
+    config = declaration.config
     for key in "sparsity_config", "transform_config":
         if config.get(key) and config[key].get("format") != "dense":
             raise TensorcastError(f"its {key} is not supported")
-    _, group = config_group(config, module) or ("", {})
-    if not group.get("weights"):
+    name = declaration.group_of(module)
+    if name is None:
         return None
+    group = config["config_groups"][name]
+    layout = group.get("format") or config.get("format") or ""
+    if layout:
+        require_choice("compressed-tensors format", layout, COMPRESSED_FORMATS)
     if group.get("output_activations"):
         raise TensorcastError("quantized output_activations are not supported")
     inputs: Any = group.get("input_activations")
@@ -84,61 +97,74 @@ def _compressed(config: Config, module: str) -> Declared | None:
     ):
         raise TensorcastError("activations must have 4 or 8 bits, and static ones a single scale")
     scheme = Scheme(_group_format(group["weights"]), activations, 0 if static else None)
-    return Declared(scheme, group["weights"].get("num_bits", 8))
+    return Declared(scheme, group["weights"].get("num_bits", 8), name, layout)
 
 
 MODELOPT = {
     "FP8": Scheme(STATIC_FP8, STATIC_FP8, static=0),
     "FP8_PER_CHANNEL_PER_TOKEN": Scheme(FP8, FP8),
     "FP8_PB_WO": Scheme(SCHEMES["fp8_block"].weights),
+    "W8A8_SQ_PER_CHANNEL": Scheme(INT8, Format("int8", 0, 0), static=0),
     "NVFP4": Scheme(NVFP4, NVFP4, static=0),
+    "NVFP4_AWQ": Scheme(NVFP4, NVFP4, static=0),
     "W4A16_NVFP4": Scheme(NVFP4),
 }
 
 
-def _modelopt(config: Config, module: str) -> Declared | None:
-    own = config["quantized_layers"].get(module) if config.get("quantized_layers") else config
-    if own is None:
-        return None
-    if not own.get("quant_algo") and own.get("config_groups"):
-        return _compressed(own, module)
+def _modelopt(declaration: "Declaration", module: Module) -> Declared | None:
+    own = declaration.config
+    if own.get("quantized_layers"):
+        key = declaration.overrides.best(module)
+        if key is None:
+            return None
+        own = own["quantized_layers"][key]
+    elif not own.get("quant_algo"):
+        return _compressed(declaration, module)
     algorithm = str(own.get("quant_algo")).upper()
     require_choice("ModelOpt quant_algo", algorithm, MODELOPT)
     return Declared(MODELOPT[algorithm])
 
 
-def _gptq(config: Config, module: str) -> Declared | None:
-    """The first `dynamic` pattern that matches a module leaves it out ("-:") or changes its settings."""
-    require_choice("GPTQ checkpoint_format", gptq_format(config), ("gptq", "gptq_v2"))
-    for pattern, changes in (config.get("dynamic") or {}).items():
-        if re.match(pattern.removeprefix("-:").removeprefix("+:"), module):
-            if pattern.startswith("-:"):
-                return None
-            config = config | changes
-            break
+def _overridden(declaration: "Declaration", module: Module) -> Config | None:
+    """Return a module's GPTQ or AWQ settings. The first `dynamic` pattern that matches changes them, or is "-:"."""
+    config = declaration.config
+    key = declaration.overrides.best(module)
+    if key is None:
+        return config
+    changes = declaration.changes[key]
+    if changes is None or changes.get("bits") in (16, 32):
+        return None
+    return config | changes
+
+
+def _gptq(declaration: "Declaration", module: Module) -> Declared | None:
+    require_choice("GPTQ checkpoint_format", gptq_format(declaration.config), ("gptq", "gptq_v2"))
+    require_choice("pack_dtype", str(declaration.config.get("pack_dtype") or "int32").removeprefix("torch."), ["int32"])
+    config = _overridden(declaration, module)
+    if config is None:
+        return None
     group = _size("group_size", config.get("group_size", 128), True)
     weights = Format(_integers(config["bits"]), 1, group, zeros=not config.get("sym", True), scale_type="float16")
     return Declared(Scheme(weights, ordered=bool(config.get("desc_act")) and group > 0), config["bits"])
 
 
-def gptq_format(config: Config) -> str:
-    return str(config.get("checkpoint_format") or config.get("format") or "gptq").lower()
-
-
-def _awq(config: Config, _: str) -> Declared:
-    version = str(config.get("version") or config.get("format") or "gemm").lower()
-    if (version, config.get("bits", config.get("w_bit"))) != ("gemm", 4):
+def _awq(declaration: "Declaration", module: Module) -> Declared | None:
+    config = _overridden(declaration, module)
+    if config is None:
+        return None
+    layouts = {str(config[key]).lower() for key in ("version", "format", "checkpoint_format") if config.get(key)}
+    if layouts - {"gemm"} or config.get("bits", config.get("w_bit")) != 4 or config.get("backend") == "llm-awq":
         raise TensorcastError("AWQ is read in its 4-bit GEMM layout only")
     group = _size("group_size", config.get("group_size", config.get("q_group_size", 128)), True)
     return Declared(Scheme(Format("int4", 1, group, zeros=True, scale_type="float16")), 4)
 
 
-def _mxfp4(_: Config, module: str) -> Declared | None:
+def _mxfp4(_: "Declaration", module: Module) -> Declared | None:
     """gpt-oss's, which quantizes experts alone."""
-    return Declared(Scheme(MXFP4), 4) if ".experts." in module else None
+    return Declared(Scheme(MXFP4), 4) if module.is_expert else None
 
 
-METHODS: dict[str, Callable[[Config, str], Declared | None]] = {
+METHODS: dict[str, Callable[["Declaration", Module], Declared | None]] = {
     "fp8": _fine_grained,
     "compressed-tensors": _compressed,
     "modelopt": _modelopt,
@@ -148,27 +174,103 @@ METHODS: dict[str, Callable[[Config, str], Declared | None]] = {
 }
 
 
-def method_of(config: Config) -> str:
-    return str(config.get("quant_method")).lower().replace("_", "-")
+def _listed(value: Any) -> list[str]:
+    """Flatten a config's list of modules, which may be nested, or be one name."""
+    if isinstance(value, str):
+        return [value]
+    return [name for item in value or () for name in _listed(item)]
 
 
-def declared_scheme(config: Config, module: str, origin: object) -> Declared | None:
-    """A module's scheme if it is quantized at all. `origin` names the config in a refusal."""
-    try:
-        require_choice("quantization method", method_of(config), METHODS)
-        return METHODS[method_of(config)](config, module)
-    except TensorcastError as error:
-        raise TensorcastError(f"{origin}: {error}") from error
-    except (KeyError, TypeError, ValueError, AttributeError, re.error) as error:
-        raise TensorcastError(f"{origin}: its quantization_config is malformed ({error!r})") from error
+def _changes(config: Config) -> dict[str, Config | None]:
+    """Return GPTQ's and AWQ's settings for single modules by pattern, with None for those that are left out."""
+    changes: dict[str, Config | None] = {}
+    for pattern, settings in (config.get("dynamic") or {}).items():
+        expression = pattern.removeprefix("-:").removeprefix("+:")
+        changes.setdefault(f"re:{expression}", None if pattern.startswith("-:") else dict(settings))
+    return changes or dict(config.get("extra_config") or {})
 
 
-def quantizes_cache(config: Config) -> bool:
-    return bool(config.get("kv_cache_quant_algo") or config.get("kv_cache_scheme"))
+class Declaration:
+    """A `quantization_config`, which is asked about one module at a time. `origin` names it in a refusal."""
 
+    def __init__(self, config: Config, origin: object) -> None:
+        self.config, self.origin = config, origin
+        self.method = str(config.get("quant_method")).lower().replace("_", "-")
+        if self.method.startswith("modelopt-"):  # vLLM's and SGLang's names add the algorithm
+            self.method = "modelopt"
+        with self._refusing():
+            require_choice("quantization method", self.method, METHODS)
+            self.unknown_fields = unknown_fields(config, self.method)
+            groups = config.get("config_groups") or {}
+            self._groups = self._targets({name: group for name, group in groups.items() if group.get("weights")})
+            self._targeted = Patterns(sorted(self._groups))  # compressed-tensors tries them in this order
+            inputs_only = {name: group for name, group in groups.items() if self._rounds_inputs_only(group)}
+            self._inputs_only = Patterns(self._targets(inputs_only))
+            self.changes = _changes(config)
+            self.overrides = Patterns(config.get("quantized_layers") or self.changes)
+            self._skipped = Patterns(_listed([config.get(key) for key in SKIP_LISTS]))
+            blocks = ",".join(_listed(config.get("block_name_to_quantize"))).split(",")
+            scopes = _listed(config.get("modules_in_block_to_quantize")), list(filter(None, blocks))
+            self._scopes = [Patterns(scope) for scope in scopes if scope]
 
-def is_left_out(config: Config, module: str, is_head: bool) -> bool:
-    """For when there are no tensors to tell."""
-    patterns = [p for key in ("ignore", "modules_to_not_convert", "exclude_modules") for p in config.get(key) or ()]
-    named = any(_matches(p, module) or fnmatch.fnmatchcase(f".{module}.", f"*.{p}.*") for p in map(str, patterns))
-    return named or (is_head and method_of(config) != "compressed-tensors" and not config.get("lm_head"))
+    @staticmethod
+    def _targets(groups: dict[str, Config]) -> dict[str, str]:
+        return {target: name for name, group in groups.items() for target in _listed(group.get("targets"))}
+
+    @staticmethod
+    def _rounds_inputs_only(group: Config) -> bool:
+        return not group.get("weights") and bool(group.get("input_activations") or group.get("output_activations"))
+
+    @contextlib.contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except TensorcastError as error:
+            raise TensorcastError(f"{self.origin}: {error}") from error
+        except (KeyError, TypeError, ValueError, AttributeError, re.error) as error:
+            raise TensorcastError(f"{self.origin}: its quantization_config is malformed ({error!r})") from error
+
+    def check_fields(self) -> None:
+        """Refuse a field that is not known to leave the model as it is read."""
+        if self.unknown_fields:
+            raise TensorcastError(
+                f"{self.origin}: its quantization_config sets {self.unknown_fields[0]}, which is not supported and may "
+                "change the model; remove it if it only records how the checkpoint was made"
+            )
+
+    def group_of(self, module: Module) -> str | None:
+        """Return the name of the config group whose weights a module has."""
+        target = self._targeted.best(module)
+        return None if target is None else self._groups[target]
+
+    def scheme(self, module: Module) -> Declared | None:
+        """Return the scheme that a module has if it is quantized at all, whatever the skip lists say."""
+        with self._refusing():
+            found = METHODS[self.method](self, module)
+            if found is None and self._inputs_only.names_itself(module) and not self.leaves_out(module):
+                raise TensorcastError(f"it quantizes the activations of {module.names[0]} but not its weights")
+            return found
+
+    def leaves_out(self, module: Module) -> bool:
+        """Tell whether a module is meant to stay unquantized. Where there are tensors, they decide."""
+        if self._skipped.best(module):
+            return True
+        if module.is_head and self.method != "compressed-tensors":
+            named = self.config.get("quantized_layers") and self.overrides.best(module)
+            return not (named or self.config.get("lm_head"))
+        return any(scope.best(module) is None for scope in self._scopes)
+
+    @property
+    def quantizes_weights(self) -> bool:
+        """False for a config that declares a KV cache alone."""
+        grouped = self.method in ("compressed-tensors", "modelopt")
+        return not grouped or bool(self._groups or self.config.get("quant_algo"))
+
+    @property
+    def kv_cache(self) -> str | None:
+        """The type of KV cache that runs the declared one. Kinds of fewer bits get FP8, which is the narrowest here."""
+        declared = self.config.get("kv_cache_scheme") or self.config.get("kv_cache_quant_algo")
+        kind = declared.get("type", "int") if isinstance(declared, dict) else declared
+        if not declared or str(kind).lower() in ("none", "auto"):
+            return None
+        return "int8" if str(kind).lower().startswith("int") else "fp8"

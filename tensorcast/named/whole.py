@@ -12,11 +12,13 @@ from transformers.cache_utils import StaticLayer
 from tensorcast import _torch
 from tensorcast.backend import Backend
 from tensorcast.checkpoints.plan import declared_quant
+from tensorcast.checkpoints.schemes import Declaration
 from tensorcast.cost.results import Estimate
 from tensorcast.errors import TensorcastError
 from tensorcast.estimates import cause_of, price_call
 from tensorcast.graph.nodes import tensors_in
 from tensorcast.models import caches, configs
+from tensorcast.models.fields import ADAPTER_FIELD
 from tensorcast.named.sizes import StepSizes, workspace
 from tensorcast.named.subject import Subject
 from tensorcast.named.towers import language_model
@@ -27,16 +29,27 @@ from tensorcast.report import Report
 def with_declared(model: Any, options: Options, unquantized: bool) -> tuple[Options, list[str]]:
     """The options, under the quantization that the config declares unless they name a scheme."""
     declared, asked = getattr(model.config, "quantization_config", None), options.quant or QuantConfig()
-    if not declared or unquantized or asked != QuantConfig(head=asked.head, kv_cache=asked.kv_cache):
-        return options, []
+    notes = []
+    if getattr(model.config, ADAPTER_FIELD, False):
+        notes.append("The model comes with a LoRA adapter, whose weights and time are not counted.")
+    is_saved = getattr(model.config, "tensorcast", None) is not None
+    if not (declared or is_saved) or unquantized or asked != QuantConfig(head=asked.head, kv_cache=asked.kv_cache):
+        return options, notes
     try:
-        quant = declared_quant(model, "the config", asked)
+        declaration = Declaration(declared, "the config") if declared else None
+        quant = declared_quant(model, declaration, asked)
     except TensorcastError as error:
-        return options, [f"The declared quantization is not priced, so linears count as {model.dtype}; {error}."]
-    names = ", ".join(dict.fromkeys(scheme.name for _, scheme in quant.modules)) or "no linear"
-    cache = f", and its KV cache to {quant.kv_cache}" if quant.kv_cache != asked.kv_cache else ""
-    note = f"The config quantizes {'to ' * bool(quant.modules)}{names}{cache}; quant='none' overrides it."
-    return dataclasses.replace(options, quant=quant), [note]
+        notes.append(f"The declared quantization is not priced, so linears count as {model.dtype}; {error}.")
+        return options, notes
+    if declaration and declaration.unknown_fields:
+        notes.append(
+            f"The quantization_config's {', '.join(declaration.unknown_fields)} is unknown, and is not priced."
+        )
+    if declared or quant != asked:
+        names = ", ".join(dict.fromkeys(scheme.name for _, scheme in quant.modules)) or "no linear"
+        cache = f", and its KV cache to {quant.kv_cache}" if quant.kv_cache != asked.kv_cache else ""
+        notes.append(f"The config quantizes {'to ' * bool(quant.modules)}{names}{cache}; quant='none' overrides it.")
+    return dataclasses.replace(options, quant=quant), notes
 
 
 def _add_positions(model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -117,9 +117,6 @@ DAMAGE = {
     "model.safetensors is torch.int32": lambda f: edit_tensors(f, lambda t: t.update({SCALE: t[SCALE].int()})),
     "q_proj.weight in .* holds NaN": lambda f: edit_tensors(f, lambda t: t[CODES].view(torch.uint8)[9, 9].fill_(255)),
     "q_proj.weight in .* has scales": lambda f: edit_tensors(f, lambda t: t.update({CODES: t[CODES].bfloat16()})),
-    "pre_quant_scale in .* not supported": lambda f: edit_tensors(
-        f, lambda t: t.update({CODES.replace("weight", "pre_quant_scale"): torch.ones(128)})
-    ),
     "is malformed .*too many": lambda f: edit_config(f, quantization_config=FP8 | {"weight_block_size": [64] * 3}),
     "config.json: unknown quantization method 'hqq'": lambda f: edit_config(
         f, quantization_config={"quant_method": "hqq"}

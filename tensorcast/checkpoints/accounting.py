@@ -1,0 +1,128 @@
+"""Accounts for the stored tensors that a model has no place for: each is known to change nothing, or is refused."""
+
+import functools
+import re
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import transformers
+
+from tensorcast.checkpoints.names import spellings
+from tensorcast.checkpoints.tensors import Tensors
+from tensorcast.errors import TensorcastError
+from tensorcast.models.configs import build_model
+
+# Older code stored these, and the model computes them from its config.
+COMPUTED = re.compile(
+    r"(^|\.)(\w*inv_freq|position_ids|(cos|sin)_cached|_float_tensor|_extra_state"
+    r"|(attn|attention|self_attention)\.(bias|masked_bias|causal_mask))$"
+)
+# Heads that draft tokens for speculative decoding, or that estimate values in training. No logit depends on them.
+OTHER_HEADS = re.compile(r"(^|\.)(mtp(_\w+)?|medusa_head|v_head|value_head)\.")
+MTP_COUNTS = "num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"
+LAYER = re.compile(r"(.*?\b(?:layers|h|blocks)\.)(\d+)\.")
+TOWERS = re.compile(r"vision|visual|audio|image|video|speech|projector|connector|multi_?modal")
+# A quantized KV cache has a scale for each head of each token here, which takes the place of one for the whole layer.
+CACHE_SCALES = re.compile(r"\.((q|k|v|kv|prob)_(scale|zero_point)|[kv]_proj\.([kv]_bias|output_scale))$")
+# These round activations, so they have no effect where the scheme keeps activations or finds their scales itself.
+ACTIVATION_SCALES = re.compile(r"\.(input_scale|input_zero_point|input_global_scale|activation_scale)$")
+
+
+class Accounting:
+    """Judges the tensors that are left over. `whole` is the config of the checkpoint, which may have towers."""
+
+    def __init__(self, model: Any, whole: Any, tensors: Tensors, quantized: bool) -> None:
+        self.model, self.whole, self.tensors, self.quantized = model, whole, tensors, quantized
+        self.config = model.config.get_text_config(decoder=True)
+        self.computed = {name for name, _ in model.named_buffers(remove_duplicate=False)} - set(model.state_dict())
+        self.modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
+        lists = [getattr(module, "_keys_to_ignore_on_load_unexpected", None) or () for module in model.modules()]
+        self.ignored = [re.compile(pattern) for pattern in set().union(*lists)]
+
+    def check(self, left_over: Iterable[str]) -> None:
+        """Refuse the first tensor that may change the model."""
+        unknown = sorted(name for name in left_over if not self._is_harmless(name))
+        if not unknown:
+            return
+        name = unknown[0]
+        cause = f"has no place in the model that the config describes{self._hint(name)}"
+        if len(unknown) > 1:
+            cause += f", and neither have {len(unknown) - 1} more tensors"
+        if name in self.tensors:
+            raise self.tensors.problem(name, cause)
+        raise TensorcastError(f"{name} in {self.tensors.label} {cause}")
+
+    def check_adapter(self, left_over: Iterable[str], path: object) -> None:
+        """Refuse an adapter's tensor that found no layer, unless it is for a tower."""
+        for name in left_over:
+            if not self._is_in_tower(name):
+                raise TensorcastError(f"{name} in {path} has no place in the model that its adapter config describes")
+
+    def check_files(self) -> None:
+        """Refuse a file beside the checkpoint that has tensors for the model's modules which the checkpoint lacks."""
+        unstored = next((name for name in self.tensors.unstored if not self._is_harmless(name)), None)
+        if unstored:
+            warnings.warn(
+                f"{self.tensors.label} lists {unstored}, which its files lack and the model does not need", stacklevel=3
+            )
+        stored = {entry.key for entry in self.tensors.entries.values()}
+        for entry in self.tensors.strays:
+            module = entry.key.rpartition(".")[0]
+            name = next((own for own in spellings(module, self.model) if module and own in self.modules), None)
+            if name is None or entry.key in stored or self._is_harmless(entry.key):
+                continue
+            own_name = f"{name}.{entry.key.rpartition('.')[2]}"
+            if own_name not in self.tensors and not own_name.endswith(".weight"):
+                raise TensorcastError(
+                    f"{entry.path} holds {entry.key}, which {self.tensors.label} lacks; "
+                    "list the file in the checkpoint's index, or move it away"
+                )
+
+    def _hint(self, name: str) -> str:
+        layer = LAYER.match(name)
+        if layer and int(layer[2]) >= self.config.num_hidden_layers:
+            return f" (num_hidden_layers is {self.config.num_hidden_layers})"
+        return ""
+
+    def _is_harmless(self, name: str) -> bool:
+        return bool(
+            name in self.computed
+            or COMPUTED.search(name)
+            or OTHER_HEADS.search(name)
+            or CACHE_SCALES.search(name)
+            or (self.quantized and ACTIVATION_SCALES.search(name))
+            or any(pattern.search(name) for pattern in self.ignored)
+            or self._is_in_mtp_layer(name)
+            or self._is_in_tower(name)
+            or self._is_zero_bias(name)
+        )
+
+    def _is_in_mtp_layer(self, name: str) -> bool:
+        """Multi-token prediction layers are numbered on from the model's last."""
+        layer = LAYER.match(name)
+        if layer is None:
+            return False
+        place = int(layer[2]) - self.config.num_hidden_layers
+        count = max(getattr(config, key, None) or 0 for config in (self.whole, self.config) for key in MTP_COUNTS)
+        return place >= 0 and (place < count or f"{layer[0]}eh_proj.weight" in self.tensors)
+
+    def _is_in_tower(self, name: str) -> bool:
+        """Text alone never reaches the parts of a model that see or hear."""
+        top = name.removeprefix("model.").partition(".")[0]
+        if "language_model" in name or not self.modules.isdisjoint(spellings(top, self.model)):
+            return False
+        return bool(TOWERS.search(top)) or top in self._towers
+
+    @functools.cached_property
+    def _towers(self) -> set[str]:
+        if self.whole.get_text_config(decoder=True) is self.whole or type(self.whole) not in transformers.MODEL_MAPPING:
+            return set()
+        joint = build_model(self.whole, "meta", transformers.AutoModel)
+        return {name.partition(".")[0] for name in joint.state_dict()} - {"model", "text_model"}
+
+    def _is_zero_bias(self, name: str) -> bool:
+        """AutoGPTQ gives every linear a bias."""
+        if not name.endswith(".bias") or name not in self.tensors:
+            return False
+        return not self.tensors.read_as_stored(name).float().any()
