@@ -112,11 +112,11 @@ def find_layers(
     return {name: layer for name, layer in layers.items() if layer}
 
 
-def _is_saved_as(exact: Scheme, declared: Scheme, width: int) -> bool:
+def _is_saved_as(exact: Scheme, declared: Scheme, shape: tuple[int, int]) -> bool:
     """Another tool that quantizes a saved model again copies our section, which then describes other tensors."""
 
     def alike(own: Format, other: Format) -> bool:
-        groups = own.group, math.gcd(own.group, width) if own.group else 0
+        groups = (own.group, math.gcd(own.group, shape[1]), math.gcd(own.group, *shape)) if own.group else (0,)
         return (own.element, own.rows, own.zeros) == (other.element, other.rows, other.zeros) and other.group in groups
 
     unsaid = exact.activations.element == "nvfp4" and not declared.activations.element
@@ -134,7 +134,7 @@ def _stored_scheme(layer: Stored, own: Config) -> Scheme:
         with layer.layers[0][0].tensors.kept_open():
             return layer.merged([_stored_scheme(part, own) for parts in layer.layers for part in parts])
     scheme, exact = layer.scheme(), own.get("schemes", {}).get(layer.declared.group)
-    return exact if exact and _is_saved_as(exact, scheme, layer.shape[1]) else scheme
+    return exact if exact and _is_saved_as(exact, scheme, layer.shape) else scheme
 
 
 def stored_schemes(layers: dict[str, Stored], own: Config) -> dict[str, Scheme]:

@@ -55,7 +55,9 @@ def _fetch(name: str) -> str:
     """
     for file in OPTIONAL_FILES:
         find_file(name, file)
-    find_file(name, "tokenizer.json")
+    if find_file(name, "tokenizer.json") is None:
+        for file in (*TOKENIZER_FILES, "merges.txt"):
+            find_file(name, file)
     return split_revision(name)[0]
 
 
