@@ -99,10 +99,12 @@ def mark_parts(graph: Graph) -> None:
         rows, width = val(layer.weight).shape
         vocabulary = any(same(rows, size) for size in tables) if tables else attends and _follows_norm(layer.x)
         widens = vocabulary and (tables or rows > width)
-        if source.meta.get("head") or (widens and is_last_linear(node) and not _joins_stream(node)):
+        role = source.meta.get("owned")
+        if (role and role.head is not None) or (widens and is_last_linear(node) and not _joins_stream(node)):
             node.meta["part"] = "head"
-        elif ranks and _reaches(node, lambda user: is_op(user, aten.topk), _is_light) and not is_last_linear(node):
-            node.meta["part"] = None if _joins_stream(node) else "router"
+        elif ranks and _reaches(node, lambda user: is_op(user, aten.topk), _is_light):
+            has_experts = (role and role.routes) or not is_last_linear(node)
+            node.meta["part"] = "router" if has_experts and not _joins_stream(node) else None
 
 
 def _follows_norm(node: Node) -> bool:

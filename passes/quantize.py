@@ -6,9 +6,11 @@ from typing import Any
 from torch.fx import Graph, GraphModule, Node
 
 from tensorcast.formats import REFINED_LOGITS, REMAINDER, Scheme
-from tensorcast.graph.aliasing import is_constant, is_free, nodes_between, weight_source, written_by
+from tensorcast.graph.aliasing import is_constant, is_free, nodes_between, root_of, weight_source, written_by
 from tensorcast.graph.nodes import aten, is_op, is_pointwise, is_tensor, val
 from tensorcast.graph.rewrite import emit, substitute
+from tensorcast.models.adapters import plain_name
+from tensorcast.models.roles import ADAPTER
 from tensorcast.ops.linear import refine_logits
 from tensorcast.ops.moe import Mixture, Stack, moe
 from tensorcast.ops.quantize import quantizer_for
@@ -22,22 +24,44 @@ UNPLANNED = "it was added after schemes were planned"
 NOT_FIXED = "its weight is computed or written in the graph"
 
 
-def plan_schemes(graph: Graph, config: QuantConfig) -> None:
-    """A parameter's own module names a linear, unless it is tied and the linear runs in another module.
+def _linear_scheme(node: Node, source: Node | None, config: QuantConfig) -> Scheme | str:
+    """A parameter's own module names a linear, unless it is tied and the linear runs in another module."""
+    role = source.meta.get("owned") if source else None
+    if node.meta.get("adapter") or (role and role.adapter):
+        return ADAPTER
+    module = node.meta["module"]
+    owner = source.meta["name"].rpartition(".")[0] if source else ""
+    if role:
+        module = owner = role.head or owner
+    return config._scheme_of(owner if owner.startswith(module) else module, node.meta.get("part"))
 
-    A stack of experts goes by its own name. Its scheme stays with the input, as its products are not yet recognized.
+
+def _group_outer_scales(linears: list[tuple[Node, Node]]) -> None:
+    """Give one outer scale to the weights that read the same input in one module, such as q, k and v.
+
+    vLLM fuses those into one matrix, and keeps only one of their outer scales. `linears` are inputs and weights.
     """
+    numbers: dict[tuple[Node, str], int] = {}
+    for x, weight in linears:
+        parent = plain_name(weight.meta["name"]).rpartition(".")[0].rpartition(".")[0]
+        weight.meta.setdefault("scale_group", numbers.setdefault((root_of(x), parent), len(numbers)))
+
+
+def plan_schemes(graph: Graph, config: QuantConfig) -> None:
+    """Set `scheme` on each linear, and on each input that could be a stack of experts.
+
+    A stack goes by its own name. Its scheme stays with the input, as its products are not yet recognized.
+    """
+    with_outer_scales = []
     for node in graph.nodes:
         if node.op == "placeholder" and is_stack(node):
             node.meta["scheme"] = config._scheme_of(node.meta["name"], None)
         elif layer := read_linear(node):
-            source, module = weight_source(layer.weight), node.meta["module"]
-            owner = source.meta["name"].rpartition(".")[0] if source else ""
-            if source and source.meta.get("owned"):
-                module = owner = source.meta["head"] or owner
-            node.meta["scheme"] = config._scheme_of(
-                owner if owner.startswith(module) else module, node.meta.get("part")
-            )
+            source = weight_source(layer.weight)
+            scheme = node.meta["scheme"] = _linear_scheme(node, source, config)
+            if source and isinstance(scheme, Scheme) and scheme.weights.element == "nvfp4":
+                with_outer_scales.append((layer.x, source))
+    _group_outer_scales(with_outer_scales)
 
 
 def _objection(node: Node, layer: Linear) -> str | None:

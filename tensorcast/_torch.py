@@ -1,9 +1,8 @@
-"""What tensorcast takes from torch's private modules, so that a new torch breaks only this file or `_inductor`."""
+"""What we take from torch's private modules. A new torch breaks only this file, `_dynamo` or `_inductor`."""
 
 import contextlib
 import itertools
 import operator
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -28,7 +27,7 @@ from torch.fx import GraphModule, Node, Proxy
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental import proxy_tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tensorcast import progress
 from tensorcast.errors import TensorcastError
@@ -38,13 +37,14 @@ __all__ = [
     "OpOverload",
     "TorchDispatchMode",
     "tree_leaves",
+    "tree_map_only",
     "unset_fake_temporarily",
 ]
 
 LazyGraphModule = _LazyGraphModule  # it writes its code when that is first needed
 RecompileLimit = torch._dynamo.exc.FailOnRecompileLimitHit
 ARITHMETIC = operator.add, operator.sub, operator.mul, operator.truediv
-CALL_SETTINGS = "recompile_limit", "assume_static_by_default", "automatic_dynamic_shapes"  # a compiled call sets them
+CALL_SETTINGS = "assume_static_by_default", "automatic_dynamic_shapes"  # a compiled call sets them
 FLOAT_VALUES = 5  # compiles of a function in which its floats are constants
 GraphBreak = (Unsupported, UserError)
 Untraceable = (*GraphBreak, TorchRuntimeError)  # also where the code fails on these inputs
@@ -58,7 +58,6 @@ MODE_SWITCHES = {
 copy_all = torch._foreach_copy_
 make_wrapper = torch.Tensor._make_wrapper_subclass
 _numbers = itertools.count()
-_COMPILE_FRAME = torch._dynamo.convert_frame._compile.__code__
 
 
 class PassesThroughDynamo(ShortenTraceback):
@@ -272,6 +271,12 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def tensor_at(address: int, size: int, device: torch.device) -> torch.Tensor:
+    """Return `size` bytes from an address. The tensor owns no memory, and keeps none alive."""
+    storage = torch._C._construct_storage_from_data_pointer(address, device, size)
+    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
+
+
 def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
@@ -279,21 +284,6 @@ def version_of(tensor: torch.Tensor) -> int:
 def versions_of(tensors: Iterable[torch.Tensor]) -> list[int]:
     """`version_of` for many, none of which was made in inference mode."""
     return list(map(operator.attrgetter("_version"), tensors))
-
-
-def recompile_limit(limit: int) -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """Makes contexts that raise Dynamo's limit for a call, at less cost than `config.patch`."""
-    patch = torch._dynamo.config._make_closure_patcher(recompile_limit=limit)  # type: ignore[attr-defined]
-
-    @contextlib.contextmanager
-    def raised() -> Iterator[None]:
-        revert = patch()
-        try:
-            yield
-        finally:
-            revert()
-
-    return raised
 
 
 def settle_fake_devices() -> None:
@@ -335,30 +325,6 @@ def outside_compiled_calls() -> Callable[[], contextlib.AbstractContextManager[N
     return set_aside
 
 
-def _called_backend() -> str | None:
-    """The name of the backend that Dynamo is capturing for. It tells its callbacks nothing of that."""
-    scopes = (frame.f_locals for frame, _ in traceback.walk_stack(None) if frame.f_code is _COMPILE_FRAME)
-    wrapper = next(scopes, {}).get("compiler_fn")
-    return getattr(wrapper, "__name__", None)
-
-
-def around_captures(backend: str, context: Callable[[], contextlib.AbstractContextManager[Any]]) -> Callable[[], None]:
-    """Dynamo compiles for this backend inside a `context`. The result renews that after a reset of Dynamo."""
-    held, handler = contextlib.ExitStack(), torch._dynamo.callback_handler
-
-    def start(_: Any) -> None:
-        if _called_backend() == backend:
-            held.enter_context(context())
-
-    def renew() -> None:
-        if start not in handler.start_callbacks:
-            handler.register_end_callback(lambda _: held.close())
-            handler.register_start_callback(start)
-
-    renew()
-    return renew
-
-
 @torch.compiler.assume_constant_result
 def _announce() -> bool:
     """Dynamo calls this when it starts to capture, and leaves it out of the graph."""
@@ -375,6 +341,7 @@ def compile_afresh(function: Callable[..., Any], backend: Any, **settings: Any) 
         return function(*args, **kwargs)
 
     call.__code__ = call.__code__.replace(co_name=f"compiled{next(_numbers)}")
+    call.compiled_function = function  # type: ignore[attr-defined]
     return torch.compile(call, backend=backend, **settings)
 
 

@@ -9,17 +9,18 @@ from typing import Any
 from torch import nn
 from torch.fx import GraphModule
 
-from tensorcast import _torch
+from tensorcast import _dynamo, _torch
 from tensorcast.cost.annotate import annotate
 from tensorcast.cost.target import price
 from tensorcast.dumps import write_dumps
+from tensorcast.eager import EagerLinears, UnpricedOps
 from tensorcast.errors import TensorcastError, require_choice
 from tensorcast.graph.capture import Uncapturable, needs_gradients
 from tensorcast.graph.program import Program
 from tensorcast.lower import lower, lower_whole
 from tensorcast.lower.overlap import hoist_independent_work
-from tensorcast.lower.warmup import capturing
-from tensorcast.models.checks import check_experts
+from tensorcast.models.checks import check_experts, check_stacks
+from tensorcast.models.forward_hooks import hooked_modules
 from tensorcast.options import Options
 from tensorcast.passes import fuse, recognize
 from tensorcast.passes.quantize import quantize_linears
@@ -28,6 +29,8 @@ from tensorcast.passes.shard import shard_tensors
 from tensorcast.pipeline import Pass, Passes, rewrite, timed
 from tensorcast.ranks import groups
 from tensorcast.report import Report, Skip
+from tensorcast.supervisor import Supervisor, module_behind, without_eager_mode
+from tensorcast.weights.store import WeightStore
 
 BUILT_IN: list[tuple[str, Pass]] = [
     ("recognize", recognize.recognize_ops),
@@ -41,7 +44,7 @@ MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagrap
 
 _passes = list(BUILT_IN)
 _recent: collections.deque[Report] = collections.deque(maxlen=64)
-_renew_capturing = _torch.around_captures("tensorcast", capturing)
+_dynamo.install()
 
 
 class Backend:
@@ -49,7 +52,7 @@ class Backend:
 
     __name__ = "tensorcast"
 
-    def __init__(self, options: Options, owner: nn.Module | None = None) -> None:
+    def __init__(self, options: Options, owner: nn.Module | None = None, store: WeightStore | None = None) -> None:
         names = [*(name for name, _ in _passes), *recognize.REWRITES, *fuse.REWRITES, *SWITCHES]
         for name in options.disable:
             require_choice("pass or rewrite to disable", name, names)
@@ -58,22 +61,42 @@ class Backend:
                 "torch.compile leaves your KV cache in its own type; tensorcast.prepare can quantize it"
             )
         self.options, self.owner = options, owner  # the whole model, where we have it
+        self.store = store or WeightStore()
         self.reports: list[Report] = []
-        _renew_capturing()
 
     def __deepcopy__(self, memo: Any) -> "Backend":
         """transformers copies its generation config, and a copy would hide reports and compile again."""
         return self
 
+    def supervise(self, function: Any, mode: str | None = None, options: Any = None) -> Supervisor:
+        """Return what runs around each call of a function that is compiled with this backend."""
+        settings = _amended(self.options, mode, options or {})
+        model = module_behind(function) if self.owner is None else self.owner
+        eager_mode: Callable[[], _dynamo.EagerMode] | None = None
+        if settings.target == "cost":
+            eager_mode = UnpricedOps
+        elif settings.repacks_weights:
+            eager_mode = EagerLinears(settings, self.store, model, self._add_report).mode
+        return Supervisor(self, function, model, eager_mode)
+
+    def _add_report(self, report: Report) -> None:
+        self.reports.append(report)
+        _recent.append(report)
+
     def __call__(
         self, module: GraphModule, inputs: Sequence[Any], mode: str | None = None, options: Any = None
     ) -> Callable[..., Any]:
+        supervisor = _dynamo.current.supervisor
+        supervised = supervisor is not None and supervisor.backend.store is self.store
         with _torch.refusals_pass_through():
-            backend = Backend(_amended(self.options, mode, options or {}), self.owner)
+            backend = Backend(_amended(self.options, mode, options or {}), self.owner, self.store)
+            if supervised:
+                backend.owner = supervisor.model
+                supervisor.check_names(module, backend.options)
+            _dynamo.guard_called_modules(hooked_modules)
             compiled, report = backend.compile(module, inputs)
-        self.reports.append(report)
-        _recent.append(report)
-        return compiled
+        self._add_report(report)
+        return without_eager_mode(compiled)
 
     @property
     def passes(self) -> Passes:
@@ -90,6 +113,8 @@ class Backend:
             program = rewrite(module, inputs, self.passes, options, rank, report, self.owner)
             if options.parallel.expert_parallel_size > 1 and _is_whole_model(report):
                 check_experts([report], options)
+            if options.target == "triton":
+                check_stacks(report, options)
             return program
         except Uncapturable as reason:
             if options.repacks_weights and options.target == "triton":
@@ -112,9 +137,10 @@ class Backend:
             elif options.parallel.world_size > 1:
                 groups.check_world(options.parallel)
             with timed(report, "lower"):
-                compiled = (
-                    lower(program, inputs, options, report) if program else lower_whole(module, inputs, options, report)
-                )
+                if program:
+                    compiled = lower(program, inputs, options, report, self.store)
+                else:
+                    compiled = lower_whole(module, inputs, options, report)
         if folder := options.dumps:
             write_dumps(report, folder, options.hardware)
         return compiled, report
@@ -147,9 +173,21 @@ def get_backend(**options: Any) -> Backend:
     return Backend(Options.parse(options))
 
 
-def compile_graph(module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
-    """The backend that the name "tensorcast" stands for."""
-    return get_backend()(module, inputs, **settings)
+class _NamedBackend(Backend):
+    """The backend that the name "tensorcast" stands for. Its reports are those of `reports()`."""
+
+    def supervise(self, function: Any, mode: str | None = None, options: Any = None) -> Supervisor:
+        """Each `torch.compile` under the name counts as a new backend, and so trusts no earlier packed weights."""
+        supervisor = super().supervise(function, mode, options)
+        if supervisor.eager_mode is not None:
+            self.store.distrust(None if supervisor.model is None else supervisor.model.parameters())
+        return supervisor
+
+    def _add_report(self, report: Report) -> None:
+        _recent.append(report)
+
+
+compile_graph = _NamedBackend(Options())
 
 
 def reports(model: Any = None) -> list[Report]:

@@ -1,6 +1,5 @@
 """Estimates in one call, of any module or function."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -10,54 +9,10 @@ from tensorcast import _torch
 from tensorcast.backend import Backend
 from tensorcast.cost.results import Estimate, Runtime
 from tensorcast.errors import TensorcastError, first_line
-from tensorcast.graph.nodes import op_name, tensors_in
 from tensorcast.models.checks import check_effect, check_globs
 from tensorcast.models.meta import MetaOperands, meta_copies
 from tensorcast.options import cost_options
 from tensorcast.report import Skip
-
-_more_graphs = _torch.recompile_limit(1024)  # after a graph break, each layer may be a graph of its own
-
-
-class _OutsideGraphs(_torch.TorchDispatchMode):
-    """Counts the ops that launch work outside a backend's graphs, as all do in a frame that Dynamo skips."""
-
-    def __init__(self, backend: Any) -> None:
-        super().__init__()
-        self.backend, self.in_graph = backend, False
-        self.ops: Counter[str] = Counter()
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # under any other mode, Dynamo compiles nothing
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if not self.in_graph and _launches_work(func, (args, kwargs), result):
-            self.ops[op_name(func)] += 1
-        return result
-
-    def compile(self, module: Any, inputs: Any) -> Callable[..., Any]:
-        compiled = self.backend(module, inputs)
-
-        def run(*args: Any) -> Any:
-            self.in_graph = True
-            try:
-                return compiled(*args)
-            finally:
-                self.in_graph = False
-
-        return run
-
-
-def _launches_work(op: Any, args: Any, result: Any) -> bool:
-    """Views and bare allocations do not."""
-    given, made = (
-        [t for t in tensors_in(value) if t.numel() and t.layout == torch.strided] for value in (args, result)
-    )
-    if op._schema.is_mutable:
-        return bool(given) and torch.Tag.inplace_view not in op.tags
-    return "empty" not in op_name(op) and bool(set(map(_torch.storage_id, made)) - set(map(_torch.storage_id, given)))
 
 
 def cause_of(error: BaseException) -> str:
@@ -73,10 +28,9 @@ def price_call(function: Any, args: Any, kwargs: Any, backend: Any, context: int
     if isinstance(function, torch.nn.Module):
         check_globs(function, backend.options)
         backend.owner = function
-    outside = _OutsideGraphs(backend)
-    with Runtime(context=context) as runtime, torch.no_grad(), _more_graphs(), outside:
+    with Runtime(context=context) as runtime, torch.no_grad():
         try:
-            _torch.compile_afresh(function, outside.compile)(*args, **kwargs)
+            _torch.compile_afresh(function, backend)(*args, **kwargs)
         except (TensorcastError, _torch.BackendCompilerFailed):
             raise
         except Exception as error:
@@ -91,15 +45,8 @@ def price_call(function: Any, args: Any, kwargs: Any, backend: Any, context: int
             ) from error
     check_effect(backend.reports, backend.options)
     runtime.hardware = backend.options.hardware
-    runtime.unpriced_ops = sorted(outside.ops)
     if len(backend.reports) > 1:
         runtime.notes.append(f"It breaks into {len(backend.reports)} graphs, and nothing is fused across them.")
-    if outside.ops:
-        calls = ", ".join(f"{name} x {count}" for name, count in outside.ops.most_common())
-        runtime.notes.append(
-            f"Dynamo left work outside its graphs, which no time, FLOP or memory figure includes: {calls}. "
-            "TORCH_LOGS=graph_breaks shows why."
-        )
     skipped = [skip for report in backend.reports for skip in report.skipped]
     runtime.notes += whole_weights(skipped, sum(report.weight_bytes for report in backend.reports))
     return runtime

@@ -18,7 +18,7 @@ from tensorcast.graph.nodes import inputs_of
 from tensorcast.graph.normalize import fill_defaults, normalize
 from tensorcast.graph.program import Program, module_path
 from tensorcast.graph.streams import densify_streams
-from tensorcast.models.checks import head_name
+from tensorcast.models.roles import weight_roles
 from tensorcast.options import Options
 from tensorcast.passes.context import Context
 from tensorcast.passes.fuse.paged import sink_paged_masks
@@ -43,15 +43,14 @@ def timed(report: Report, stage: str) -> Iterator[None]:
 
 def _name_by_owner(top: GraphModule, source: GraphModule, inputs: Sequence[Any], owner: Any, options: Options) -> None:
     """After a graph break, paths start at the resumed frame, and one graph may serve many modules. Identity holds."""
-    names = {id(parameter): name for name, parameter in owner.named_parameters()}
-    head = head_name(owner)
-    head_weight = None if head is None else getattr(owner.get_submodule(head), "weight", None)
+    roles = weight_roles(owner)
     for node, original, real in zip(inputs_of(top.graph), inputs_of(source.graph), inputs, strict=True):
-        if id(real) in names:
-            if options.quant and options.quant.globs and real.ndim > 1 and node.meta["name"] != names[id(real)]:
-                _torch.guard_identity(original)
-            node.meta |= {"name": names[id(real)], "head": head if real is head_weight else None}
-            node.meta["owned"] = True
+        role = roles.get(id(real))
+        if role is None:
+            continue
+        if options.quant and options.quant.globs and real.ndim > 1 and node.meta["name"] != role.name:
+            _torch.guard_identity(original)
+        node.meta |= {"name": role.name, "owned": role}
 
 
 def _outline(top: GraphModule, options: Options, copies: dict[str, int]) -> Program:

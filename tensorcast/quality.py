@@ -13,14 +13,13 @@ from torch import Tensor, nn
 from tensorcast import _torch
 from tensorcast.backend import Backend
 from tensorcast.checkpoints.plan import linears_of
+from tensorcast.eager import quantized_linear
 from tensorcast.errors import TensorcastError
 from tensorcast.formats import Scheme
 from tensorcast.models.caches import cache_keyword, static_cache
 from tensorcast.models.calibration import calibrate
 from tensorcast.models.checks import check_effect, check_globs
 from tensorcast.models.prepared import packed_weight
-from tensorcast.ops.linear import QUANTIZED_LINEARS
-from tensorcast.ops.quantize import quantize_rows
 from tensorcast.options import Options
 from tensorcast.weights.packed import Packed
 
@@ -85,9 +84,9 @@ def logits_of(model: Any, forward: Callable[..., Any], options: Options) -> Call
 def quantized_twin(model: Any, options: Options, windows: Sequence[Tensor]) -> Callable[[Tensor], Tensor]:
     """The model's logits under the options. The model itself stays as it is."""
     check_globs(model, options)
+    backend = model._quantized_by = Backend(options, owner=model)
     if options.quant.needs_calibration:
-        calibrate(model, model.forward, windows[:1], options.quant)
-    backend = Backend(options, owner=model)
+        calibrate(model, model.forward, windows[:1], options.quant, backend.store)
     run = logits_of(model, _torch.compile_afresh(model, backend), options)
 
     def logits(ids: Tensor) -> Tensor:
@@ -96,14 +95,6 @@ def quantized_twin(model: Any, options: Options, windows: Sequence[Tensor]) -> C
         return result
 
     return logits
-
-
-def _quantized_output(x: Tensor, scheme: Scheme, record: Packed, bias: Tensor | None) -> Tensor:
-    x, dtype, x_scale = x if record.order is None else x[..., record.order], x.dtype, None
-    if scheme.activations.element:
-        x, x_scale = quantize_rows(x, str(scheme.inputs), record.input_scale, record.input_zero)
-    formats = str(scheme.weights), str(scheme.inputs)
-    return QUANTIZED_LINEARS[scheme.weights.element](x, x_scale, *record[:4], bias, *formats, dtype)
 
 
 def blame(model: Any, records: dict[str, tuple[Scheme, Packed]], ids: Tensor) -> list[Harm]:
@@ -115,7 +106,7 @@ def blame(model: Any, records: dict[str, tuple[Scheme, Packed]], ids: Tensor) ->
     def watch(name: str) -> Callable[..., None]:
         def hook(module: nn.Module, args: tuple[Tensor], output: Tensor) -> None:
             with torch.no_grad():
-                error = _quantized_output(args[0], *records[name], module.bias) - output  # type: ignore[arg-type]
+                error = quantized_linear(args[0], *records[name], module.bias) - output  # type: ignore[arg-type]
 
             def weigh(gradient: Tensor) -> None:
                 harms[name] = harms.get(name, 0) + (gradient.float() * error).sum(-1).square().mean().item() / 2
@@ -139,6 +130,12 @@ def blame(model: Any, records: dict[str, tuple[Scheme, Packed]], ids: Tensor) ->
     )
 
 
+def _packed(owner: Any, name: str) -> tuple[Scheme, Packed] | None:
+    if hasattr(owner, "_tensorcast"):
+        return packed_weight(owner, name)
+    return owner._quantized_by.store.packed_of(owner.get_submodule(name).weight)
+
+
 @torch.no_grad()
 def measure_quality(
     reference: Any, quantized: Callable[[Tensor], Tensor], owner: Any, windows: Sequence[Tensor]
@@ -157,7 +154,7 @@ def measure_quality(
         totals += torch.stack([*losses, (exact.exp() * (exact - rough)).sum(), agreed]).cpu()
     count = sum(ids.shape[1] - 1 for ids in windows)
     loss, exact_loss, divergence, agreement = (totals / count).tolist()
-    pairs = {name: packed_weight(owner, name) for name, _ in linears_of(owner)}
+    pairs = {name: _packed(owner, name) for name, _ in linears_of(owner)}
     records = {name: pair for name, pair in pairs.items() if pair and not pair[0].head}
     layers = blame(reference, records, windows[0][:, :BLAME_TOKENS]) if records else []
     return Quality(count, _perplexity(loss), _perplexity(exact_loss), divergence, agreement, layers)

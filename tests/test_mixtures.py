@@ -122,7 +122,7 @@ def test_the_cache_holds_the_latent_and_decode_never_expands_it(kv_cache, device
     found = greedy(tc.prepare(model, quant=tc.QuantConfig(kv_cache=kv_cache)), ids, mask, tokens=2, **LOGITS)
     assert (found.logits[1] - expected[1]).norm() < (0.03 if kv_cache else 1e-4) * expected[1].norm()
     layer = found[cache_keyword(model)].layers[0]
-    held = [OwnedCache.of(x).buffers[0] if kv_cache else x for x in (layer.keys, layer.values)]
+    held = [OwnedCache.of(x.stand_in).buffers[0] if kv_cache else x for x in (layer.keys, layer.values)]
     assert [(x.shape[1], x.shape[3], x.itemsize) for x in held] == [(1, n, 1 if kv_cache else 4) for n in (32, 8)]
     report = tc.reports(model)[-1]
     assert_op_counts(report, {"tensorcast.latent_attention": 2, "tensorcast.qk_rope_cache": 2, "aten.cat": 1})

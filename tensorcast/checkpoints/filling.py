@@ -11,10 +11,10 @@ from tensorcast.checkpoints.tensors import Tensors
 from tensorcast.checkpoints.weights import StoredWeight
 from tensorcast.models.configs import build_model
 from tensorcast.models.prepared import Prepared, example_inputs_of
-from tensorcast.weights import store
 from tensorcast.weights.owned import hollow_weight
 from tensorcast.weights.recipes import Recipe, pack
 from tensorcast.weights.released import owners_of
+from tensorcast.weights.store import WeightStore
 
 
 def hollow_model(config: Any, device: torch.device) -> Any:
@@ -57,7 +57,7 @@ def untie_stored_head(model: Any, tensors: Tensors) -> None:
         model.config.tie_word_embeddings = False
 
 
-def _fill(weight: StoredWeight, name: str, recipes: list[Recipe], keeps_codes: bool) -> None:
+def _fill(store: WeightStore, weight: StoredWeight, name: str, recipes: list[Recipe], keeps_codes: bool) -> None:
     """Fill one weight. One that the model reads through recipes alone stays hollow, and only their results are kept."""
     parameter = weight.parameter
     is_packed = any(step.function is pack for recipe in recipes for step in recipe)
@@ -66,9 +66,7 @@ def _fill(weight: StoredWeight, name: str, recipes: list[Recipe], keeps_codes: b
     if keeps_codes and (is_packed or not recipes):
         store.give(parameter, weight.record(), recipes)
     elif recipes:
-        values = weight.values()
-        store.fetch(values, recipes)
-        store.hand_over(values, parameter, name)
+        store.pack_into(parameter, weight.values(), recipes, name)
 
 
 def read_weights(prepared: Prepared, weights: Sequence[StoredWeight], kept: set[str]) -> None:
@@ -76,8 +74,10 @@ def read_weights(prepared: Prepared, weights: Sequence[StoredWeight], kept: set[
     model = prepared.model
     names = {id(parameter): name for name, parameter in model.named_parameters()}  # an adapter changes them
     recipes = prepared.find_recipes(example_inputs_of(model) or (), {}) if prepared.options.repacks_weights else {}
+    unquantized = {names[id(weight.parameter)]: weight for weight in weights if weight.name not in kept}
+    prepared.share_scales(lambda name: unquantized[name].values() if name in unquantized else None)
     for weight in weights:
         name = names[id(weight.parameter)]
-        _fill(weight, name, recipes.get(name, []), weight.name in kept)
+        _fill(prepared.store, weight, name, recipes.get(name, []), weight.name in kept)
     prepared.release(recipes)
     prepared.planned = True

@@ -7,7 +7,9 @@ A node's `meta` holds:
     role       for an input: "parameter", "buffer" (it has a fixed address), "cache" (`prepare` owns it) or "input";
                once lowered, "derived" for what the weight store supplies
     name       for an input: the name that its owner knows it by
-    owned      for a parameter: whether that name comes from the whole model; `head` then names the head that it is
+    owned      for a parameter: its `WeightRole`, where the whole model is known
+    adapter    for a linear: whether it runs inside one of peft's adapters
+    scale_group  for a weight: a number that it shares with those that have the same outer scale
     written    for an input: whether the graph writes to it
     pinned     the captured value, where someone can observe its layout
     scheme     for a linear, or an input that is a stack of experts: the quantization planned for it

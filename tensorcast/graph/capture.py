@@ -1,6 +1,7 @@
 """From Dynamo's graph to pre-dispatch ATen, in which linears, activations and attention are still whole."""
 
 import functools
+import itertools
 import operator
 import re
 from collections import Counter
@@ -84,6 +85,16 @@ def _module_of(node: Node) -> str:
     return "" if not owned or re.fullmatch(r"[LG]\['\w+'\]", owned[-1]) else readable_path(owned[-1])
 
 
+def _runs_in_adapter(node: Node) -> bool:
+    """Each of peft's layers declares which of its children belong to the adapter."""
+    stack = list(node.meta.get("nn_module_stack", {}).values())
+    for (outer, kind), (inner, _) in itertools.pairwise(stack):
+        children = getattr(kind, "adapter_layer_names", ())
+        if any(child in inner.removeprefix(outer) for child in children):
+            return True
+    return False
+
+
 def _role(placeholder: Node, real: Any) -> str:
     if OwnedCache.of(real):
         return "cache"
@@ -129,7 +140,10 @@ def capture(module: GraphModule, inputs: Sequence[Any], fake_mode: Any) -> Graph
         raise Uncapturable(f"it cannot be traced to ATen ops: {first_line(error)}") from error
     _check_trace(traced)
     for node in traced.graph.nodes:
+        in_adapter = is_op(node, aten.linear) and _runs_in_adapter(node)
         node.meta = {"val": val(node), "module": _module_of(node)}
+        if in_adapter:
+            node.meta["adapter"] = True
     for node, original, real, fake in zip(inputs_of(traced.graph), inputs_of(module.graph), inputs, fakes, strict=True):
         name = readable_path(_torch.source_name(original))
         node.meta |= {"role": _role(original, real), "name": name, "module": ""}

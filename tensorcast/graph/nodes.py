@@ -1,6 +1,7 @@
 """Questions about single nodes."""
 
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import sympy
@@ -173,6 +174,15 @@ def symbols_in(value: Any) -> list[sympy.Symbol]:
 
 def inputs_of(graph: Graph) -> list[Node]:
     return graph.find_nodes(op="placeholder")
+
+
+def scale_groups(inputs: Iterable[Node]) -> list[list[Node]]:
+    """Return the sets of weights among these inputs that share an outer scale."""
+    groups: dict[int, list[Node]] = {}
+    for node in inputs:
+        if "scale_group" in node.meta:
+            groups.setdefault(node.meta["scale_group"], []).append(node)
+    return [group for group in groups.values() if len(group) > 1]
 
 
 def symbol_inputs(graph: Graph) -> dict[sympy.Symbol, Node]:

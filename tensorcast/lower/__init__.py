@@ -31,6 +31,7 @@ from tensorcast.picking import picker
 from tensorcast.ranks.ballot import Ballot
 from tensorcast.ranks.groups import uses_nccl
 from tensorcast.report import Choice, Report, Skip
+from tensorcast.weights.store import WeightStore
 
 
 def _on_gpu(values: Sequence[Any]) -> bool:
@@ -71,7 +72,9 @@ def _runner(flat: GraphModule, objection: str | None, ballot: Ballot | None, rep
 
 
 @collection_paused()
-def lower(program: Program, inputs: Sequence[Any], options: Options, report: Report) -> Callable[..., Any]:
+def lower(
+    program: Program, inputs: Sequence[Any], options: Options, report: Report, store: WeightStore
+) -> Callable[..., Any]:
     on_gpu = _on_gpu([val(node) for node in program.top.graph.nodes])
     flat = _lower_blocks(program, options, report, on_gpu)
     written = picker(index for index, node in enumerate(inputs_of(flat.graph)) if node.meta["written"])
@@ -79,8 +82,8 @@ def lower(program: Program, inputs: Sequence[Any], options: Options, report: Rep
     donate_residuals(flat.graph)
     if applied := +Counter(narrowed_linear=narrowed, overlapped_collective=begin_collectives(flat.graph)):
         report.applied["lower"] = applied
-    derive, counts = bind_weights(flat), lift_counts(flat, options.parallel)
-    check_stand_ins(flat.graph, inputs)
+    derive, counts = bind_weights(flat, store), lift_counts(flat, options.parallel)
+    check_stand_ins(flat.graph, inputs, store)
     flat = _torch.with_code(flat)
     if on_gpu and options.cuda_graphs:
         objection = why_not_replayable(program) or _waits_for_values(flat)
@@ -89,11 +92,12 @@ def lower(program: Program, inputs: Sequence[Any], options: Options, report: Rep
         run = functools.partial(run_unrecorded, flat.forward, None)
 
     def step(inputs: tuple[Any, ...]) -> Any:
-        tensors, addresses = derive(inputs)
+        tensors, addresses, verify = derive(inputs)
         if counts is None:
-            return run(inputs + tensors, derived=addresses)
+            return run(inputs + tensors, derived=addresses, verify=verify)
         found = counts(inputs)
-        return run((*inputs, *tensors, found), derived=addresses, recordable=not counts.reads_routes(found))
+        recordable = not counts.reads_routes(found)
+        return run((*inputs, *tensors, found), derived=addresses, verify=verify, recordable=recordable)
 
     def compiled(*inputs: Any) -> Any:
         report.calls += 1

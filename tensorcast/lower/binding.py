@@ -6,11 +6,12 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from tensorcast.graph.nodes import inputs_of
+from tensorcast.graph.nodes import inputs_of, scale_groups
 from tensorcast.graph.rewrite import erase_dead
+from tensorcast.weights.binding import Binding, Derived
 from tensorcast.weights.owned import local_cache
 from tensorcast.weights.recipes import Recipe, Step, recipe_results
-from tensorcast.weights.store import Binding, Derived, needs_original, released_name
+from tensorcast.weights.store import WeightStore, needs_original
 
 
 def _lift(graph: Graph, results: dict[Recipe, list[Node]], like: Node) -> None:
@@ -24,7 +25,7 @@ def _lift(graph: Graph, results: dict[Recipe, list[Node]], like: Node) -> None:
             node.replace_all_uses_with(lifted)
 
 
-def bind_weights(module: GraphModule) -> Callable[[Sequence[Any]], Derived]:
+def bind_weights(module: GraphModule, store: WeightStore) -> Callable[[Sequence[Any]], Derived]:
     """Returns the function from the graph's first inputs to the ones added here."""
     graph, found = module.graph, recipe_results(module.graph)
     positions = {node: index for index, node in enumerate(inputs_of(graph))}
@@ -38,23 +39,25 @@ def bind_weights(module: GraphModule) -> Callable[[Sequence[Any]], Derived]:
     erase_dead(node for results in found.values() for nodes in results.values() for node in nodes)
     module.recompile()
     binding = Binding(
+        store,
         {positions[source]: list(found[source]) for source in weights},
         [positions[x] for x in weights if x.meta["role"] == "input"],
+        [[positions[source] for source in group] for group in scale_groups(weights)],
     )
     cuts = [(positions[source], list(found[source])) for source in caches]
     if not cuts:
         return binding
 
     def with_caches(inputs: Sequence[Any]) -> Derived:
-        weights, addresses = binding(inputs)
+        weights, addresses, verify = binding(inputs)
         buffers = (buffer for place, recipes in cuts for buffer in local_cache(inputs[place], recipes))
-        return Derived((*weights, *buffers), addresses)
+        return Derived((*weights, *buffers), addresses, verify)
 
     return with_caches
 
 
-def check_stand_ins(graph: Graph, inputs: Sequence[Any]) -> None:
+def check_stand_ins(graph: Graph, inputs: Sequence[Any], store: WeightStore) -> None:
     """A stand-in has no data, so the graph may reach it only through recipes."""
     for node, value in zip(inputs_of(graph), inputs, strict=False):
-        if node.users and isinstance(value, Tensor) and (name := released_name(value)):
+        if node.users and isinstance(value, Tensor) and (name := store.freed_name(value)):
             raise needs_original(name)

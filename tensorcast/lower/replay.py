@@ -24,6 +24,7 @@ from tensorcast.picking import addresses_of, picker
 from tensorcast.ranks.ballot import LAUNCH, RECORD, Ballot
 from tensorcast.ranks.groups import uses_nccl
 from tensorcast.report import Report, Skip
+from tensorcast.weights.binding import nothing_to_verify
 
 MIN_OPS = 4  # fewer are launched as fast as a graph's inputs and outputs are copied
 MAX_COPIED_INPUT = 2**22  # bytes; a larger input is read where it lies
@@ -121,11 +122,17 @@ class Replayer:
         self.max_outputs = max(MAX_OUTPUTS, min(OUTPUTS_AN_OP * ops, MAX_FOR_OPS))
         self.failed = False
 
-    def __call__(self, inputs: Sequence[Any], derived: bytes = b"", recordable: bool = True) -> Any:
-        """`derived` stands for the addresses of the derived weights."""
+    def __call__(
+        self,
+        inputs: Sequence[Any],
+        derived: bytes = b"",
+        verify: Callable[[], None] = nothing_to_verify,
+        recordable: bool = True,
+    ) -> Any:
+        """`derived` stands for the addresses of the derived weights, and `verify` makes sure of their values."""
         recorder = self.recorder(self.device) if recordable and not self.failed else None
         if recorder is None:
-            return run_unrecorded(self.run, self.ballot, inputs)
+            return run_unrecorded(self.run, self.ballot, inputs, verify)
         key = (
             recorder,
             derived,
@@ -141,9 +148,10 @@ class Replayer:
                 self._make_room()
                 recording = self._record(recorder, inputs, number)
             if recording and choice != LAUNCH:
-                outputs = self._replay(recording, inputs)
+                outputs = self._replay(recording, inputs, verify)
                 _remember(self.recordings, key, recording, MAX_RECORDINGS)
                 return outputs
+        verify()
         outputs = self.run(*inputs)
         with _lock:
             _remember(self.seen, key, self._worth_recording(inputs, outputs), MAX_SIGHTINGS)
@@ -189,9 +197,10 @@ class Replayer:
             self.ballot.keep(replay)
         return Recording(replay, [static[index] for index in self.copied], outputs, number)
 
-    def _replay(self, recording: Recording, inputs: Sequence[Any]) -> Any:
+    def _replay(self, recording: Recording, inputs: Sequence[Any], verify: Callable[[], None]) -> Any:
         if self.copied:
             _torch.copy_all(recording.buffers, [inputs[index] for index in self.copied])
+        verify()  # last of all, because the GPU is idle from its end until the launch
         recording.replay()
         self.report.replays += 1
         if self.ballot:
@@ -199,9 +208,12 @@ class Replayer:
         return tuple(output.clone() if isinstance(output, Tensor) else output for output in recording.outputs)
 
 
-def run_unrecorded(run: Callable[..., Any], ballot: Ballot | None, inputs: Sequence[Any], **_: Any) -> Any:
+def run_unrecorded(
+    run: Callable[..., Any], ballot: Ballot | None, inputs: Sequence[Any], verify: Callable[[], None], **_: Any
+) -> Any:
     if ballot:
         ballot.cast(LAUNCH)
+    verify()
     return run(*inputs)
 
 

@@ -32,6 +32,8 @@ def _run_one_token(twin: Any, cache: Any, batch: int) -> Any:
     """On a meta copy of a model, whose config this changes."""
     vars(twin.config)["pad_token_id"] = None  # or it looks for padding
     twin.config._experts_implementation = "batched_mm"  # the grouped product takes only bf16 on meta
+    for module in twin.modules():
+        module._compiled_call_impl = module.forward  # users' hooks, global ones too, must not see meta tensors
     with torch.no_grad():
         ids = torch.zeros((batch, 1), dtype=torch.long, device="meta")
         return twin(ids, use_cache=True, **{cache_keyword(twin): cache})

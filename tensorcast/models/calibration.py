@@ -11,10 +11,12 @@ from tensorcast.formats import Scheme
 from tensorcast.models.checks import head_name
 from tensorcast.ops import codes
 from tensorcast.options import QuantConfig
-from tensorcast.weights import store
+from tensorcast.weights.store import WeightStore
 
 
-def calibrate(model: nn.Module, forward: Callable[..., Any], inputs: Sequence[Any], config: QuantConfig) -> None:
+def calibrate(
+    model: nn.Module, forward: Callable[..., Any], inputs: Sequence[Any], config: QuantConfig, store: WeightStore
+) -> None:
     peaks: dict[str, Tensor] = {}
 
     def watch(name: str) -> Callable[..., None]:

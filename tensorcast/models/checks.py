@@ -4,8 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
+from torch.fx import Node
 
 from tensorcast.errors import TensorcastError
+from tensorcast.formats import Scheme
+from tensorcast.graph.aliasing import aliased_input
+from tensorcast.graph.nodes import aten, inputs_of, is_op, is_pointwise, op_name
 from tensorcast.options import Options, QuantConfig, enclosing, glob_matches, is_pattern
 from tensorcast.report import Report
 
@@ -52,6 +56,43 @@ def check_experts(reports: Sequence[Report], options: Options) -> None:
             f"expert_parallel_size {ranks} needs a mixture of experts, and this model is dense or its experts are not "
             "recognized; 1 works, with tensor_parallel_size"
         )
+
+
+def _multiplies_by_experts(node: Node) -> bool:
+    """Tell whether a stack, or a view or sum of it, meets a grouped product or is gathered for a batched one."""
+    for user in node.users:
+        if "grouped_mm" in op_name(user.target):
+            return True
+        if is_op(user, aten.index, aten.index_select) and any(is_op(x, aten.bmm) for x in user.users):
+            return True
+        is_changed_copy = is_pointwise(user) or (is_op(user, aten.baddbmm) and user.args[0] is node)
+        if (aliased_input(user) is node or is_changed_copy) and _multiplies_by_experts(user):
+            return True
+    return False
+
+
+def check_stacks(report: Report, options: Options) -> None:
+    """Refuse experts that were to be quantized and were not recognized.
+
+    A checkpoint's experts, whose schemes are objects and not names, hold their quantized values in any case.
+    """
+    if options.quant is None or {"recognize", "moe", "quantize"} & set(options.disable):
+        return
+    program = report._programs["quantize"]
+    stored = {name for name, scheme in options.quant.modules if isinstance(scheme, Scheme)}
+
+    def is_wanted(node: Node) -> bool:
+        return isinstance(node.meta.get("scheme"), Scheme) and node.meta["name"] not in stored
+
+    if not any(map(is_wanted, inputs_of(program.top.graph))):
+        return
+    for node in filter(is_wanted, inputs_of(program.inlined().graph)):
+        if _multiplies_by_experts(node):
+            causes = [skip.reason for skip in report.skipped if skip.reason.startswith("moe: ")]
+            raise TensorcastError(
+                f"the experts {node.meta['name']} cannot be quantized, because they are not recognized"
+                f"{f' ({causes[0]})' if causes else ''}; name them in QuantConfig's exclude to quantize the rest"
+            )
 
 
 def check_effect(reports: Sequence[Report], options: Options) -> None:

@@ -1,9 +1,12 @@
 """Finds the forward hooks that a user has registered. Dynamo's guards do not notice when they change."""
 
-from typing import NamedTuple
+import operator
+import weakref
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.nn.modules import module as torch_module
+from torch.utils.hooks import RemovableHandle
 
 
 class Hook(NamedTuple):
@@ -23,3 +26,36 @@ def user_hooks(model: nn.Module) -> list[Hook]:
             if getattr(function, "__module__", None) != "transformers.utils.output_capturing":
                 hooks.append(Hook(name, handle_id))
     return hooks
+
+
+class _Scan(NamedTuple):
+    next_id: int  # torch numbers all hooks, so while this stays the same, none has been added
+    places: tuple[tuple[str, int], ...]  # each module with hooks: its name, and 0 for pre-hooks or 1 for the others
+    hooks: list[weakref.ref[Any]]  # the dictionaries that hold them; a hook may refer back to its module
+
+
+_scans: dict[int, tuple[_Scan, weakref.ref[nn.Module]]] = {}  # by the module's id
+
+
+def _scan(root: nn.Module) -> _Scan:
+    next_id, places, hooks = RemovableHandle.next_id, [], []
+    for name, module in root.named_modules():
+        for kind, own in enumerate((module._forward_pre_hooks, module._forward_hooks)):
+            if own:
+                places.append((name, kind))
+                hooks.append(weakref.ref(own))
+    scan = _Scan(next_id, tuple(places), hooks)
+    key = id(root)
+    _scans[key] = scan, weakref.ref(root, lambda _: _scans.pop(key, None))
+    return scan
+
+
+def hooked_modules(*roots: nn.Module) -> list[object]:
+    """Describe which of these modules and their submodules have hooks, quickly enough to guard every call."""
+    found: list[object] = [tuple(torch_module._global_forward_pre_hooks), tuple(torch_module._global_forward_hooks)]
+    for root in roots:
+        scan, _ = _scans.get(id(root), (None, None))
+        if scan is None or scan.next_id != RemovableHandle.next_id or not all(map(operator.call, scan.hooks)):
+            scan = _scan(root)
+        found.append(scan.places)
+    return found

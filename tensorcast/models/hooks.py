@@ -10,6 +10,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.generation import GenerationMode
 
 from tensorcast.models.caches import static_cache
+from tensorcast.weights.cache_view import CacheView, stand_in_of
 from tensorcast.weights.owned import OwnedCache, hollow
 
 MIN_CAPACITY = 256
@@ -22,11 +23,12 @@ def _longer(tensor: Any, capacity: int) -> Any:
         longer[:, :, : buffer.shape[2]] = buffer
         return longer
 
+    tensor = stand_in_of(tensor)
     owned = OwnedCache.of(tensor)
     if owned is None:
         return padded(tensor)
     stand_in = hollow((*tensor.shape[:2], capacity, tensor.shape[3]), tensor, torch.nan)
-    return OwnedCache(list(map(padded, owned.buffers)), owned.recipes).attach(stand_in)
+    return CacheView.of(OwnedCache(list(map(padded, owned.buffers)), owned.recipes).attach(stand_in))
 
 
 def _grow(cache: Any, capacity: int) -> None:
@@ -53,7 +55,8 @@ def _can_be_static(model: Any, cache: Any) -> bool:
 
 
 def _is_owned(cache: Any) -> bool:
-    return any(OwnedCache.of(getattr(layer, "keys", None)) for layer in getattr(cache, "layers", ()))
+    keys = [getattr(layer, "keys", None) for layer in getattr(cache, "layers", ())]
+    return any(OwnedCache.of(stand_in_of(held)) for held in keys)
 
 
 def prepare_cache(

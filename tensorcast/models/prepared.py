@@ -12,23 +12,33 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from tensorcast import _torch
+from tensorcast import _dynamo, _torch
 from tensorcast.backend import Backend
 from tensorcast.cost.memory import resident_forms
 from tensorcast.errors import TensorcastError, first_line
 from tensorcast.formats import Scheme
+from tensorcast.graph.nodes import scale_groups
 from tensorcast.models import lockstep
+from tensorcast.models.adapters import base_model
 from tensorcast.models.calibration import calibrate
 from tensorcast.models.checks import check_effect, check_globs
+from tensorcast.models.encoders import ENCODER_STEPS, Encoders, run_encoders
 from tensorcast.options import Options
 from tensorcast.ranks import groups
 from tensorcast.report import Report, Skip
-from tensorcast.weights import store
-from tensorcast.weights.packed import Packed
+from tensorcast.supervisor import Supervisor
+from tensorcast.weights.cache_view import caches_standing_in
+from tensorcast.weights.packed import Packed, largest_magnitude
 from tensorcast.weights.recipes import Recipe
-from tensorcast.weights.released import Released, Slot, release, standing_in
+from tensorcast.weights.released import FreedWeights, Released
+from tensorcast.weights.store import invalidate_everywhere
 
-_more_graphs = _torch.recompile_limit(256)  # prefill and decode at several sizes; after a graph break, each layer
+GENERATE_HOOKS = (
+    "_prepare_cache_for_generation",
+    *ENCODER_STEPS,
+    "_valid_auto_compile_criteria",
+    "create_masks_for_generate",
+)
 
 
 class _Planned(_torch.PassesThroughDynamo):
@@ -41,7 +51,10 @@ class Prepared:
     def __init__(self, model: nn.Module, forward: Callable[..., Any], options: Options) -> None:
         self.model, self.__wrapped__, self.options = model, forward, options
         self.backend = Backend(options, owner=model)
-        self.slots: list[Slot] = []
+        self.store = self.backend.store
+        self.freed = FreedWeights(model, self.store)
+        self.recipes: dict[str, list[Recipe]] | None = None  # of the weights to free, once a trial has found them
+        self.scale_groups: list[list[str]] = []  # the names of those that share an outer scale
         self.planned = not options.repacks_weights
         self.whole = False  # whether it is known to be one graph, which may then read stand-ins
         self.note: str | None = None
@@ -53,6 +66,11 @@ class Prepared:
         return Prepared, (self.model, self.__wrapped__, self.options)
 
     @functools.cached_property
+    def supervisor(self) -> Supervisor:
+        """Made on first use, because a copy's model is still empty when its `Prepared` is made."""
+        return self.backend.supervise(self.__wrapped__)
+
+    @functools.cached_property
     def compiled(self) -> Callable[..., Any]:
         def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
             compiled = self.backend(module, inputs)
@@ -62,32 +80,40 @@ class Prepared:
 
         return _torch.compile_afresh(self.__wrapped__, backend, fullgraph=self.whole)
 
+    @functools.cached_property
+    def encoders(self) -> Encoders:
+        return Encoders(self.model, self.backend)
+
     def _trial(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, list[Recipe]]:
-        """The parameters that the model reads through recipes alone."""
+        """Return the recipes of the parameters that the model reads through recipes alone."""
         names = {id(parameter): name for name, parameter in self.model.named_parameters()}
         found: dict[str, list[Recipe]] = {}
 
         def backend(module: GraphModule, inputs: Sequence[Any]) -> Any:
             with _torch.refusals_pass_through():
                 report = Report()
-                forms = resident_forms(self.backend.rewrite(module, inputs, report)).values()
+                forms = resident_forms(self.backend.rewrite(module, inputs, report))
                 check_effect([report], self.options)
-            pairs = zip(map(id, inputs), forms, strict=True)
-            found.update({names[key]: list(form) for key, form in pairs if key in names and form and () not in form})
+            named = {node: names[id(real)] for node, real in zip(forms, inputs, strict=True) if id(real) in names}
+            found.update({name: list(forms[node]) for node, name in named.items() if forms[node]})
+            self.scale_groups = [[named[node] for node in group] for group in scale_groups(named)]
             raise _Planned
 
         try:
-            _torch.compile_afresh(self.__wrapped__, backend, fullgraph=True)(*args, **kwargs)
+            with self.supervisor.calling():
+                _torch.compile_afresh(self.__wrapped__, backend, fullgraph=True)(*args, **kwargs)
         except _Planned:
             self.whole = True
+            self.supervisor.eager_mode = None
         except _torch.GraphBreak as error:
             self.note = f"they stay beside the packed ones, because the model is not one graph: {first_line(error)}"
-        return found
+        return {name: recipes for name, recipes in found.items() if () not in recipes}
 
     def find_recipes(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, list[Recipe]]:
         recipes = {}
+        _group_eager_experts(self.model)
         if getattr(getattr(self.model, "config", None), "is_encoder_decoder", False):
-            self.note = "they stay beside the packed ones, because generate runs the encoder uncompiled, on them"
+            self.note = "they stay beside the packed ones, because generate runs the encoder by itself, on them"
         else:
             _install_output_hooks(self.model)
             with torch.no_grad():
@@ -97,13 +123,29 @@ class Prepared:
         gc.collect()  # the trial's frames hold the originals
         return recipes
 
+    def share_scales(self, read: Callable[[str], Tensor | None]) -> None:
+        """Find the shared outer scales of weights that have no values yet. `read` gives None for stored codes."""
+        for names in self.scale_groups:
+            magnitudes = []
+            for name in names:
+                values = read(name)
+                if values is not None:
+                    magnitudes.append(largest_magnitude([values]))
+            if len(magnitudes) == len(names):
+                self.store.share_scale([self.model.get_parameter(name) for name in names], max(magnitudes))
+
     def release(self, recipes: dict[str, list[Recipe]]) -> None:
-        self.slots += release(self.model, recipes)
-        if self.slots:
-            self.model._apply = types.MethodType(_refuse_conversion, self.model)  # type: ignore[method-assign]
+        try:
+            self.freed.free(recipes, self.scale_groups)
+        finally:
+            if self.freed.slots:
+                self.model._apply = types.MethodType(_refuse_conversion, self.model)  # type: ignore[method-assign]
 
     def plan(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self.release(self.find_recipes(args, kwargs))
+        """Pack and free the weights, or those that an interrupted plan left."""
+        if self.recipes is None:
+            self.recipes = self.find_recipes(args, kwargs)
+        self.release(self.recipes)
         self.planned = True
 
     @torch.compiler.disable
@@ -113,10 +155,10 @@ class Prepared:
             return lockstep.step_without_tokens(self.model, ids)
         with self.lock:
             if not self.planned:
-                with torch.no_grad(), _more_graphs():
-                    self.plan(args, kwargs)
+                self.plan(args, kwargs)
             try:
-                return self.run(self.compiled, args, kwargs)
+                with caches_standing_in((*args, *kwargs.values()) if self.options.changes_cache else ()):
+                    return self.run(self.compiled, args, kwargs)
             except _torch.GraphBreak as error:
                 raise TensorcastError(
                     f"this call is not one graph ({first_line(error)}), so it needs the weights that prepare() freed; "
@@ -125,17 +167,34 @@ class Prepared:
 
     def run(self, compiled: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Call a function that was compiled with this model's backend. The caller holds the lock."""
+        if not self.planned and self.recipes is not None:
+            self.plan((), {})
         first = not self.backend.reports
+        graphs_run = _dynamo.current.graphs_run
         try:
-            with torch.no_grad(), _more_graphs(), standing_in(self.slots):
+            with torch.no_grad(), self.freed.standing_in(), self.supervisor.calling():
                 result = compiled(*args, **kwargs)
         except _torch.RecompileLimit as error:
             raise TensorcastError(
                 "this model keeps compiling; pass changing numbers as tensors, not as Python values"
             ) from error
+        if self.whole and _dynamo.current.graphs_run == graphs_run:
+            raise TensorcastError(
+                "Dynamo is turned off here, by a stance, a setting or a dispatch mode, and a model that prepare() "
+                "quantized or sharded runs only compiled"
+            )
         if first:
             check_effect(self.backend.reports, self.options)
         return result
+
+
+def _group_eager_experts(model: nn.Module) -> None:
+    """Switch transformers' `eager` experts, whose loop Dynamo cannot capture, to the same sums as grouped products."""
+    for module in model.modules():
+        has_implementations = hasattr(module, "is_concatenated") and hasattr(module, "config")
+        config: Any = module.config if has_implementations else None
+        if config is not None and config._experts_implementation in ("eager", None):
+            config._experts_implementation = "grouped_mm"
 
 
 def _install_output_hooks(model: nn.Module) -> None:
@@ -149,14 +208,13 @@ def _install_output_hooks(model: nn.Module) -> None:
 
 def _repack_unversioned(model: nn.Module, _: Any) -> None:
     """After `load_state_dict`. Torch counts no writes to tensors that were made in inference mode."""
-    for parameter in model.parameters():
-        if not isinstance(parameter, Released) and parameter.is_inference():
-            store.repack(parameter, parameter)
+    kept = [parameter for parameter in model.parameters() if not isinstance(parameter, Released)]
+    invalidate_everywhere([parameter for parameter in kept if parameter.is_inference()])
 
 
 def _refuse_conversion(model: Any, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
     """Stands in for `_apply`, which is behind `.to()`, so that a refused conversion changes nothing."""
-    probe = model._tensorcast.slots[0].stand_in.new_empty(0)
+    probe = model._tensorcast.freed.slots[0].stand_in.new_empty(0)
     if convert(probe) is not probe:
         raise TensorcastError("prepare() packed this model's weights; move or convert a model before preparing it")
     return model
@@ -179,6 +237,8 @@ def install(prepared: Prepared) -> Any:
     model: Any = prepared.model
     if not hasattr(model, "_tensorcast"):
         model.register_load_state_dict_post_hook(_repack_unversioned)
+    else:
+        uninstall(model)
     model.forward = model._tensorcast = prepared
     vars(model).pop("_tensorcast_aside", None)  # what `generate` compiled before, and its cache
     if hasattr(model, "_prepare_cache_for_generation"):
@@ -186,6 +246,9 @@ def install(prepared: Prepared) -> Any:
 
         model._prepare_cache_for_generation = types.MethodType(hooks.prepare_cache, model)
         model._valid_auto_compile_criteria = types.MethodType(hooks.never_compile, model)
+        if prepared.options.quant is not None:
+            step = next(name for name in ENCODER_STEPS if hasattr(model, name))
+            setattr(model, step, functools.partial(run_encoders, model, step))
         if hooks.needs_own_masks(model):
             model.create_masks_for_generate = hooks.own_masks
         if prepared.options.parallel._has_several_groups:
@@ -196,7 +259,7 @@ def install(prepared: Prepared) -> Any:
 def uninstall(model: Any) -> Any:
     """Give a model whose originals are all there its own forward back."""
     model.forward = vars(model).pop("_tensorcast").__wrapped__
-    for name in "_prepare_cache_for_generation", "_valid_auto_compile_criteria", "create_masks_for_generate":
+    for name in GENERATE_HOOKS:
         vars(model).pop(name, None)
     if getattr(vars(model).get("generate"), "__func__", None) is lockstep.generate:
         del model.generate
@@ -214,11 +277,20 @@ def prepare(model: Any, *, example_inputs: Sequence[Any] | None = None, **option
             f"prepare takes a torch.nn.Module, not a {type(model).__name__}; torch.compile takes functions"
         )
     settings = check_options(options)
+    given, model = model, base_model(model)
+    earlier = vars(model).get("_tensorcast")
+    if earlier is not None and earlier.freed.slots and not earlier.planned:
+        if earlier.options != settings:
+            raise TensorcastError(
+                "an interrupted prepare() has freed some of this model's weights; prepare it with the same options, "
+                "or call it, to finish"
+            )
+        earlier.plan((), {})
+        return given
     if any(tensor.is_meta for tensor in model.parameters()):
         raise TensorcastError(
             "this model's weights are on the meta device, or an earlier prepare() freed them; load it again"
         )
-    earlier = getattr(model, "_tensorcast", None)
     prepared = Prepared(model, earlier.__wrapped__ if earlier else model.forward, settings)
     example = (example_inputs,) if isinstance(example_inputs, Tensor) else example_inputs
     check_globs(model, settings)
@@ -227,26 +299,34 @@ def prepare(model: Any, *, example_inputs: Sequence[Any] | None = None, **option
     if settings.quant and settings.quant.needs_calibration:
         if not example:
             raise TensorcastError("static activations are calibrated on example_inputs; pass some typical ones")
-        calibrate(model, prepared.__wrapped__, example, settings.quant)
-    if not prepared.planned and (example := example or example_inputs_of(model)):
-        prepared.plan(example, {})
-    return install(prepared)
+        calibrate(model, prepared.__wrapped__, example, settings.quant, prepared.store)
+    try:
+        if not prepared.planned and (example := example or example_inputs_of(model)):
+            prepared.plan(example, {})
+    except BaseException:
+        if prepared.freed.slots:  # only the prepared forward can run it now, and its next call frees the rest
+            install(prepared)
+        raise
+    install(prepared)
+    return given
 
 
 def packed_weight(model: Any, module: str) -> tuple[Scheme, Packed] | None:
-    """How a linear, or a stack of experts, is quantized, whether its original has been freed or not."""
+    """Return how a prepared model's linear or stack of experts is quantized, whether its original is freed or not."""
+    prepared = model._tensorcast
     weight = functools.reduce(getattr, module.split("."), model) if module else model
     weight = weight if isinstance(weight, Tensor) else weight.weight
-    slots = model._tensorcast.slots if isinstance(weight, Released) else ()
-    return store.packed_of(next((slot.stand_in for slot in slots if slot.shown is weight), weight))
+    with prepared.lock:
+        if not prepared.planned and prepared.recipes is not None:
+            prepared.plan((), {})
+        return prepared.store.packed_of(prepared.freed.stand_in_for(weight))
 
 
 def refresh(model: nn.Module | Tensor) -> None:
-    """Repack a model's weights, or one weight, after a change that torch does not count: a write through `.data`."""
+    """Have a model's weights, or one weight, repacked after a write to a part of them that torch does not count."""
     if not isinstance(model, nn.Module | Tensor):
         raise TensorcastError(f"refresh takes a torch.nn.Module or a tensor, not a {type(model).__name__}")
     tensors = [model] if isinstance(model, Tensor) else [*model.parameters(), *model.buffers()]
     if any(isinstance(tensor, Released) for tensor in tensors):
         raise TensorcastError("prepare() freed the weights that refresh would repack from; use model.load_state_dict()")
-    for tensor in tensors:
-        store.repack(tensor, tensor)
+    invalidate_everywhere(tensors)

@@ -1,6 +1,6 @@
 """The one record of a quantized weight, whether it was rounded here or read from a checkpoint."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -114,12 +114,22 @@ def rows_of(record: Packed, rows: slice, unit: int) -> Packed:
     return Packed._make(part[cut] if cut and part is not None else None for part, cut in zip(record, cuts, strict=True))
 
 
-def pack(weight: Tensor, scheme: Scheme) -> Packed:
-    """Round a weight, or each in a stack, to nearest. Static input scales are left for the store to fill in."""
+def largest_magnitude(weights: Iterable[Tensor]) -> Tensor:
+    with torch.no_grad():
+        return torch.stack([torch.stack(weight.aminmax()).abs().max().float().cpu() for weight in weights]).max()
+
+
+def pack(weight: Tensor, scheme: Scheme, shared_amax: Tensor | None = None) -> Packed:
+    """Round a weight, or each in a stack, to nearest. Static input scales are left for the store to fill in.
+
+    `shared_amax` is the largest magnitude among the weights that share NVFP4's outer scale with this one.
+    """
     out, unit = empty_packed(weight, scheme), max(scheme.weights.rows, 1)
     if weight.is_meta or hasattr(weight, "fake_mode"):
         return out
     extremes = [x.float() for x in (weight.amin((-2, -1)), weight.amax((-2, -1)))]
+    if shared_amax is not None and scheme.weights.element == "nvfp4":
+        extremes[1] = torch.maximum(extremes[1], shared_amax.to(weight.device))
     if weight.ndim == 2:
         for rows in row_chunks(len(weight), weight.shape[1], unit):
             _round_into(rows_of(out, rows, unit), weight[rows], scheme, extremes)

@@ -89,25 +89,35 @@ def recipe_results(graph: Graph) -> dict[Node, dict[Recipe, list[Node]]]:
     return found
 
 
-def _packed(source: Tensor, step: Step, given: Mapping[str, Any]) -> tuple[Any, ...]:
-    if Scheme.from_arguments(*step.args).static is not None and "input_scale" not in given:
+def _packed(source: Tensor, step: Step, given: Mapping[str, Any], shared_amax: Tensor | None) -> packed.Packed:
+    scheme = Scheme.from_arguments(*step.args)
+    if scheme.static is not None and "input_scale" not in given:
         raise TensorcastError("static activations need calibrating; use tensorcast.prepare with example_inputs")
-    return packed.Packed(**given) if "codes" in given else packed.Packed(*pack(source, *step.args))._replace(**given)
+    if "codes" in given:
+        return packed.Packed(**given)
+    return packed.pack(source, scheme, shared_amax)._replace(**given)
 
 
-def cook(source: Tensor, recipes: Sequence[Recipe], given: Mapping[str, Any] | None = None) -> list[Tensor]:
+def cook(
+    source: Tensor,
+    recipes: Sequence[Recipe],
+    given: Mapping[str, Any] | None = None,
+    shared_amax: Tensor | None = None,
+) -> list[Tensor]:
     """Run recipes on one source. Steps that they share run once.
 
     `given` holds fields of the packed record that do not follow from the source: static input scales, or all of a
-    checkpoint's. With codes there, the source's values are never read.
+    checkpoint's. With codes there, the source's values are never read. `shared_amax` is for `packed.pack`.
     """
     made: dict[Recipe, Any] = {(): source}
     with torch.inference_mode(False), torch.no_grad():
         for recipe in recipes:
             for count, step in enumerate(recipe, 1):
-                if recipe[:count] not in made:
-                    last = made[recipe[: count - 1]]
-                    made[recipe[:count]] = (
-                        _packed(last, step, given or {}) if step.function is pack else step.function(last, *step.args)
-                    )
+                if recipe[:count] in made:
+                    continue
+                last = made[recipe[: count - 1]]
+                if step.function is pack:
+                    made[recipe[:count]] = _packed(last, step, given or {}, shared_amax)
+                else:
+                    made[recipe[:count]] = step.function(last, *step.args)
     return [made[recipe] for recipe in recipes]

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from tensorcast import _torch
-from tensorcast.weights import store
+from tensorcast.options import enclosing
 from tensorcast.weights.owned import hollow_weight
+from tensorcast.weights.packed import largest_magnitude
 from tensorcast.weights.recipes import Recipe
+from tensorcast.weights.store import ScaleGroup, WeightStore, needs_original
 
 
 class Released(Tensor):
@@ -39,10 +41,10 @@ class Released(Tensor):
             return Released(own, own.label)
         if func is torch.ops.aten.copy_.default and args[0] is args[1]:
             return own
-        raise store.needs_original(own.label)
+        raise needs_original(own.label)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        raise store.needs_original(self.label)
+        raise needs_original(self.label)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Released({self.label}, shape={list(self.shape)}, dtype={self.dtype})"
@@ -57,12 +59,13 @@ class Slot:
     stand_in: Tensor
     shown: Released
 
-    def load(self, _: nn.Module, state: dict[str, Any], prefix: str, *__: Any) -> None:
+    def load(self, store: WeightStore, _: nn.Module, state: dict[str, Any], prefix: str, *__: Any) -> None:
         """Before `load_state_dict`: repack from the new values, and leave it nothing to copy."""
         values = state.get(prefix + self.name)
-        if isinstance(values, Tensor) and values.shape == self.shown.shape:
+        is_freed = self.parameters[self.name] is self.shown
+        if is_freed and isinstance(values, Tensor) and values.shape == self.shown.shape:
             if not (isinstance(values, Released) and values.label is self.shown.label):
-                store.repack(self.stand_in, values.to(self.stand_in.device, self.stand_in.dtype))
+                store.replace_values(self.stand_in, values.to(self.stand_in.device, self.stand_in.dtype))
             state[prefix + self.name] = self.shown
 
 
@@ -76,31 +79,81 @@ def owners_of(model: nn.Module) -> dict[int, list[tuple[Any, str]]]:
     return owners
 
 
-def release(model: nn.Module, recipes: dict[str, list[Recipe]]) -> list[Slot]:
-    """Pack and free the named weights one at a time, so that the model is never held twice."""
-    owners = owners_of(model)
-    slots = []
-    for label, wanted in recipes.items():
-        original = model.get_parameter(label)
+def _rescale_group(group: ScaleGroup, names: Sequence[str], _: nn.Module, state: Any, prefix: str, *__: Any) -> None:
+    """Before `load_state_dict` repacks a group's weights one by one, find their new outer scale.
+
+    A weight that is not loaded cannot be rounded again, so the scale then stays unless the others outgrow it.
+    """
+    loaded = [state.get(prefix + name) for name in names]
+    values = [x for x in loaded if isinstance(x, Tensor) and not x.is_meta and x.numel()]
+    if len(values) == len(names):
+        group.amax = largest_magnitude(values)
+
+
+class FreedWeights:
+    """Packs and frees a model's weights a few at a time, so that the model is never held twice.
+
+    After an interrupt, each weight is either whole or freed, and `free` goes on from there.
+    """
+
+    def __init__(self, model: nn.Module, store: WeightStore) -> None:
+        self.model = model
+        self.store = store
+        self.slots: list[Slot] = []
+
+    def free(self, recipes: Mapping[str, Sequence[Recipe]], scale_groups: Sequence[Sequence[str]]) -> None:
+        """Free the named weights, and keep the results of their recipes."""
+        owners = owners_of(self.model)
+        for names in scale_groups:
+            self._share_scale(names)
+        for name, wanted in recipes.items():
+            original = self.model.get_parameter(name)
+            if not isinstance(original, Released):
+                self.store.fetch(original, wanted)
+                self._swap(original, name, owners[id(original)])
+
+    def _share_scale(self, names: Sequence[str]) -> None:
+        weights = [self.model.get_parameter(name) for name in names]
+        group = None if any(isinstance(x, Released) for x in weights) else self.store.share_scale(weights)
+        if group is not None:
+            around = [set(enclosing(name)[:-1]) for name in names]
+            parent = max(set.intersection(*around), key=len, default="")
+            inner_names = [name.removeprefix(parent).lstrip(".") for name in names]
+            hook = functools.partial(_rescale_group, group, inner_names)
+            self.model.get_submodule(parent).register_load_state_dict_pre_hook(hook)
+
+    def _swap(self, original: Tensor, name: str, owners: Sequence[tuple[nn.Module, str]]) -> None:
         with torch.inference_mode(False):
-            stand_in, shown = hollow_weight(original.shape, original), Released(original, label)
-        store.fetch(original, wanted)
-        store.hand_over(original, stand_in, label)
-        for module, name in owners[id(original)]:
-            slots.append(Slot(module._parameters, name, stand_in, shown))
-            module._parameters[name] = shown  # type: ignore[assignment]
-            module.register_load_state_dict_pre_hook(functools.partial(Slot.load, slots[-1]))
-    return slots
+            stand_in, shown = hollow_weight(original.shape, original), Released(original, name)
+        self.store.hand_over(original, stand_in, name)
+        slots = [Slot(module._parameters, own_name, stand_in, shown) for module, own_name in owners]
+        self.slots += slots  # a slot does nothing until its module shows the freed weight
+        for slot, (module, _) in zip(slots, owners, strict=True):
+            module.register_load_state_dict_pre_hook(functools.partial(slot.load, self.store))
+        _set_all([(slot.parameters, slot.name, shown) for slot in slots])
+        self.store.forget(original)
+
+    def stand_in_for(self, weight: Tensor) -> Tensor:
+        """Return the tensor under which the store knows a weight."""
+        return next((slot.stand_in for slot in self.slots if slot.shown is weight), weight)
+
+    @contextlib.contextmanager
+    def standing_in(self) -> Iterator[None]:
+        """Dynamo cannot mix meta tensors with real ones. A weight that the user has since replaced is left in place."""
+        swapped = [slot for slot in self.slots if slot.parameters[slot.name] is slot.shown]
+        try:
+            for slot in swapped:
+                slot.parameters[slot.name] = slot.stand_in
+            yield
+        finally:
+            _set_all([(slot.parameters, slot.name, slot.shown) for slot in swapped])
 
 
-@contextlib.contextmanager
-def standing_in(slots: Sequence[Slot]) -> Iterator[None]:
-    """Dynamo cannot mix meta tensors with real ones. A weight that the user has since replaced is left in place."""
-    swapped = [slot for slot in slots if slot.parameters[slot.name] is slot.shown]
-    for slot in swapped:
-        slot.parameters[slot.name] = slot.stand_in
+def _set_all(assignments: Sequence[tuple[dict[str, Any], str, Tensor]]) -> None:
+    """Make every assignment, even if an interrupt arrives between two of them."""
     try:
-        yield
-    finally:
-        for slot in swapped:
-            slot.parameters[slot.name] = slot.shown
+        for parameters, name, tensor in assignments:
+            parameters[name] = tensor
+    except BaseException:
+        _set_all(assignments)
+        raise

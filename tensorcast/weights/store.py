@@ -1,146 +1,257 @@
-"""Keeps what recipes make, for every graph that needs it, for as long as the source lives."""
+"""Keeps the packed and sharded forms of weights for one backend, for as long as each source lives."""
 
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tensorcast._torch import version_of, versions_of
+from tensorcast._torch import version_of
 from tensorcast.errors import TensorcastError
 from tensorcast.formats import Scheme
-from tensorcast.picking import addresses_of, picker
-from tensorcast.weights.packed import Packed
+from tensorcast.weights.fingerprint import fingerprint
+from tensorcast.weights.packed import Packed, largest_magnitude
 from tensorcast.weights.recipes import Recipe, cook, pack
+
+_stores: weakref.WeakSet["WeightStore"] = weakref.WeakSet()
+
+
+@dataclass(eq=False)
+class ScaleGroup:
+    """NVFP4 weights that share one outer scale, because other engines fuse them into one matrix with one scale."""
+
+    members: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)  # a set of sources
+    amax: Tensor | None = None  # the largest magnitude among them
 
 
 @dataclass
 class Entry:
-    """One source's results. `released` names the weight when the source is only a stand-in for a freed original."""
+    """One source's results, and what the source looked like when they were made."""
 
-    form: tuple[Any, ...]
-    stamp: tuple[int, int]
+    layout: tuple[Any, ...]
+    stamp: tuple[int, int] | None = None  # its address and version; None asks for a repack
+    sample: bytes = b""
     made: dict[Recipe, Tensor] = field(default_factory=dict)
-    released: str | None = None
     given: dict[str, Any] = field(default_factory=dict)  # fields of the packed record; see `cook`
+    group: ScaleGroup | None = None
+    freed_name: str | None = None  # set when the source is only a stand-in for a freed original
+
+    @property
+    def follows_source(self) -> bool:
+        """Whether the results were rounded from the source's values, and so can be rounded from them again."""
+        return self.freed_name is None and "codes" not in self.given
 
 
-_entries: Any = WeakIdKeyDictionary()
-_lock = threading.RLock()
-
-
-def _form(source: Tensor) -> tuple[Any, ...]:
+def _layout(source: Tensor) -> tuple[Any, ...]:
     return source.shape, source.dtype, source.device
 
 
 def _stamp(source: Tensor) -> tuple[int, int]:
-    return source.data_ptr(), version_of(source)
+    return hash((source.data_ptr(), source.stride())), version_of(source)
 
 
 def _input_scales(given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in given.items() if name.startswith("input_")}
 
 
-def repack(key: Tensor, values: Tensor) -> None:
-    """Remake `key`'s results from `values`, in the same buffers, so that recorded CUDA graphs stay valid."""
-    with _lock, torch.no_grad():
-        entry = _entries.get(key)
-        if entry is not None and entry.form != _form(key):
-            del _entries[key]
-        elif entry is not None:
-            entry.given = _input_scales(entry.given)
-            for buffer, fresh in zip(entry.made.values(), cook(values, list(entry.made), entry.given), strict=True):
-                buffer.copy_(fresh)
-            entry.stamp = _stamp(key)
-
-
-def fetch(source: Tensor, recipes: Sequence[Recipe]) -> list[Tensor]:
-    with _lock:
-        entry = _entries.get(source)
-        if entry is not None and (entry.stamp, entry.form) != (_stamp(source), _form(source)):
-            repack(source, source)
-        entry = _entries.setdefault(source, Entry(_form(source), _stamp(source)))
-        if missing := [recipe for recipe in recipes if recipe not in entry.made]:
-            if entry.released:
-                raise needs_original(entry.released)
-            entry.made.update(zip(missing, cook(source, missing, entry.given), strict=True))
-        return [entry.made[recipe] for recipe in recipes]
-
-
-def give(source: Tensor, given: Mapping[str, Any], recipes: Sequence[Recipe] = ()) -> None:
-    """Supply fields of `source`'s packed record, until it changes. With `recipes`, only their results are kept."""
-    with _lock:
-        made = dict(zip(recipes, cook(source, recipes, given), strict=True))
-        _entries[source] = Entry(
-            _form(source), _stamp(source), made, given=_input_scales(given) if made else dict(given)
-        )
-
-
-def packed_of(source: Tensor) -> tuple[Scheme, Packed] | None:
-    """How `source` was last quantized, and the unsharded record."""
-    with _lock:
-        entry = _entries.get(source)
-        recipes = [r for r in entry.made if len(r) > 1 and r[-2].function is pack] if entry else []
-        if not recipes:
-            return None
-        recipes = [recipe for recipe in recipes if recipe[-2] == recipes[-1][-2]]
-        fields = {Packed._fields[r[-1].args[0]]: made for r, made in zip(recipes, fetch(source, recipes), strict=True)}
-        return Scheme.from_arguments(*recipes[-1][-2].args), Packed(**(_input_scales(entry.given) | fields))
-
-
-def hand_over(source: Tensor, stand_in: Tensor, name: str) -> None:
-    """Keep `source`'s results under `stand_in`, so that `source` can be freed."""
-    with _lock:
-        entry = _entries.pop(source)
-        _entries[stand_in] = Entry(_form(stand_in), _stamp(stand_in), entry.made, name, entry.given)
-
-
-def released_name(tensor: Tensor) -> str | None:
-    entry = _entries.get(tensor)
-    return entry and entry.released
-
-
 def needs_original(name: str) -> TensorcastError:
     return TensorcastError(
-        f"this needs the original {name}, which prepare() packed and freed; call the prepared model's own forward or "
-        "generate, or use torch.compile(backend='tensorcast'), which keeps the originals"
+        f"this needs the original {name}, which prepare() packed and freed; merge adapters and edit weights before "
+        "prepare(), call the prepared model's own forward or generate, or use torch.compile(backend='tensorcast'), "
+        "which keeps the originals"
     )
 
 
-class Derived(NamedTuple):
-    """A graph's derived weights. They are repacked in place, so their addresses are read only once."""
+class WeightStore:
+    """Runs each recipe once. A changed source is repacked into the same buffers, so that CUDA graphs stay valid."""
 
-    tensors: tuple[Tensor, ...]
-    addresses: bytes
+    def __init__(self) -> None:
+        self._entries: Any = WeakIdKeyDictionary()
+        self.lock = threading.RLock()
+        self.epoch = 0  # rises whenever a result that was handed out may no longer match its source
+        _stores.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a model has other sources, so it starts with an empty store."""
+        return WeightStore, ()
+
+    def _entry(self, source: Tensor) -> Entry:
+        entry = self._entries.get(source)
+        if entry is None or entry.layout != _layout(source):
+            entry = self._entries[source] = Entry(_layout(source))
+        return entry
+
+    def _cook(self, entry: Entry, values: Tensor, recipes: Sequence[Recipe]) -> list[Tensor]:
+        return cook(values, recipes, entry.given, entry.group.amax if entry.group else None)
+
+    def _remake(self, entry: Entry, values: Tensor) -> None:
+        self.epoch += 1
+        with torch.no_grad():
+            for buffer, fresh in zip(entry.made.values(), self._cook(entry, values, list(entry.made)), strict=True):
+                buffer.copy_(fresh)
+
+    def _repack(self, source: Tensor) -> None:
+        """Bring a source's results up to date, with those of the sources that share its outer scale."""
+        entry = self._entry(source)
+        sources = [source]
+        if entry.group is not None and source in entry.group.members:
+            members = list(entry.group.members)
+            if all(self._entry(member).follows_source for member in members):
+                sources = members
+                entry.group.amax = largest_magnitude(members)
+        entries = [self._entry(each) for each in sources]
+        for each in entries:
+            each.stamp = None  # an interrupt then leaves none of them trusted
+        for each, values in zip(entries, sources, strict=True):
+            self._remake(each, values)
+            each.sample = fingerprint(values)
+            each.stamp = _stamp(values)
+
+    def sync(self, sources: Sequence[Tensor], samples: Sequence[bytes]) -> None:
+        """Repack the sources that have changed. `samples` are their present fingerprints."""
+        with self.lock:
+            entries = [self._entry(source) for source in sources]
+            uncounted = False
+            for source, entry, sample in zip(sources, entries, samples, strict=True):
+                if entry.stamp is not None and (entry.stamp, entry.sample) != (_stamp(source), sample):
+                    uncounted |= entry.stamp == _stamp(source)
+                    entry.stamp = None
+                    entry.given = _input_scales(entry.given)
+            if uncounted:
+                # A small optimizer step changes few 16-bit values, so it may show in only some sources' samples.
+                self.distrust(sources)
+            for source, entry in zip(sources, entries, strict=True):
+                if entry.stamp is None:
+                    self._repack(source)
+
+    def distrust(self, sources: Iterable[Tensor] | None = None) -> None:
+        """Have the results of these sources, or of all, rounded again before their next use."""
+        with self.lock:
+            entries = self._entries.values() if sources is None else map(self._entries.get, sources)
+            for entry in entries:
+                if entry is not None and entry.follows_source:
+                    entry.stamp = None
+            self.epoch += 1
+
+    def invalidate(self, sources: Iterable[Tensor]) -> None:
+        """Record that these sources were written to. A checkpoint's codes no longer describe them."""
+        with self.lock:
+            for entry in map(self._entries.get, sources):
+                if entry is not None and entry.freed_name is None:
+                    entry.stamp = None
+                    entry.given = _input_scales(entry.given)
+            self.epoch += 1
+
+    def results(self, source: Tensor, recipes: Sequence[Recipe]) -> list[Tensor]:
+        """Return the results for a source that is freed, or that `sync` has just seen."""
+        with self.lock:
+            entry = self._entry(source)
+            missing = [recipe for recipe in recipes if recipe not in entry.made]
+            if missing and entry.freed_name is not None:
+                raise needs_original(entry.freed_name)
+            if missing:
+                entry.made.update(zip(missing, self._cook(entry, source, missing), strict=True))
+            return [entry.made[recipe] for recipe in recipes]
+
+    def fetch(self, source: Tensor, recipes: Sequence[Recipe]) -> list[Tensor]:
+        """Return the results for a source's present values."""
+        with self.lock:
+            if self.freed_name(source) is None:
+                self.sync([source], [fingerprint(source)])
+            return self.results(source, recipes)
+
+    def share_scale(self, sources: Sequence[Tensor], amax: Tensor | None = None) -> ScaleGroup | None:
+        """Give these sources one outer scale. Their `amax` is needed only if they do not hold their values yet.
+
+        Sources that are freed, or that have a checkpoint's codes, keep the scales that they have.
+        """
+        with self.lock:
+            entries = [self._entry(source) for source in sources]
+            groups = {entry.group for entry in entries}
+            if len(groups) == 1 and None not in groups:
+                return entries[0].group
+            if not all(entry.follows_source for entry in entries):
+                return None
+            merged = ScaleGroup(amax=amax)
+            earlier = [member for group in groups if group is not None for member in group.members]
+            for member in (*sources, *earlier):
+                merged.members[member] = None
+                self._entry(member).group = merged
+            self.distrust(merged.members)
+            return merged
+
+    def give(self, source: Tensor, given: Mapping[str, Any], recipes: Sequence[Recipe] = ()) -> None:
+        """Supply fields of `source`'s packed record, until it changes.
+
+        With `recipes`, only their results are kept, and the source counts as freed.
+        """
+        with self.lock:
+            entry = Entry(_layout(source), _stamp(source), fingerprint(source), given=dict(given))
+            if recipes:
+                entry.made = dict(zip(recipes, cook(source, recipes, given), strict=True))
+                entry.given = _input_scales(given)
+                entry.freed_name = "weight"
+            self._entries[source] = entry
+            self.epoch += 1
+
+    def pack_into(self, stand_in: Tensor, values: Tensor, recipes: Sequence[Recipe], name: str) -> None:
+        """Keep the results for `values` under a stand-in that has no data. `name` is the weight's, for errors."""
+        with self.lock:
+            entry = self._entry(stand_in)
+            entry.made = dict(zip(recipes, self._cook(entry, values, recipes), strict=True))
+            entry.freed_name = name
+
+    def hand_over(self, source: Tensor, stand_in: Tensor, name: str) -> None:
+        """Keep `source`'s results under `stand_in` too, so that `source` can be freed."""
+        with self.lock:
+            entry = self._entry(source)
+            self._entries[stand_in] = Entry(
+                _layout(stand_in), made=dict(entry.made), given=entry.given, group=entry.group, freed_name=name
+            )
+            if entry.group is not None:
+                entry.group.members[stand_in] = None
+
+    def forget(self, source: Tensor) -> None:
+        """Drop what is kept for a source. Those that shared its outer scale keep that scale."""
+        with self.lock:
+            entry = self._entries.pop(source, None)
+            if entry is not None and entry.group is not None:
+                entry.group.members.pop(source, None)
+            self.epoch += 1
+
+    def replace_values(self, stand_in: Tensor, values: Tensor) -> None:
+        """Repack a freed weight from new values."""
+        with self.lock:
+            entry = self._entries[stand_in]
+            entry.given = _input_scales(entry.given)
+            self._remake(entry, values)
+
+    def freed_name(self, tensor: Tensor) -> str | None:
+        entry = self._entries.get(tensor)
+        return None if entry is None else entry.freed_name
+
+    def packed_of(self, source: Tensor) -> tuple[Scheme, Packed] | None:
+        """Return how `source` is quantized, and its unsharded record."""
+        with self.lock:
+            entry = self._entries.get(source)
+            recipes = [r for r in entry.made if len(r) > 1 and r[-2].function is pack] if entry else []
+            if not recipes:
+                return None
+            if len({recipe[:-1] for recipe in recipes}) > 1:
+                raise TensorcastError(
+                    f"a weight of shape {list(source.shape)} is quantized in several parts or ways, so it has no one "
+                    "packed form; exclude it in the QuantConfig"
+                )
+            results = self.fetch(source, recipes)
+            fields = {Packed._fields[r[-1].args[0]]: made for r, made in zip(recipes, results, strict=True)}
+            return Scheme.from_arguments(*recipes[0][-2].args), Packed(**(_input_scales(entry.given) | fields))
 
 
-class Binding:
-    """Supplies one graph's derived weights. Each call checks the sources' identity, address and version."""
-
-    def __init__(self, recipes: dict[int, list[Recipe]], unversioned: Sequence[int] = ()) -> None:
-        self.recipes = recipes  # by the source's position among the graph's inputs
-        self.unversioned = unversioned  # plain inputs: if torch counts no writes to one, it is packed at every call
-        self.sources = picker(recipes)
-        self.last: list[tuple[Any, Callable[..., Any], list[int], Derived, list[Any]]] = []
-
-    def __call__(self, inputs: Sequence[Any]) -> Derived:
-        sources = self.sources(inputs)
-        for source in (inputs[position] for position in self.unversioned):
-            if source.is_inference():
-                repack(source, source)
-        places = list(map(id, sources)), addresses_of(sources)
-        for seen, counted, versions, derived, _ in self.last:
-            if seen == places and versions == versions_of(counted(sources)):
-                return derived
-        results = [made for pair in zip(sources, self.recipes.values(), strict=True) for made in fetch(*pair)]
-        derived = Derived(tuple(results), addresses_of(results))
-        counted = picker(place for place, source in enumerate(sources) if not source.is_inference())
-        versions = versions_of(counted(sources))
-        # When a source dies its id may be reused, and its results must go with it.
-        forget: Callable[[Any], None] = lambda _, last=self.last: last.clear()  # type: ignore[misc]  # noqa: E731
-        self.last[:] = [(places, counted, versions, derived, [weakref.ref(source, forget) for source in sources])]
-        return derived
+def invalidate_everywhere(sources: Sequence[Tensor]) -> None:
+    """Tell the store of every backend that these sources were written to."""
+    for store in list(_stores):
+        store.invalidate(sources)

@@ -1,6 +1,7 @@
 import copy
 import gc
 import io
+import itertools
 import weakref
 
 import pytest
@@ -9,7 +10,8 @@ from torch import nn
 
 import tensorcast as tc
 from tensorcast.models.caches import cache_keyword, static_cache
-from tests.helpers import CLOSE, greedy, randomize, round_weights, tiny_model
+from tensorcast.weights import packed
+from tests.helpers import CLOSE, greedy, randomize, round_weights, through_fp8, tiny_model
 
 IDS = torch.tensor([[5, 9, 2, 77]])
 WIDE = {
@@ -158,3 +160,49 @@ def test_load_state_dict_repacks_weights_made_in_inference_mode():
         model(x := torch.randn(3, 8))
         model.load_state_dict(other.state_dict())
         torch.testing.assert_close(model(x), round_weights(other)(x))
+
+
+@pytest.mark.parametrize("packed_first", [0, 2])
+@pytest.mark.parametrize("then", ["call", "prepare"])
+def test_an_interrupted_prepare_can_be_finished(packed_first, then, monkeypatch):
+    model, x = randomize(nn.Sequential(*(nn.Linear(8, 8) for _ in range(4)))), torch.randn(3, 8)
+    plain, rounded = model(x), round_weights(copy.deepcopy(model))(x)
+    pack, turns = packed.pack, itertools.count()
+
+    def interrupted(weight, *rest):
+        if not hasattr(weight, "fake_mode") and next(turns) == packed_first:
+            raise KeyboardInterrupt
+        return pack(weight, *rest)
+
+    monkeypatch.setattr(packed, "pack", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        tc.prepare(model, quant="fp8_w8a16", example_inputs=x)
+    assert sum(layer.weight.is_meta for layer in model) == packed_first
+    if packed_first:
+        with pytest.raises(tc.TensorcastError, match="same options"):
+            tc.prepare(model, quant="w8a16", example_inputs=x)
+    if then == "prepare":
+        tc.prepare(model, quant="fp8_w8a16", example_inputs=x)
+    finished = then == "prepare" or packed_first > 0
+    torch.testing.assert_close(model(x), rounded if finished else plain)
+    assert [layer.weight.is_meta for layer in model] == [finished] * 4
+
+
+def test_a_returned_quantized_cache_reads_as_its_values_and_can_be_reused(device):
+    model, ids = tiny_model(num_hidden_layers=1).to(device), IDS.to(device)
+    exact = greedy(model, ids, tokens=2, return_dict_in_generate=True)[cache_keyword(model)].layers[0]
+    prepared = tc.prepare(copy.deepcopy(model), quant=tc.QuantConfig(kv_cache="fp8"))
+    first = greedy(prepared, ids, tokens=2, return_dict_in_generate=True)
+    cache = first[cache_keyword(model)]
+    layer = cache.layers[0]
+    for held, expected in (layer.keys, exact.keys), (layer.values, exact.values):
+        torch.testing.assert_close(held[:, :, :4].clone(), through_fp8(expected[:, :, :4]), **CLOSE)
+        assert not held[:, :, 5:].any()
+    with pytest.raises(tc.TensorcastError, match="only the prepared model"):
+        layer.keys[:, :, 0] = 0
+    with pytest.raises(tc.TensorcastError, match="only the prepared model"):
+        model(ids, **{cache_keyword(model): copy.deepcopy(cache)})
+    continued = greedy(prepared, first.sequences, tokens=2, **{cache_keyword(model): copy.deepcopy(cache)})
+    assert torch.equal(continued, greedy(prepared, ids, tokens=4))
+    cache.reset()
+    assert not layer.keys.any()

@@ -138,7 +138,8 @@ def test_a_prepared_models_cache_is_held_in_eight_bits(family, element, limit, d
     expected = greedy(model, ids, mask, **settings).logits[0]
     found = greedy(tc.prepare(model, quant=tc.QuantConfig(kv_cache=element)), ids, mask, **settings)
     assert 1e-4 < (found.logits[0] - expected).norm() / expected.norm() < limit
-    assert [x.itemsize for x in OwnedCache.of(found[cache_keyword(model)].layers[0].keys).buffers] == [1, 4]
+    keys = found[cache_keyword(model)].layers[0].keys
+    assert [x.itemsize for x in OwnedCache.of(keys.stand_in).buffers] == [1, 4]
     counts = {"tensorcast.qk_rope_cache": 2} if family == "qwen3" else {"tensorcast.cache_write": 4}
     assert_op_counts(tc.reports(model)[-1], counts | {"aten.index_copy_": 0})
 

@@ -19,7 +19,6 @@ import tensorcast as tc
 from tensorcast.models.caches import cache_keyword, static_cache
 from tensorcast.ranks.groups import gather_numbers
 from tensorcast.testing import assert_matches_eager, assert_op_counts, compile_and_report
-from tensorcast.weights import store
 from tensorcast.weights.owned import OwnedCache
 from tests.helpers import (
     CLOSE,
@@ -66,8 +65,11 @@ def loaded():
         save_file(dict(model.named_parameters()), f"{folder}/model.safetensors")
         sharded = tc.load(folder, parallel=layout(RANKS, RANKS, embedding_parallel="row"))
     assert torch.equal(greedy(sharded, ids, mask, 1), greedy(model, ids, mask, 1))
-    stand_ins = {id(slot.stand_in): slot.stand_in for slot in sharded._tensorcast.slots}.values()
-    held = [*(made for x in stand_ins for made in store._entries[x].made.values()), *sharded.parameters()]
+    stand_ins = {id(slot.stand_in): slot.stand_in for slot in sharded._tensorcast.freed.slots}.values()
+    held = [
+        *(made for x in stand_ins for made in sharded._tensorcast.store._entries[x].made.values()),
+        *sharded.parameters(),
+    ]
     whole = sum(x.nbytes for x in model.parameters())
     assert whole / RANKS < sum(x.nbytes for x in held if not x.is_meta) < 1.01 * whole / RANKS
 
@@ -86,7 +88,7 @@ def owned_cache():
     torch.testing.assert_close(found.logits, expected.logits, **CLOSE)
     assert_op_counts(tc.reports(model)[-1], {"tensorcast.all_gather": 1, "tensorcast.qk_rope_cache": 2})
     if RANKS != 3:
-        held = OwnedCache.of(found[cache_keyword(model)].layers[0].keys).buffers[0]
+        held = OwnedCache.of(found[cache_keyword(model)].layers[0].keys.stand_in).buffers[0]
         whole = expected[cache_keyword(model)].layers[0].keys
         torch.testing.assert_close(held[:, :, :12], whole[:, [RANK * 2 // RANKS]], **CLOSE)
 

@@ -1,15 +1,22 @@
 """Packed weights never go stale."""
 
+import copy
 import gc
 import weakref
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
 import tensorcast as tc
-from tensorcast.weights import store
+from tensorcast.testing import run_ranks
+from tensorcast.weights.binding import Binding
+from tensorcast.weights.fingerprint import Fingerprints, fingerprint
 from tensorcast.weights.recipes import Step, take
+from tensorcast.weights.store import WeightStore
+from tests.helpers import CLOSE, randomize, round_weights
 
 
 class Chain(nn.Module):
@@ -55,10 +62,122 @@ def test_weights_made_in_inference_mode_pack_and_refresh():
 
 def test_results_keep_their_buffers_and_die_with_their_source():
     source, recipe = torch.arange(6.0), (Step(take, (0, ((1, 3),))),)
-    binding = store.Binding({0: [recipe]})
+    binding = Binding(WeightStore(), {0: [recipe]})
     made = weakref.ref(binding([source]).tensors[0])
     source += 1
     assert binding([source]).tensors[0] is made() and made().tolist() == [2, 3]
     del source
     gc.collect()
     assert made() is None
+
+
+def _through_data(model):
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+
+
+def _fused_step(model):
+    for parameter in model.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    torch.optim.AdamW(model.parameters(), lr=0.05, fused=True).step()
+
+
+def _load_in_inference_mode(model):
+    with torch.inference_mode():
+        model.load_state_dict({name: -tensor for name, tensor in model.state_dict().items()})
+
+
+def mlp(device="cpu"):
+    layers = nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32), nn.LayerNorm(32), nn.Linear(32, 8), nn.Tanh()
+    return randomize(nn.Sequential(*layers)).to(device)
+
+
+@pytest.mark.parametrize("update", [_through_data, _fused_step, _load_in_inference_mode])
+def test_a_running_backend_sees_updates_that_torch_does_not_count(update, device):
+    with torch.inference_mode(update is _load_in_inference_mode):
+        model = mlp(device)
+    backend, x = tc.get_backend(quant="fp8_w8a16"), torch.randn(2, 32, device=device)
+    compiled = torch.compile(model, backend=backend)
+    for _ in range(4):
+        torch.testing.assert_close(compiled(x), round_weights(copy.deepcopy(model))(x), **CLOSE)
+        update(model)
+    assert len(backend.reports) == 1
+    assert backend.reports[0].replays == (3 if device == "cuda" else 0)
+
+
+def test_a_sharded_backend_sees_them_too():
+    model, x = mlp(), torch.randn(2, 32)
+    updated = copy.deepcopy(model)
+    _through_data(updated)
+
+    def rank(_):
+        own = copy.deepcopy(model)
+        compiled = torch.compile(own, backend=tc.get_backend(parallel=tc.ParallelConfig(tensor_parallel_size=2)))
+        compiled(x)
+        for parameter, new in zip(own.parameters(), updated.parameters(), strict=True):
+            parameter.data.copy_(new)
+        return compiled(x)
+
+    torch.testing.assert_close(run_ranks(2, rank), [updated(x)] * 2)
+
+
+@pytest.mark.parametrize("entry", ["backend", "name", "prepare"])
+def test_a_new_backend_trusts_nothing_that_an_earlier_one_packed(entry):
+    def fresh(model):
+        if entry == "prepare":
+            return tc.prepare(model, quant="fp8_w8a16")
+        return torch.compile(model, backend=tc.get_backend() if entry == "backend" else "tensorcast", options=options)
+
+    options = {"quant": "fp8_w8a16"}
+    model, x = randomize(nn.Sequential(nn.Linear(64, 64))), torch.randn(2, 64)
+    torch.compile(model, backend="tensorcast", options=options)(x)
+    before = fingerprint(model[0].weight)
+    model[0].weight.data[0, 0] = 9
+    assert fingerprint(model[0].weight) == before
+    expected = round_weights(copy.deepcopy(model))(x)
+    torch.testing.assert_close(fresh(model)(x), expected)
+
+
+def test_a_graph_sees_an_update_that_is_undone_after_another_graph_saw_it():
+    source, recipe, store = torch.arange(6.0), (Step(take, (0, ((1, 3),))),), WeightStore()
+    first, second = Binding(store, {0: [recipe]}), Binding(store, {0: [recipe]})
+
+    def values(binding):
+        derived = binding([source])
+        derived.verify()
+        return derived.tensors[0].tolist()
+
+    assert values(first) == values(second) == [1, 2]
+    source.data += 1
+    assert values(second) == [2, 3]
+    source.data -= 1
+    assert values(first) == [1, 2]
+
+
+def test_an_unseen_step_in_one_weight_repacks_the_others():
+    sources, recipe = [torch.zeros(4096), torch.zeros(4096)], (Step(take, (0, ((0, 1),))),)
+    binding = Binding(WeightStore(), {0: [recipe], 1: [recipe]})
+    binding(sources)
+    sources[0].data += 1
+    sources[1].data[0] = 5
+    derived = binding(sources)
+    derived.verify()
+    assert [tensor.item() for tensor in derived.tensors] == [1, 5]
+
+
+@given(
+    shape=st.lists(st.integers(1, 40), max_size=3),
+    dtype=st.sampled_from([torch.bfloat16, torch.float32, torch.int8, torch.complex128]),
+    step=st.integers(1, 3),
+)
+def test_a_fingerprint_follows_a_tensors_own_values_in_any_layout(shape, dtype, step):
+    memory = torch.randint(50, (*shape, step)).to(dtype)
+    tensor = memory[..., -1].permute(*reversed(range(len(shape)))) if shape else memory[-1]
+    others = [torch.randn(3), torch.empty(0)]
+    sampler = Fingerprints([others[0], tensor, others[1]])
+    before = sampler.start()()
+    assert sampler.split(before)[1] == fingerprint(tensor) == fingerprint(tensor.contiguous())
+    memory[..., :-1] += 1
+    assert sampler.start()() == before
+    tensor += 1
+    assert [a == b for a, b in zip(sampler.split(sampler.start()()), sampler.split(before), strict=True)] == [1, 0, 1]

@@ -1,0 +1,156 @@
+"""The two places where tensorcast hooks into Dynamo, and the dispatch mode that sees what Dynamo leaves to eager.
+
+Dynamo calls a backend only with the graphs that it captures. It says nothing when it skips a frame or reaches its
+recompile limit, and `torch.compile` offers a backend no way to run code around a call. So `install` wraps two of
+Dynamo's functions. For every other backend, the wrappers only pass the call on.
+"""
+
+import contextlib
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Callable
+from types import CodeType
+from typing import Any, Protocol
+
+import torch
+from torch._C._dynamo.eval_frame import set_eval_frame
+from torch._dynamo import config, convert_frame, eval_frame
+from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
+from torch._dynamo.source import GlobalStateSource
+from torch._guards import TracingContext
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class Supervisor(Protocol):
+    """What a backend's `supervise(function, **settings)` returns for one `torch.compile`."""
+
+    def enter_call(self) -> Callable[[], None]:
+        """Run before each call of the compiled function. The result runs after it."""
+
+    def capturing(self, code: CodeType) -> contextlib.AbstractContextManager[None]:
+        """Return the context in which Dynamo captures a frame of this code."""
+
+
+class _ThreadState(threading.local):
+    supervisor: Any = None  # of the innermost call
+    graphs_run = 0  # calls of our compiled graphs, so far
+
+
+current = _ThreadState()
+
+
+def _supervised(compiled: Callable[..., Any], supervisor: Supervisor) -> Callable[..., Any]:
+    @functools.wraps(compiled)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        outer_callback = set_eval_frame(None)  # inside another compiled call, Dynamo would capture the supervisor
+        try:
+            leave = supervisor.enter_call()
+            try:
+                return compiled(*args, **kwargs)
+            finally:
+                leave()
+        finally:
+            set_eval_frame(outer_callback)
+
+    eval_frame.skip_code(call.__code__)
+    call.__dict__.update(__wrapped__=compiled.__wrapped__, _torchdynamo_wrapper_id=id(call))  # type: ignore[attr-defined]
+    return call
+
+
+@functools.cache
+def install() -> None:
+    compile_frame = convert_frame._compile
+    wrap_function = eval_frame.OptimizeContext.__call__
+
+    @functools.wraps(compile_frame)
+    def supervised_capture(code: CodeType, *args: Any, **kwargs: Any) -> Any:
+        supervisor = current.supervisor
+        with contextlib.nullcontext() if supervisor is None else supervisor.capturing(code):
+            return compile_frame(code, *args, **kwargs)
+
+    @functools.wraps(wrap_function)
+    def supervised_function(context: Any, function: Any) -> Any:
+        wrapper = eval_frame.innermost_backend(context.callback)
+        backend = getattr(wrapper, "compiler_fn", wrapper)
+        compiled = wrap_function(context, function)
+        if not hasattr(backend, "supervise") or not inspect.isfunction(compiled):
+            return compiled  # a module comes back here as its `__call__`
+        return _supervised(compiled, backend.supervise(function, **getattr(wrapper, "kwargs", {})))
+
+    convert_frame._compile = supervised_capture
+    eval_frame.OptimizeContext.__call__ = supervised_function  # type: ignore[method-assign, assignment]
+
+
+def capture_settings(may_compile: bool) -> contextlib.AbstractContextManager[None]:
+    """Replace Dynamo's recompile limits by the caller's decision.
+
+    Dynamo counts the graphs of a code object over all backends, and all of `torch.nn` shares one code object.
+    The caller holds Dynamo's compile lock, so no other thread captures under these settings.
+    """
+    limit = sys.maxsize if may_compile else 0
+    return config.patch(recompile_limit=limit, accumulated_recompile_limit=limit)
+
+
+def _called_modules(guards: Any) -> list[str]:
+    """Return expressions for the outermost modules whose lack of hooks Dynamo relied on."""
+    relied_on = (guard for guard in guards if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT)
+    outermost: list[str] = []
+    for name in sorted({guard.originating_source.base.name for guard in relied_on}):
+        if not outermost or not name.startswith(f"{outermost[-1]}._modules["):
+            outermost.append(name)
+    return outermost
+
+
+def guard_called_modules(describe: Callable[..., object]) -> None:
+    """Have Dynamo compile the frame that it is capturing again when `describe(*modules)` changes.
+
+    `modules` are the outermost ones that the frame calls. Dynamo's own guards on hooks are off by default, and would
+    double the host's time for a decode step.
+    """
+    context = TracingContext.try_get()
+    if context is None:
+        return
+    call = f"___describe({', '.join(_called_modules(context.guards_context.dynamo_guards))})"
+
+    def same_description(builder: Any, _: Any) -> None:
+        names = _get_closure_vars() | {"___describe": describe}
+        names["___described"] = eval(call, builder.scope | names)
+        reason = ["a module's forward hooks have changed"]
+        builder.add_python_lambda_leaf_guard_to_root([f"{call} == ___described"], reason, closure_vars=names)
+
+    install_guard(GlobalStateSource().make_guard(same_description))
+
+
+def graph_limit(usual: int) -> int:
+    """Return how many graphs one function may have. Users may raise that, or ask for an error at their own limit."""
+    return config.recompile_limit if config.fail_on_recompile_limit_hit else max(usual, config.recompile_limit)
+
+
+def is_forced_eager() -> bool:
+    return eval_frame._stance.stance == "force_eager"
+
+
+class EagerMode(TorchDispatchMode):
+    """Sees the ops that a compiled call runs outside its graphs."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # under any other mode, Dynamo compiles nothing
+
+
+def swap_eager_mode(mode: EagerMode | None) -> EagerMode | None:
+    """Put `mode` in the place of this thread's innermost dispatch mode if that is an `EagerMode`, and return that one.
+
+    A `with` block would also set process-wide flags, which calls in several threads would leave wrong.
+    """
+    previous = None
+    depth = torch._C._len_torch_dispatch_stack()
+    if depth and isinstance(torch._C._get_dispatch_stack_at(depth - 1), EagerMode):
+        previous = torch._C._pop_torch_dispatch_stack(None)
+    if mode is not None:
+        torch._C._push_on_torch_dispatch_stack(mode)
+    return previous

@@ -1,0 +1,45 @@
+"""NVFP4 weights that other engines fuse share one outer scale, on every way in."""
+
+import copy
+
+import pytest
+import torch
+
+import tensorcast as tc
+from tensorcast.models.prepared import packed_weight
+from tests.helpers import CLOSE, tiny_model
+
+IDS = torch.tensor([[5, 9, 2, 77]])
+FUSED = [["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"], ["mlp.gate_proj", "mlp.up_proj"]]
+ALONE = [["self_attn.o_proj"], ["mlp.down_proj"]]
+
+
+def uneven_model():
+    model = tiny_model(num_hidden_layers=1)
+    model.model.layers[0].self_attn.v_proj.weight.data /= 4
+    model.model.layers[0].mlp.up_proj.weight.data *= 3
+    return model
+
+
+def assert_outer_scales(prepared, original):
+    for names in FUSED + ALONE:
+        paths = [f"model.layers.0.{name}" for name in names]
+        amax = max(original.get_submodule(path).weight.abs().max().item() for path in paths)
+        found = {packed_weight(prepared, path)[1].outer[0].item() for path in paths}
+        assert list(found) == [pytest.approx(amax / (448 * 6))]
+
+
+def test_prepare_load_and_compile_round_alike(tmp_path):
+    model, other = uneven_model(), uneven_model()
+    model.save_pretrained(tmp_path)
+    prepared = tc.prepare(copy.deepcopy(model), quant="nvfp4_w4a16")
+    assert_outer_scales(prepared, model)
+    assert_outer_scales(tc.load(tmp_path, quant="nvfp4_w4a16", device="cpu"), model)
+    compiled = torch.compile(model, backend=tc.get_backend(quant="nvfp4_w4a16"))
+    torch.testing.assert_close(compiled(IDS).logits, prepared(IDS).logits, **CLOSE)
+
+    prepared.load_state_dict(other.state_dict())
+    assert_outer_scales(prepared, other)
+    for parameter, new in zip(model.parameters(), other.parameters(), strict=True):
+        parameter.data.copy_(new)
+    torch.testing.assert_close(compiled(IDS).logits, prepared(IDS).logits, **CLOSE)
