@@ -7,6 +7,7 @@ from typing import Any
 from tensorcast.errors import TensorcastError, require_count
 from tensorcast.generation.defaults import MAX_BATCH, PREFILL_CHUNK, check_sampling
 from tensorcast.generation.prompts import check_text, read_prompts
+from tensorcast.hub import pinned
 from tensorcast.models.fields import find_fields
 from tensorcast.ranks import launch
 
@@ -55,6 +56,7 @@ def run(args: argparse.Namespace, options: dict[str, Any]) -> int:
         return launch.start_ranks(ranks, args.argv)
     from tensorcast.generation.answers import Answers
 
-    answers = Answers(args.model, prompts, not args.raw, options, settings | {"max_batch": args.batch or MAX_BATCH})
+    name = pinned(args.model)  # so that the tokenizer and the weights are of one commit
+    answers = Answers(name, prompts, not args.raw, options, settings | {"max_batch": args.batch or MAX_BATCH})
     answers.print_each() if args.prompts else answers.print_copies(args.batch or 1, args.json)
     return 0

@@ -7,11 +7,23 @@ from torch.fx import Node
 
 from tensorcast import _torch
 from tensorcast.graph.aliasing import root_of, written_by
-from tensorcast.graph.nodes import args_of, aten, inputs_of, is_op, op_name
+from tensorcast.graph.nodes import args_of, aten, inputs_of, is_op, is_tensor, named_args, op_name, val
 from tensorcast.ops.attention import ATTENTIONS
 from tensorcast.ops.paged import PAGED, paged_mask
 from tensorcast.report import Report
 from tensorcast.weights.recipes import is_step, origin_of
+
+# Ops that combine values along the axes that they are given, or along all if they are given none.
+ALONG_AXES = (
+    *(aten.sum, aten.mean, aten.prod, aten.amax, aten.amin, aten.max, aten.min, aten.median, aten.logsumexp),
+    *(aten.var, aten.std, aten.var_mean, aten.norm, aten.linalg_vector_norm, aten.softmax, aten.log_softmax),
+    *(aten.cumsum, aten.cumprod, aten.cummax, aten.flip, aten.roll),
+)
+# Ops that combine neighbours, or take statistics, along the axes after the first.
+SPATIAL = (
+    *(aten.conv1d, aten.conv2d, aten.avg_pool1d, aten.avg_pool2d, aten.max_pool1d, aten.max_pool2d),
+    *(aten.instance_norm, aten.group_norm),
+)
 
 
 class Unpageable(_torch.PassesThroughDynamo):
@@ -25,6 +37,20 @@ class Unpageable(_torch.PassesThroughDynamo):
 def _is_length(node: Any) -> bool:
     """The value that stands for the cache's length, of which each sequence has its own."""
     return is_op(node, aten.sub) and is_op(node.args[1], aten.arange) and root_of(node.args[0]).op == "placeholder"
+
+
+def _mixes_tokens(node: Node) -> bool:
+    """Tell whether an op combines activations along the axis of tokens, which is their only one of a dynamic size."""
+    source = node.args[0] if is_op(node, *ALONG_AXES, *SPATIAL) else None
+    if not is_tensor(source) or not val(source).is_floating_point() or is_op(node, aten.max.other, aten.min.other):
+        return False
+    shape, arguments = val(source).shape, named_args(node)
+    axes = arguments.get("dim", arguments.get("dims"))
+    if isinstance(axes, int):
+        axes = [axes]
+    elif not axes:
+        axes = range(1 if is_op(node, *SPATIAL) else 0, len(shape))
+    return any(not isinstance(shape[axis], int) for axis in axes if shape)
 
 
 def _objection(node: Node, reach_of: dict[Node, int | None]) -> str | None:
@@ -61,5 +87,7 @@ def check_graph(report: Report, reaches: Sequence[int | None]) -> None:
     for node in graph.nodes:
         if node.op == "call_function" and (objection := _objection(node, reach_of)):
             raise Unpageable(objection)
+        if _mixes_tokens(node):
+            raise Unpageable(f"{op_name(node.target)} in it mixes the tokens of a step", alone=True)
     if not any(is_op(node, *PAGED) for node in graph.nodes):
         raise Unpageable("it has no attention")

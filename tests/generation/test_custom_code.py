@@ -48,11 +48,22 @@ def test_hooks_and_replaced_code_may_come_and_go_between_calls(monkeypatch):
     assert tc.generate(model, prompts, 5) == plain
 
 
+@pytest.mark.slow
 def test_a_patched_function_is_found_in_the_trace(monkeypatch):
     model, prompts = varied_model(), random_prompts(4, 7, 4)
     plain = each_alone(model, prompts, 5)
     monkeypatch.setattr(modeling_qwen3, "rotate_half", lambda x: 3 * x.flip(2))
     check(model, "code from .*test_custom_code.py", plain, prompts)
+
+
+@pytest.mark.parametrize(
+    "mixer", [nn.Softmax(dim=1), pytest.param(nn.AvgPool2d((3, 1), 1, (1, 0)), marks=pytest.mark.slow)]
+)
+def test_one_of_torchs_modules_that_mixes_tokens_is_found_in_the_graph(mixer):
+    model, prompts = varied_model(), random_prompts(4, 7, 4)
+    plain = each_alone(model, prompts, 5)
+    model.model.norm = nn.Sequential(model.model.norm, mixer)
+    check(model, "mixes the tokens", plain, prompts)
 
 
 @pytest.mark.parametrize("prepared", [False, pytest.param(True, marks=pytest.mark.slow)])
