@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from tensorcast import _dynamo, _torch
@@ -18,6 +18,7 @@ from tensorcast.errors import TensorcastError, require_choice
 from tensorcast.graph.capture import Uncapturable, needs_gradients
 from tensorcast.graph.program import Program
 from tensorcast.lower import lower, lower_whole
+from tensorcast.lower.counts import unsharded_where_parts_differ
 from tensorcast.lower.overlap import hoist_independent_work
 from tensorcast.models.checks import check_experts, check_stacks
 from tensorcast.models.forward_hooks import hooked_modules
@@ -30,6 +31,7 @@ from tensorcast.pipeline import Pass, Passes, rewrite, timed
 from tensorcast.ranks import groups
 from tensorcast.report import Report, Skip
 from tensorcast.supervisor import Supervisor, module_behind, without_eager_mode
+from tensorcast.weights.owned import OwnedCache
 from tensorcast.weights.store import WeightStore
 
 BUILT_IN: list[tuple[str, Pass]] = [
@@ -141,9 +143,16 @@ class Backend:
                     compiled = lower(program, inputs, options, report, self.store)
                 else:
                     compiled = lower_whole(module, inputs, options, report)
+            if options.parallel._mixes_tokens and not options.quant and not self._reads_stand_ins(inputs):
+                compiled = unsharded_where_parts_differ(compiled, module)
         if folder := options.dumps:
             write_dumps(report, folder, options.hardware)
         return compiled, report
+
+    def _reads_stand_ins(self, inputs: Sequence[Any]) -> bool:
+        """Tell whether a graph takes a freed weight or an owned cache, on which only the compiled graph can run."""
+        tensors = [x for x in inputs if isinstance(x, Tensor)]
+        return any(self.store.freed_name(tensor) or OwnedCache.of(tensor) for tensor in tensors)
 
 
 def prepare_costs(program: Program, hardware: Any) -> None:

@@ -17,6 +17,7 @@ from tensorcast.passes.shard.plan import Plan, plan_sharding
 from tensorcast.passes.shard.rank import Rank
 from tensorcast.passes.shard.regions import code_readers
 from tensorcast.passes.shard.sequence import share_sequences
+from tensorcast.passes.shard.shared_parts import record_shared_parts
 from tensorcast.passes.shard.sums import Sums, Term, check_placements
 from tensorcast.passes.shard.tokens import Tokens, as_rows, requantized
 
@@ -68,6 +69,8 @@ def shard_tensors(module: GraphModule, context: Context) -> None:
         _fuse_routing(module, context)
     shard_embeddings(graph, context)
     plan, nodes, inputs = plan_sharding(graph, context.options), list(graph.nodes), inputs_of(graph)
+    if config._mixes_tokens and context.options.target == "triton":
+        record_shared_parts(module, plan, config, context.repeated)
     rank, tokens = Rank(plan, context), Tokens(graph, context)
     sums = Sums(tokens)
     _report_whole_weights(graph, plan, context)

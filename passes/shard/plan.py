@@ -9,6 +9,7 @@ from tensorcast.errors import TensorcastError
 from tensorcast.formats import parse_format
 from tensorcast.graph.aliasing import is_free, root_of, written_by, written_storages
 from tensorcast.graph.nodes import args_of, aten, is_op, val
+from tensorcast.ops.attention import ATTENTIONS
 from tensorcast.ops.moe import Mixture, moe
 from tensorcast.ops.norm import layer_norm, rms_norm
 from tensorcast.ops.quantize import QUANTIZERS
@@ -16,7 +17,7 @@ from tensorcast.options import Options
 from tensorcast.parallel import divisors
 from tensorcast.passes.linears import Linear, read_linear, unquantized_input
 from tensorcast.passes.shard.placement import Misaligned, Split
-from tensorcast.passes.shard.regions import Region, follow, reorders, shardable, treats_tokens_alone
+from tensorcast.passes.shard.regions import Region, follow, has_private_bias, reorders, shardable, treats_tokens_alone
 from tensorcast.passes.shard.rules import needs_of
 
 ALIGNMENT = 16  # kernels load whole vectors from widths that this divides
@@ -31,6 +32,7 @@ class Plan(Region):
     widths: dict[Node, Split] = field(default_factory=dict)  # experts that do, by the split of their inner channels
     homes: dict[Node, int] = field(default_factory=dict)  # for each planned node, the size of the group that runs it
     whole: dict[Node, str] = field(default_factory=dict)  # why a node's weights are not split
+    withholds: bool = False  # whether a part that the layout has groups share stays in its attention group
 
 
 def _cuts(dim: int, size: int, ranks: int, group: int = 0) -> list[Split]:
@@ -73,8 +75,15 @@ class Planner:
         self.mixtures = graph.find_nodes(op="call_function", target=moe)
 
     def size(self, name: str, node: Node) -> int:
-        """A value without an axis of tokens stays in its attention group."""
-        return getattr(self.options.parallel, name if val(node).ndim > 1 else ATTENTION)
+        """A value without an axis of tokens, or a linear with a bias of its group's own, stays in that group."""
+        travels = val(node).ndim > 1 and not has_private_bias(node)
+        return getattr(self.options.parallel, name if travels else ATTENTION)
+
+    def _withhold(self, name: str) -> None:
+        """Note that a part of this kind stays in its attention group."""
+        config = self.options.parallel
+        if config.tensor_parallel_size % getattr(config, name):
+            self.plan.withholds = True
 
     def is_split(self, name: str, node: Node) -> bool:
         splits = self.size(name, node) > 1 or self.options.keeps_lone_ranks
@@ -125,6 +134,10 @@ class Planner:
         if inner == ATTENTION or not treats_tokens_alone(region, row):
             cut, region = (cut, region) if inner == ATTENTION else self._region(row, layer, ATTENTION)
             inner, outer, width = ATTENTION, O_PROJ, sum(cut.sizes)
+            if not any(is_op(node, *ATTENTIONS, aten.matmul) for node in region.held):
+                self._withhold(self._mlp_size(alone[1]))
+            elif has_private_bias(row):
+                self._withhold(O_PROJ)
             if self.size(outer, row) > width:
                 self.refuse(outer, f"input channels of {row.meta['module'] or row.name}", width)
             if self.size(outer, row) != len(cut.runs):
@@ -141,6 +154,8 @@ class Planner:
         plan, name = self.plan, HEAD if node.meta.get("part") == "head" else ATTENTION
         rows, width = len(val(layer.weight)), val(layer.x).shape[-1]
         last, ranks = val(node).ndim - 1, self.size(name, node)
+        if has_private_bias(node):
+            self._withhold(name)
         if not self.is_split(name, node):
             plan.homes[node] = ranks
         elif name != HEAD and _feeds(node, plan):

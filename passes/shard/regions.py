@@ -113,6 +113,15 @@ def _is_common(node: Node) -> bool:
     return True
 
 
+def has_private_bias(node: Node) -> bool:
+    """Tell whether a linear's bias may differ between groups, as one that follows from their tokens does."""
+    layer = read_linear(node)
+    if layer is None or layer.bias is None or _is_common(layer.bias):
+        return False
+    sources = weight_source(layer.weight), weight_source(layer.bias)
+    return not all(source and source.meta["role"] == "input" for source in sources)  # a function of its weights
+
+
 def _entrance(layer: Linear) -> Node:
     """A linear's input, before it is regrouped, reordered or quantized."""
     x = unquantized_input(layer)
@@ -129,6 +138,8 @@ def reorders(node: Node) -> bool:
 def treats_tokens_alone(region: Region, row: Node) -> bool:
     """Whether a region could run on any tokens: one tensor enters through its linears, and leaves through `row`."""
     layers = {node: layer for node in region.held if (layer := read_linear(node))}
+    if any(map(has_private_bias, (*layers, row))):
+        return False
     for node in region.held:
         others = [x for x in node.all_input_nodes if x not in region.held]
         light = is_pointwise(node) or is_op(node, gated_activation, aten.clone) or last_axis_slice(node)

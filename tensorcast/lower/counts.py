@@ -1,11 +1,13 @@
 """Joins a graph's exchanges of token counts into one, which happens on the host before anything is launched."""
 
 import operator
+import warnings
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.fx import Graph, GraphModule, Node
 
 from tensorcast.graph.nodes import args_of, aten, inputs_of, is_op, op_name, val
@@ -42,6 +44,7 @@ class Counts:
     own: Callable[..., Sequence[int]]
     positions: list[int]
     outline: int
+    parts: int
     config: ParallelConfig
     dispatches: list[tuple[int, Any]]  # for each kind of dispatch: its place, and the rest of the arguments of `shares`
 
@@ -49,7 +52,7 @@ class Counts:
         own, size = self.own(*(inputs[position] for position in self.positions)), self.config.tensor_parallel_size
         if not self.config._mixes_tokens:
             return tuple((count,) for count in own)
-        return steps.exchange(own, self.outline, size, self.config._span)
+        return steps.exchange(own, self.outline, size, self.config._span, self.parts)
 
     def reads_routes(self, counts: steps.Counts) -> bool:
         """Whether the host will wait for the GPU in this step."""
@@ -72,17 +75,18 @@ def _own_counts(graph: Graph, sites: Sequence[Node]) -> tuple[GraphModule, list[
 
 
 def lift_counts(module: GraphModule, config: ParallelConfig) -> Counts | None:
-    """Adds a last input to a graph that counts tokens."""
+    """Adds a last input to a graph that counts tokens, or that must compare its shared parts with other groups'."""
     graph = module.graph
     sites = graph.find_nodes(op="call_function", target=tokens.token_counts)
-    if not sites:
+    parts = inputs_of(graph)[0].meta.get(tokens.SHARED_PARTS) if inputs_of(graph) else None
+    if not sites and parts is None:
         return None
     shared = [node for node in graph.nodes if reach(node) and config.tensor_parallel_size % reach(node)]
     outline = repr([len(sites), *((op_name(node.meta["op"]), reach(node)) for node in shared)])
     places = {site: place for place, site in enumerate(sites)}
     sizes = [args_of(node)[1] for node in graph.find_nodes(op="call_function", target=tokens.dispatch_sizes)]
     dispatches = [(places[shares.args[0]], shares.args[1:]) for shares in sizes]
-    counts = Counts(*_own_counts(graph, sites), zlib.crc32(outline.encode()), config, dispatches)
+    counts = Counts(*_own_counts(graph, sites), zlib.crc32(outline.encode()), parts or 0, config, dispatches)
     with graph.inserting_after(inputs_of(graph)[-1]):
         given = graph.placeholder("token_counts")
     given.target, given.meta = given.name, {"val": (), "role": "input", "written": False}
@@ -91,3 +95,20 @@ def lift_counts(module: GraphModule, config: ParallelConfig) -> Counts | None:
         erase_dead(sources)
     module.recompile()
     return counts
+
+
+def unsharded_where_parts_differ(compiled: Callable[..., Any], module: GraphModule) -> Callable[..., Any]:
+    """Run Dynamo's own graph in the calls in which the groups cannot share a part. It needs the whole weights.
+
+    The groups find that out together and before anything is launched, so none is left waiting for a collective.
+    """
+
+    def run(*inputs: Any) -> Any:
+        try:
+            return compiled(*inputs)
+        except steps.PartsDiffer as cause:
+            warnings.warn(f"tensorcast runs this call unsharded and uncompiled, because {cause}", stacklevel=1)
+        with torch.no_grad():
+            return module.forward(*inputs)
+
+    return run
