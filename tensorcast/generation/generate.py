@@ -17,7 +17,7 @@ from tensorcast.generation.paging import PagedModel
 from tensorcast.generation.sampling import Sampler
 from tensorcast.generation.settings import GenerationSettings, warn_of_other_searches
 from tensorcast.generation.unpaged import generate_unpaged
-from tensorcast.models.adapters import base_model
+from tensorcast.models.adapters import adapter_layers, base_model
 from tensorcast.models.prepared import Prepared
 from tensorcast.options import Options
 from tensorcast.ranks.groups import gather_numbers
@@ -66,6 +66,13 @@ def _known_fallback(model: Any, job: Job) -> _Fallback | None:
     return _Fallback(f"its generation config sets {field}", alone=True) if field else None
 
 
+def _unmerge_disabled_adapters(model: Any) -> None:
+    """Do now what such a layer does in its next call, because a compiled step cannot change its weights."""
+    for _, layer in adapter_layers(model):
+        if getattr(layer, "merged", False) and layer.disable_adapters:
+            layer.unmerge()
+
+
 def _run_paged(prepared: Prepared, job: Job, block: int) -> _Fallback | None:
     """Run the job on the paged cache, or return why that cannot be done."""
     key = block, *_circumstances(prepared.model)
@@ -86,6 +93,7 @@ def _run_paged(prepared: Prepared, job: Job, block: int) -> _Fallback | None:
 
 
 def _run(model: Any, prepared: Prepared, job: Job, block: int) -> None:
+    _unmerge_disabled_adapters(prepared.model)
     fallback = _known_fallback(model, job) or _run_paged(prepared, job, block)
     if fallback is None:
         return
