@@ -169,7 +169,7 @@ class EagerLinears:
         if id(parameter) not in bindings:
             bindings[id(parameter)] = Binding(self.store, {0: recipes})
         derived = bindings[id(parameter)]([parameter])
-        derived.verify()
+        derived.repack()
         record = Packed(**{Packed._fields[index]: part for index, part in zip(fields, derived.tensors, strict=True)})
         y = quantized_linear(x, scheme, record if expert is None else record.expert(expert), bias)
         return refine_logits(y, x, weight, bias, REFINED_LOGITS) if scheme.head == "refined" else y

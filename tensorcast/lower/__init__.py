@@ -13,11 +13,12 @@ from tensorcast import _inductor, _torch, progress
 from tensorcast.garbage import collection_paused
 from tensorcast.graph.nodes import inputs_of, is_ours, op_name, tensors_in, val
 from tensorcast.graph.program import Program
-from tensorcast.lower.binding import bind_weights, check_stand_ins
+from tensorcast.lower.binding import bind_weights, check_stand_ins, has_kept_sources
 from tensorcast.lower.counts import Counts, lift_counts, reach
 from tensorcast.lower.donation import donate_residuals
 from tensorcast.lower.narrowing import narrow_linears
 from tensorcast.lower.overlap import begin_collectives, hoist_independent_work
+from tensorcast.lower.redo import inputs_to_save
 from tensorcast.lower.replay import Replayer, run_unrecorded, why_not_replayable
 from tensorcast.lower.select import select_kernels
 from tensorcast.lower.stretches import compile_stretches
@@ -64,11 +65,15 @@ def _ballot(flat: GraphModule, counts: Counts | None, config: ParallelConfig) ->
     return Ballot(config._span if counts else config.tensor_parallel_size, config.timeout_s)
 
 
-def _runner(flat: GraphModule, objection: str | None, ballot: Ballot | None, report: Report) -> Callable[..., Any]:
-    if objection is None:
-        return Replayer(flat, report, ballot=ballot)
-    report.skipped.append(Skip("lower", "", "", f"no CUDA graph: {objection}"))
-    return functools.partial(run_unrecorded, flat.forward, ballot)
+def _runner(
+    program: Program, flat: GraphModule, ballot: Ballot | None, checks_weights: bool, report: Report
+) -> Callable[..., Any]:
+    objection = why_not_replayable(program) or _waits_for_values(flat)
+    if objection is not None:
+        report.skipped.append(Skip("lower", "", "", f"no CUDA graph: {objection}"))
+        return functools.partial(run_unrecorded, flat.forward, ballot)
+    saved = inputs_to_save(program.inlined().graph) if checks_weights and ballot is None else None
+    return Replayer(flat, report, ballot=ballot, saved=saved)
 
 
 @collection_paused()
@@ -82,22 +87,22 @@ def lower(
     donate_residuals(flat.graph)
     if applied := +Counter(narrowed_linear=narrowed, overlapped_collective=begin_collectives(flat.graph)):
         report.applied["lower"] = applied
+    checks_weights = has_kept_sources(flat.graph, inputs, store)
     derive, counts = bind_weights(flat, store), lift_counts(flat, options.parallel)
     check_stand_ins(flat.graph, inputs, store)
     flat = _torch.with_code(flat)
     if on_gpu and options.cuda_graphs:
-        objection = why_not_replayable(program) or _waits_for_values(flat)
-        run = _runner(flat, objection, _ballot(flat, counts, options.parallel), report)
+        run = _runner(program, flat, _ballot(flat, counts, options.parallel), checks_weights, report)
     else:
         run = functools.partial(run_unrecorded, flat.forward, None)
 
     def step(inputs: tuple[Any, ...]) -> Any:
-        tensors, addresses, verify = derive(inputs)
+        tensors, addresses, repack = derive(inputs)
         if counts is None:
-            return run(inputs + tensors, derived=addresses, verify=verify)
+            return run(inputs + tensors, derived=addresses, repack=repack)
         found = counts(inputs)
         recordable = not counts.reads_routes(found)
-        return run((*inputs, *tensors, found), derived=addresses, verify=verify, recordable=recordable)
+        return run((*inputs, *tensors, found), derived=addresses, repack=repack, recordable=recordable)
 
     def compiled(*inputs: Any) -> Any:
         report.calls += 1

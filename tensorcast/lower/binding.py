@@ -25,6 +25,13 @@ def _lift(graph: Graph, results: dict[Recipe, list[Node]], like: Node) -> None:
             node.replace_all_uses_with(lifted)
 
 
+def has_kept_sources(graph: Graph, inputs: Sequence[Any], store: WeightStore) -> bool:
+    """Tell whether a recipe reads a weight that is not freed, and whose values may therefore change."""
+    values = dict(zip(inputs_of(graph), inputs, strict=True))
+    weights = [source for source in recipe_results(graph) if source.meta["role"] != "cache"]
+    return any(store.freed_name(values[source]) is None for source in weights)
+
+
 def bind_weights(module: GraphModule, store: WeightStore) -> Callable[[Sequence[Any]], Derived]:
     """Returns the function from the graph's first inputs to the ones added here."""
     graph, found = module.graph, recipe_results(module.graph)
@@ -49,9 +56,9 @@ def bind_weights(module: GraphModule, store: WeightStore) -> Callable[[Sequence[
         return binding
 
     def with_caches(inputs: Sequence[Any]) -> Derived:
-        weights, addresses, verify = binding(inputs)
+        weights, addresses, repack = binding(inputs)
         buffers = (buffer for place, recipes in cuts for buffer in local_cache(inputs[place], recipes))
-        return Derived((*weights, *buffers), addresses, verify)
+        return Derived((*weights, *buffers), addresses, repack)
 
     return with_caches
 

@@ -24,7 +24,7 @@ from tensorcast.picking import addresses_of, picker
 from tensorcast.ranks.ballot import LAUNCH, RECORD, Ballot
 from tensorcast.ranks.groups import uses_nccl
 from tensorcast.report import Report, Skip
-from tensorcast.weights.binding import nothing_to_verify
+from tensorcast.weights.binding import never_stale
 
 MIN_OPS = 4  # fewer are launched as fast as a graph's inputs and outputs are copied
 MAX_COPIED_INPUT = 2**22  # bytes; a larger input is read where it lies
@@ -89,6 +89,7 @@ def current_recorder(device: torch.device) -> Any:
 class Recording:
     replay: Callable[[], None]
     buffers: list[Tensor]
+    saved: list[Tensor]  # what the inputs that a second run must restore held before the last replay
     outputs: Sequence[Any]
     number: int  # the same on all ranks that recorded together
 
@@ -101,11 +102,14 @@ def _is_copied(node: Any) -> bool:
 
 
 class Replayer:
-    """Small inputs are copied into a recording's buffers. The addresses of all others are part of its key."""
+    """Small inputs are copied into a recording's buffers. The addresses of all others are part of its key.
+
+    `saved` is the result of `redo.inputs_to_save`.
+    """
 
     def __init__(
         self, module: GraphModule, report: Report, recorder: Callable[[Any], Any] = current_recorder,
-        ballot: Ballot | None = None,
+        ballot: Ballot | None = None, saved: Sequence[int] | None = None,
     ) -> None:  # fmt: skip
         inputs = list(enumerate(inputs_of(module.graph)))
         tensors = [(index, node) for index, node in inputs if node.users and is_tensor(node)]
@@ -120,19 +124,20 @@ class Replayer:
         self.recordings: OrderedDict[Any, Recording] = OrderedDict()
         ops = sum("op" in node.meta for node in module.graph.nodes)
         self.max_outputs = max(MAX_OUTPUTS, min(OUTPUTS_AN_OP * ops, MAX_FOR_OPS))
+        self.saved = saved
         self.failed = False
 
     def __call__(
         self,
         inputs: Sequence[Any],
         derived: bytes = b"",
-        verify: Callable[[], None] = nothing_to_verify,
+        repack: Callable[[], bool] = never_stale,
         recordable: bool = True,
     ) -> Any:
-        """`derived` stands for the addresses of the derived weights, and `verify` makes sure of their values."""
+        """`derived` stands for the addresses of the derived weights, and `repack` is `Derived.repack`."""
         recorder = self.recorder(self.device) if recordable and not self.failed else None
         if recorder is None:
-            return run_unrecorded(self.run, self.ballot, inputs, verify)
+            return run_unrecorded(self.run, self.ballot, inputs, repack)
         key = (
             recorder,
             derived,
@@ -148,10 +153,10 @@ class Replayer:
                 self._make_room()
                 recording = self._record(recorder, inputs, number)
             if recording and choice != LAUNCH:
-                outputs = self._replay(recording, inputs, verify)
+                outputs = self._replay(recording, inputs, repack)
                 _remember(self.recordings, key, recording, MAX_RECORDINGS)
                 return outputs
-        verify()
+        repack()
         outputs = self.run(*inputs)
         with _lock:
             _remember(self.seen, key, self._worth_recording(inputs, outputs), MAX_SIGHTINGS)
@@ -184,36 +189,54 @@ class Replayer:
 
     def _record(self, recorder: Any, inputs: Sequence[Any], number: int) -> Recording | None:
         static = list(inputs)
+        originals = [inputs[index] for index in self.saved or ()]
         with torch.inference_mode(False):
             for index in self.copied:
                 static[index] = inputs[index].new_empty_strided(inputs[index].shape, inputs[index].stride())
+            saved = [torch.empty_like(original) for original in originals]
+
+        def work() -> Any:
+            if saved:
+                _torch.copy_all(saved, originals)
+            return self.run(*static)
+
         try:
-            replay, outputs = recorder(lambda: self.run(*static))
+            replay, outputs = recorder(work)
         except (RuntimeError, TensorcastError) as error:
             self.failed = True
             self._note(f"recording failed: {first_line(error)}")
             return None
         if self.ballot:
             self.ballot.keep(replay)
-        return Recording(replay, [static[index] for index in self.copied], outputs, number)
+        return Recording(replay, [static[index] for index in self.copied], saved, outputs, number)
 
-    def _replay(self, recording: Recording, inputs: Sequence[Any], verify: Callable[[], None]) -> Any:
-        if self.copied:
-            _torch.copy_all(recording.buffers, [inputs[index] for index in self.copied])
-        verify()  # last of all, because the GPU is idle from its end until the launch
+    def _launch(self, recording: Recording) -> tuple[Any, ...]:
         recording.replay()
-        self.report.replays += 1
         if self.ballot:
             self.ballot.watch(self.device)
         return tuple(output.clone() if isinstance(output, Tensor) else output for output in recording.outputs)
 
+    def _replay(self, recording: Recording, inputs: Sequence[Any], repack: Callable[[], bool]) -> Any:
+        if self.copied:
+            _torch.copy_all(recording.buffers, [inputs[index] for index in self.copied])
+        self.report.replays += 1
+        if self.saved is None:
+            repack()
+            return self._launch(recording)
+        outputs = self._launch(recording)
+        if not repack():
+            return outputs
+        if self.saved:
+            _torch.copy_all([inputs[index] for index in self.saved], recording.saved)
+        return self._launch(recording)
+
 
 def run_unrecorded(
-    run: Callable[..., Any], ballot: Ballot | None, inputs: Sequence[Any], verify: Callable[[], None], **_: Any
+    run: Callable[..., Any], ballot: Ballot | None, inputs: Sequence[Any], repack: Callable[[], bool], **_: Any
 ) -> Any:
     if ballot:
         ballot.cast(LAUNCH)
-    verify()
+    repack()
     return run(*inputs)
 
 

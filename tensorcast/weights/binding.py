@@ -18,20 +18,20 @@ from tensorcast.weights.store import WeightStore
 Picker = Callable[[Sequence[Any]], Sequence[Any]]
 
 
-def nothing_to_verify() -> None:
-    pass
+def never_stale() -> bool:
+    return False
 
 
 class Derived(NamedTuple):
     """A graph's derived weights. They are repacked in place, so their addresses are read only once.
 
-    `verify` must be called before a kernel reads them. On a GPU it waits for the work that was queued earlier, so a
-    caller does all that it can on the host first.
+    `repack` brings them up to date if a sample of their sources shows a change, and tells whether it did. No result
+    may be returned before it is called. On a GPU it waits for the work that was queued before the sample.
     """
 
     tensors: tuple[Tensor, ...]
     addresses: bytes
-    verify: Callable[[], None] = nothing_to_verify
+    repack: Callable[[], bool] = never_stale
 
 
 @dataclass
@@ -83,13 +83,15 @@ class Binding:
                 break
             if last.fingerprints is None or (last.on_gpu and torch.cuda.is_current_stream_capturing()):
                 return last.derived
-            verify = functools.partial(self._verify, last, last.fingerprints.start(), inputs)
-            return Derived(last.derived.tensors, last.derived.addresses, verify)
+            repack = functools.partial(self._repack_if_stale, last, last.fingerprints.start(), inputs)
+            return Derived(last.derived.tensors, last.derived.addresses, repack)
         return self._bind(inputs)
 
-    def _verify(self, last: _LastCall, read_sample: Callable[[], bytes], inputs: Sequence[Any]) -> None:
-        if read_sample() != last.sample:
-            self._bind(inputs)
+    def _repack_if_stale(self, last: _LastCall, read_sample: Callable[[], bytes], inputs: Sequence[Any]) -> bool:
+        if read_sample() == last.sample:
+            return False
+        self._bind(inputs)
+        return True
 
     def _bind(self, inputs: Sequence[Any]) -> Derived:
         store, sources = self.store, self.sources(inputs)

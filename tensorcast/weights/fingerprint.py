@@ -3,9 +3,11 @@
 Those are writes through `.data`, fused optimizer steps, and writes to tensors that were made in inference mode.
 """
 
+import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -38,6 +40,14 @@ def _sampled_addresses(tensor: Tensor) -> np.ndarray:
     return tensor.data_ptr() + offsets * tensor.itemsize
 
 
+class _HostBuffer(NamedTuple):
+    """Pinned memory that a kernel writes directly. A copy from the GPU would hold the stream up for 30 us more."""
+
+    words: np.ndarray
+    mapped: Tensor  # the same memory, as the GPU addresses it
+    arrival: torch.cuda.Event
+
+
 class _Gather:
     """Reads scattered words of one device in one launch, through a tensor that spans all their addresses."""
 
@@ -47,14 +57,33 @@ class _Gather:
         with torch.inference_mode(False):
             self.memory = _torch.tensor_at(start, size, device).view(WORD_TYPES[word_bytes])
             self.indices = torch.from_numpy((addresses - start) // word_bytes).to(device)
+        self.idle: list[_HostBuffer] = []  # each thread that reads at the same time takes one
+        self.buffers: list[_HostBuffer] = []  # all of them, as a kernel may still write to one that was abandoned
 
-    def start(self) -> tuple[Tensor, torch.cuda.Event | None]:
-        """Return the words on the host, and on a GPU the event after which they are there."""
-        words = self.memory.take(self.indices)
-        if not words.is_cuda:
-            return words.cpu(), None
-        on_host = words.to("cpu", non_blocking=True)
-        return on_host, torch.cuda.current_stream(words.device).record_event()
+    def _host_buffer(self) -> _HostBuffer:
+        with contextlib.suppress(IndexError):
+            return self.idle.pop()
+        with torch.inference_mode(False):
+            words = torch.empty(len(self.indices), dtype=self.memory.dtype, device="cpu", pin_memory=True)
+            mapped = _torch.tensor_at(words.data_ptr(), words.nbytes, self.memory.device).view(words.dtype)
+        self.buffers.append(buffer := _HostBuffer(words.numpy(), mapped, torch.cuda.Event()))
+        return buffer
+
+    def start(self) -> Callable[[], bytes]:
+        """Queue the read. The result waits for it."""
+        if not self.memory.is_cuda:
+            return self.memory.take(self.indices).cpu().numpy().tobytes
+        buffer = self._host_buffer()
+        torch.take(self.memory, self.indices, out=buffer.mapped)
+        buffer.arrival.record(torch.cuda.current_stream(self.memory.device))
+
+        def finish() -> bytes:
+            buffer.arrival.synchronize()
+            sample = buffer.words.tobytes()
+            self.idle.append(buffer)
+            return sample
+
+        return finish
 
 
 class Fingerprints:
@@ -82,14 +111,7 @@ class Fingerprints:
     def start(self) -> Callable[[], bytes]:
         """Queue the reads behind the work that the stream already has. The result waits for them."""
         reads = [gather.start() for gather in self._gathers]
-
-        def finish() -> bytes:
-            for _, arrival in reads:
-                if arrival is not None:
-                    arrival.synchronize()
-            return b"".join([words.numpy().tobytes() for words, _ in reads])
-
-        return finish
+        return lambda: b"".join([finish() for finish in reads])
 
     def split(self, sample: bytes) -> list[bytes]:
         """Return each tensor's part of a sample."""

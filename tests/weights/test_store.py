@@ -144,7 +144,7 @@ def test_a_graph_sees_an_update_that_is_undone_after_another_graph_saw_it():
 
     def values(binding):
         derived = binding([source])
-        derived.verify()
+        derived.repack()
         return derived.tensors[0].tolist()
 
     assert values(first) == values(second) == [1, 2]
@@ -161,7 +161,7 @@ def test_an_unseen_step_in_one_weight_repacks_the_others():
     sources[0].data += 1
     sources[1].data[0] = 5
     derived = binding(sources)
-    derived.verify()
+    derived.repack()
     assert [tensor.item() for tensor in derived.tensors] == [1, 5]
 
 
