@@ -12,7 +12,7 @@ from tensorcast.checkpoints.bits import unpack_bits
 # These are its first releases that subtract 1 from each zero point, as AutoGPTQ does.
 THREE_BITS_BY_VALUE_SINCE = (6, 1)
 OTHER_BITS_BY_VALUE_SINCE = (7, 7)
-THREE_BIT_CONSTANTS = 0x24924924, 0x92492492, 0x49249249  # a 4 in each field of three words
+THREE_BIT_CONSTANTS = 0x24924924, 0x92492492, 0x49249249  # what it subtracted from each run of three words
 
 
 def gptq_format(config: dict[str, Any]) -> str:
