@@ -105,7 +105,14 @@ def find_file(model: str, name: str) -> Path | None:
     return _download(*split_revision(model), name)
 
 
-def _download(repository: str, revision: str | None, name: str) -> Path | None:
+def has_file(model: str, name: str) -> bool:
+    """Tell whether a model has a file, without fetching it."""
+    if is_local(model):
+        return find_file(model, name) is not None
+    return _download(*split_revision(model), name, dry_run=True) is not None
+
+
+def _download(repository: str, revision: str | None, name: str, dry_run: bool = False) -> Path | None:
     import huggingface_hub
     from huggingface_hub import errors
 
@@ -115,7 +122,8 @@ def _download(repository: str, revision: str | None, name: str) -> Path | None:
             return None
         if COMMIT.fullmatch(revision or "") and _cached_file(repository, name, revision) is False:
             return None
-        return Path(huggingface_hub.hf_hub_download(repository, name, revision=revision))
+        found = huggingface_hub.hf_hub_download(repository, name, revision=revision, dry_run=dry_run)
+        return Path(found if isinstance(found, str) else found.local_path)
     except errors.RemoteEntryNotFoundError:
         return None
     except Exception as error:

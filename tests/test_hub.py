@@ -11,7 +11,7 @@ import tokenizers
 import transformers
 
 import tensorcast as tc
-from tensorcast.hub import source_of
+from tensorcast.hub import has_file, pinned, source_of
 from tensorcast.models.fields import find_fields
 from tensorcast.models.tokenizer import load_tokenizer
 from tests.checkpoints.editing import assert_same_logits, put_fields, saved_model
@@ -106,6 +106,12 @@ def test_a_failed_request_is_refused_with_its_cause(hub, file, failure, message)
     hub.failures[file] = failure
     with pytest.raises(tc.TensorcastError, match=message):
         load()
+
+
+def test_asking_for_a_file_does_not_fetch_it(hub):
+    name = pinned("owner/model")
+    assert has_file(name, "model.safetensors") and not has_file(name, "vocab.txt")
+    assert not list((hub.root / "cache").rglob("model.safetensors"))
 
 
 def test_a_bad_revision_is_refused(hub):

@@ -83,6 +83,8 @@ def _open(sources: Sources, fields: dict[str, Any], dtype: Any) -> tuple[_Checkp
     for name in "quantization_config", "compression_config", "tensorcast", "transformers_weights":
         vars(whole).pop(name, None)
         vars(config).pop(name, None)
+    if getattr(whole, "tie_word_embeddings", False):  # a multimodal model's head belongs to the outer config
+        config.tie_word_embeddings = True
     adapter = find_adapter(sources)
     tensors = Tensors(sources.weights, fields.get("transformers_weights"))
     whole.dtype = config.dtype = _working_type(dtype, _stored_type(fields, config, tensors))
@@ -127,7 +129,7 @@ def _stream(model: Any, stacks: list[ExpertStack], checkpoint: _Checkpoint, sett
 
     tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
     coded = [weight for weight in weights if weight.scheme and id(weight.parameter) not in tables and not dequantize]
-    schemes = {weight.name.removesuffix(".weight"): weight.scheme for weight in coded if weight.scheme}
+    schemes = {module: weight.scheme for weight in coded for module in weight.modules if weight.scheme}
     if not dequantize:
         settings = _with_stored(settings, checkpoint, schemes)
     check_globs(model, settings)

@@ -30,23 +30,36 @@ def rename_tensors(tensors: Tensors, model: Any, stacks: Sequence[ExpertStack]) 
     Experts keep their own linears' names. So do tensors that the model has no place for.
     """
     experts = [own for stack in stacks for i in range(len(stack.spellings)) for own in stack.parts(i)]
-    modules = {name for name, _ in model.named_modules(remove_duplicate=False)}.union(*experts)
+    expert_linears = set().union(*experts)
+    modules = {name for name, _ in model.named_modules(remove_duplicate=False)} | expert_linears
     parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    held = set(model.state_dict())
     rules = get_model_conversion_mapping(model)
 
-    renamed: dict[str, Entry] = {}
-    plain = True
-    for key, entry in tensors.entries.items():
+    def place_of(key: str) -> tuple[str, list[str]]:
+        """Return a key's name in the model, and the parameters that it would be merged into."""
+        in_module = key.rpartition(".")[0] in modules
+        if key in held or key.rpartition(".")[0] in expert_linears:
+            return key, []
         name, targets = key, list[str]()
-        for rule in rules if key.rpartition(".")[0] not in modules else ():
+        for rule in rules:
             new, matched = rule.rename_source_key(name)
             if isinstance(rule, WeightRenaming):
                 name = new
             elif matched is not None:
                 targets += spellings(new, model)
-        found = next((own for own in spellings(name, model) if os.path.splitext(own)[0] in modules), None)
-        tensors.add(renamed, found or name, entry)
-        plain &= found is not None or parameters.isdisjoint(targets)
+        names = spellings(name, model)
+        exact = next((own for own in names if own in held), None)
+        if exact or in_module:
+            return exact or key, []
+        return next((own for own in names if os.path.splitext(own)[0] in modules), name), targets
+
+    renamed: dict[str, Entry] = {}
+    plain = True
+    for key, entry in tensors.entries.items():
+        name, targets = place_of(key)
+        tensors.add(renamed, name, entry)
+        plain &= os.path.splitext(name)[0] in modules or parameters.isdisjoint(targets)
     tensors.entries = renamed
     return plain
 

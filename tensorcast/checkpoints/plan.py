@@ -192,8 +192,14 @@ def _declared_schemes(model: Any, declaration: Declaration) -> dict[str, Scheme]
     return {name: declared.scheme for name, declared in found.items() if declared}
 
 
-def declared_quant(model: Any, declaration: Declaration | None, asked: QuantConfig | None) -> QuantConfig:
-    """Return what `load` would run, for an estimate, which has the config alone."""
+def declared_quant(model: Any, declaration: Declaration | None, asked: QuantConfig | None) -> QuantConfig | None:
+    """Return what `load` would run, for an estimate, which has the config alone.
+
+    Returns None if `asked` names a scheme of other weights, which can only stand for another checkpoint.
+    """
     schemes = _declared_schemes(model, declaration) if declaration else {}
+    wanted = SCHEMES.get(asked.scheme or "") if asked else None
+    if wanted and not any(scheme.weights.element == wanted.weights.element for scheme in schemes.values()):
+        return None
     quant = combine(schemes, read_section(model.config, "the config"), asked)
-    return with_declared_cache(quant, declaration, asked) or quant
+    return with_declared_cache(quant, declaration, asked)

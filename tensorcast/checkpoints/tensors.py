@@ -52,7 +52,7 @@ def read_entry(entry: Entry) -> Tensor:
         return file.get_tensor(entry.key).clone()
 
 
-def _are_equal(one: Entry, other: Entry) -> bool:
+def are_equal(one: Entry, other: Entry) -> bool:
     if (one.shape, one.dtype) != (other.shape, other.dtype):
         return False
     return torch.equal(*(read_entry(entry).flatten().view(torch.uint8) for entry in (one, other)))
@@ -141,7 +141,7 @@ class Tensors:
     def add(entries: dict[str, Entry], name: str, entry: Entry) -> None:
         """Enter a tensor under a name. It may be stored twice only with the same values."""
         first = entries.setdefault(name, entry)
-        if first is not entry and not _are_equal(first, entry):
+        if first is not entry and not are_equal(first, entry):
             raise TensorcastError(
                 f"{name} is stored twice with different values, as {first.key} in {first.path} and as {entry.key} in "
                 f"{entry.path}; remove the stale one"

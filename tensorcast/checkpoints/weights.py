@@ -13,7 +13,7 @@ from tensorcast.checkpoints.experts import read_plain, stored_parts
 from tensorcast.checkpoints.plan import Stored
 from tensorcast.checkpoints.readers import FLOAT_TYPES
 from tensorcast.checkpoints.stacks import ExpertStack
-from tensorcast.checkpoints.tensors import Entry, Tensors
+from tensorcast.checkpoints.tensors import Entry, Tensors, are_equal
 from tensorcast.formats import Scheme
 from tensorcast.weights.packed import Packed
 
@@ -26,6 +26,7 @@ class StoredWeight:
     parameter: nn.Parameter
     tensors: Tensors
     tensor_names: list[str]
+    modules: Sequence[str] = ()  # the linears that it is stored quantized for; tied ones are several
     transposed: bool = False  # the model holds it as [K, N]
     layer: Stored | None = None
     scheme: Scheme | None = None  # of the layer's codes
@@ -73,6 +74,16 @@ def _plain_names(tensors: Tensors, names: list[str], parameter: Tensor) -> list[
     return [first, *others]
 
 
+def _quantized_names(tensors: Tensors, layers: list[Stored]) -> list[str]:
+    """List the tensors that hold a quantized parameter. Each of the linears that tie it may store a copy."""
+    first, *others = (layer.tensor_names() for layer in layers)
+    for names in others:
+        for one, other in zip(first, names, strict=False):
+            if other in tensors and not are_equal(tensors.entry(one), tensors.entry(other)):
+                raise tensors.problem(other, f"differs from {one}, to which the model ties it")
+    return [name for names in (first, *others) for name in names]
+
+
 def find_weights(
     model: nn.Module,
     tensors: Tensors,
@@ -96,7 +107,8 @@ def find_weights(
             weight.transposed = stack.transposed
         if module in layers:
             weight.layer, weight.scheme = layers[module], schemes[module]
-            weight.tensor_names = layers[module].tensor_names()
+            weight.modules = [tied.removesuffix(".weight") for tied in own if tied.removesuffix(".weight") in layers]
+            weight.tensor_names = _quantized_names(tensors, [layers[tied] for tied in weight.modules])
         elif stack and parts:
             weight.experts = stack, parts
             weight.tensor_names = [f"{linear}.weight" for linears in parts for linear in linears]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tensorcast.errors import TensorcastError
 from tensorcast.files import read_json
-from tensorcast.hub import ADAPTER_CONFIG, CONFIG, find_file, is_local, pinned
+from tensorcast.hub import ADAPTER_CONFIG, CONFIG, find_file, has_file, is_local, pinned
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -37,7 +37,7 @@ def _has_weights(name: str) -> bool:
         return False
     if os.path.isdir(name):
         return bool(weight_files(name) or list(Path(name).glob("pytorch_model*.bin")))
-    return bool(find_file(name, INDEX) or find_file(name, WEIGHTS))
+    return has_file(name, INDEX) or has_file(name, WEIGHTS)
 
 
 def find_sources(name: str) -> Sources:

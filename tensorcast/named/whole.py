@@ -27,19 +27,23 @@ from tensorcast.report import Report
 
 
 def with_declared(model: Any, options: Options, unquantized: bool) -> tuple[Options, list[str]]:
-    """The options, under the quantization that the config declares unless they name a scheme."""
+    """The options, under the quantization that the config declares unless they ask for other weights."""
     declared, asked = getattr(model.config, "quantization_config", None), options.quant or QuantConfig()
     notes = []
     if getattr(model.config, ADAPTER_FIELD, False):
         notes.append("The model comes with a LoRA adapter, whose weights and time are not counted.")
     is_saved = getattr(model.config, "tensorcast", None) is not None
-    if not (declared or is_saved) or unquantized or asked != QuantConfig(head=asked.head, kv_cache=asked.kv_cache):
+    loadable = asked == QuantConfig(asked.scheme, head=asked.head, kv_cache=asked.kv_cache)
+    if not (declared or is_saved) or unquantized or not loadable:
         return options, notes
     try:
         declaration = Declaration(declared, "the config") if declared else None
         quant = declared_quant(model, declaration, asked)
     except TensorcastError as error:
-        notes.append(f"The declared quantization is not priced, so linears count as {model.dtype}; {error}.")
+        counted = asked.scheme or model.dtype
+        notes.append(f"The declared quantization is not priced, so linears count as {counted}; {error}.")
+        return options, notes
+    if quant is None:
         return options, notes
     if declaration and declaration.unknown_fields:
         notes.append(

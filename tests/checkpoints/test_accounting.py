@@ -67,6 +67,13 @@ def test_a_missing_router_bias_is_refused(tmp_path):
         dequantized(tmp_path)
 
 
+def test_a_renamed_tensor_of_a_known_module_is_read(tmp_path):
+    sizes = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "v_head_dim": 16}
+    model = saved_model(tmp_path, "mimo_v2_flash", num_hidden_layers=2, **sizes)
+    assert stored_tensors(tmp_path / "model.safetensors").keys() - model.state_dict().keys()
+    torch.testing.assert_close(dequantized(tmp_path).state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
 @pytest.mark.filterwarnings("ignore:.*loads it whole first")
 def test_a_checkpoint_that_transformers_merges_is_accounted_for_too(tmp_path, monkeypatch):
     model = saved_model(tmp_path, "qwen2")

@@ -13,6 +13,7 @@ from tensorcast.checkpoints.plan import declared_quant
 from tensorcast.checkpoints.schemes import Declaration
 from tensorcast.models.configs import build_model
 from tensorcast.models.fields import find_fields
+from tensorcast.options import QuantConfig
 from tests.checkpoints.editing import (
     assert_same_logits,
     compressed,
@@ -33,8 +34,8 @@ def mixtral():
     return build_model(tiny_config("mixtral", num_hidden_layers=12, dtype=torch.bfloat16), "meta")
 
 
-def elements(model, declared):
-    quant = declared_quant(model, Declaration(declared, "the config"), None)
+def elements(model, declared, scheme=None):
+    quant = declared_quant(model, Declaration(declared, "the config"), QuantConfig(scheme))
     return {name: scheme.weights.element for name, scheme in quant.modules}
 
 
@@ -88,6 +89,12 @@ def test_modelopt_names_a_layer_of_experts_by_one_key_and_may_leave_out_its_meth
     (tmp_path / "config.json").write_text(json.dumps({"quantization_config": declared}))
     found = elements(mixtral, find_fields(tmp_path)["quantization_config"])
     assert found == dict.fromkeys(EXPERTS, "nvfp4") | {"lm_head": "fp8"}
+
+
+def test_naming_a_scheme_of_the_same_weights_keeps_the_skip_list_as_load_does(mixtral):
+    declared = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["*.self_attn*"]}
+    assert elements(mixtral, declared, "nvfp4_w4a16") == elements(mixtral, declared)
+    assert declared_quant(mixtral, Declaration(declared, "the config"), QuantConfig("w8a16")) is None
 
 
 def test_gptq_quantizes_only_the_listed_modules_of_a_block(mixtral):
