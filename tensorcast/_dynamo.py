@@ -54,7 +54,7 @@ def _supervised(compiled: Callable[..., Any], supervisor: Supervisor) -> Callabl
         finally:
             set_eval_frame(outer_callback)
 
-    eval_frame.skip_code(call.__code__)
+    eval_frame.skip_code(call.__code__)  # type: ignore[attr-defined]
     call.__dict__.update(__wrapped__=compiled.__wrapped__, _torchdynamo_wrapper_id=id(call))  # type: ignore[attr-defined]
     return call
 

@@ -21,7 +21,7 @@ from tensorcast.cost.results import open_runtimes
 from tensorcast.errors import TensorcastError
 from tensorcast.formats import REFINED_LOGITS, REMAINDER, Scheme
 from tensorcast.graph.nodes import aten, op_name, tensors_in
-from tensorcast.models.roles import WeightRole, weight_roles
+from tensorcast.models.roles import WeightRole, sibling_weights, weight_roles
 from tensorcast.ops.linear import product, refine_logits
 from tensorcast.ops.quantize import quantize_rows
 from tensorcast.options import Options
@@ -157,6 +157,12 @@ class EagerLinears:
         self._record(role, parameter, scheme)
         return None if isinstance(scheme, str) else scheme
 
+    def _share_outer_scale(self, model: nn.Module, parameter: Tensor) -> None:
+        """No graph shows which linears read the same input, so all of one width in a module share a scale."""
+        siblings = sibling_weights(model, parameter)
+        if len(siblings) > 1:
+            self.store.share_scale(siblings)
+
     def run(self, x: Tensor, weight: Tensor, parameter: Tensor, scheme: Scheme, bias: Tensor | None) -> Tensor:
         """Return x times the transpose of `weight`, which is a view of `parameter`, plus the bias."""
         views, expert = _locate(weight, parameter)
@@ -167,6 +173,8 @@ class EagerLinears:
         recipes = tuple((*views, packing, Step(operator.getitem, (index,))) for index in fields)
         bindings = self.bindings.setdefault(recipes, {})
         if id(parameter) not in bindings:
+            if scheme.weights.element == "nvfp4" and self.model is not None:
+                self._share_outer_scale(self.model, parameter)
             bindings[id(parameter)] = Binding(self.store, {0: recipes})
         derived = bindings[id(parameter)]([parameter])
         derived.repack()
@@ -221,14 +229,17 @@ class QuantizingMode(_dynamo.EagerMode):
         assert x is not None and matrix is not None
         if torch.is_grad_enabled() and (parameter.requires_grad or x.requires_grad):
             raise TensorcastError("a linear cannot be quantized, because it needs gradients; use torch.no_grad()")
-        if kwargs or (bias is not None and bias.shape != matrix.shape[-1:]):
-            y = self._product(aten.mm.default if x.ndim == 2 else aten.bmm.default, (x, matrix), {})
-            return torch.add(bias * kwargs.get("beta", 1), y, alpha=kwargs.get("alpha", 1))
+        fuses_bias = not kwargs and (bias is None or bias.shape == matrix.shape[-1:])
+        own_bias = bias if fuses_bias else None
         if matrix.ndim == 2 or matrix.stride(0) == 0 or len(matrix) == 1:
             weight = matrix.t() if matrix.ndim == 2 else matrix[0].t()
-            return self.linears.run(x, weight, parameter, scheme, bias)
-        pairs = zip(x, matrix, strict=True)
-        return torch.stack([self.linears.run(rows, one.t(), parameter, scheme, bias) for rows, one in pairs])
+            y = self.linears.run(x, weight, parameter, scheme, own_bias)
+        else:
+            pairs = zip(x, matrix, strict=True)
+            y = torch.stack([self.linears.run(rows, one.t(), parameter, scheme, own_bias) for rows, one in pairs])
+        if fuses_bias or bias is None:
+            return y
+        return torch.add(bias * kwargs.get("beta", 1), y, alpha=kwargs.get("alpha", 1))
 
     def _note_copy(self, func: Any, args: Any, result: Any) -> None:
         """Autocast multiplies by a cast copy of each weight, and batched experts by a gathered copy of their stack."""

@@ -1,6 +1,7 @@
 """Tiny models with random norm weights and non-zero biases, and ways to run them."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -117,6 +118,19 @@ def round_weights(model):
         if isinstance(module, nn.Linear) and name != "lm_head":
             module.weight.data = through_fp8(module.weight.data)
     return model
+
+
+def round_together(model, fused, rounding):
+    """In place, round every linear but the head. If `fused`, q, k and v are one matrix, and so are gate and up."""
+    matrices = {}
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear) and name != "lm_head":
+            key = re.sub(r"[qkv]_proj$|(gate|up)_proj$", "", name) if fused else name
+            matrices.setdefault(key, []).append(module.weight)
+    for weights in matrices.values():
+        parts = rounding(torch.cat([weight.data for weight in weights])).split([len(weight) for weight in weights])
+        for weight, part in zip(weights, parts, strict=True):
+            weight.data = part.clone()
 
 
 def run_python(*args, ranks=None, check=True, **env):

@@ -7,6 +7,8 @@ from compressed_tensors.quantization.lifecycle.forward import fake_quantize
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from torch import nn
 
+from tests.helpers import round_together
+
 TOKEN = {"strategy": "token", "dynamic": True}
 INT8, FP8 = {"num_bits": 8, "type": "int"}, {"num_bits": 8, "type": "float"}
 MXFP4 = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32, "scale_dtype": torch.uint8}
@@ -63,9 +65,8 @@ def rounded(x, fields):
 def round_with_compressed_tensors(model, scheme, group=128):
     """In place: every linear but the head."""
     weights, activations = arguments(scheme, group)
+    round_together(model, weights is NVFP4, lambda matrix: rounded(matrix, weights))
     for name, module in model.named_modules():
-        if isinstance(module, nn.Linear) and name != "lm_head":
-            module.weight.data = rounded(module.weight.data, weights)
-            if activations:
-                module.register_forward_pre_hook(lambda _, args: rounded(args[0], activations))
+        if activations and isinstance(module, nn.Linear) and name != "lm_head":
+            module.register_forward_pre_hook(lambda _, args: rounded(args[0], activations))
     return model

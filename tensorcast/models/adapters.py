@@ -20,7 +20,7 @@ def adapter_layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
 
 def adapter_modules(model: nn.Module) -> set[str]:
     """Return the names of the modules that belong to an adapter, such as `q_proj.lora_A.default`."""
-    names = set()
+    names: set[str] = set()
     for path, layer in adapter_layers(model):
         for child_name, child in layer.named_children():
             if child_name in layer.adapter_layer_names:

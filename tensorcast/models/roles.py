@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from tensorcast.formats import Scheme
 from tensorcast.models.adapters import adapter_modules
@@ -61,6 +61,18 @@ def _routers(model: nn.Module) -> set[int]:
             if weight is not None and weight.ndim == 2 and len(weight) in counts and len(weight) < weight.shape[1]:
                 found.add(id(weight))
     return found
+
+
+def sibling_weights(model: nn.Module, weight: Tensor) -> list[Tensor]:
+    """Return the weights of the linears that have the same parent and the same input width as this one, with it."""
+    for parent in model.modules():
+        if isinstance(parent, nn.ModuleList | nn.Sequential) or hasattr(parent, "base_layer"):
+            continue
+        children = [getattr(child, "base_layer", child) for child in parent.children()]
+        weights = [child.weight for child in children if isinstance(child, nn.Linear)]
+        if any(own is weight for own in weights):
+            return [own for own in weights if own.shape[1] == weight.shape[1]]
+    return [weight]
 
 
 def weight_roles(model: nn.Module) -> dict[int, WeightRole]:

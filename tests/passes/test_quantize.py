@@ -12,7 +12,7 @@ from tensorcast.ops.quantize import quantizer_for
 from tensorcast.testing import assert_op_counts, compile_and_report
 from tensorcast.weights.owned import OwnedCache
 from tensorcast.weights.packed import pack
-from tests.helpers import CLOSE, greedy, padded_batch, randomize, round_weights, through_fp8, tiny_model
+from tests.helpers import CLOSE, greedy, padded_batch, randomize, round_together, round_weights, through_fp8, tiny_model
 
 IDS = torch.tensor([[5, 9, 2, 77, 30], [8, 1, 99, 4, 4]])
 
@@ -26,9 +26,9 @@ def test_a_scheme_quantizes_every_linear_but_the_head_at_ragged_widths(name, dev
         ("lm_head", 101 * 72 * 4)
     ]
     rounded = copy.deepcopy(model)
-    for module in rounded.model.modules():
-        if isinstance(module, nn.Linear):
-            module.weight.data = pack(module.weight, scheme).dequantize(scheme.weights, module.in_features)
+    round_together(
+        rounded, scheme.weights.element == "nvfp4", lambda x: pack(x, scheme).dequantize(scheme.weights, x.shape[1])
+    )
     expected = rounded(IDS.to(device)).logits
     if not scheme.activations.element:
         torch.testing.assert_close(result.logits, expected, **CLOSE)

@@ -43,3 +43,13 @@ def test_prepare_load_and_compile_round_alike(tmp_path):
     for parameter, new in zip(model.parameters(), other.parameters(), strict=True):
         parameter.data.copy_(new)
     torch.testing.assert_close(compiled(IDS).logits, prepared(IDS).logits, **CLOSE)
+
+
+@pytest.mark.filterwarnings("ignore:.*outside its graphs")
+def test_linears_outside_the_graphs_share_a_scale_too():
+    mlp = uneven_model().model.layers[0].mlp
+    mlp.forward = torch.compiler.disable(mlp.forward)
+    tc.prepare(mlp, quant="nvfp4_w4a16")(torch.randn(2, 64))
+    amax = mlp.up_proj.weight.abs().max().item()
+    for name in "gate_proj", "up_proj":
+        assert packed_weight(mlp, name)[1].outer[0].item() == pytest.approx(amax / (448 * 6))
