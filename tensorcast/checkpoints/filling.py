@@ -39,7 +39,7 @@ def hollow_model(config: Any, device: torch.device) -> Any:
 def untie_stored_head(model: Any, tensors: Tensors) -> None:
     """A config may tie a head that the checkpoint holds quantized, or with values of its own. The tensors decide."""
     head, table = model.get_output_embeddings(), model.get_input_embeddings()
-    if head is None or head.weight is not table.weight:
+    if not hasattr(head, "weight") or head.weight is not getattr(table, "weight", None):
         return
     names, shape = {module: name for name, module in model.named_modules()}, head.weight.shape
     keys = [f"{names[module]}.weight" for module in (head, table)]
@@ -47,11 +47,10 @@ def untie_stored_head(model: Any, tensors: Tensors) -> None:
         differs = True
     elif is_quantized(tensors, names[table]) or f"{names[table]}.weight_scale" in tensors:
         differs = keys[0] in tensors
+    elif all(key in tensors for key in keys):
+        differs = not torch.equal(*(tensors.read(key, *shape, dtype=head.weight.dtype) for key in keys))
     else:
-        stored = [
-            tensors.read(key, *shape, dtype=head.weight.dtype) for key in keys if keys[0] in tensors and key in tensors
-        ]
-        differs = len(stored) == 2 and not torch.equal(*stored)
+        differs = False
     if differs:
         head.weight = hollow_weight(shape, head.weight)
         model.config.tie_word_embeddings = False

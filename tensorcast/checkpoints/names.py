@@ -1,6 +1,5 @@
 """Matches a checkpoint's names for tensors and modules to a model's."""
 
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -34,13 +33,13 @@ def rename_tensors(tensors: Tensors, model: Any, stacks: Sequence[ExpertStack]) 
     modules = {name for name, _ in model.named_modules(remove_duplicate=False)} | expert_linears
     parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
     held = set(model.state_dict())
+    weighted = {name.removesuffix(".weight") for name in parameters if name.endswith(".weight")} | expert_linears
     rules = get_model_conversion_mapping(model)
 
-    def place_of(key: str) -> tuple[str, list[str]]:
-        """Return a key's name in the model, and the parameters that it would be merged into."""
-        in_module = key.rpartition(".")[0] in modules
+    def name_in_model(key: str) -> str | None:
+        """Return the model's name for a stored tensor, or None for a part of a parameter that it merges."""
         if key in held or key.rpartition(".")[0] in expert_linears:
-            return key, []
+            return key
         name, targets = key, list[str]()
         for rule in rules:
             new, matched = rule.rename_source_key(name)
@@ -49,17 +48,19 @@ def rename_tensors(tensors: Tensors, model: Any, stacks: Sequence[ExpertStack]) 
             elif matched is not None:
                 targets += spellings(new, model)
         names = spellings(name, model)
-        exact = next((own for own in names if own in held), None)
-        if exact or in_module:
-            return exact or key, []
-        return next((own for own in names if os.path.splitext(own)[0] in modules), name), targets
+        candidates = [own for own in names if own in held]
+        candidates += [own for own in (key, *names) if own.rpartition(".")[0] in weighted]
+        if not candidates and not parameters.isdisjoint(targets):
+            return None
+        candidates += [own for own in (key, *names) if own.rpartition(".")[0] in modules and "." in own]
+        return next(iter(candidates), name)
 
     renamed: dict[str, Entry] = {}
     plain = True
     for key, entry in tensors.entries.items():
-        name, targets = place_of(key)
-        tensors.add(renamed, name, entry)
-        plain &= os.path.splitext(name)[0] in modules or parameters.isdisjoint(targets)
+        name = name_in_model(key)
+        tensors.add(renamed, name or key, entry)
+        plain &= name is not None
     tensors.entries = renamed
     return plain
 

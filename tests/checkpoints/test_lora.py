@@ -9,6 +9,7 @@ import transformers
 
 import tensorcast as tc
 from tensorcast.models.fields import ADAPTER_FIELD, find_fields
+from tensorcast.ranks.threads import run_ranks
 from tests.checkpoints.editing import (
     IDS,
     assert_same_logits,
@@ -116,3 +117,23 @@ def test_an_adapter_that_cannot_be_applied_is_refused(message, tmp_path):
     DAMAGE[message](tmp_path / "adapter")
     with pytest.raises(tc.TensorcastError, match=message):
         dequantized(tmp_path / "adapter")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quant", [None, "none"])
+def test_an_adapter_and_input_scales_on_a_quantized_base_are_sharded(quant, tmp_path):
+    model, down = saved_model(tmp_path / "base"), "model.layers.0.mlp.down_proj"
+    for name in down, "model.layers.0.self_attn.q_proj", "model.layers.0.self_attn.o_proj":
+        store_as_fp8(tmp_path / "base", model, name)
+    scales = torch.rand(96) + 0.5
+    model.get_submodule(down).weight.mul_(scales)
+    put_tensors(tmp_path / "base", {f"{down}.pre_quant_scale": scales})
+    put_fields(tmp_path / "base", quantization_config=compressed())
+    expected = save_adapter(model, tmp_path)(IDS).logits
+    parallel = tc.ParallelConfig(tensor_parallel_size=2)
+
+    def rank(_):
+        return tc.load(tmp_path / "adapter", quant=quant, parallel=parallel, device="cpu")(IDS).logits
+
+    for logits in run_ranks(2, rank):
+        torch.testing.assert_close(logits, expected, **CLOSE)
