@@ -114,6 +114,16 @@ def test_asking_for_a_file_does_not_fetch_it(hub):
     assert not list((hub.root / "cache").rglob("model.safetensors"))
 
 
+def test_an_adapter_reads_its_base_at_the_revision_that_it_names(hub):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+    tuned = peft.get_peft_model(hub.models[OLD], config)
+    tuned.save_pretrained(hub.root / "adapter")
+    put_fields(hub.root / "adapter", "adapter_config.json", base_model_name_or_path="owner/model", revision="v1")
+    assert_same_logits(tc.load(hub.root / "adapter", device="cpu"), tuned)
+    assert load_tokenizer(hub.root / "adapter").eos_token_id == 7
+
+
 def test_a_bad_revision_is_refused(hub):
     with pytest.raises(tc.TensorcastError, match="has no revision 'v9'"):
         load(revision="v9")

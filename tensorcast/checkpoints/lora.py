@@ -140,7 +140,9 @@ class Adapter:
 
     def fill(self, model: Any) -> list[str]:
         """Read the adapter's values, in the wider of their stored type and the model's. Returns the names left over."""
-        state = {name: read_entry(entry) for name, entry in self.entries.items()}
+        copies = {name for name in self.entries if ".modules_to_save." in name}  # peft stores tables under both names
+        copies = {name for name in copies if name.replace(".modules_to_save.", ".") in self.entries}
+        state = {name: read_entry(entry) for name, entry in self.entries.items() if name not in copies}
         stored_types = {values.dtype for name, values in state.items() if ".lora_" in name}
         for name, parameter in self._added.items():
             dtype = parameter.dtype

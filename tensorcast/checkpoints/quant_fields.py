@@ -25,6 +25,7 @@ READ = {
 PROVENANCE = {
     *("producer", "provider", "version", "method", "quant_library", "autoround_version", "transformers_version"),
     *("model_name_or_path", "model_file_base_name", "global_compression_ratio", "description", "comment"),
+    *("name_or_path", "base_model", "library", "quantized_by"),
 }
 # How the codes were chosen. They decode in the same way whatever these say.
 CALIBRATION = {
@@ -34,6 +35,7 @@ CALIBRATION = {
     *("module_name_preceding_first_block", "to_quant_block_names", "quant_block_list", "amp", "iters", "lr"),
     *("minmax_lr", "enable_minmax_tuning", "enable_norm_bias_tuning", "enable_quanted_input", "use_quant_input"),
     *("enable_alg_ext", "gradient_accumulate_steps", "low_gpu_mem_usage", "train_bs", "scale_dtype"),
+    *("nblocks", "n_blocks", "enable_torch_compile", "calibration_dataset", "calib_data", "calib_size"),
 }
 # Which kernels another library picks.
 RUNTIME = {

@@ -97,6 +97,7 @@ def _compressed(declaration: "Declaration", module: Module) -> Declared | None:
     ):
         raise TensorcastError("activations must have 4 or 8 bits, and static ones a single scale")
     scheme = Scheme(_group_format(group["weights"]), activations, 0 if static else None)
+    scheme = scheme._replace(ordered=group["weights"].get("actorder") in (True, "group", "dynamic"))
     return Declared(scheme, group["weights"].get("num_bits", 8), name, layout)
 
 

@@ -54,10 +54,13 @@ def _is_one_edit_apart(one: str, other: str) -> bool:
 
 
 def _is_typo_of(key: str, known: str) -> bool:
-    if "_token_" in key and key.partition("_")[2] == known.partition("_")[2]:
-        return False  # such as eoi_token_id beside eos_token_id
     one, other = _spelled_out(key), _spelled_out(known)
-    return one == other or (len(other) >= SHORTEST_TYPO and _is_one_edit_apart(one, other))
+    if one == other:
+        return True
+    (head, _, tail), (known_head, _, known_tail) = key.partition("_"), known.partition("_")
+    if tail == known_tail and (tail.startswith("token_") or len(head) == len(known_head) == 1):
+        return False  # such as eoi_token_id beside eos_token_id, or o_lora_rank beside q_lora_rank
+    return len(other) >= SHORTEST_TYPO and _is_one_edit_apart(one, other)
 
 
 def check_keys(given: Mapping[str, Any], known: Collection[str], used: Mapping[str, Any], what: str) -> None:

@@ -58,6 +58,13 @@ def test_an_adapter_in_its_own_folder_gives_the_logits_of_peft(kind, tmp_path):
     assert_same_logits(tc.load(tmp_path / "adapter", device="cpu"), tuned)
 
 
+def test_an_embedding_table_that_the_adapter_stores_replaces_the_bases(tmp_path):
+    tuned = save_adapter(saved_model(tmp_path / "base"), tmp_path, modules_to_save=["lm_head"])
+    tuned.get_input_embeddings().weight.mul_(2)
+    tuned.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    assert_same_logits(dequantized(tmp_path / "adapter"), tuned)
+
+
 def test_an_adapter_beside_quantized_weights_is_applied_unquantized(tmp_path):
     model = saved_model(tmp_path / "base")
     store_as_fp8(tmp_path / "base", model, "model.layers.0.mlp.down_proj")
