@@ -65,6 +65,7 @@ def pinned(model: str | os.PathLike[str], revision: str | None = None) -> str:
     repository, revision = split_revision(name)
     if is_local(name) or COMMIT.fullmatch(revision or ""):
         return name
+    path: Path | bool | None
     try:
         path = find_file(name, CONFIG) or find_file(name, ADAPTER_CONFIG)
         cause = _absence(revision)

@@ -39,7 +39,7 @@ def hollow_model(config: Any, device: torch.device) -> Any:
 def untie_stored_head(model: Any, tensors: Tensors) -> None:
     """A config may tie a head that the checkpoint holds quantized, or with values of its own. The tensors decide."""
     head, table = model.get_output_embeddings(), model.get_input_embeddings()
-    if not hasattr(head, "weight") or head.weight is not getattr(table, "weight", None):
+    if not hasattr(head, "weight") or not hasattr(table, "weight") or head.weight is not table.weight:
         return
     names, shape = {module: name for name, module in model.named_modules()}, head.weight.shape
     keys = [f"{names[module]}.weight" for module in (head, table)]

@@ -22,7 +22,7 @@ COMPRESSED_FORMATS = (
 class Declared(NamedTuple):
     scheme: Scheme
     bits: int = 8  # of a stored integer code; other widths than 4 and 8 are held in the next of those
-    group: str | None = None  # the config group that it comes from
+    group: str = ""  # the config group that it comes from
     layout: str = ""  # that group's compressed-tensors format
 
 

@@ -124,9 +124,8 @@ def find_buffers(model: Any, tensors: Tensors) -> dict[str, Tensor]:
     One that it lacks keeps what the model computes, unless that is a mere placeholder for learned values.
     """
     persistent = model.state_dict(keep_vars=True)
-    optional = [
-        key for module in model.modules() for key in getattr(module, "_keys_to_ignore_on_load_missing", 0) or ()
-    ]
+    lists = [getattr(module, "_keys_to_ignore_on_load_missing", None) or () for module in model.modules()]
+    optional = set().union(*lists)
     buffers = {name: buffer for name, buffer in model.named_buffers(remove_duplicate=False) if name in persistent}
     found = {name: buffer for name, buffer in buffers.items() if name in tensors}
     stored = {id(buffer) for buffer in found.values()}

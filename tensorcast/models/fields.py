@@ -49,7 +49,7 @@ def _declared_in(fields: dict[str, Any], name: object) -> dict[str, Any]:
     """Return the quantization that a config declares, from any of the places where its makers put it."""
     parts = [part for part in (fields, fields.get("text_config")) if isinstance(part, dict)]
     places = [part.get(key) for key in ("quantization_config", "compression_config") for part in parts]
-    declared = next(filter(None, places), {})
+    declared: Any = next(filter(None, places), {})
     if not isinstance(declared, dict):
         raise TensorcastError(f"the quantization_config of {name} must be a JSON object")
     declared = dict(declared)
