@@ -34,8 +34,17 @@ def _from_tables(folders: Sequence[str], gpu: Hardware) -> Samples:
     return samples
 
 
+def _input_files(hardware: str | None, tables: Sequence[str]) -> list[Path]:
+    """List the profile and the measurements that a fit reads. Refitting is how a built-in profile is updated."""
+    folders = [Path(folder).expanduser() for folder in tables]
+    files = [path for folder in folders for path in folder.glob("*.[cC][sS][vV]")]
+    if hardware and hardware.strip().lower() not in NAMES:
+        files.append(Path(hardware))
+    return files
+
+
 def write_profile(path: str, hardware: str | None, tables: Sequence[str], table_path: str | None) -> Hardware:
-    check_writable(path, table_path)
+    check_writable(path, table_path, inputs=_input_files(hardware, tables))
     if tables and not hardware:
         raise TensorcastError(f"--tables needs --hardware: a profile's file, or one of {', '.join(NAMES)}")
     gpu = find_hardware(hardware) if tables else _local_gpu(hardware)

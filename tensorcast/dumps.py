@@ -1,5 +1,6 @@
 """Graphs as readable code, and the files that `dump_dir` asks for."""
 
+import contextlib
 import difflib
 import itertools
 import os
@@ -73,7 +74,8 @@ def _new_folder(parent: Path) -> Path:
     for number in itertools.count():
         try:
             parent.mkdir(parents=True, exist_ok=True)
-            if not (folder := parent / f"{rank}graph{number}").exists():
+            folder = parent / f"{rank}graph{number}"
+            with contextlib.suppress(FileExistsError):
                 folder.mkdir()
                 break
         except OSError as error:

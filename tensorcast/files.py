@@ -87,6 +87,12 @@ def _same_file(one: PathLike, other: PathLike) -> bool:
     return os.path.realpath(one) == os.path.realpath(other)
 
 
+def _in_hub_cache(path: Path) -> bool:
+    """Tell whether a path leads into a cached Hub repository, whose files must stay as they were downloaded."""
+    real = Path(os.path.realpath(path))
+    return any(place.name.startswith("models--") and (place / "snapshots").is_dir() for place in (real, *real.parents))
+
+
 def check_writable(*paths: PathLike | None, folder: bool = False, inputs: Iterable[PathLike] = ()) -> None:
     """Refuse outputs that cannot be written, or that would replace one of `inputs` or each other.
 
@@ -101,6 +107,8 @@ def check_writable(*paths: PathLike | None, folder: bool = False, inputs: Iterab
             raise TensorcastError(f"cannot write {given}: {nearest} is {'' if nearest.is_dir() else 'not '}a folder")
         if not os.access(nearest, os.W_OK):
             raise TensorcastError(f"cannot write {given}: {nearest} is read-only")
+        if _in_hub_cache(path):
+            raise TensorcastError(f"cannot write {given}: it is in the Hugging Face cache, which holds the originals")
         for source in inputs:
             if _same_file(given, source):
                 raise TensorcastError(f"cannot write {given}: it would replace the input {source}; name another file")

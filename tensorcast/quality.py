@@ -84,7 +84,7 @@ def logits_of(model: Any, forward: Callable[..., Any], options: Options) -> Call
 def quantized_twin(model: Any, options: Options, windows: Sequence[Tensor]) -> Callable[[Tensor], Tensor]:
     """The model's logits under the options. The model itself stays as it is."""
     check_globs(model, options)
-    backend = model._quantized_by = Backend(options, owner=model)
+    backend = Backend(options, owner=model)
     if options.quant.needs_calibration:
         calibrate(model, model.forward, windows[:1], options.quant, backend.store)
     run = logits_of(model, _torch.compile_afresh(model, backend), options)
@@ -130,17 +130,11 @@ def blame(model: Any, records: dict[str, tuple[Scheme, Packed]], ids: Tensor) ->
     )
 
 
-def _packed(owner: Any, name: str) -> tuple[Scheme, Packed] | None:
-    if hasattr(owner, "_tensorcast"):
-        return packed_weight(owner, name)
-    return owner._quantized_by.store.packed_of(owner.get_submodule(name).weight)
-
-
 @torch.no_grad()
 def measure_quality(
     reference: Any, quantized: Callable[[Tensor], Tensor], owner: Any, windows: Sequence[Tensor]
 ) -> Quality:
-    """`owner` holds the weights that `quantized` packs. Heads of two steps are left out of the blame."""
+    """Compare `quantized`, the logits of the prepared `owner`, with the reference. Two-step heads get no blame."""
     totals = torch.zeros(4, dtype=torch.float64)
     for ids in windows:
         exact, rough = _log_probabilities(reference(ids, use_cache=False).logits), _log_probabilities(quantized(ids))
@@ -154,7 +148,8 @@ def measure_quality(
         totals += torch.stack([*losses, (exact.exp() * (exact - rough)).sum(), agreed]).cpu()
     count = sum(ids.shape[1] - 1 for ids in windows)
     loss, exact_loss, divergence, agreement = (totals / count).tolist()
-    pairs = {name: _packed(owner, name) for name, _ in linears_of(owner)}
+    linears = dict(linears_of(owner)) if hasattr(owner, "_tensorcast") else {}
+    pairs = {name: packed_weight(owner, name) for name in linears}
     records = {name: pair for name, pair in pairs.items() if pair and not pair[0].head}
     layers = blame(reference, records, windows[0][:, :BLAME_TOKENS]) if records else []
     return Quality(count, _perplexity(loss), _perplexity(exact_loss), divergence, agreement, layers)

@@ -15,6 +15,11 @@ ACLS = "system.posix_acl_access", "system.posix_acl_default"
 def _remove(lock_path: Path) -> None:
     """Remove a staging folder, and then its lock file, by which a later writer would find what is left."""
     folder = lock_path.with_suffix("")
+    for parent, subfolders, _ in os.walk(folder):
+        for path in (Path(parent, name) for name in subfolders):
+            if not path.is_symlink():
+                with contextlib.suppress(OSError):  # a read-only folder could not be emptied
+                    path.chmod(0o700)
     shutil.rmtree(folder, ignore_errors=True)
     if not folder.exists():
         with contextlib.suppress(OSError):
@@ -26,6 +31,8 @@ def remove_abandoned(parent: Path) -> None:
     import filelock
 
     for lock_path in parent.glob(f"{PREFIX}*.lock"):
+        if lock_path.with_suffix("").is_symlink():
+            continue
         with contextlib.suppress(OSError, NotImplementedError), filelock.FileLock(lock_path, timeout=0):
             _remove(lock_path)
 
@@ -76,16 +83,20 @@ def copy_permissions(old: Path, new: Path) -> None:
 
 def flush_to_disk(path: Path) -> None:
     """Wait until a file is stored, so that a late error or a power cut cannot leave it short after its rename."""
-    with path.open("rb+") as file:
+    with path.open("rb" if os.name == "posix" else "rb+") as file:
         os.fsync(file.fileno())
 
 
-def replace_file(path: Path, data: bytes) -> None:
-    """Write a file whole or not at all. It keeps its permissions, and a symbolic link keeps pointing to it."""
+def replace_file(path: Path, data: bytes, mode: int = 0o666) -> None:
+    """Write a file whole or not at all. It keeps its permissions, and a symbolic link keeps pointing to it.
+
+    A new file gets `mode`, less the umask.
+    """
     target = Path(os.path.realpath(path))
     target.parent.mkdir(parents=True, exist_ok=True)
     with staging_folder(target.parent) as folder:
         new = folder / target.name
+        new.touch(mode)
         new.write_bytes(data)
         flush_to_disk(new)
         with contextlib.suppress(FileNotFoundError):

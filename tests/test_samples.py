@@ -23,6 +23,13 @@ def test_a_model_of_version_1_gives_the_logits_that_it_gave_before_it_was_saved(
     assert (packed_weight(model, "lm_head")[0].head, model._tensorcast.options.kv_cache) == ("residual", "fp8")
 
 
+@pytest.mark.parametrize("name", ["nvfp4-v1", "mixtral-v1"])
+def test_unequal_outer_scales_and_experts_under_the_models_own_names_still_open(name):
+    model, before = tc.load(SAMPLES / name, device="cpu"), json.loads((SAMPLES / f"{name}.json").read_text())
+    logits = model(torch.tensor(before["ids"])).logits[0, -1]
+    torch.testing.assert_close(logits, torch.tensor(before["logits"]), **CLOSE)
+
+
 def test_a_model_of_a_later_version_is_refused(tmp_path):
     config = shutil.copytree(SAMPLES / "model-v1", tmp_path / "model") / "config.json"
     config.write_text(config.read_text().replace('"version": 1', '"version": 99'))

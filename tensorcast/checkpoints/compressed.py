@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from tensorcast.checkpoints.bits import pack_bits
+from tensorcast.checkpoints.records import Record
 from tensorcast.errors import TensorcastError
 from tensorcast.formats import ELEMENTS, Format, Scheme
 from tensorcast.ops.codes import unpack_nibbles
-from tensorcast.weights.packed import Packed
 
 
 def _dividing(format: Format, width: int, module: str) -> Format:
@@ -58,9 +58,11 @@ def config_group_for(scheme: Scheme, width: int, module: str) -> dict[str, Any]:
     }
 
 
-def stored_tensors(record: Packed, scheme: Scheme, width: int, module: str) -> dict[str, Tensor]:
+def stored_tensors(linear: Record, module: str) -> dict[str, Tensor]:
+    """Return a quantized linear's tensors, by the names that follow the module's."""
+    scheme, record, width = linear.scheme, linear.packed, linear.width
     format, layout = scheme.weights, layout_of(scheme)
-    narrow, bits = _dividing(format, width, module), ELEMENTS[format.element]
+    narrow, bits = _dividing(format, linear.divisor, module), ELEMENTS[format.element]
 
     def tiles(table: Tensor) -> Tensor:
         if narrow != format:

@@ -1,177 +1,152 @@
 """`save`: a prepared model as a compressed-tensors checkpoint, which appears whole or not at all."""
 
-import itertools
 import json
 import os
-import shutil
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-import torch
+import safetensors
 import transformers
-from torch import Tensor
 
-from tensorcast.checkpoints.compressed import config_group_for, layout_of, stored_tensors
-from tensorcast.checkpoints.folders import replacing, write_tensors
-from tensorcast.checkpoints.plan import linears_of
+from tensorcast.checkpoints import folders, ownership
+from tensorcast.checkpoints.declaration import declare
+from tensorcast.checkpoints.input_scales import scaled_modules
+from tensorcast.checkpoints.layout import Layout
+from tensorcast.checkpoints.misreads import check_outer_scales
+from tensorcast.checkpoints.records import head_policy
+from tensorcast.checkpoints.saved_adapter import check_no_prompts, write_adapter
+from tensorcast.checkpoints.schemes import Config
 from tensorcast.checkpoints.section import write_section
-from tensorcast.checkpoints.stacks import ExpertStack, stacks_of
-from tensorcast.checkpoints.tensors import EXTRA, has_tokenizer
+from tensorcast.checkpoints.sources import check_not_source
+from tensorcast.checkpoints.tensors import EXTRA
 from tensorcast.errors import TensorcastError, first_line
+from tensorcast.files import check_writable
 from tensorcast.formats import Scheme
-from tensorcast.models.checks import head_name
-from tensorcast.models.prepared import example_inputs_of, packed_weight
-from tensorcast.weights.packed import REMAINDER_FIELDS, Packed, rows_of
-
-Records = dict[str, tuple[Scheme, Packed, int]]  # by linear, with the width of its input
-
-
-def _expert_records(stack: ExpertStack, scheme: Scheme, record: Packed) -> Records:
-    """A linear for each expert, or one each for its gate and up rows."""
-    parts, unit = stack.parts(), max(scheme.weights.rows, 1)
-    height = stack.shape[1] // len(parts[0])
-    if scheme.ordered or (height % unit and height < stack.shape[1]):
-        raise TensorcastError(
-            f"compressed-tensors cannot hold {stack.name}: it has act-order, or tiles across its halves"
-        )
-    return {
-        name: (scheme, rows_of(record.expert(e), slice(i * height, (i + 1) * height), unit), stack.shape[2])
-        for e, names in enumerate(parts)
-        for i, name in enumerate(names)
-    }
+from tensorcast.hub import CONFIG, HubError, source_of, split_revision
+from tensorcast.models.adapters import base_model
+from tensorcast.models.prepared import example_inputs_of
+from tensorcast.models.tokenizer import has_tokenizer, load_tokenizer
+from tensorcast.staging import copy_permissions, staging_folder
 
 
-def _records(model: Any) -> Records:
-    """A head whose original is still there is saved as that, and quantized again by `load`, unless it is calibrated."""
-    found = {}
-    for name, (_, width) in linears_of(model):
-        module = model.get_submodule(name)
-        kept_head = module is model.get_output_embeddings() and not module.weight.is_meta
-        pair = packed_weight(model, name)
-        if pair is None or (kept_head and pair[0].static is None):
-            continue
-        if pair[0].ordered:
-            raise TensorcastError(f"compressed-tensors has no act-order, which {name} uses; keep its GPTQ checkpoint")
-        if not isinstance(module, torch.nn.Linear):
-            raise TensorcastError(
-                f"compressed-tensors holds quantized weights of torch.nn.Linear only, which {name} is not"
-            )
-        found[name] = *pair, width
-    for stack in stacks_of(model):
-        if pair := packed_weight(model, stack.name):
-            found |= _expert_records(stack, *pair)
-    return found
-
-
-def _warn_of_misread_experts(model: Any) -> None:
-    """transformers raises no error for these, and its model then has other weights."""
-    packed = [(stack, packed_weight(model, stack.name)) for stack in stacks_of(model)]
-    formats = {pair[0].weights for _, pair in packed if pair}
-    problems = {
-        "has no rule to stack this model's experts": any(pair and not stack.mergeable for stack, pair in packed),
-        "drops the outer scales of NVFP4 experts": any(format.element == "nvfp4" for format in formats),
-        "drops the zero points of experts": any(format.zeros for format in formats),
-        "unpacks all experts in one format": len(formats) > 1,
-    }
-    if found := [problem for problem, applies in problems.items() if applies]:
-        warnings.warn(f"open this checkpoint with tensorcast.load: transformers {' and '.join(found)}", stacklevel=3)
-
-
-def _config(model: Any, records: Records) -> dict[str, Any]:
-    config, quant = json.loads(model.config.to_json_string()), model._tensorcast.options.quant
-    config |= {"architectures": [type(model).__name__], "dtype": str(model.dtype).removeprefix("torch.")}
-    kinds: dict[tuple[Scheme, str], list[str]] = {}
-    experts = {name for stack in stacks_of(model) for names in stack.parts() for name in names}
-    # transformers unpacks all experts by the first group
-    for name, (scheme, _, width) in sorted(records.items(), key=lambda item: item[0] not in experts):
-        plain = scheme._replace(static=None if scheme.static is None else 0)
-        kinds.setdefault((plain, json.dumps(config_group_for(scheme, width, name))), []).append(name)
-    groups = {f"group_{index}": kind for index, kind in enumerate(kinds)}
-    if groups:
-        layouts = {layout_of(scheme) for scheme, _ in kinds}
-        config["quantization_config"] = {
-            "quant_method": "compressed-tensors",
-            "quantization_status": "compressed",
-            "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
-            "ignore": [name for name, _ in linears_of(model) if name not in records],
-            "config_groups": {
-                key: {"targets": kinds[kind] if len(kinds) > 1 else ["Linear"], **json.loads(kind[1])}
-                for key, kind in groups.items()
-            },
-        }
-    head = head_name(model)
-    if head in records:
-        config["tie_word_embeddings"] = False
-    policy = quant._scheme_of(head, "head") if quant and head and head not in records else None
-    schemes = {key: scheme for key, (scheme, _) in groups.items()}
-    own = write_section(schemes, policy if isinstance(policy, Scheme) else None, quant and quant.kv_cache)
-    return config | {"tensorcast": own}
-
-
-def _tensors(model: Any, records: Records) -> Iterator[tuple[str, Tensor]]:
-    seen, experts = set(), {stack.name: list(itertools.chain(*stack.parts())) for stack in stacks_of(model)}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        modules = [module for module in experts.get(name, [name.removesuffix(".weight")]) if module in records]
-        for module in modules:
-            scheme, record, width = records[module]
-            stored = stored_tensors(record, scheme, width, module)
-            yield from ((f"{module}.{key}", value) for key, value in stored.items())
-        if not modules and id(tensor) not in seen:
-            seen.add(id(tensor))
-            yield name, tensor
-
-
-def _write_tokenizer(model: Any, folder: Path) -> None:
-    """A model that was built here, or came without a tokenizer, has none to copy."""
-    source = model.name_or_path
-    try:
-        if not source or not has_tokenizer(source):
-            return
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    except Exception as error:  # the tokenizers library raises nothing narrower
-        warnings.warn(f"the model is saved without the tokenizer of {source}: {first_line(error)[:240]}", stacklevel=3)
-    else:
-        tokenizer.save_pretrained(folder)
-
-
-def save(model: Any, folder: str | os.PathLike[str]) -> None:
-    """Write a model from `load` or `prepare`, with its codes as they are, for `load`, transformers or vLLM to open."""
-    if not isinstance(folder, str | os.PathLike):
-        raise TensorcastError(f"save takes a folder's path, not {folder!r}")
-    prepared, target = getattr(model, "_tensorcast", None), Path(folder).expanduser().resolve()
+def _check_model(model: Any) -> None:
+    prepared = getattr(model, "_tensorcast", None)
     if prepared is None or not isinstance(model, transformers.PreTrainedModel):
         raise TensorcastError("save takes a transformers model from tensorcast.load or tensorcast.prepare")
     if prepared.options.shards:
         raise TensorcastError("a rank holds only its part of the weights; save a model that is not sharded")
-    if prepared.options.quant and not prepared.whole and not prepared.backend.reports:
+    if getattr(model, "hf_quantizer", None) is not None:
+        raise TensorcastError("transformers holds this model's weights in a format of its own; use tensorcast.load")
+    scaled = scaled_modules(model)
+    if scaled:
+        raise TensorcastError(
+            f"compressed-tensors has no place for the input scales of {scaled[0]}; "
+            "load the checkpoint with quant='none', which folds them into the weights"
+        )
+
+
+def _quantize_by_a_call(model: Any) -> None:
+    """Call a model that is not one graph, if it has not run yet, because it is quantized only as it runs."""
+    prepared = model._tensorcast
+    if not prepared.options.quant or prepared.whole or prepared.backend.reports:
+        return
+    inputs = example_inputs_of(model)
+    if inputs is None or getattr(model.config, "is_encoder_decoder", False):
         raise TensorcastError("this model is quantized at its first call; call it before saving it")
+    model(*inputs)
+
+
+def check_target(folder: str | os.PathLike[str]) -> Path:
+    """Refuse a folder that no model can be saved to. Returns its real path."""
+    if not isinstance(folder, str | os.PathLike):
+        raise TensorcastError(f"save takes a folder's path, not {folder!r}")
+    target = Path(os.path.realpath(os.path.expanduser(folder)))
     if target.is_file() or Path.cwd().is_relative_to(target):
         raise TensorcastError(f"{target} is a file or holds the working directory; name a folder for the model alone")
-    quant, head = prepared.options.quant, model.get_output_embeddings()
-    if quant and quant.needs_calibration and head and not head.weight.is_meta and not prepared.backend.reports:
-        model(*example_inputs_of(model) or ())  # a head that keeps its original is packed at the first call
-    records = _records(model)
-    config = _config(model, records)
-    _warn_of_misread_experts(model)
-    extra = {
-        f"{n}.{field}": getattr(r, field).cpu()
-        for n, (s, r, _) in records.items()
-        if s.head == "residual"
-        for field in REMAINDER_FIELDS
-    }
+    if os.path.ismount(target):
+        raise TensorcastError(f"{target} is a mount point, which cannot be replaced; name a folder inside it")
+    check_writable(target, target.parent, folder=True)
+    folders.restore(target)
+    ownership.check_replaceable(target)
+    return target
+
+
+def _config(layout: Layout) -> Config:
+    model = layout.model
+    config = json.loads(model.config.to_json_string())
+    config |= {"architectures": [type(model).__name__], "dtype": str(model.dtype).removeprefix("torch.")}
+    unties_head = layout.unties_head()
+    if unties_head and getattr(model.config, "is_encoder_decoder", False):
+        raise TensorcastError(f"an encoder-decoder cannot be saved with its tied {layout.head} changed; leave out head")
+    for part in config, config.get("text_config") or {}:
+        part.pop("quantization_config", None)
+        if unties_head:
+            part["tie_word_embeddings"] = False
+    schemes: dict[str, Scheme] = {}
+    if layout.records:
+        config["quantization_config"], schemes = declare(layout)
+    policy = None if layout.head in layout.records else head_policy(model)
+    config["tensorcast"] = write_section(schemes, policy, model._tensorcast.options.kv_cache)
+    return config
+
+
+def _write_tokenizer(model: Any, folder: Path) -> None:
+    """Write the tokenizer of the model's source. A model that was built here, or came without one, has none."""
+    source = source_of(model)
+    commit = getattr(model.config, "_commit_hash", None)  # which some releases of `from_pretrained` leave
+    if commit and source and not os.path.exists(source) and not split_revision(source)[1]:
+        source = f"{source}@{commit}"
     try:
-        with replacing(target, model.name_or_path) as new:
-            write_tensors(new, _tensors(model, records))
-            if extra:
-                safetensors.torch.save_file(extra, new / EXTRA)
-            (new / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-            for path in new.iterdir():  # safetensors makes files that only their owner can read
-                shutil.copymode(new / "config.json", path)
-            if model.can_generate():
-                (new / "generation_config.json").write_text(model.generation_config.to_json_string())
-            _write_tokenizer(model, new)
+        if not source or not has_tokenizer(source):
+            return
+        tokenizer = load_tokenizer(source)
+    except Exception as error:  # the tokenizers library raises nothing narrower
+        if isinstance(error, HubError) and split_revision(source)[1]:
+            raise
+        warnings.warn(f"the model is saved without the tokenizer of {source}: {first_line(error)[:240]}", stacklevel=4)
+    else:
+        tokenizer.save_pretrained(folder)
+
+
+def _write(layout: Layout, config: Config, new: Path, target: Path) -> None:
+    """Fill the empty folder `new`, and put it in `target`'s place."""
+    model = layout.model
+    _write_tokenizer(model, new)
+    if layout.adapter:
+        write_adapter(layout.adapter, new, target)
+    written = ownership.digests_of(new, folders.files_in(new))
+    config["tensorcast"]["files"] = written
+    (new / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+    if model.can_generate():
+        (new / ownership.GENERATION_CONFIG).write_text(model.generation_config.to_json_string())
+    folders.write_tensors(new, layout.tensors())
+    private = {name: folders.host_copy(tensor) for name, tensor in layout.private_tensors()}
+    if private:
+        folders.write_safetensors(new / EXTRA, private)
+    dropped = ownership.settle_files(target, new, written)
+    ownership.inherit_permissions(target, new)
+    folders.replace_folder(target, new, dropped)
+
+
+def save(model: Any, folder: str | os.PathLike[str]) -> None:
+    """Write a model from `load` or `prepare`, with its codes as they are, for `load`, transformers or vLLM to open."""
+    check_no_prompts(model)
+    model = base_model(model)
+    _check_model(model)
+    try:
+        target = check_target(folder)
+        check_not_source(model, target)
+        _quantize_by_a_call(model)
+        layout = Layout(model)
+        check_outer_scales(layout)
+        config = _config(layout)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with staging_folder(target.parent) as staging:
+            new = staging / "model"
+            new.mkdir()
+            if target.exists():
+                copy_permissions(target, new)  # first, because new files inherit a folder's group and default rights
+            _write(layout, config, new, target)
     except (OSError, safetensors.SafetensorError) as error:
-        raise TensorcastError(f"cannot save to {target}: {first_line(error)}") from error
+        raise TensorcastError(f"cannot save to {folder}: {first_line(error)}") from error

@@ -32,7 +32,9 @@ def _merged_from(name: str, rules: list[Any]) -> Iterator[tuple[str, ...]]:
         steps = [(type(step).__name__, getattr(step, "dim", None)) for step in getattr(rule, "operations", ())]
         target, sources = rule.target_patterns[0], [source.removesuffix("$") for source in rule.source_patterns]
         if steps and steps == MERGES[: len(steps)] and name.endswith(target):
-            yield tuple(name.removesuffix(target) + source.removesuffix(".weight") for source in sources)
+            patterns = tuple(name.removesuffix(target) + source.removesuffix(".weight") for source in sources)
+            yield tuple(pattern.replace("\\", "") for pattern in patterns)
+            yield patterns  # saved models of format version 1 may have a pattern's backslashes in their names
 
 
 def _is_upright(up: Any, down: Any) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from tensorcast.cli.flags import build_parser
 from tensorcast.errors import TensorcastError
+from tensorcast.hub import at_revision
 from tensorcast.parallel import FLAGS
 from tensorcast.ranks import launch
 
@@ -53,6 +54,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = build_parser().parse_args(argv)
         args.argv = argv
+        if "model" in args:
+            args.model = at_revision(args.model, args.revision)
         with _plain_warnings(argv):
             return args.run(args)
     except KeyboardInterrupt:

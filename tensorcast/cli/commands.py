@@ -9,30 +9,32 @@ from pathlib import Path
 from typing import Any
 
 import tensorcast as tc
+from tensorcast.cli.inputs import model_files, profile_files
 from tensorcast.errors import TensorcastError, require_count
 from tensorcast.files import check_writable, read_text, same_folder, write_text
 from tensorcast.formats import SCHEMES
 from tensorcast.generation import cli as generation
-from tensorcast.hub import folder_of
+from tensorcast.hub import folder_of, pinned
 from tensorcast.models.fields import find_fields
+from tensorcast.models.sources import find_sources
 from tensorcast.named import StepSizes, check_step
 from tensorcast.named.subject import Subject
 from tensorcast.options import Options, QuantConfig
 from tensorcast.parallel import ParallelConfig
+from tensorcast.planning import cli as planning
 from tensorcast.ranks import launch
 
 NORM_BENCH = "rmsnorm-gelu"
 
 
 def _quant(args: argparse.Namespace) -> Any:
-    """A bare name stays a name, because "none" differs from no choice where a checkpoint is quantized."""
     fields = {"group_size": args.group_size, "head": args.head, "exclude": args.exclude}
     fields["kv_cache"] = None if args.kv_dtype == "auto" else args.kv_dtype
     given = {name: value for name, value in fields.items() if value is not None}
     if args.quant is None and (args.exclude or (args.group_size is not None and args.head is None)):
         flag = "--exclude" if args.exclude else "--group-size"
         raise TensorcastError(f"{flag} adjusts a scheme; name one with --quant: {', '.join(SCHEMES)}")
-    return QuantConfig(args.quant or QuantConfig.scheme, **given) if given else args.quant
+    return QuantConfig(args.quant, **given) if given else args.quant
 
 
 def _show(args: argparse.Namespace, data: Any, text: object) -> None:
@@ -52,13 +54,24 @@ def _options(args: argparse.Namespace, **more: Any) -> dict[str, Any]:
     return options
 
 
+def _check_reports(model: str, hardware: Sequence[str], *reports: str | None) -> None:
+    if any(reports):
+        check_writable(*reports, inputs=[*model_files(model), *profile_files(hardware)])
+
+
+def _checked_model(model: str) -> str:
+    """Refuse a wrong name before torch loads. Returns the model's folder, or its Hub id with one commit."""
+    find_fields(folder_of(model), built_in=False)
+    return pinned(model)
+
+
 def generate(args: argparse.Namespace) -> int:
     return generation.run(args, _options(args))
 
 
 def estimate(args: argparse.Namespace) -> int:
     options = _options(args, target="cost", hardware=args.hardware, engine=args.engine)
-    check_writable(args.trace, args.html)
+    _check_reports(args.model, [args.hardware], args.trace, args.html)
     step = {"batch": args.batch, "tokens": args.tokens, "context": args.context}
     estimate = tc.estimate_step(args.model, **step, layers=args.layers, **options)
     if args.trace:
@@ -71,6 +84,11 @@ def estimate(args: argparse.Namespace) -> int:
     else:
         print(estimate.summary(), heading, estimate.table_averages(args.by), sep="\n\n")
     return 0
+
+
+def plan(args: argparse.Namespace) -> int:
+    _check_reports(args.model, args.hardware, args.html)
+    return planning.run(args)
 
 
 def explain(args: argparse.Namespace) -> int:
@@ -113,11 +131,10 @@ def quality(args: argparse.Namespace) -> int:
     require_count("--worst", args.worst, 0)
     if options.quant is None and args.reference is None:
         raise TensorcastError("name a scheme with --quant, or give a quantized checkpoint and its --reference")
-    for model in filter(None, (args.model, args.reference)):
-        find_fields(folder_of(model), built_in=False)
+    model, reference = _checked_model(args.model), args.reference and _checked_model(args.reference)
     from tensorcast.models.text import judge_text
 
-    found = judge_text(args.model, args.reference, text, args.window, args.max_tokens, _quant(args))
+    found = judge_text(model, reference, text, args.window, args.max_tokens, _quant(args))
     found = dataclasses.replace(found, layers=found.layers[: args.worst])
     _show(args, dataclasses.asdict(found) | {"layers": [x._asdict() for x in found.layers]}, found)
     return 0
@@ -129,10 +146,13 @@ def quantize(args: argparse.Namespace) -> int:
         raise TensorcastError(f"name a scheme with --quant: {', '.join(SCHEMES)}")
     Options(quant=quant)
     check_writable(args.folder, folder=True)
-    find_fields(folder_of(args.model), built_in=False)
-    if same_folder(folder_of(args.model), args.folder):
+    model = _checked_model(args.model)
+    if any(same_folder(source, args.folder) for source in find_sources(model).names):
         raise TensorcastError(f"{args.folder} holds the model's own weights, which would be lost; name another folder")
-    tc.save(tc.load(args.model, quant=quant), args.folder)
+    from tensorcast.checkpoints.save import check_target
+
+    check_target(args.folder)
+    tc.save(tc.load(model, quant=quant), args.folder)
     _show(args, {"folder": args.folder}, f"Wrote {args.folder}")
     return 0
 

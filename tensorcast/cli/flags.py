@@ -107,7 +107,7 @@ def _verify(parser: argparse.ArgumentParser) -> None:
 COMMANDS: dict[str, tuple[Any, Any, str | None, str]] = {
     "generate": (commands.generate, _generate, LOADED, generation.SUMMARY),
     "estimate": (commands.estimate, _estimate, NAMED, "time and memory of one forward pass, on any GPU"),
-    "plan": (planning.run, planning.add_flags, NAMED, planning.SUMMARY),
+    "plan": (commands.plan, planning.add_flags, NAMED, planning.SUMMARY),
     "explain": (commands.explain, _explain, NAMED, "what each pass did and declined; writes the graph dumps"),
     "bench": (commands.bench, _bench, NAMED, "measured time on this GPU, beside the prediction, floor and peers"),
     "quality": (commands.quality, _quality, LOADED, "what quantization costs on your text, and which layers hurt"),
@@ -126,6 +126,7 @@ def build_parser() -> argparse.ArgumentParser:
         command.set_defaults(run=run)
         if model:
             command.add_argument("model", metavar="MODEL", help=model)
+            command.add_argument("--revision", metavar="REV", help="a branch, tag or commit of a MODEL on the Hub")
         command.add_argument("--json", action="store_true", help="print JSON and nothing else")
         add_flags(command)
     return parser

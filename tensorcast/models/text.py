@@ -1,19 +1,23 @@
 """Models with their tokenizers, for the command line, and the judging of quantization on a text."""
 
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from tensorcast.checkpoints.load import load
 from tensorcast.checkpoints.plan import linears_of
-from tensorcast.checkpoints.tensors import has_tokenizer
+from tensorcast.checkpoints.save import save
 from tensorcast.errors import TensorcastError
 from tensorcast.hub import folder_of
-from tensorcast.models.configs import find_config, load_tokenizer, position_limit
+from tensorcast.models.configs import find_config, position_limit
 from tensorcast.models.prepared import uninstall
+from tensorcast.models.tokenizer import has_tokenizer, load_tokenizer
 from tensorcast.options import Options
-from tensorcast.quality import Quality, logits_of, measure_quality, quantized_twin, windows_of
+from tensorcast.quality import Quality, logits_of, measure_quality, windows_of
 from tensorcast.ranks.groups import own_device
+from tensorcast.staging import staging_folder
 
 
 def working_type(device: torch.device) -> torch.dtype | None:
@@ -33,8 +37,27 @@ def _check_vocabulary(ids: torch.Tensor, model: Any) -> None:
         raise TensorcastError(f"the tokenizer gives token {int(ids.max())}, but {model.name_or_path} has only {size}")
 
 
+def _as_written(name: str, quant: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """Return the model that `quantize` writes, computing in `dtype`.
+
+    Rounding depends on the checkpoint's own dtype, which group scales take. So the model is quantized in that, and
+    gets to another dtype by the way that a user's would: through its files.
+    """
+    if Options(quant=quant).quant is None:
+        return load(name, dtype=dtype, device=device, quant=quant)
+    model = load(name, device=device, quant=quant)
+    if model.dtype == dtype:
+        return model
+    with staging_folder(Path(tempfile.gettempdir())) as folder:
+        try:
+            save(model, folder / "model")
+        except TensorcastError:  # it has no form as a checkpoint, or no room, so its codes are scored as they are
+            return model
+        return load(folder / "model", dtype=dtype, device=device)
+
+
 def judge_text(name: str, reference: str | None, text: str, window: int, max_tokens: int, quant: Any) -> Quality:
-    """A model under `quant` against itself unquantized, or a quantized checkpoint against its `reference`."""
+    """Score a model under `quant` against itself unquantized, or a quantized checkpoint against its `reference`."""
     device, source = own_device(), reference or name
     if getattr(find_config(source, built_in=False), "quantization_config", None):
         raise TensorcastError(f"{source} is quantized; name the unquantized model with --reference")
@@ -42,9 +65,7 @@ def judge_text(name: str, reference: str | None, text: str, window: int, max_tok
     exact = uninstall(load(source, dtype=working_type(device), device=device))
     _check_vocabulary(ids, exact)
     windows = windows_of(ids, min(window, position_limit(exact.config) or window))
-    if reference is None:
-        return measure_quality(exact, quantized_twin(exact, Options(quant=quant), windows), exact, windows)
-    model = load(name, dtype=exact.dtype, device=device, quant=quant)
+    model = _as_written(name, quant, exact.dtype, device)
     if dict(linears_of(model)) != dict(linears_of(exact)):
         raise TensorcastError(f"{name} and {reference} are different models: their linears differ in name or shape")
     return measure_quality(exact, logits_of(model, model, model._tensorcast.options), model, windows)

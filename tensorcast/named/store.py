@@ -6,7 +6,6 @@ import hashlib
 import importlib.metadata
 import json
 import os
-import tempfile
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -14,8 +13,10 @@ from typing import Any
 from tensorcast.cost.sheets import Pricer, Sheet
 from tensorcast.cost.terms import Steps, evaluator
 from tensorcast.named.sizes import StepSizes
+from tensorcast.staging import replace_file
 
 MAX_ENTRIES, MAX_VARIANTS = 512, 16
+KEY_GLOB = "[0-9a-f]" * 64  # other files in the folder are not ours to remove
 LIBRARIES = "torch", "transformers", "sympy"
 
 
@@ -86,11 +87,8 @@ def _fields(capture: Any) -> list[Any]:
 def _write(key: str, entries: list[Entry]) -> None:
     """Readers see the old file or the new one. The files written longest ago make room."""
     body = json.dumps(entries, default=_fields, separators=(",", ":")).encode()
-    folder().mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=folder(), delete=False) as file:
-        file.write(_seal(key, body) + b"\n" + body)
-    os.replace(file.name, folder() / key)
-    for path in sorted(folder().iterdir(), key=lambda path: path.stat().st_mtime)[:-MAX_ENTRIES]:
+    replace_file(folder() / key, _seal(key, body) + b"\n" + body, mode=0o600)
+    for path in sorted(folder().glob(KEY_GLOB), key=lambda path: path.stat().st_mtime)[:-MAX_ENTRIES]:
         path.unlink()
 
 

@@ -93,14 +93,6 @@ def test_transformers_reads_saved_experts_whose_format_is_not_the_linears(tmp_pa
         torch.testing.assert_close(opened.get_parameter(name).float(), values.float())
 
 
-@pytest.mark.parametrize(
-    ("family", "quant", "problem"), [("qwen3_moe", "nvfp4_w4a16", "outer scales"), ("gpt_oss", "w8a16", "no rule")]
-)
-def test_save_warns_of_experts_that_transformers_would_misread(family, quant, problem, tmp_path):
-    with pytest.warns(UserWarning, match=problem):
-        saved_again(tmp_path, family, quant, layer_types=["full_attention"])
-
-
 def test_a_config_may_name_experts_as_the_checkpoint_does(tmp_path):
     model, folder = saved_again(tmp_path, "mixtral", tc.QuantConfig(modules={"*.experts": "w8a16"})), tmp_path / "saved"
     declared = find_config(folder).quantization_config

@@ -7,8 +7,9 @@ import transformers
 
 import tensorcast as tc
 from tensorcast.checkpoints import folders, save
-from tensorcast.formats import SCHEMES
+from tensorcast.formats import HEADS, SCHEMES
 from tensorcast.models.prepared import packed_weight
+from tensorcast.weights.packed import pack
 from tests.checkpoints import writers
 from tests.checkpoints.test_load import FOREIGN, IDS, assert_same_weights
 from tests.helpers import tiny_model
@@ -115,19 +116,6 @@ def test_awq_converts_and_act_order_is_refused(tmp_path):
     assert not (tmp_path / "refused").exists()
 
 
-def test_saving_drops_old_quantization_files_and_warns_of_a_broken_tokenizer(tmp_path):
-    tiny_model(num_hidden_layers=1).save_pretrained(tmp_path)
-    model = tc.load(tmp_path)
-    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
-    (tmp_path / "tokenizer.json").write_text("{}")
-    with pytest.warns(match="saved without the tokenizer"):
-        tc.save(model, tmp_path)
-    assert not (tmp_path / "hf_quant_config.json").exists()
-    assert (tmp_path / "model.safetensors").stat().st_mode == (tmp_path / "config.json").stat().st_mode
-    with pytest.raises(tc.TensorcastError, match="folder's path"):
-        tc.save(model, None)
-
-
 def test_a_tied_head_keeps_its_calibration(tmp_path):
     quant = tc.QuantConfig(head="fp8", static=True)
     model = tc.prepare(tiny_model("qwen3", num_hidden_layers=1), quant=quant, example_inputs=[IDS])
@@ -135,13 +123,16 @@ def test_a_tied_head_keeps_its_calibration(tmp_path):
     assert stored(tc.load(tmp_path / "model", device="cpu")) == stored(model) != {}
 
 
-def test_a_new_tokenizer_takes_the_place_of_all_of_another_models(folder, tmp_path):
-    model, used, own = tc.load(folder), tmp_path / "used", tmp_path / "merges.txt"
-    used.mkdir()
-    for path in used / "chat_template.jinja", used / "added_tokens.json", used / "README.md", own:
-        path.write_text("{}")
-    tc.save(model, used)
-    assert transformers.AutoTokenizer.from_pretrained(used).chat_template is None
-    assert not (used / "added_tokens.json").exists() and (used / "README.md").exists()
-    tc.save(model, folder)
-    assert own.exists()
+@pytest.mark.parametrize("head", [pytest.param("w4a16", marks=pytest.mark.slow), "residual"])
+def test_transformers_gets_the_head_that_a_tied_model_runs(head, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    original = tiny_model("qwen3", num_hidden_layers=1)
+    table = original.lm_head.weight.clone()
+    tc.save(tc.prepare(original, quant=tc.QuantConfig(head=head)), tmp_path / "model")
+    scheme, record = packed_weight(tc.load(tmp_path / "model", device="cpu"), "lm_head")
+    assert scheme == (HEADS | SCHEMES)[head]
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    theirs(IDS)
+    torch.testing.assert_close(theirs.lm_head.weight, record.dequantize(scheme.weights, 64))
+    torch.testing.assert_close(theirs.lm_head.weight, pack(table, scheme).dequantize(scheme.weights, 64))
+    assert torch.equal(theirs.get_input_embeddings().weight, table)

@@ -1,0 +1,126 @@
+"""Collects the quantized matrices of a prepared model as `save` stores them: one record for each linear."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from tensorcast.checkpoints.stacks import ExpertStack, stacks_of
+from tensorcast.checkpoints.unwrapping import BaseNames
+from tensorcast.errors import TensorcastError
+from tensorcast.formats import Scheme
+from tensorcast.models.adapters import adapter_modules
+from tensorcast.models.checks import head_name
+from tensorcast.models.prepared import example_inputs_of, packed_weight
+from tensorcast.weights.packed import Packed, pack, rows_of
+
+
+class Record(NamedTuple):
+    scheme: Scheme
+    packed: Packed
+    width: int  # of the input
+    divisor: int  # of the width, which the stored groups must divide
+    is_private: bool = False  # compressed-tensors cannot hold it, so other tools get its dequantized weight
+
+
+Records = dict[str, Record]  # by the linear's name in a model without adapters
+
+
+def matrices_of(model: nn.Module) -> dict[str, str]:
+    """Find linears, and the modules that multiply by a weight as one does, such as routers.
+
+    Returns the path of each by its name without adapters, whose own linears are left out.
+    """
+    names, paths = BaseNames(model), {}
+    for path, module in model.named_modules():
+        name = names.find(path)
+        is_matrix = getattr(module._parameters.get("weight"), "ndim", 0) == 2 and not isinstance(module, nn.Embedding)
+        if is_matrix and name is not None:
+            paths[name] = path
+    return paths
+
+
+def base_stacks(model: nn.Module) -> dict[ExpertStack, str]:
+    """Find the stacks of experts under their names without adapters. Returns the path of each one's parameter."""
+    names, paths = BaseNames(model), {}
+    for stack in stacks_of(model):
+        name = names.find(stack.name)
+        if name is not None:
+            wrapped, plain = stack.name.rpartition(".")[0], name.rpartition(".")[0]
+            spellings = tuple(tuple(own.replace(wrapped, plain, 1) for own in parts) for parts in stack.spellings)
+            paths[dataclasses.replace(stack, name=name, spellings=spellings)] = stack.name
+    return paths
+
+
+def plain_head_name(model: Any) -> str | None:
+    """Return the output head's name without adapters."""
+    head = head_name(model)
+    return head and BaseNames(model)(head)
+
+
+def head_policy(model: Any) -> Scheme | None:
+    """Return the scheme that the options give the output head. An adapter's copy of it stays unquantized."""
+    quant, head = model._tensorcast.options.quant, plain_head_name(model)
+    if not quant or not head or matrices_of(model).get(head) in adapter_modules(model):
+        return None
+    scheme = quant._scheme_of(head, "head")
+    return scheme if isinstance(scheme, Scheme) else None
+
+
+def _packed_head(model: Any, path: str) -> tuple[Scheme, Packed] | None:
+    """Return the head's record. A head that keeps its original, as a tied one does, is not packed before a call."""
+    found, scheme = packed_weight(model, path), head_policy(model)
+    if found is not None or scheme is None or scheme.head == "refined":
+        return found
+    if scheme.static is None and path == head_name(model):
+        return scheme, pack(model.get_submodule(path).weight.detach(), scheme)
+    model(*example_inputs_of(model) or ())
+    return packed_weight(model, path)
+
+
+def _linear_record(name: str, module: Any, scheme: Scheme, packed: Packed) -> Record:
+    if scheme.ordered:
+        raise TensorcastError(f"compressed-tensors has no act-order, which {name} uses; keep its GPTQ checkpoint")
+    if isinstance(module, Conv1D):
+        raise TensorcastError(
+            f"compressed-tensors holds quantized weights of torch.nn.Linear only, which {name} is not"
+        )
+    is_private = scheme.head == "residual" or not isinstance(module, nn.Linear)
+    width = module.weight.shape[1]
+    return Record(scheme, packed, width, width, is_private)
+
+
+def _expert_records(stack: ExpertStack, scheme: Scheme, packed: Packed) -> Records:
+    """Cut a stack into a linear for each expert, or one each for its gate and up rows."""
+    parts, unit = stack.parts(), max(scheme.weights.rows, 1)
+    height = stack.shape[1] // len(parts[0])
+    if scheme.ordered or (height % unit and height < stack.shape[1]):
+        raise TensorcastError(
+            f"compressed-tensors cannot hold {stack.name}: it has act-order, or tiles across its halves"
+        )
+    width = stack.shape[2]
+    # Other tools need one group size for an expert's gate, up and down linears. FP4's is fixed anyway.
+    divisor = width if "fp4" in scheme.weights.element else math.gcd(width, height)
+    records = {}
+    for expert, names in enumerate(parts):
+        for index, name in enumerate(names):
+            rows = slice(index * height, (index + 1) * height)
+            records[name] = Record(scheme, rows_of(packed.expert(expert), rows, unit), width, divisor)
+    return records
+
+
+def records_of(model: Any, stacks: dict[ExpertStack, str]) -> Records:
+    """Collect the records, with the experts' first. A refined head has none, since it needs its original weight."""
+    records: Records = {}
+    for stack, path in stacks.items():
+        found = packed_weight(model, path)
+        if found is not None:
+            records |= _expert_records(stack, *found)
+    head = plain_head_name(model)
+    for name, path in matrices_of(model).items():
+        found = _packed_head(model, path) if name == head else packed_weight(model, path)
+        if found is not None and found[0].head != "refined":
+            records[name] = _linear_record(name, model.get_submodule(path), *found)
+    return records

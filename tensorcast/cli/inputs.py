@@ -1,0 +1,32 @@
+"""Lists the files that a command's arguments stand for, so that no output replaces one."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from tensorcast.cost.hardware import FOLDER, NAMES
+from tensorcast.hub import folder_of
+from tensorcast.models.sources import find_sources
+
+# The configs, weights and tokenizer of a model. A report that an earlier run left in its folder is none of them.
+MODEL_FILE = re.compile(
+    r"(.*_)?config\.json|.*\.(safetensors|index\.json|bin|model|jinja|extra)"
+    r"|(tokenizer|vocab|merges|tekken|added_tokens|special_tokens_map|chat_template)\.(json|txt)",
+    re.IGNORECASE,
+)
+
+
+def model_files(model: str) -> list[Path]:
+    """List the files of a local model, and those of its base if it is an adapter."""
+    given, folder = Path(model).expanduser(), folder_of(model)
+    files = [given] if given.is_file() else []
+    if os.path.isdir(folder) and (given.is_dir() or MODEL_FILE.fullmatch(given.name)):
+        for source in filter(os.path.isdir, find_sources(folder).names):
+            files += [path for path in Path(source).iterdir() if MODEL_FILE.fullmatch(path.name)]
+    return files
+
+
+def profile_files(hardware: Iterable[str]) -> list[Path]:
+    """List the files of hardware profiles, which may be given by their built-in names."""
+    return [FOLDER / f"{name.lower()}.json" if name.lower() in NAMES else Path(name) for name in hardware]
