@@ -121,7 +121,7 @@ def _force(tokens: Tensor, rows: Rows) -> Processor:
 def _favour_ending(start: int, factor: float, tokens: Tensor) -> Processor:
     def process(scores: Tensor, texts: Texts) -> None:
         overdue = (texts.generated - start).clamp(min=0)
-        growth = (factor ** overdue.double() - 1).float()
+        growth = (torch.pow(factor, overdue.double()) - 1).float()
         columns = _columns(scores, tokens)
         ends = scores.index_select(1, columns)
         scores.index_add_(1, columns, (ends.abs() * growth).masked_fill(~ends.isfinite(), 0))

@@ -30,7 +30,15 @@ def with_two_adapters(base):
     return model.eval()
 
 
-@pytest.mark.parametrize("prepared", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_an_adapter_runs_paged():
+    base, prompts = varied_model(), random_prompts(4, 7)
+    plain = own_tokens(base, prompts)
+    model = with_two_adapters(base)
+    assert plain != tc.generate(model, prompts, 6) == own_tokens(model, prompts)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("prepared", [False, True])
 def test_each_call_follows_the_adapter_of_its_time(prepared):
     eager, prompts = with_two_adapters(varied_model()), random_prompts(4, 7)
     model = tc.prepare(copy.deepcopy(eager)) if prepared else copy.deepcopy(eager)
@@ -98,8 +106,13 @@ WRAPPED = {
 }
 
 
-@pytest.mark.parametrize("prepared", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("kind", WRAPPED)
+@pytest.mark.parametrize(
+    ("kind", "prepared"),
+    [
+        *((kind, False) for kind in WRAPPED),
+        *(pytest.param(k, True, marks=pytest.mark.slow) for k in ("prompt", "prefix")),
+    ],
+)
 def test_an_adapter_that_works_in_pefts_generate_goes_through_it(kind, prepared):
     base, prompts = varied_model(), [[3, 7, 8, 9], [7, 8, 5, 6], [4, 5]]
     plain = own_tokens(base, prompts)

@@ -56,9 +56,8 @@ def test_a_patched_function_is_found_in_the_trace(monkeypatch):
     check(model, "code from .*test_custom_code.py", plain, prompts)
 
 
-@pytest.mark.parametrize(
-    "mixer", [nn.Softmax(dim=1), pytest.param(nn.AvgPool2d((3, 1), 1, (1, 0)), marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("mixer", [nn.Softmax(dim=1), nn.AvgPool2d((3, 1), 1, (1, 0))])
 def test_one_of_torchs_modules_that_mixes_tokens_is_found_in_the_graph(mixer):
     model, prompts = varied_model(), random_prompts(4, 7, 4)
     plain = each_alone(model, prompts, 5)

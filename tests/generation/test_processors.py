@@ -60,7 +60,8 @@ def transformers_scores(model, values, logits, prompt, new, more):
         config.min_length = len(prompt) + config.min_new_tokens
     model._prepare_special_tokens(config, True, "cpu")
     processors = model._get_logits_processor(config, len(prompt), torch.tensor([prompt]), device="cpu")
-    return processors(torch.tensor([prompt + new]), logits[None].float())[0]
+    scores = processors(torch.tensor([prompt + new]), logits[None].float())[0]
+    return scores.masked_fill(scores.isnan(), -torch.inf)  # in 5.17, the length penalty turns a banned end into NaN
 
 
 def texts_of(rows, device):

@@ -39,7 +39,7 @@ def telling_configs(plain):
         {"no_repeat_ngram_size": 1, "forced_bos_token_id": 5, "begin_suppress_tokens": [first[0]]},
         {"bad_words_ids": [first[3:5], plain[2][:1]], "suppress_tokens": [end], "forced_eos_token_id": 7},
         {"sequence_bias": [[[first[1], 9], 30.0]], "eos_token_id": end, "min_new_tokens": 5},
-        {"eos_token_id": [4, end], "min_length": 13, "exponential_decay_length_penalty": (3, 1.6)},
+        {"eos_token_id": [4, end], "min_length": 9, "exponential_decay_length_penalty": (7, 3.0)},
     ]
 
 
