@@ -1,16 +1,18 @@
 """What happened to one graph: each stage's result, what the passes did and declined, and the kernels chosen."""
 
+import difflib
 import operator
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 from tensorcast._torch import with_code
 from tensorcast.cost.results import without_numbers
-from tensorcast.errors import require_choice
+from tensorcast.errors import TensorcastError, require_choice
 from tensorcast.graph.nodes import op_name
 from tensorcast.graph.program import Program
 
@@ -82,9 +84,30 @@ class Report:
         return [op_name(node.target) for node, _ in self._programs[after].walk() if node.target is not operator.getitem]
 
     def count(self, op: object, after: str | None = None) -> int:
-        """`op` is a name such as "tensorcast.rms_norm" or "aten.linear", or the op itself."""
-        name = op.removeprefix("torch.ops.") if isinstance(op, str) else op_name(op)
-        return self.ops(after).count(".".join(name.split(".")[:2]))
+        """Count an op in all its overloads. `op` is a name such as "tensorcast.rms_norm", or the op itself."""
+        return self.ops(after).count(self._name_of(op))
+
+    def _name_of(self, op: object) -> str:
+        """Return an op's name in `ops`. Anything else is refused, because its count of 0 would pass for an answer."""
+        given = op if isinstance(op, str) else op_name(op)
+        name = given.removeprefix("torch.ops.").replace("::", ".")
+        namespace, _, rest = name.partition(".")
+        own_name, _, overload = rest.partition(".")
+        packet = getattr(getattr(torch.ops, namespace, None), own_name, None) if own_name else None
+        if hasattr(packet, "overloads") and overload in ("", *packet.overloads()):  # type: ignore[union-attr]
+            return op_name(packet)
+        in_graphs = sorted({found for stage in self._programs for found in self.ops(stage)})
+        alike = [found for found in in_graphs if found.partition(".")[2] == name]
+        if name in in_graphs and not alike and (isinstance(op, str) or self._calls(op)):
+            return name  # a Python function, such as arithmetic on a symbolic size
+        near = alike or difflib.get_close_matches(name.lower(), in_graphs, n=1)
+        hint = f" (did you mean {near[0]!r}?)" if near else ""
+        raise TensorcastError(
+            f"{given!r} is no op{hint}; give a name such as 'aten.linear' or 'tensorcast.rms_norm', or one of torch.ops"
+        )
+
+    def _calls(self, function: object) -> bool:
+        return any(node.target is function for program in self._programs.values() for node, _ in program.walk())
 
     def _skip_lines(self, stage: str) -> Iterator[str]:
         """Layers that differ only in their number share a line."""
