@@ -1,6 +1,7 @@
 """What a GPU holds besides a model's tensors, for the reserve in docs/estimates.md.
 
 Usage: python -m benchmarks.memory measure FILE   measures on this GPU, which must be idle, and writes JSON lines
+       python -m benchmarks.memory [FILE]         checks that the estimates cover those lines, or the shipped ones
 """
 
 import json
@@ -16,11 +17,15 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from tabulate import tabulate
 
 import tensorcast as tc
+from tensorcast.cost.hardware import name_of_card
+from tensorcast.cost.results import Memory
 from tensorcast.models.caches import static_cache
 from tensorcast.models.configs import build_model, find_config
 
+TABLE = Path(__file__).parent / "measured" / "memory_h100.jsonl"
 PATIENCE_S = 115  # for all cases together, which run side by side
 OUTPUT_LEN = 32
 
@@ -35,6 +40,13 @@ class Case(NamedTuple):
     context: int = 0
     prefill_chunk: int = 0
     layers: int | None = None
+
+    def estimate(self, gpu: str) -> Memory:
+        shared: dict[str, Any] = {"hardware": gpu, "quant": self.quant, "batch": self.batch, "layers": self.layers}
+        if not self.prefill_chunk:
+            return tc.estimate_step(self.model, tokens=self.tokens, context=self.context, **shared).memory
+        load = {"input_len": self.tokens, "output_len": OUTPUT_LEN, "prefill_chunk": self.prefill_chunk}
+        return tc.estimate_serving(self.model, **load, **shared).memory
 
 
 # They fit on an 80 GB GPU together.
@@ -174,5 +186,26 @@ def measure(path: Path) -> None:
             print(row, flush=True)
 
 
+def score(path: Path) -> bool:
+    """Say whether each estimate covers what its process held between steps, with the driver's share."""
+    device, *others = map(json.loads, path.read_text().splitlines())
+    driver = device["memory"] - device["offered_to_cuda"]
+    rows = []
+    for row in (row for row in others if row["row"] == "case"):
+        case = Case(*(row[name] for name in Case._fields))
+        memory = case.estimate(name_of_card(device["name"]))
+        outside = row["footprint"] - row["reserved"]
+        slack = row["reserved"] - row["graph_pool"] - (row["allocated"] - row["graph_pool_allocated"])
+        sizes = outside, slack, row["graph_pool"], memory.reserve.cuda_graphs, driver + row["footprint"]
+        estimates = memory.used, memory.needed - memory.activations  # between steps, none are alive
+        rows.append([case.model, case.quant, case.batch, *(size // 2**20 for size in (*sizes, *estimates))])
+    headers = "MiB", "", "batch", "context", "allocator", "graphs", "estimated", "held", "used", "estimated"
+    print(tabulate(rows, headers))
+    return all(held <= estimated for *_, held, _, estimated in rows)
+
+
 if __name__ == "__main__":
-    measure(Path(sys.argv[2]))
+    if sys.argv[1:2] == ["measure"]:
+        measure(Path(sys.argv[2]))
+    else:
+        sys.exit(not score(Path(sys.argv[1]) if sys.argv[1:] else TABLE))

@@ -16,21 +16,25 @@ def at_full_rate(kind: str, wire: Any, ranks: float, link: float) -> Any:
 
 def algorithms(kind: str, whole: Any, ranks: int, stride: int, gpu: Hardware, phase: Phase) -> dict[str, Any]:
     """Each one's time, for a tensor of `whole` bytes and ranks that lie `stride` apart."""
-    inside, between = gpu.link_in_node, gpu.link_between_nodes or gpu.link_in_node
+    near = gpu.ranks_in_node(ranks, stride)
+    inside, between = gpu.link_among(near), gpu.network
 
     def ring(kind: str, size: Any, count: int, link: float) -> Any:
         return phase(kind, sent_bytes(kind, size, count), count, link)
 
     if ranks * stride <= gpu.gpus_per_node:
         return {"ring": ring(kind, whole, ranks, inside)}
-    near = min(max(gpu.gpus_per_node // stride, 1), ranks)
     if kind == "all_to_all":
-        return {"direct": phase(kind, whole * (ranks - near) / ranks, ranks, between)}
+        far = ranks - near
+        # The pieces for this node leave the GPU at the same time, which on PCIe is through the same slot.
+        link = min(between, gpu.link_in_node * far / (ranks - 1)) if far else between
+        return {"direct": phase(kind, whole * far / ranks, ranks, link)}
     found = {"ring": ring(kind, whole, ranks, between)}
     if kind == "all_reduce":
         found["tree"] = phase(kind, 2 * whole, 1 + math.log2(ranks), between)
     if near > 1:
         local = ("reduce_scatter", "all_gather") if kind == "all_reduce" else (kind,)
-        across = ring(kind, whole / near, math.ceil(ranks / near), between)
+        fewest = ranks % near or near  # a node's part of the tensor leaves through the adapters of its ranks
+        across = ring(kind, whole / fewest, math.ceil(ranks / near), between)
         found["hierarchical"] = across + sum(ring(step, whole, near, inside) for step in local)
     return found

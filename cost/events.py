@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from tensorcast.cost.reserve import Collective, Recording
+
 
 class Event(NamedTuple):
     """One launch of one op."""
@@ -44,6 +46,8 @@ class Step(NamedTuple):
     returned_cache: int = 0
     peak: int = 0
     notes: Sequence[str] = ()
+    recording: Recording | None = None  # where a CUDA graph would replay it
+    collectives: frozenset[Collective] = frozenset()
 
     @property
     def runs(self) -> list[tuple[Event, int]]:

@@ -111,4 +111,5 @@ class Listing:
         unpacks = any(_is_unpacked_fp4(node) for module, _ in self.program.modules() for node in module.graph.nodes)
         alike = ["Every attention group is taken to bring as many tokens as this one."]
         notes = alike if options.parallel._mixes_tokens else []
-        return Sheet(self.terms.steps, self.parts, turns, held, returned, peak, unpacks, notes)
+        outputs = self.term(node_bytes(*memory.outputs_of(self.program)))
+        return Sheet(self.terms.steps, self.parts, turns, held, returned, peak, outputs, unpacks, notes)

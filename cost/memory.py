@@ -55,6 +55,12 @@ def _keys_and_values(graph: Graph) -> Iterator[Node]:
             yield from map(root_of, node.args[1:3])
 
 
+def outputs_of(program: Program) -> set[Node]:
+    """Return the tensors that a graph makes and hands back."""
+    returned = {root_of(node) for node in program.top.graph.output_node().all_input_nodes if is_tensor(node)}
+    return {node for node in returned if node.op != "placeholder"}
+
+
 def returned_cache(program: Program) -> set[Node]:
     """The keys and values that a graph makes and hands back, as it does for a cache that grows."""
     found = set(_keys_and_values(program.top.graph))
@@ -62,8 +68,7 @@ def returned_cache(program: Program) -> set[Node]:
         inner = set(_keys_and_values(block.graph))
         places = [i for i, output in enumerate(block.graph.output_node().args[0]) if root_of(output) in inner]
         found |= {root_of(item) for call in program.calls(name) for i in places if (item := item_of(call, i))}
-    returned = {root_of(node) for node in program.top.graph.output_node().all_input_nodes if is_tensor(node)}
-    return {node for node in found & returned if node.op != "placeholder"}
+    return found & outputs_of(program)
 
 
 def live_bytes(graph: Graph, apart: set[Node], place: Callable[[Any], int]) -> dict[Node, list[int]]:

@@ -87,6 +87,7 @@ def fill(template: str, colours: Mapping[str, str], **values: Any) -> str:
 def render(estimate: Estimate, title: str) -> str:
     memory, colours = estimate.memory, dict(zip((op.name for op in estimate.ops), COLOURS, strict=False))
     parts = {"Weights": memory.weights, "KV cache": memory.kv_cache, "Activations": memory.activations}
+    parts["Reserved"] = memory.reserved
     return fill(
         "estimate.html", colours, title=title, estimate=estimate, parts=parts, palette=COLOURS,
         scale=max(sum(parts.values()), memory.capacity, 1), roofline=_roofline(estimate),

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
@@ -12,7 +13,15 @@ from tabulate import tabulate
 
 from tensorcast.cost.events import Event, Step, timeline
 from tensorcast.cost.hardware import Hardware
+from tensorcast.cost.kernels import OURS
+from tensorcast.cost.reserve import Reserve, graph_bytes, nccl_bytes, runtime_bytes
 from tensorcast.errors import TensorcastError, require_choice, require_count
+from tensorcast.options import Options
+
+NOTHING_PRICED = (
+    "Incomplete: no call ran in a graph of the cost target, so nothing is priced. Call the compiled model inside the "
+    "Runtime; if Dynamo skips it, TORCH_LOGS=graph_breaks shows why."
+)
 
 
 @dataclass(frozen=True)
@@ -30,15 +39,58 @@ class OpCost:
 
 @dataclass(frozen=True)
 class Memory:
+    """One rank's bytes. It `fits` if what is `used` and what is `reserved` are known to be within the capacity."""
+
     weights: int
     kv_cache: int
     activations: int
     capacity: int
     fits: bool
+    reserve: Reserve
+
+    @classmethod
+    def on(
+        cls, capacity: int, weights: int, kv_cache: int, activations: int, reserve: Reserve, counted: bool = True
+    ) -> Self:
+        """Decide the fit. Without `counted`, the figures are only lower bounds."""
+        needed = weights + kv_cache + activations + reserve.total
+        return cls(weights, kv_cache, activations, capacity, counted and needed <= capacity, reserve)
 
     @property
     def used(self) -> int:
         return self.weights + self.kv_cache + self.activations
+
+    @property
+    def reserved(self) -> int:
+        return self.reserve.total
+
+    @property
+    def needed(self) -> int:
+        return self.used + self.reserved
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self) | {"reserved": self.reserved}
+
+    def _verdict(self, gpu: str) -> str:
+        """Say whether it fits, with the bytes that it needs on that GPU."""
+        words = "fits:" if self.fits else "may not fit: at least"
+        if self.needed > self.capacity:
+            words = "does not fit:"
+        return f"Memory  {words} {show_bytes(self.needed)} of {show_bytes(self.capacity)} on each {gpu}"
+
+    def _parts(self) -> str:
+        """List what takes the memory."""
+        reserves = {
+            "the CUDA runtime": self.reserve.runtime,
+            "NCCL": self.reserve.nccl,
+            "CUDA graphs": self.reserve.cuda_graphs,
+            "cache padding": self.reserve.cache_padding,
+        }
+        reserved = ", ".join(f"{show_bytes(size)} for {name}" for name, size in reserves.items() if size)
+        return (
+            f"weights {show_bytes(self.weights)}, KV cache {show_bytes(self.kv_cache)}, "
+            f"activations {show_bytes(self.activations)}; reserved: {reserved}"
+        )
 
 
 def _total(name: str, runs: list[tuple[Event, int]]) -> OpCost:
@@ -78,10 +130,15 @@ def show_seconds(seconds: float) -> str:
 
 def _what_would_fit(memory: Memory, smaller: list[str]) -> str:
     """The split is as if it divided everything evenly, so a layout may need more."""
-    ranks = -(-memory.used // memory.capacity)
-    if (share := 100 * (memory.capacity - memory.kv_cache - memory.activations) // max(memory.weights, 1)) >= 25:
+    room = memory.capacity - memory.reserve.runtime - memory.reserve.nccl  # a split leaves these on every GPU
+    if room <= 0:
+        return "Nothing would fit, as the CUDA runtime and NCCL leave no room."
+    divisible = memory.used + memory.reserve.cuda_graphs + memory.reserve.cache_padding
+    share = 100 * (room - divisible + memory.weights) // max(memory.weights, 1)
+    if share >= 25:
         smaller = [*smaller, f"weights in {share}% of their bits"]
-    return f"What would fit: {', or '.join([*smaller, f'a split over at least {ranks} times as many GPUs'])}."
+    split = f"a split over at least {math.ceil(divisible / room)} times as many GPUs"
+    return f"What would fit: {', or '.join([*smaller, split])}."
 
 
 class Estimate:
@@ -94,23 +151,26 @@ class Estimate:
         self._steps: list[Step] = []
         self._smaller: Callable[[], list[str]] = list  # the largest sizes that fit, in words
         self._resident: dict[str, dict[Any, int]] = {"weights": {}, "kv_cache": {}}
+        self._parameters: dict[tuple[int, int], int] = {}  # the model's bytes by storage and offset, read or not
         self._returned_cache = 0
         self._activations = 0
+        self._cache_padding = 0
+        self._omits_memory = False  # a note then says which
 
-    def _note_windows(self, whole_cache: int) -> None:
-        """Where layers with a window have been counted as holding only that."""
-        memory = self.memory
-        if whole_cache > memory.kv_cache:
-            fails = memory.fits and memory.weights + whole_cache + memory.activations > memory.capacity
+    def _note_windows(self, whole_cache: int, engine: str) -> None:
+        """Reserve the rest of a prepared model's cache, where layers with a window are counted as holding only that."""
+        padding = whole_cache - self.memory.kv_cache
+        if padding > 0 and engine == OURS:
+            self._cache_padding = padding
             self.notes.append(
-                "A layer with a window holds only that many tokens, as under tensorcast.generate. The static cache of "
-                f"a prepared model's own generate gives every layer the whole length, which takes "
-                f"{show_bytes(whole_cache)}{' and does not fit' * fails}."
+                "A layer with a window needs only that many tokens, and under tensorcast.generate holds no more. The "
+                "static cache of a prepared model's own generate gives every layer the whole length, which takes "
+                f"{show_bytes(whole_cache)}; the difference is reserved."
             )
 
-    def _add(self, step: Step, hardware: Hardware) -> None:
-        self.hardware = hardware
-        self._steps.append(step)
+    def _add(self, step: Step, options: Options) -> None:
+        self.hardware = options.hardware
+        self._steps.append(step if options.cuda_graphs else step._replace(recording=None))
         self.notes += [note for note in step.notes if note not in self.notes]
         passing = sum(size for kind, _, size in step.inputs if kind == "activations")
         for kind, identity, size in step.inputs:
@@ -164,15 +224,38 @@ class Estimate:
         return sorted({event.name for event, _ in self._runs if not event.known})
 
     @property
+    def _counts_all_memory(self) -> bool:
+        """Whether every tensor is in the figures. Work outside the graphs has weights and results of its own."""
+        return bool(self._steps) and not self.unpriced_ops and not self._omits_memory
+
+    @property
     def complete(self) -> bool:
-        return not self.unknown_ops and not self.unpriced_ops
+        return self._counts_all_memory and not self.unknown_ops
+
+    def _idle_weights(self) -> int:
+        """Return the bytes of the parameters that no graph reads, which the GPU holds all the same."""
+        read = {identity[:2] for step in self._steps for _, identity, _ in step.inputs}
+        return sum(size for place, size in self._parameters.items() if place not in read)
+
+    def _omit(self, notes: Sequence[str]) -> None:
+        """Record why something that the model runs or keeps is in no figure."""
+        self._omits_memory = self._omits_memory or bool(notes)
+        self.notes += [note for note in notes if note not in self.notes]
+
+    def _reserve(self, gpu: Hardware) -> Reserve:
+        collectives = {collective for step in self._steps for collective in step.collectives}
+        # Calls of one graph share its turns, and at equal sizes they share a recording.
+        distinct = {(id(step.turns), step.recording): step.recording for step in self._steps}
+        recordings = [recording for recording in distinct.values() if recording]
+        return Reserve(runtime_bytes(gpu), nccl_bytes(collectives, gpu), graph_bytes(recordings), self._cache_padding)
 
     @property
     def memory(self) -> Memory:
+        if self.hardware is None:
+            return Memory.on(0, 0, 0, 0, Reserve(), counted=False)
         weights, cache = (sum(held.values()) for held in self._resident.values())
-        used = weights, cache + self._returned_cache, self._activations
-        capacity = self.hardware.memory if self.hardware else 0
-        return Memory(*used, capacity, sum(used) <= capacity)
+        used = weights + self._idle_weights(), cache + self._returned_cache, self._activations
+        return Memory.on(self.hardware.memory, *used, self._reserve(self.hardware), self._counts_all_memory)
 
     @property
     def ops(self) -> list[OpCost]:
@@ -226,7 +309,7 @@ class Estimate:
         names = "latency_s", "roofline_s", "expected_error", "carried_over", "flops", "bytes", "complete", "unknown_ops"
         lists = {name: list(map(dataclasses.asdict, getattr(self, name))) for name in ("ops", "modules")}
         plain = {name: getattr(self, name) for name in (*names, "unpriced_ops", "notes")}
-        return plain | {"memory": dataclasses.asdict(self.memory)} | lists
+        return plain | {"memory": self.memory.to_dict()} | lists
 
     def to_html(self, title: str = "tensorcast estimate") -> str:
         """One page that needs no other file: the verdict, the memory, a roofline plot, a timeline and the tables."""
@@ -236,32 +319,39 @@ class Estimate:
 
     def summary(self) -> str:
         """The verdict first: whether it fits, how long it takes, what limits it, and how far to trust that."""
-        memory, gpu = self.memory, self.hardware.name if self.hardware else "GPU"
-        used, carried = memory.used, self.carried_over
+        unpriced = [f"Incomplete: no price for {', '.join(self.unpriced_ops)}"] if self.unpriced_ops else []
+        if self.hardware is None or not self._steps:
+            return "\n".join([NOTHING_PRICED, *unpriced, *self.notes])
+        memory, gpu, carried = self.memory, self.hardware.name, self.carried_over
         source = f"measured on the {gpu}" if carried < 0.005 else f"carried over for {carried:.0%} of the time"
         lines = [
-            f"Memory  {'fits' if memory.fits else 'does not fit'}: {show_bytes(used)} of {show_bytes(memory.capacity)} "
-            f"on each {gpu} (weights {show_bytes(memory.weights)}, KV cache {show_bytes(memory.kv_cache)}, "
-            f"activations {show_bytes(memory.activations)})",
+            f"{memory._verdict(gpu)} ({memory._parts()})",
             f"Time    {show_seconds(self.latency_s)}, give or take {self.expected_error:.0%} (parameters {source}); "
             f"the roofline is {show_seconds(self.roofline_s)}",
         ]
-        if self.hardware and not memory.fits:
+        if memory.needed > memory.capacity:
             lines.insert(1, f"        {_what_would_fit(memory, self._smaller())}")
         for op in self.ops[:1] if self.latency_s else ():
             lines.append(f"Limit   {op.bound}: {op.name} takes {op.latency_s / self.latency_s:.0%} of the time")
         if self.unknown_ops:
             lines.append(f"Incomplete: no formula for {', '.join(self.unknown_ops)}")
-        if self.unpriced_ops:
-            lines.append(f"Incomplete: no price for {', '.join(self.unpriced_ops)}")
-        return "\n".join([*lines, *self.notes])
+        return "\n".join([*lines, *unpriced, *self.notes])
 
     def __str__(self) -> str:
         return f"{self.summary()}\n\n{self.table_averages()}"
 
 
 _open: ContextVar[tuple["Runtime", ...]] = ContextVar("runtimes", default=())
-open_runtimes = _open.get
+_open_in_any_thread: set["Runtime"] = set()
+
+
+def open_runtimes() -> tuple["Runtime", ...]:
+    """Return the Runtimes that gather a call made here. Without any, tell those of other threads that they miss it."""
+    runtimes = _open.get()
+    if not runtimes:
+        for runtime in list(_open_in_any_thread):
+            runtime._omit(["Incomplete: calls from other threads are not gathered; open a Runtime in each thread."])
+    return runtimes
 
 
 class Runtime(Estimate):
@@ -279,15 +369,18 @@ class Runtime(Estimate):
 
         self._exits.enter_context(meta_constants_allowed())
         _open.set((*(runtime for runtime in _open.get() if runtime is not self), self))
+        _open_in_any_thread.add(self)
         return self
 
     def __exit__(self, *_: object) -> None:
         _open.set(tuple(runtime for runtime in _open.get() if runtime is not self))
+        _open_in_any_thread.discard(self)
         self._alive.clear()
         self._exits.close()
 
-    def _gather(self, step: Step, hardware: Hardware, weights: Sequence[Any]) -> None:
+    def _gather(self, step: Step, options: Options, weights: Sequence[Any]) -> None:
+        hardware = options.hardware
         if self.hardware is not None and self.hardware != hardware:
             raise TensorcastError(f"this Runtime prices for {self.hardware.name}; open another for {hardware.name}")
-        self._add(step, hardware)
+        self._add(step, options)
         self._alive |= {id(weight): weight for weight in weights}

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from tensorcast.cost.events import Event, Step, Turn, duration
 from tensorcast.cost.kernels import OURS
+from tensorcast.cost.reserve import Collective, Recording, is_recorded
 from tensorcast.cost.terms import Steps, evaluator
 from tensorcast.cost.timing import Time, Timer
 from tensorcast.cost.work import Call, Work, roofline
@@ -35,6 +36,7 @@ class Sheet(NamedTuple):
     held: Sequence[Held]
     returned_cache: int
     peak: int
+    outputs: int  # the bytes that a call makes and returns
     unpacks_fp4: bool
     notes: Sequence[str]
 
@@ -71,6 +73,9 @@ class Pricer:
         works = [line.work for part in sheet.parts for line in part]
         self.units = sorted({work.unit for work in works})
         self.span = max((work.group * work.stride for work in works), default=1)
+        self.collectives = frozenset(
+            Collective(work.calls[0].kind, work.group, work.stride) for work in works if work.group > 1
+        )
 
     def _notes(self, timer: Timer) -> Iterator[str]:
         gpu = timer.gpu
@@ -80,8 +85,8 @@ class Pricer:
             elif unit == "fp4" and self.sheet.unpacks_fp4 and timer.engine == OURS:
                 yield "tensorcast's kernels unpack FP4 to 16 bits, and are priced so. Other engines use the FP4 unit."
         if self.span > gpu.gpus_per_node:
-            link = "its datasheet rate, which nothing here has measured" if gpu.link_between_nodes else None
-            yield f"A group spans nodes. The link between them is priced at {link or 'the rate within one'}."
+            source = "which nothing here has measured" if gpu.link_between_nodes else "as the profile gives none"
+            yield f"A group spans nodes. The link between them is priced at {gpu.network / 1e9:g} GB/s, {source}."
         yield from self.sheet.notes
 
     @staticmethod
@@ -105,6 +110,12 @@ class Pricer:
             used[kind] += values[size]
         return round(used["weights"]), round(used["kv_cache"]), round(used["activations"])
 
+    def recording(self, values: Sequence[Any]) -> Recording | None:
+        """Return what a CUDA graph of one call would hold, or None if its outputs are too large for one."""
+        outputs = round(values[self.sheet.outputs])
+        inputs = round(sum(values[held.size] for held in self.sheet.held))
+        return Recording(round(values[self.sheet.peak]), outputs) if is_recorded(outputs, inputs) else None
+
     def step(self, values: Sequence[Any], timer: Timer) -> Step:
         sheet = self.sheet
         return Step(
@@ -114,4 +125,6 @@ class Pricer:
             round(values[sheet.returned_cache]),
             round(values[sheet.peak]),
             list(self._notes(timer)),
+            self.recording(values),
+            self.collectives,
         )

@@ -46,6 +46,11 @@ class _Graph:
             (kind, (storage_id(inputs[place]), inputs[place].storage_offset(), recipe), size)
             for kind, (place, recipe), size in step.inputs
         ]
+        held += [  # a parameter that the passes made needless is freed, and so is not idle
+            ("weights", (storage_id(x), x.storage_offset(), None), 0)
+            for x in inputs
+            if isinstance(x, torch.nn.Parameter)
+        ]
         unsure = ["The cache's live length is unknown, so it is priced as full; give context=."]
         return step._replace(inputs=held, notes=[*step.notes, *unsure * (self.reads_cache and context is None)])
 
@@ -68,7 +73,9 @@ def price(module: GraphModule, program: Program | None, options: Options, report
         weights = [x for x in inputs if isinstance(x, torch.nn.Parameter)]
         for runtime in open_runtimes():
             step = graph.step(inputs, runtime._context) if graph else _uncaptured(report)
-            runtime._gather(step, options.hardware, weights)
+            runtime._gather(step, options, weights)
+            if not graph:
+                runtime._omit(step.notes)
         return module(*inputs)
 
     return compiled

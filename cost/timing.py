@@ -76,7 +76,8 @@ class Timer:
         if fit.engine == OURS and fit.kind in THROTTLED:
             rates = rates._replace(peak=rates.peak * self._clock(format))
         seconds = float(MODELS[fit.kind].time(dict(fit.parameters), rates, *sizes))
-        added = added or OTHER_GPU * (rates.link != self.gpu.link_in_node)
+        if link and link != self.gpu.link_among(sizes[1]):  # a collective between nodes
+            added = added or OTHER_GPU
         return Time(seconds, seconds * math.hypot(fit.error or UNSCORED, added), seconds * bool(added))
 
     def _linear(self, format: str, m: float, k: float, normed: float, after: float, *widths: float) -> Iterator[Time]:

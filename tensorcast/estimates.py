@@ -7,6 +7,7 @@ import torch
 
 from tensorcast import _torch
 from tensorcast.backend import Backend
+from tensorcast.cost.held import count_held
 from tensorcast.cost.results import Estimate, Runtime
 from tensorcast.errors import TensorcastError, first_line
 from tensorcast.models.checks import check_effect, check_globs
@@ -30,7 +31,7 @@ def price_call(function: Any, args: Any, kwargs: Any, backend: Any, context: int
         backend.owner = function
     with Runtime(context=context) as runtime, torch.no_grad():
         try:
-            _torch.compile_afresh(function, backend)(*args, **kwargs)
+            result = _torch.compile_afresh(function, backend)(*args, **kwargs)
         except (TensorcastError, _torch.BackendCompilerFailed):
             raise
         except Exception as error:
@@ -43,6 +44,7 @@ def price_call(function: Any, args: Any, kwargs: Any, backend: Any, context: int
             raise TensorcastError(
                 f"this cannot run on the meta device ({cause}){advice}" if on_meta else f"the call fails: {cause}"
             ) from error
+    count_held(runtime, function, args, kwargs, result)
     check_effect(backend.reports, backend.options)
     runtime.hardware = backend.options.hardware
     if len(backend.reports) > 1:

@@ -10,12 +10,15 @@ from scipy.optimize import least_squares
 
 from tensorcast.cost.calibration.tables import Family, Sample, Samples
 from tensorcast.cost.hardware import Fit, Hardware
-from tensorcast.cost.kernels import MODELS, OURS, PARAMETERS, rates_of, regimes
+from tensorcast.cost.kernels import COLLECTIVE, MODELS, OURS, PARAMETERS, Rates, rates_of, regimes
+from tensorcast.errors import TensorcastError
 
 FOLDS = 4  # each is left out of one fit, and scores it
 SAMPLES_A_PARAMETER = 4
 NOISE = 0.08  # errors beyond this count linearly
 ANCHOR = 0.02  # holds a parameter that the samples say nothing about near its start
+# A slip of the unit is a factor of 1,000. Real kernels have taken from a third to 50 times their usual time.
+IMPLAUSIBLE, IMPLAUSIBLY_SLOW_KERNEL = 50, 200
 
 
 def by_regime(samples: Samples) -> Samples:
@@ -33,16 +36,26 @@ def by_regime(samples: Samples) -> Samples:
     return found
 
 
+def _rates(family: Family, gpu: Hardware, sizes: Any) -> Rates:
+    """Return the GPU's rates for these samples. In a mesh, a collective's link depends on its ranks."""
+    rates = rates_of(gpu, family.format)
+    if MODELS[family.kind] is not COLLECTIVE:
+        return rates
+    links: Any = np.array([gpu.link_among(ranks) for ranks in sizes[1]])
+    return rates._replace(link=links)
+
+
 def errors(family: Family, gpu: Hardware, parameters: Mapping[str, float], samples: Sequence[Sample]) -> Any:
     """Each sample's predicted time over its measured one, less 1."""
     sizes, seconds = np.array([sample.sizes for sample in samples], float).T, [sample.seconds for sample in samples]
-    return MODELS[family.kind].time(parameters, rates_of(gpu, family.format), *sizes) / seconds - 1
+    return MODELS[family.kind].time(parameters, _rates(family, gpu, sizes), *sizes) / seconds - 1
 
 
 def _solve(family: Family, gpu: Hardware, samples: Sequence[Sample]) -> dict[str, float]:
-    model, rates = MODELS[family.kind], rates_of(gpu, family.format)
+    model = MODELS[family.kind]
     start, low, high = np.array([PARAMETERS[name] for name in model.parameters], float).T
     sizes, seconds = np.array([s.sizes for s in samples], float).T, np.array([s.seconds for s in samples])
+    rates = _rates(family, gpu, sizes)
 
     def residuals(values: Any) -> Any:
         misses = np.log(model.time(dict(zip(model.parameters, values, strict=True)), rates, *sizes) / seconds)
@@ -64,8 +77,23 @@ def held_out_errors(family: Family, gpu: Hardware, samples: Sequence[Sample]) ->
     return found
 
 
+def _check_units(family: Family, gpu: Hardware, samples: Sequence[Sample]) -> None:
+    """Refuse times or sizes in other units, which a fit would meet by driving its parameters to their bounds."""
+    usual = {name: PARAMETERS[name].start for name in MODELS[family.kind].parameters}
+    ratios = errors(family, gpu, usual, samples) + 1
+    slowest = IMPLAUSIBLE if MODELS[family.kind] is COLLECTIVE else IMPLAUSIBLY_SLOW_KERNEL
+    for words, far in ("shorter", ratios > IMPLAUSIBLE), ("longer", ratios < 1 / slowest):
+        if far.mean() > 0.25:
+            raise TensorcastError(
+                f"{far.sum()} of {len(samples)} times of {family.engine}'s {family.format} {family.kind} are far "
+                f"{words} than usual for the {gpu.name}'s rates; latency_us is in microseconds, "
+                "and sizes are in elements or bytes"
+            )
+
+
 def fit(family: Family, gpu: Hardware, samples: Sequence[Sample]) -> Fit:
     """Parameters from all samples, with the error of fits on three quarters of them for the other quarter."""
+    _check_units(family, gpu, samples)
     missed = held_out_errors(family, gpu, samples)
     error = round(float(np.mean(missed)), 4) if missed else None
     return Fit(*family, gpu.name, len(samples), error, tuple(_solve(family, gpu, samples).items()))

@@ -9,9 +9,9 @@ from tensorcast.cost.timing import timer_for
 from tensorcast.errors import TensorcastError, require_count
 from tensorcast.named import store
 from tensorcast.named.captures import Captures, NotOneGraph
-from tensorcast.named.sizes import StepSizes, workspace
+from tensorcast.named.sizes import NO_CACHE, StepSizes, workspace
 from tensorcast.named.subject import Subject
-from tensorcast.options import cost_options
+from tensorcast.options import Options, cost_options
 
 MAX_TOKENS = 2**32
 
@@ -34,13 +34,13 @@ def largest(fits: Callable[[int], bool], least: int, refused: int) -> int | None
     return least
 
 
-def _what_fits(capture: store.Capture, step: StepSizes, capacity: int) -> list[str]:
+def _what_fits(capture: store.Capture, step: StepSizes, options: Options) -> list[str]:
     """For each size in turn, the most of it that fits beside the others."""
 
     def fits(name: str, size: int) -> bool:
         other = step._replace(**{name: size})
         too_long = name != "batch" and other.past(capture.limit)
-        return not too_long and sum(capture.pricer.memory(capture.pricer.values(other.named()))) <= capacity
+        return not too_long and _evaluated(capture, other, options).memory.fits
 
     words = {"batch": "a batch of {}", "context": "a context of {}", "tokens": "{} tokens at a time"}
     free = {name: least for name, least in (("batch", 1), ("context", 0), ("tokens", 2)) if name not in capture.fixed}
@@ -52,18 +52,28 @@ def _what_fits(capture: store.Capture, step: StepSizes, capacity: int) -> list[s
     return [words[name].format(size) for name, size in most.items() if size is not None]
 
 
-def _evaluated(capture: store.Capture, step: StepSizes, gpu: Any, engine: str) -> Estimate:
+def _evaluated(capture: store.Capture, step: StepSizes, options: Options) -> Estimate:
     result, values = Estimate(), capture.pricer.values(step.named())
-    result._add(capture.pricer.step(values, timer_for(gpu, engine)), gpu)
-    result._activations += workspace(gpu, engine)
-    result._smaller = functools.partial(_what_fits, capture, step, gpu.memory - workspace(gpu, engine))
-    result._note_windows(round(values[capture.whole_cache]))
+    result._add(capture.pricer.step(values, timer_for(options.hardware, options.engine)), options)
+    result._activations += workspace(options.hardware, options.engine)
+    result._smaller = functools.partial(_what_fits, capture, step, options)
+    result._note_windows(round(values[capture.whole_cache]), options.engine)
+    result._omit(capture.omitted)
+    if step.context and not result.memory.kv_cache:
+        result._omit([NO_CACHE])
     result.notes += step.past(capture.limit)
     return result
 
 
 def estimate_step(
-    model: Any, *, batch: int = 1, tokens: int = 1, context: int = 0, layers: int | None = None, **options: Any
+    model: Any,
+    *,
+    batch: int = 1,
+    tokens: int = 1,
+    context: int = 0,
+    layers: int | None = None,
+    revision: str | None = None,
+    **options: Any,
 ) -> Estimate:
     """One forward pass of a prepared language model: `tokens` new ones for each of `batch` sequences, after `context`.
 
@@ -71,10 +81,10 @@ def estimate_step(
     """
     checked, step = cost_options(options), StepSizes(batch, tokens, context)
     check_step(*step)
-    subject, notes = Subject.find(model, layers, options.get("quant")), []
+    subject, notes = Subject.find(model, layers, options.get("quant"), revision), []
     try:
         if not checked.dumps:
-            return _evaluated(Captures(subject, checked)(step), step, checked.hardware, checked.engine)
+            return _evaluated(Captures(subject, checked)(step), step, checked)
     except NotOneGraph as cause:
         notes = [f"It is captured whole for each estimate, because one graph for all sizes fails: {cause}"]
     from tensorcast.named.whole import price_whole

@@ -1,17 +1,21 @@
 """From the sheet of one layer of each kind to the whole model's."""
 
+import operator
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from torch.fx import Node
 
 from tensorcast.cost.events import Turn
+from tensorcast.cost.formulas import node_bytes
 from tensorcast.cost.listing import Listing
 from tensorcast.cost.masks import cache_windows
+from tensorcast.cost.memory import outputs_of
+from tensorcast.cost.results import without_numbers
 from tensorcast.cost.sheets import Held, Sheet
 from tensorcast.cost.terms import SIZE
 from tensorcast.graph.aliasing import is_free
-from tensorcast.graph.nodes import inputs_of
+from tensorcast.graph.nodes import args_of, inputs_of
 from tensorcast.graph.program import Program
 from tensorcast.named.layers import Layers
 
@@ -34,23 +38,41 @@ def _readers(node: Node) -> Iterator[Node]:
         yield from _readers(user) if user.op == "call_function" and is_free(user) else [user]
 
 
-def _copies(program: Program, source: Node) -> int:
+def _copies(program: Program, source: Node, is_cache: bool) -> int:
     """A weight belongs to the layer that it is named in, and a cache to the first that uses it."""
     if source.meta["role"] in ("parameter", "buffer") and not source.meta["written"]:
         return program.copies_of(source.meta["name"])
     users = [user for user in _readers(source) if program.layer_of(user) is not None]
-    return program.copies_of(min(users).meta["module"]) if users and source.meta["written"] else 1
+    return program.copies_of(min(users).meta["module"]) if users and (is_cache or source.meta["written"]) else 1
 
 
-def repeated(listing: Listing, sheet: Sheet, layers: Layers) -> tuple[Sheet, int]:
-    """With one sum for each kind of memory. Also the term for a cache that windows do not shorten."""
+def states_in_modules(listing: Listing) -> Held:
+    """Count what the layers return besides the logits. Some keep their recurrent states as attributes, in no cache."""
+    program, sizes = listing.program, []
+    for node in outputs_of(program) - listing.returned:
+        maker = args_of(node)[0] if node.target is operator.getitem else node
+        module = maker.meta.get("module", "")
+        if without_numbers(module) != module:
+            sizes.append(listing.term(node_bytes(node) * program.copies_of(module)))
+    return Held("kv_cache", "modules", listing.terms.sum(sizes))
+
+
+def repeated(
+    listing: Listing, sheet: Sheet, layers: Layers, in_cache: Collection[int], whole_length: Collection[int]
+) -> tuple[Sheet, int]:
+    """Return the sheet with one sum for each kind of memory, and the term for a cache that windows do not shorten.
+
+    `in_cache` has the places of the inputs that the cache holds, and `whole_length` of those as long as its capacity.
+    """
     program, terms = listing.program, listing.terms
     inputs, windows, capacity = inputs_of(program.top.graph), cache_windows(program), terms.step(SIZE, "capacity")
     sums, whole = defaultdict(list), []
     for kind, (place, _), size in sheet.held:
-        size = terms.step("Mul", size, terms.number(_copies(program, inputs[place])))
-        whole += [size] * (kind == "kv_cache")
-        if kind == "kv_cache" and inputs[place] in windows:
+        kind = "kv_cache" if place in in_cache else kind
+        size = terms.step("Mul", size, terms.number(_copies(program, inputs[place], kind == "kv_cache")))
+        if kind == "kv_cache":
+            whole.append(size)
+        if place in whole_length and inputs[place] in windows:
             kept = terms.step("Min", capacity, terms.number(windows[inputs[place]]))
             size = terms.step("FloorDiv", terms.step("Mul", size, kept), capacity)
         sums[kind].append(size)

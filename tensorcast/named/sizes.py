@@ -6,6 +6,11 @@ from typing import NamedTuple
 from tensorcast.cost.hardware import Hardware
 from tensorcast.cost.kernels import OURS
 
+NO_CACHE = (
+    "Incomplete: this model keeps no cache that an estimate can fill, so the context is in no figure. If it reads the "
+    "whole text again at each step, give that length as tokens."
+)
+
 
 class StepSizes(NamedTuple):
     batch: int

@@ -30,6 +30,8 @@ class Capture:
     started: bool | None  # whether recurrent states continue a text; None without any
     whole_cache: int  # the term for a cache that gives every layer the whole length
     limit: int | None  # of positions
+    static_windows: bool  # whether `generate` cannot page it, and so gives layers with a window the whole length
+    omitted: list[str]  # notes on the parts of the model that are in no figure
 
     @functools.cached_property
     def pricer(self) -> Pricer:

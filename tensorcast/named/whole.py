@@ -19,7 +19,8 @@ from tensorcast.estimates import cause_of, price_call
 from tensorcast.graph.nodes import tensors_in
 from tensorcast.models import caches, configs
 from tensorcast.models.fields import ADAPTER_FIELD
-from tensorcast.named.sizes import StepSizes, workspace
+from tensorcast.named import states
+from tensorcast.named.sizes import NO_CACHE, StepSizes, workspace
 from tensorcast.named.subject import Subject
 from tensorcast.named.towers import language_model
 from tensorcast.options import Options, QuantConfig
@@ -30,8 +31,6 @@ def with_declared(model: Any, options: Options, unquantized: bool) -> tuple[Opti
     """The options, under the quantization that the config declares unless they ask for other weights."""
     declared, asked = getattr(model.config, "quantization_config", None), options.quant or QuantConfig()
     notes = []
-    if getattr(model.config, ADAPTER_FIELD, False):
-        notes.append("The model comes with a LoRA adapter, whose weights and time are not counted.")
     is_saved = getattr(model.config, "tensorcast", None) is not None
     loadable = asked == QuantConfig(asked.scheme, head=asked.head, kv_cache=asked.kv_cache)
     if not (declared or is_saved) or unquantized or not loadable:
@@ -54,6 +53,19 @@ def with_declared(model: Any, options: Options, unquantized: bool) -> tuple[Opti
         cache = f", and its KV cache to {quant.kv_cache}" if quant.kv_cache != asked.kv_cache else ""
         notes.append(f"The config quantizes {'to ' * bool(quant.modules)}{names}{cache}; quant='none' overrides it.")
     return dataclasses.replace(options, quant=quant), notes
+
+
+def omitted_parts(model: Any, idle_bytes: int) -> list[str]:
+    """Return a note for each part of a model that its config alone cannot price."""
+    notes = []
+    if getattr(model.config, ADAPTER_FIELD, False):
+        notes.append("Incomplete: the model comes with a LoRA adapter, whose weights and time are not counted.")
+    if idle_bytes and "encoder_hidden_states" in inspect.signature(model.forward).parameters:
+        notes.append(
+            "Incomplete: cross-attention and its cache are left out, as the length of the encoder's output is unknown. "
+            "Pass the model and its inputs to tensorcast.estimate."
+        )
+    return notes
 
 
 def _add_positions(model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -80,8 +92,7 @@ def step_inputs(
     model: Any, batch: int, tokens: int, capacity: int, started: bool, owned: bool
 ) -> tuple[torch.Tensor, dict[str, Any]]:
     try:
-        cache = caches.static_cache(model, batch, capacity, owned)
-        caches.start_states(model, cache, batch, started)
+        cache = states.static_cache(model, batch, capacity, started, owned)
     except Exception as error:
         raise TensorcastError(f"transformers cannot build a static cache for this model: {cause_of(error)}") from error
     if _looks_positions_up(model, cache):
@@ -92,20 +103,20 @@ def step_inputs(
 def _inputs_with_own_cache(model: Any, step: StepSizes) -> tuple[torch.Tensor, dict[str, Any]]:
     vars(model.config)["pad_token_id"] = None  # or it looks for padding
     try:
-        cache = caches.grown_cache(model, step.batch, step.context) if step.context else None
+        cache = states.own_cache(model, step.batch, step.context) if step.context else None
     except Exception as error:
         raise TensorcastError(f"this model cannot make its cache on the meta device: {cause_of(error)}") from error
     return _arguments(model, step.batch, step.tokens, cache)
 
 
-def _shorten_windows(result: Estimate, config: Any, cache: Any, capacity: int) -> None:
+def _shorten_windows(result: Estimate, config: Any, cache: Any, capacity: int, engine: str) -> None:
     """To the lengths that transformers' own static cache gives such layers."""
     layers = zip(cache.layers, StaticCache(config=config, max_cache_len=capacity).layers, strict=True)
     pairs = ((layer, own) for layer, own in layers if getattr(own, "is_sliding", False) and type(layer) is StaticLayer)
     kept = {_torch.storage_id(x): own.max_cache_len for layer, own in pairs for x in tensors_in(vars(layer))}
     whole, held = result.memory.kv_cache, result._resident["kv_cache"]
     held |= {identity: size * kept.get(identity[0], capacity) // capacity for identity, size in held.items()}
-    result._note_windows(whole)
+    result._note_windows(whole, engine)
 
 
 def _price(subject: Subject, step: StepSizes, options: Options, static: bool) -> tuple[Estimate, list[Report]]:
@@ -117,10 +128,13 @@ def _price(subject: Subject, step: StepSizes, options: Options, static: bool) ->
     else:
         ids, kwargs = _inputs_with_own_cache(model, step)
     result = price_call(model, (ids,), kwargs, backend := Backend(options), context)
+    result._omit(omitted_parts(model, result._idle_weights()))
+    if context and not result.memory.kv_cache:
+        result._omit([NO_CACHE])
     result._resident["weights"]["towers"] = idle
     result._activations += workspace(options.hardware, options.engine)
     if static:
-        _shorten_windows(result, model.config, kwargs[caches.cache_keyword(model)], context + tokens)
+        _shorten_windows(result, model.config, kwargs[caches.cache_keyword(model)], context + tokens, options.engine)
     result.notes += notes + towers + step.past(configs.position_limit(model.config))
     return result, backend.reports
 

@@ -5,6 +5,7 @@ import shlex
 from typing import Any
 
 from tensorcast.cost.steady import Load
+from tensorcast.hub import at_revision, split_revision
 from tensorcast.models import catalog
 from tensorcast.options import QuantConfig
 from tensorcast.parallel import FLAGS, ParallelConfig
@@ -16,7 +17,10 @@ def name_for_command(model: Any) -> str:
     if not isinstance(model, str | os.PathLike):
         return getattr(model, "name_or_path", "") or "MODEL"
     name = os.path.expanduser(model)
-    return os.path.abspath(name) if os.path.exists(name) else catalog.hub_id(name)
+    if os.path.exists(name):
+        return os.path.abspath(name)
+    repository, revision = split_revision(name)
+    return at_revision(catalog.hub_id(repository), revision)
 
 
 def _quant_flags(quant: Any) -> list[str] | None:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from tensorcast.cost.hardware import Hardware
+from tensorcast.cost.reserve import runtime_bytes
 from tensorcast.parallel import PARTS, ParallelConfig, divisors
 
-FULLEST = 0.97  # a GPU whose even share of the weights takes more than this is not tried
 MAX_EXPERT_RANKS = 256
 
 
@@ -21,7 +21,8 @@ def usual_layouts(gpus: int, gpu: Hardware, weights: int, mixture: bool) -> Iter
     """Tensor parallelism throughout; narrow attention under wide other parts; and experts on ranks of their own."""
     node = gpu.gpus_per_node
     sizes = [size for size in divisors(gpus) if size <= node or size % node == 0 or size == gpus]
-    near, roomy = [n for n in sizes if n <= node], [n for n in sizes if weights / n <= FULLEST * gpu.memory] or [gpus]
+    near = [size for size in sizes if size <= node]
+    roomy = [size for size in sizes if weights / size <= gpu.memory - runtime_bytes(gpu)] or [gpus]
     yield from (_layout(size, (size,) * 3) for size in roomy if size <= max(node, 2 * roomy[0]))
     if not mixture:
         wide = max(near[-1], roomy[0])

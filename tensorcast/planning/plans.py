@@ -65,7 +65,7 @@ class Plan(ServingEstimate):
             "tokens/s/GPU": f"{self.tokens_per_s_per_gpu:.0f}",
             "TPOT": show_seconds(self.tpot_s),
             "TTFT": show_seconds(self.ttft_s),
-            "memory": show_bytes(self.memory.used),
+            "memory": show_bytes(self.memory.needed),
             **({} if cost is None else {"per 1M tokens": f"{cost:.3g}"}),
             "bottleneck": self.bottleneck,
         }

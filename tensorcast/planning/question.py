@@ -9,6 +9,7 @@ from tensorcast.cost.hardware import Hardware, find_hardware
 from tensorcast.cost.kernels import OURS
 from tensorcast.errors import TensorcastError, require_choice, require_count, require_positive
 from tensorcast.formats import KV_CACHES
+from tensorcast.hub import at_revision
 from tensorcast.named.subject import Subject
 from tensorcast.options import QuantConfig, cost_options
 from tensorcast.parallel import MAX_WORLD, ParallelConfig
@@ -65,12 +66,36 @@ def _checked_layouts(layouts: Any, gpus: int | None, uses_all: bool) -> Any:
     return listed
 
 
+def _refuse_milliseconds(max_tpot_s: float | None) -> None:
+    """Refuse a usual limit that was typed in milliseconds, as every plan would meet it."""
+    if max_tpot_s is not None and 10 < max_tpot_s <= 1000:
+        raise TensorcastError(
+            f"max_tpot_s is in seconds, and no token takes {max_tpot_s:g} of them; for {max_tpot_s:g} ms pass "
+            f"{max_tpot_s / 1e3:g}, and for no limit leave it out"
+        )
+
+
 def plan(
-    model: Any, *, hardware: Any, input_len: int, output_len: int, gpus: int | None = None,
-    max_tpot_s: float | None = None, max_ttft_s: float | None = None, request_rate: float | None = None,
-    price: Any = None, quant: Any = None, kv_cache: Any = None, layouts: Any = None, memory_fraction: float = 0.95,
-    engine: str = OURS, prefill_chunk: int = PREFILL_CHUNK, layers: int | None = None, progress: bool | None = None,
-) -> Plans:  # fmt: skip
+    model: Any,
+    *,
+    hardware: Any,
+    input_len: int,
+    output_len: int,
+    gpus: int | None = None,
+    max_tpot_s: float | None = None,
+    max_ttft_s: float | None = None,
+    request_rate: float | None = None,
+    price: Any = None,
+    quant: Any = None,
+    kv_cache: Any = None,
+    layouts: Any = None,
+    memory_fraction: float = 0.95,
+    engine: str = OURS,
+    prefill_chunk: int = PREFILL_CHUNK,
+    layers: int | None = None,
+    progress: bool | None = None,
+    revision: str | None = None,
+) -> Plans:
     """Ways to serve a model within the limits, best first. docs/planning.md describes the arguments."""
     from tqdm import tqdm
 
@@ -81,6 +106,7 @@ def plan(
     for name, value in {"max_tpot_s": max_tpot_s, "max_ttft_s": max_ttft_s, "request_rate": request_rate}.items():
         if value is not None:
             require_positive(name, value)
+    _refuse_milliseconds(max_tpot_s)
     require_positive("memory_fraction", memory_fraction, 1)
     kinds = list(dict.fromkeys(map(find_hardware, _several("hardware", hardware))))
     precisions = _precisions(quant, kv_cache)
@@ -89,6 +115,7 @@ def plan(
     layouts, prices = _checked_layouts(layouts, gpus, not request_rate), _prices(price, kinds)
     load = checked_load(input_len, output_len, prefill_chunk)
     limits = Limits(max_tpot_s if max_tpot_s and output_len > 1 else math.inf, max_ttft_s or math.inf)
+    model = at_revision(model, revision)
     subject = Subject.find(model, layers, None)
     search = Search(name_for_command(model), subject, load, limits, engine, gpus, request_rate, prices, memory_fraction)
     servers: list[tuple[Choice, Server]] = []

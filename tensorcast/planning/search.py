@@ -79,7 +79,7 @@ class Search:
 
     def plan(self, choice: Choice, estimate: ServingEstimate) -> Plan:
         span, node, price = choice.parallel._span, choice.gpu.gpus_per_node, self.prices.get(choice.gpu.name)
-        rate = self.request_rate if estimate.memory.fits else None
+        rate = self.request_rate if estimate.memory.needed <= estimate.memory.capacity else None
         copies = math.ceil(rate / estimate.requests_per_s_per_gpu / span) if rate else 0
         gpus = copies * span or (self.gpus or span) // span * span
         parallel = dataclasses.replace(choice.parallel, world_size=gpus if gpus <= MAX_WORLD else span)
@@ -133,10 +133,10 @@ class Search:
             )
         else:
             lone = (self.plan(choice, server.estimate(1)) for choice, server in servers)
-            nearest = min(lone, key=lambda plan: plan.memory.used / plan.memory.capacity)
+            nearest = min(lone, key=lambda plan: plan.memory.needed / plan.memory.capacity)
             room = nearest.memory.capacity * self.memory_fraction
             cause = (
-                f"memory binds, as one request takes {show_bytes(nearest.memory.used)} of "
+                f"memory binds, as one request takes {show_bytes(nearest.memory.needed)} of "
                 f"{show_bytes(room)} on each GPU; allow more GPUs or fewer bits"
             )
         error = NoPlan(f"no plan meets the limits: {cause}.\nThe nearest: {nearest}")

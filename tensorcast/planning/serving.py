@@ -10,13 +10,15 @@ from typing import Any
 from tensorcast.cost.events import Event, Step
 from tensorcast.cost.hardware import Hardware
 from tensorcast.cost.kernels import OURS
-from tensorcast.cost.results import Memory, show_bytes, show_seconds
+from tensorcast.cost.reserve import SERVING_RECORDINGS, Recording, Reserve, graph_bytes, nccl_bytes, runtime_bytes
+from tensorcast.cost.results import Memory, show_seconds
 from tensorcast.cost.steady import Load, Mix, Times, latency, mix_of, overheads_of
 from tensorcast.cost.timing import timer_for
 from tensorcast.errors import TensorcastError, require_count
+from tensorcast.generation.defaults import BLOCK_SIZE
 from tensorcast.named import MAX_TOKENS, largest
 from tensorcast.named.captures import Captures, NotOneGraph
-from tensorcast.named.sizes import StepSizes, workspace
+from tensorcast.named.sizes import NO_CACHE, StepSizes, workspace
 from tensorcast.named.store import Capture
 from tensorcast.named.subject import Subject
 from tensorcast.options import Options, cost_options
@@ -46,13 +48,12 @@ class ServingEstimate:
 
     def to_dict(self) -> dict[str, Any]:
         plain = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return plain | {"memory": dataclasses.asdict(self.memory), "hardware": self.hardware.name}
+        return plain | {"memory": self.memory.to_dict(), "hardware": self.hardware.name}
 
     def __str__(self) -> str:
-        memory, used = self.memory, show_bytes(self.memory.used)
         lines = [
-            f"Memory  {'fits' if memory.fits else 'does not fit'}: {used} of {show_bytes(memory.capacity)} on each "
-            f"{self.hardware.name}, which holds a batch of {self.max_batch}",
+            f"{self.memory._verdict(self.hardware.name)}, which holds a batch of {self.max_batch}",
+            f"        {self.memory._parts()}",
             f"Time    {show_seconds(self.ttft_s)} to the first token, and {show_seconds(self.tpot_s)} for each other",
             f"Rate    {self.tokens_per_s_per_gpu:.0f} tokens a second for each GPU",
             f"Limit   {self.bottleneck}",
@@ -76,6 +77,8 @@ class Server:
         self.timer, self._captures = timer_for(self.gpu, options.engine), Captures(subject, options)
         self.first = self._capture(StepSizes(2, PIECE, PIECE))
         self.in_pieces = self.first.started is not None or "tokens" in self.first.fixed
+        _, cache_bytes, _ = self.first.pricer.memory(self.first.pricer.values(StepSizes(2, PIECE, PIECE).named()))
+        self.omitted = self.first.omitted if cache_bytes else [*self.first.omitted, NO_CACHE]
         works = [line.work for part in self.first.sheet.parts for line in part]
         self.experts = next((call.format for work in works for call in work.calls if call.kind == "experts"), None)
         self.estimate = functools.cache(self._estimate)
@@ -108,20 +111,49 @@ class Server:
         capture = self._capture(step := StepSizes(math.ceil(sequences), length, round(before)))
         return capture, capture.pricer.values(step.named() | {"batch": sequences})
 
+    def _largest_step(self, batch: int) -> tuple[Capture, list[Any]]:
+        """Return the step that needs most memory: a whole chunk of prompts, beside the sequences that decode."""
+        prompt_tokens = min(self.load.prefill_chunk, batch * self.load.input_len)
+        return self._mixed(Mix(steps=1, mixed=1, prompt_tokens=prompt_tokens, decoding=batch), last=True)
+
+    def _cache_padding(self, batch: int, cache: int, whole_cache: int) -> int:
+        """Return what `generate` allocates beyond `cache`. `whole_cache` gives every layer the whole length."""
+        if self.options.engine != OURS:
+            return 0
+        if self.first.static_windows:
+            return whole_cache - cache
+        if self.first.started is not None:
+            return 0  # recurrent states are not paged
+        length = self.load.input_len + self.load.output_len
+        token_bytes = whole_cache // (batch * length)
+        if cache == whole_cache:
+            return batch * (-length % BLOCK_SIZE) * token_bytes
+        # A window may start inside a block, and it cannot move on before a chunk of its prompt has run.
+        chunk = min(self.load.prefill_chunk * token_bytes, whole_cache - cache)
+        return batch * BLOCK_SIZE * token_bytes + chunk
+
     def memory(self, batch: int) -> Memory:
-        """With every sequence at its full length."""
-        decode = self._decode(batch, self.load.input_len + self.load.output_len - 1)
-        (weights, cache, passing), (*_, peak) = (
-            capture.pricer.memory(values) for capture, values in (decode, self._mixed(mix_of(batch, self.load), True))
+        """Count every sequence at its full length, and the activations of the largest step."""
+        decode, decode_sizes = self._decode(batch, self.load.input_len + self.load.output_len - 1)
+        largest_step, step_sizes = self._largest_step(batch)
+        weights, cache, decode_peak = decode.pricer.memory(decode_sizes)
+        peak = max(decode_peak, largest_step.pricer.memory(step_sizes)[-1])
+        logits = round(decode_sizes[decode.sheet.outputs])
+        recordings = [Recording(peak, logits)] * SERVING_RECORDINGS if self.options.cuda_graphs else []
+        reserve = Reserve(
+            runtime=runtime_bytes(self.gpu),
+            nccl=nccl_bytes(decode.pricer.collectives | largest_step.pricer.collectives, self.gpu),
+            cuda_graphs=graph_bytes(recordings),
+            cache_padding=self._cache_padding(batch, cache, round(decode_sizes[decode.whole_cache])),
         )
-        used = weights, cache, max(passing, peak) + workspace(self.gpu, self.options.engine)
-        return Memory(*used, self.gpu.memory, sum(used) <= self.gpu.memory)
+        activations = peak + workspace(self.gpu, self.options.engine)
+        return Memory.on(self.gpu.memory, weights, cache, activations, reserve, counted=not self.omitted)
 
     def most(self, capacity: float) -> int:
-        """The largest batch within so many bytes, or 0."""
+        """Return the largest batch that needs at most so many bytes, or 0."""
         one, longest = self.memory(1), self.load.input_len + self.load.output_len
         beyond = min(int(capacity - one.weights) // max(one.kv_cache, 1), MAX_TOKENS // longest) + 1
-        return largest(lambda batch: self.memory(batch).used <= capacity, 1, beyond) or 0
+        return largest(lambda batch: self.memory(batch).needed <= capacity, 1, beyond) or 0
 
     @functools.cached_property
     def max_batch(self) -> int:
@@ -143,8 +175,13 @@ class Server:
         experts = sum(event.latency_s * count for event, count in runs if event.name == "tensorcast.moe")
         return mix, Times(decode.seconds, experts, mixed.seconds, beside, sum(n for _, n in attention)), decode
 
+    def _unknown_ops(self, decode: Step) -> list[str]:
+        """List the ops without a formula in prefill and in decode, which may have a graph of its own."""
+        in_prefill = {line.name for part in self.first.sheet.parts for line in part if not line.work.known}
+        return sorted(in_prefill | {event.name for event, _ in decode.runs if not event.known})
+
     def _notes(self, decode: Step, batch: int, running: int) -> list[str]:
-        load, notes = self.load, [LEFT_OUT, *decode.notes]
+        load, notes = self.load, [LEFT_OUT, *decode.notes, *self.omitted]
         if self.options.engine == OURS:
             notes.append("No server was measured on tensorcast's kernels, so the loop's host time is left out too.")
         if running < batch:
@@ -156,7 +193,7 @@ class Server:
             notes.append(f"Prompts are priced as pieces of {PIECE} tokens side by side.")
         if any(event.carried_s for event, _ in decode.runs):
             notes.append("Some kernels are priced with another GPU's, engine's or format's parameters.")
-        if unknown := sorted({event.name for event, _ in decode.runs if not event.known}):
+        if unknown := self._unknown_ops(decode):
             notes.append(f"Incomplete: no formula for {', '.join(unknown)}")
         return notes + StepSizes(batch, load.output_len, load.input_len).past(self.first.limit)
 
@@ -177,7 +214,7 @@ class Server:
             max_batch=self.max_batch,
             memory=self.memory(batch),
             bottleneck=causes.most_common(1)[0][0],
-            complete=all(line.work.known for part in self.first.sheet.parts for line in part),
+            complete=not self._unknown_ops(decode) and not self.omitted,
             hardware=self.gpu,
             notes=tuple(self._notes(decode, batch, running)),
         )
@@ -193,11 +230,18 @@ def checked_load(input_len: int, output_len: int, prefill_chunk: int, batch: int
 
 
 def estimate_serving(
-    model: Any, *, input_len: int, output_len: int, batch: int = 1, prefill_chunk: int = PREFILL_CHUNK,
-    layers: int | None = None, **options: Any,
-) -> ServingEstimate:  # fmt: skip
+    model: Any,
+    *,
+    input_len: int,
+    output_len: int,
+    batch: int = 1,
+    prefill_chunk: int = PREFILL_CHUNK,
+    layers: int | None = None,
+    revision: str | None = None,
+    **options: Any,
+) -> ServingEstimate:
     """A server in which each attention group always has `batch` requests. Takes the backend's options."""
     checked, load = cost_options(options), checked_load(input_len, output_len, prefill_chunk, batch)
     if checked.dump_dir:
         raise TensorcastError("a serving estimate writes no dumps; give dump_dir to estimate_step")
-    return Server(Subject.find(model, layers, options.get("quant")), checked, load).estimate(batch)
+    return Server(Subject.find(model, layers, options.get("quant"), revision), checked, load).estimate(batch)

@@ -78,7 +78,7 @@ def test_a_first_version_profile_opens_and_is_priced_with_carried_parameters(tmp
 
 def test_a_built_in_profile_with_other_rates_no_longer_counts_as_measured():
     times = (
-        Timer(dataclasses.replace(H100, **change), "tensorcast") for change in ({"memory": 1}, {"bandwidth": 1e12})
+        Timer(dataclasses.replace(H100, **change), "tensorcast") for change in ({"memory": 2**30}, {"bandwidth": 1e12})
     )
     assert [timer.kernel("stream", "bf16", 1e6).carried_s > 0 for timer in times] == [False, True]
 
@@ -127,8 +127,9 @@ def test_a_shared_expert_runs_while_tokens_travel():
 
 
 def test_a_model_that_does_not_fit_says_so_first_with_what_would():
-    gpu = dataclasses.replace(H100, memory=2**20)
-    first, second, *_ = str(tc.estimate(nn.Linear(1024, 600), torch.ones(1, 1024), hardware=gpu)).splitlines()
+    gpu = dataclasses.replace(H100, memory=2**21, runtime_memory=2**20)
+    found = tc.estimate(nn.Linear(1024, 600), torch.ones(1, 1024), hardware=gpu, cuda_graphs=False)
+    first, second, *_ = str(found).splitlines()
     assert "does not fit" in first and "at least 3 times as many GPUs" in second and "42% of their bits" in second
 
 
@@ -141,3 +142,12 @@ def test_cards_are_matched_to_their_profiles():
         "NVIDIA GH200",
     )
     assert list(map(name_of_card, cards)) == ["h100", "a100", "rtx4090", None, None]
+
+
+@pytest.mark.parametrize(("factor", "words"), [(1e-3, "far shorter"), (1e3, "far longer")])
+def test_times_in_milliseconds_or_nanoseconds_are_refused(factor, words, tmp_path, capsys):
+    header, *rows = table()
+    lines = [header, *([*row[:-1], f"{row[-1] * factor:.6f}"] for row in rows)]
+    (tmp_path / "gemm_h100.csv").write_text("\n".join(",".join(map(str, line)) for line in lines))
+    assert main(["calibrate", str(tmp_path / "out.json"), "--hardware", "h100", "--tables", str(tmp_path)]) == 2
+    assert words in capsys.readouterr().err and not (tmp_path / "out.json").exists()

@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import tensorcast as tc
 from tensorcast.cost.formulas import CONTEXT, FORMULAS
 from tensorcast.cost.hardware import find_hardware
+from tensorcast.cost.reserve import RUNTIME
 from tensorcast.models.caches import cache_keyword, static_cache
 from tensorcast.ops import BODIES
 from tests.helpers import tiny_config, tiny_model
@@ -165,8 +166,8 @@ def test_the_peak_of_activations_decides_the_fit():
 
     x = torch.ones(1000)
     assert tc.estimate(chain, x, **H100).memory.activations == 4000 + 4000 + 8000  # x, and the sort's two results
-    gpus = (dataclasses.replace(find_hardware("h100"), memory=size) for size in (16000, 15999))
-    assert [tc.estimate(chain, x, hardware=gpu).memory.fits for gpu in gpus] == [True, False]
+    gpus = (dataclasses.replace(find_hardware("h100"), memory=RUNTIME + size) for size in (16000, 15999))
+    assert [tc.estimate(chain, x, hardware=gpu, cuda_graphs=False).memory.fits for gpu in gpus] == [True, False]
 
 
 def test_what_an_estimate_leaves_out_is_in_its_notes():
@@ -194,7 +195,7 @@ def test_work_outside_the_graphs_is_named_and_marks_the_estimate_incomplete():
         tc.estimate(f, torch.ones(8, 8), **H100) for f in (in_a_loop, nn.GRU(8, 8), between_graphs)
     )
     assert (looped.complete, looped.unpriced_ops) == (False, ["aten.mm"])
-    assert "aten.mm x 2" in looped.notes[0] and "Incomplete" in str(looped)
+    assert "outside its graphs" in looped.notes[0] and "no price for aten.mm" in str(looped)
     assert not recurrent.complete
     assert (split.complete, split.flops) == (True, 2 * 2 * 8**3)
 

@@ -1,13 +1,19 @@
+import dataclasses
 import json
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import tensorcast as tc
+from tensorcast.cost.collectives import algorithms, at_full_rate
 from tensorcast.cost.hardware import NAMES, find_hardware
+from tensorcast.cost.timing import Timer
+from tensorcast.cost.work import Call
 
 VERSION_1 = {
-    "version": 1, "name": "mine", "memory": 1e3, "bandwidth": 1e12, "bf16": 1e14, "fp32": 1e13, "sms": 10, "l2": 100,
-    "link_in_node": 1e11,
+    "version": 1, "name": "mine", "memory": 1e10, "bandwidth": 1e12, "bf16": 1e14, "fp32": 1e13, "sms": 10,
+    "l2": 2**25, "link_in_node": 1e11,
 }  # fmt: skip
 
 
@@ -20,7 +26,7 @@ def test_a_profile_survives_its_file(name, tmp_path):
 def test_a_version_1_file_opens(tmp_path):
     (tmp_path / "gpu").write_text(json.dumps(VERSION_1, indent=1), encoding="utf-8-sig", newline="\r\n")
     gpu = find_hardware(tmp_path / "gpu")
-    assert (gpu.name, gpu.memory, gpu.fp8, gpu.gpus_per_node) == ("mine", 1000, None, 8)
+    assert (gpu.name, gpu.memory, gpu.fp8, gpu.gpus_per_node) == ("mine", 10**10, None, 8)
 
 
 @pytest.mark.parametrize(
@@ -28,6 +34,8 @@ def test_a_version_1_file_opens(tmp_path):
     [
         ({"version": 3}, "reads versions 1 to 2"),
         ({"bandwith": 1}, "did you mean 'bandwidth'"),
+        ({"Memory": 1e10}, "did you mean .memory."),
+        ({"Version": 2}, "did you mean .version."),
         ({"bf16": 0}, "bf16 must be a positive"),
         ({"bf16": float("nan")}, "bf16 must be a positive"),
         ({"memory": "80GB"}, "memory must be a whole number"),
@@ -37,3 +45,56 @@ def test_a_bad_profile_is_refused(change, message, tmp_path):
     (tmp_path / "gpu.json").write_text(json.dumps(VERSION_1 | change))
     with pytest.raises(tc.TensorcastError, match=message):
         find_hardware(tmp_path / "gpu.json")
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "unit"),
+    [
+        ("memory", 80, "bytes"),
+        ("memory", 79.6, "bytes"),
+        ("memory", 294912, "bytes"),
+        ("bandwidth", 3350, "bytes a second"),
+        ("bandwidth", 3.35e6, "bytes a second"),
+        ("bf16", 989, "operations a second"),
+        ("fp8", 1979e3, "operations a second"),
+        ("l2", 50, "bytes"),
+        ("workspace", 64, "bytes"),
+        ("link_in_node", 450, "bytes a second"),
+        ("link_between_nodes", 50e3, "bytes a second"),
+    ],
+)
+def test_a_figure_in_a_datasheets_units_is_refused(field, value, unit, tmp_path):
+    (tmp_path / "gpu.json").write_text(json.dumps(VERSION_1 | {field: value}))
+    with pytest.raises(tc.TensorcastError, match=f"{field} is in {unit},"):
+        find_hardware(tmp_path / "gpu.json")
+    with pytest.raises(tc.TensorcastError, match=f"{field} is in {unit},"):
+        dataclasses.replace(find_hardware("h100"), **{field: value})
+
+
+def test_a_profile_keeps_its_kernels_through_json_and_its_repr():
+    gpu = find_hardware("h100")
+    assert tc.Hardware(**json.loads(json.dumps(dataclasses.asdict(gpu)))) == gpu
+    assert eval(repr(gpu), {"Hardware": tc.Hardware}) == gpu
+
+
+@pytest.mark.parametrize("ranks", [2, 4, 8])
+def test_a_mesh_gives_a_group_one_link_for_each_peer(ranks):
+    times = algorithms("all_reduce", 1e9, ranks, 1, find_hardware("mi300x"), at_full_rate)
+    assert min(times.values()) == pytest.approx(2e9 * (ranks - 1) / ranks / (64e9 * (ranks - 1)))
+
+
+@pytest.mark.parametrize(
+    ("name", "adapter"), list(zip(NAMES, (25e9, 50e9, 50e9, 50e9, 25e9, 12.5e9, 50e9), strict=True))
+)
+@given(st.sampled_from(["all_reduce", "all_gather", "all_to_all"]), st.integers(2, 32), st.sampled_from([1, 2, 8]))
+def test_no_collective_outruns_a_gpus_links_or_a_nodes_adapters(name, adapter, kind, nodes, stride):
+    gpu, ranks, whole = find_hardware(name), nodes * 8 // stride, 1e10
+    seconds = Timer(gpu, "vllm").time([Call(kind, "bf16", (whole, ranks, stride))]).seconds
+    leaves_node = whole * (nodes - 1) / nodes * (8 // stride if kind == "all_to_all" else 1)
+    assert seconds >= max(whole * (ranks - 1) / ranks / gpu.link_in_node, leaves_node / (8 // stride * adapter))
+
+
+def test_a_link_between_nodes_is_never_faster_than_the_slot_and_is_slow_where_unknown():
+    card = dataclasses.replace(find_hardware("l40s"), link_between_nodes=50e9)
+    unknown = dataclasses.replace(find_hardware("h100"), link_between_nodes=None)
+    assert (card.network, unknown.network) == (32e9, 12.5e9)

@@ -180,7 +180,8 @@ def test_what_would_fit_fits_and_one_more_does_not(batch, context, percent):
 
     sizes = {"batch": batch, "context": context}
     memory = tc.estimate_step(tiny_config(), **sizes, **H100).memory
-    room = memory.weights + 2**26 + (memory.kv_cache + memory.activations - 2**26) * percent // 100
+    constant = memory.weights + 2**26 + memory.reserve.runtime
+    room = constant + (memory.needed - constant) * percent // 100
     gpu = dataclasses.replace(find_hardware("h100"), memory=room)
     first, second, *_ = str(tc.estimate_step(tiny_config(), **sizes, hardware=gpu)).splitlines()
     assert "does not fit" in first

@@ -52,7 +52,7 @@ def test_the_report_has_its_plots_loads_nothing_and_keeps_names_as_text(browser,
     page = Page(text)
     assert NAME in page.text and estimate.summary() in page.text
     assert (page.tags["svg"], page.tags["circle"], page.tags["table"], page.tags["script"]) == (3, 1, 2, 0)
-    assert page.tags["rect"] == 4 + len(estimate.get_trace_events()) and not page.attributes & {"src", "href"}
+    assert page.tags["rect"] == 5 + len(estimate.get_trace_events()) and not page.attributes & {"src", "href"}
 
 
 def test_an_estimate_of_nothing_has_a_page_too():

@@ -23,7 +23,7 @@ from tests.helpers import greedy, layout, run_python, tiny_config
 
 MODEL = "Qwen3-0.6B"
 LOAD = {"input_len": 700, "output_len": 200}
-SMALL = dataclasses.replace(find_hardware("h100"), memory=3 * 10**9)  # so that every batch that fits can be priced
+SMALL = dataclasses.replace(find_hardware("h100"), memory=6 * 10**9)  # so that every batch that fits can be priced
 
 
 @functools.cache
@@ -61,7 +61,7 @@ def test_every_plan_fits_meets_the_limits_and_equals_its_serving_estimate():
     for plan in plans:
         settings = {name: getattr(plan, name) for name in ("batch", "hardware", "parallel", "quant")}
         assert tc.estimate_serving(MODEL, **settings, **LOAD).to_dict().items() <= plan.to_dict().items()
-        assert plan.memory.used <= 0.95 * plan.memory.capacity and plan.tpot_s <= 0.01 and plan.ttft_s <= 0.03
+        assert plan.memory.needed <= 0.95 * plan.memory.capacity and plan.tpot_s <= 0.01 and plan.ttft_s <= 0.03
         better = [x for x in plans if x.tpot_s <= plan.tpot_s and x.tokens_per_s_per_gpu > plan.tokens_per_s_per_gpu]
         assert plan.frontier == (not better) and plan.parallel.world_size == 2
 
