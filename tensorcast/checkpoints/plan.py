@@ -158,7 +158,7 @@ def combine(schemes: dict[str, Scheme], own: Config, asked: QuantConfig | None) 
         raise TensorcastError(
             "a quantized checkpoint keeps its codes; a QuantConfig may set only head and kv_cache for it"
         )
-    if wanted := SCHEMES.get(asked.scheme):
+    if wanted := SCHEMES.get(asked.scheme or ""):
         if not any(scheme.weights.element == wanted.weights.element for scheme in schemes.values()):
             names = ", ".join(dict.fromkeys(scheme.name for scheme in schemes.values()))
             raise TensorcastError(
