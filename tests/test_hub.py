@@ -139,3 +139,10 @@ def test_a_cached_model_opens_offline_and_in_an_outage(hub, offline, monkeypatch
     assert_same_logits(load(), hub.models[NEW])
     with pytest.raises(tc.TensorcastError, match="offline mode" if offline else "HTTP 503"):
         load(revision="v1")
+
+
+def test_save_copies_the_tokenizer_of_the_commit_that_was_loaded(hub):
+    model = load(revision="v1")
+    hub.branches["v1"] = NEW
+    tc.save(model, hub.root / "saved")
+    assert load_tokenizer(hub.root / "saved").eos_token_id == 7

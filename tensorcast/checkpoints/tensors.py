@@ -16,8 +16,6 @@ from tensorcast.errors import TensorcastError, first_line
 from tensorcast.files import read_json
 from tensorcast.hub import find_file, why_missing
 from tensorcast.models.sources import INDEX, WEIGHTS, weight_files
-from tensorcast.models.tokenizer import TOKENIZER_FILES as TOKENIZER_FILES
-from tensorcast.models.tokenizer import has_tokenizer as has_tokenizer
 
 EXTRA = "tensorcast.extra"  # safetensors too, which other readers pass over; its tensors replace those of like names
 MAX_INDEX_BYTES = 256 * 2**20  # about two million tensors; a 4-bit model of a trillion weights has 280,000

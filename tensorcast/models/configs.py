@@ -13,7 +13,6 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from tensorcast.errors import TensorcastError, first_line, require_count
 from tensorcast.models.fields import ADAPTER_FIELD, find_fields
 from tensorcast.models.spelling import check_config_keys
-from tensorcast.models.tokenizer import load_tokenizer as load_tokenizer
 
 MAX_LAYERS = 1024
 POSITION_LIMITS = "max_position_embeddings", "max_seq_len", "max_target_positions"

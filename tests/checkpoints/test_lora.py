@@ -144,3 +144,9 @@ def test_an_adapter_and_input_scales_on_a_quantized_base_are_sharded(quant, tmp_
 
     for logits in run_ranks(2, rank):
         torch.testing.assert_close(logits, expected, **CLOSE)
+
+
+def test_a_loaded_adapter_is_saved_and_loaded_again(tmp_path):
+    tuned = save_adapter(saved_model(tmp_path / "base"), tmp_path, modules_to_save=["lm_head"])
+    tc.save(dequantized(tmp_path / "adapter"), tmp_path / "saved")
+    assert_same_logits(dequantized(tmp_path / "saved"), tuned)
