@@ -48,6 +48,8 @@ def _rounded_up(length: int) -> int:
 
 def _can_be_static(model: Any, cache: Any) -> bool:
     """Only where transformers vouches for it. Older code takes the keys' length for the text's, or masks no window."""
+    if getattr(model.prepare_inputs_for_generation, "__self__", None) is not model:
+        return False  # a wrapper builds the inputs, as peft's does to add virtual tokens that no capacity counts
     kinds = {type(layer) for layer in cache.layers}
     if getattr(model, "_can_compile_fullgraph", False):
         return kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
