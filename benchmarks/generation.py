@@ -142,7 +142,7 @@ def main(name: str = "Qwen3-8B", layers: int | None = None) -> bool:
     with workers([bare, one, inductor, many, continuous]) as pipes:
         torch.manual_seed(0)
         model = build_model(find_config(name, layers), "cuda").requires_grad_(False)
-        model.generation_config.eos_token_id = None
+        model.generation_config.eos_token_id = model.config.eos_token_id = None
         for contender, pipe in pipes.items():
             pipe.send((_serve, contender, model))
         ready = first_answers(pipes, lambda contender: contender.__name__)

@@ -140,7 +140,7 @@ def _parameters(given: object) -> dict[str, Any]:
 
 def _checked_fit(given: Any) -> Fit:
     is_row = isinstance(given, list | tuple) and len(given) == len(Fit._fields)
-    values = dict(zip(Fit._fields, given, strict=True)) if is_row else given
+    values: Any = dict(zip(Fit._fields, given, strict=True)) if is_row else given
     if not isinstance(values, dict) or set(values) != set(Fit._fields):
         raise TensorcastError(f"each of a profile's kernels must have exactly {', '.join(Fit._fields)}")
     require_choice("kind of kernel", values["kind"], MODELS)

@@ -87,7 +87,7 @@ def _values(value: Any, path: str, parents: tuple[int, ...] = ()) -> dict[str, A
         return {path: value.clone()}
     if isinstance(value, Number | np.ndarray):
         return {path: copy.copy(value)}
-    found = {}
+    found: dict[str, Any] = {}
     if id(value) not in parents:
         for step, part in _parts(value).items():
             found |= _values(part, path + step, (*parents, id(value)))

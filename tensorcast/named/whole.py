@@ -30,7 +30,7 @@ from tensorcast.report import Report
 def with_declared(model: Any, options: Options, unquantized: bool) -> tuple[Options, list[str]]:
     """The options, under the quantization that the config declares unless they ask for other weights."""
     declared, asked = getattr(model.config, "quantization_config", None), options.quant or QuantConfig()
-    notes = []
+    notes: list[str] = []
     is_saved = getattr(model.config, "tensorcast", None) is not None
     loadable = asked == QuantConfig(asked.scheme, head=asked.head, kv_cache=asked.kv_cache)
     if not (declared or is_saved) or unquantized or not loadable:
