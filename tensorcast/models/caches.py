@@ -34,6 +34,8 @@ def _run_one_token(twin: Any, cache: Any, batch: int) -> Any:
     twin.config._experts_implementation = "batched_mm"  # the grouped product takes only bf16 on meta
     for module in twin.modules():
         module._compiled_call_impl = module.forward  # users' hooks, global ones too, must not see meta tensors
+        if getattr(getattr(module, "config", None), "output_router_logits", False):
+            module.config.output_router_logits = False  # transformers collects them with hooks
     with torch.no_grad():
         ids = torch.zeros((batch, 1), dtype=torch.long, device="meta")
         return twin(ids, use_cache=True, **{cache_keyword(twin): cache})
