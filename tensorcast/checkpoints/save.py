@@ -1,5 +1,6 @@
 """`save`: a prepared model as a compressed-tensors checkpoint, which appears whole or not at all."""
 
+import copy
 import json
 import os
 import warnings
@@ -91,35 +92,56 @@ def _config(layout: Layout) -> Config:
     return config
 
 
-def _write_tokenizer(model: Any, folder: Path) -> None:
-    """Write the tokenizer of the model's source. A model that was built here, or came without one, has none."""
+def _write_tokenizer(model: Any, folder: Path) -> Any:
+    """Write and return the tokenizer of the model's source. A model that was built in memory has none."""
     source = source_of(model)
     commit = getattr(model.config, "_commit_hash", None)  # which some releases of `from_pretrained` leave
     if commit and source and not os.path.exists(source) and not split_revision(source)[1]:
         source = f"{source}@{commit}"
     try:
         if not source or not has_tokenizer(source):
-            return
+            return None
         tokenizer = load_tokenizer(source)
     except Exception as error:  # the tokenizers library raises nothing narrower
         if isinstance(error, HubError) and split_revision(source)[1]:
             raise
         warnings.warn(f"the model is saved without the tokenizer of {source}: {first_line(error)[:240]}", stacklevel=4)
-    else:
-        tokenizer.save_pretrained(folder)
+        return None
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def _end_tokens(holder: Any) -> list[int]:
+    named = getattr(holder, "eos_token_id", None)
+    if named is None:
+        return []
+    return list(named) if isinstance(named, list | tuple) else [named]
+
+
+def _generation_config(model: Any, tokenizer: Any) -> Any:
+    """Return the model's generation config, with any end token that no other saved file names.
+
+    `load` keeps only the language model of a multimodal checkpoint, whose outer config may have named one.
+    """
+    config = copy.deepcopy(model.generation_config)
+    named = [*_end_tokens(config), *_end_tokens(model.config), *_end_tokens(tokenizer)]
+    unnamed = [token for token in getattr(model, "_tensorcast_end_tokens", ()) if token not in named]
+    if unnamed:
+        config.eos_token_id = _end_tokens(config) + unnamed
+    return config
 
 
 def _write(layout: Layout, config: Config, new: Path, target: Path) -> None:
     """Fill the empty folder `new`, and put it in `target`'s place."""
     model = layout.model
-    _write_tokenizer(model, new)
+    tokenizer = _write_tokenizer(model, new)
     if layout.adapter:
         write_adapter(layout.adapter, new, target)
     written = ownership.digests_of(new, folders.files_in(new))
     config["tensorcast"]["files"] = written
     (new / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
     if model.can_generate():
-        (new / ownership.GENERATION_CONFIG).write_text(model.generation_config.to_json_string())
+        (new / ownership.GENERATION_CONFIG).write_text(_generation_config(model, tokenizer).to_json_string())
     folders.write_tensors(new, layout.tensors())
     private = {name: folders.host_copy(tensor) for name, tensor in layout.private_tensors()}
     if private:

@@ -136,3 +136,12 @@ def test_transformers_gets_the_head_that_a_tied_model_runs(head, tmp_path):
     torch.testing.assert_close(theirs.lm_head.weight, record.dequantize(scheme.weights, 64))
     torch.testing.assert_close(theirs.lm_head.weight, pack(table, scheme).dequantize(scheme.weights, 64))
     assert torch.equal(theirs.get_input_embeddings().weight, table)
+
+
+def test_an_end_token_of_a_multimodal_models_outer_config_survives(tmp_path):
+    tiny_model("gemma3_text", eos_token_id=2).save_pretrained(tmp_path / "source")
+    path = tmp_path / "source" / "config.json"
+    outer = {"model_type": "gemma3", "eos_token_id": [2, 7], "text_config": json.loads(path.read_text())}
+    path.write_text(json.dumps(outer))
+    tc.save(tc.load(tmp_path / "source"), tmp_path / "saved")
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "saved").eos_token_id == [2, 7]
