@@ -158,7 +158,7 @@ def _checked_fit(given: Any) -> Fit:
         raise TensorcastError(f"engine and measured_on of {what} must be text")
     if values["error"] not in (None, 0) and not _is_rate(values["error"]):
         raise TensorcastError(f"the error of {what} must be a share of its time or null, not {values['error']!r}")
-    return Fit(**values | {"parameters": tuple((name, parameters[name]) for name in names)})
+    return Fit(**values)._replace(parameters=tuple((name, parameters[name]) for name in names))
 
 
 def _is_rate(value: Any) -> bool:

@@ -99,3 +99,9 @@ def own_cache(model: Any, batch: int, context: int) -> Any:
         if shapes[0] == shapes[1]:
             return cache
     return _cache_after(model, batch, context)
+
+
+def tensor_attributes(model: Any) -> dict[int, Tensor]:
+    """Return by id the tensors that modules hold as plain attributes, as some do with their recurrent states."""
+    values = (value for module in model.modules() for value in vars(module).values())
+    return {id(value): value for value in values if isinstance(value, Tensor)}

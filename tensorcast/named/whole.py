@@ -127,7 +127,10 @@ def _price(subject: Subject, step: StepSizes, options: Options, static: bool) ->
         ids, kwargs = step_inputs(model, batch, tokens, context + tokens, context > 0, options.changes_cache)
     else:
         ids, kwargs = _inputs_with_own_cache(model, step)
-    result = price_call(model, (ids,), kwargs, backend := Backend(options), context)
+    backend, constants = Backend(options), states.tensor_attributes(model)
+    result = price_call(model, (ids,), kwargs, backend, context)
+    kept_by_layers = [tensor for key, tensor in states.tensor_attributes(model).items() if key not in constants]
+    result._returned_cache += sum(tensor.nbytes for tensor in kept_by_layers)
     result._omit(omitted_parts(model, result._idle_weights()))
     if context and not result.memory.kv_cache:
         result._omit([NO_CACHE])
