@@ -106,7 +106,9 @@ def _tells_something(value: Any) -> bool:
     """Say whether a comparison with this value could fail on a wrong number."""
     if not isinstance(value, torch.Tensor):
         return True
-    if value.is_meta or value.numel() == 0:
+    if value.numel() == 0:
+        return True  # it has no numbers to get wrong, and a rank without tokens must give this shape
+    if value.is_meta:
         return False
     return value.layout != torch.strided or not value.isnan().all()
 
@@ -120,7 +122,7 @@ def _require_evidence(results: dict[str, Any], before: dict[str, Any], after: di
             return
     raise TensorcastError(
         "there is nothing to compare: eager writes to no argument, and its result has no tensor or number, or only "
-        "tensors that are empty, all NaN or on the meta device"
+        "tensors that are all NaN or on the meta device"
     )
 
 
