@@ -54,8 +54,8 @@ def _group_for_plain_experts(layout: Layout) -> Config | None:
     Only FP8 lets unquantized weights through.
     """
     stacks = [stack for stack in layout.split_stacks if not layout.is_unfused(stack)]
-    first = next(iter(layout.records.values()))
-    if not stacks or first.scheme.weights.element == "fp8":
+    first = next(iter(layout.records.values()), None)
+    if not stacks or first is None or first.scheme.weights.element == "fp8":
         return None
     return {"targets": [_experts_pattern(layout, stacks[0])], **config_group_for(SCHEMES["fp8_w8a16"], 1, "")}
 
@@ -67,14 +67,18 @@ def _stop_misreaders(layout: Layout, groups: Config) -> None:
     """
     reason = misread_by_transformers(layout)
     if reason:
-        groups["group_0"]["open_with_tensorcast_load"] = reason
+        first = groups.setdefault("group_0", {"targets": []})
+        first["open_with_tensorcast_load"] = reason
     reason = misread_by_vllm(layout)
     if reason:
         groups["not_for_vllm"] = {"targets": [reason]}
 
 
 def declare(layout: Layout) -> tuple[Config, dict[str, Scheme]]:
-    """Return the `quantization_config` of a layout with quantized weights, and the exact scheme of each group."""
+    """Return a layout's `quantization_config`, and the exact scheme of each group.
+
+    An unquantized model with an adapter gets one too, which only stops the tools that would misread it.
+    """
     kinds: dict[tuple[Scheme, str], list[str]] = {}
     for module, record in layout.records.items():
         scheme = record.scheme
@@ -89,7 +93,7 @@ def declare(layout: Layout) -> tuple[Config, dict[str, Scheme]]:
     if plain_experts:
         groups["unquantized_experts"] = plain_experts
     _stop_misreaders(layout, groups)
-    formats = {layout_of(scheme) for scheme in schemes.values()}
+    formats = {layout_of(scheme) for scheme in schemes.values()} or {"dense"}
     declared = {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",

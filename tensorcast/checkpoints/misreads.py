@@ -57,14 +57,10 @@ def _converted_linear(layout: Layout) -> str | None:
     return next((name for name in linears if layout.names.is_converted_on_loading(f"{name}.weight")), None)
 
 
-def _adapted_linears(layout: Layout) -> set[str]:
-    """Return the quantized linears that have an unmerged adapter."""
-    tensors = layout.adapter.tensors if layout.adapter else {}
-    return {name.partition(".lora_")[0] for name in tensors} & layout.records.keys()
-
-
 def misread_by_transformers(layout: Layout) -> str | None:
     """Return why transformers would misread the checkpoint, if it would."""
+    if layout.adapter:  # it leaves the adapter out where peft is not installed, and rounds it on FP8 linears
+        return "transformers may drop or round the adapter"
     stacks = [stack for stack in layout.quantized_stacks if not layout.is_unfused(stack)]
     schemes = [layout.records[linears_in(stack)[0]].scheme for stack in stacks]
     if not all(layout.is_merged(stack) for stack in stacks):
@@ -77,8 +73,6 @@ def misread_by_transformers(layout: Layout) -> str | None:
         return "transformers gives all experts one format"
     if _converted_linear(layout):
         return "transformers would reorder quantized rows"
-    if any(layout.records[name].scheme.weights.element == "fp8" for name in _adapted_linears(layout)):
-        return "transformers rounds the adapter to FP8"
     return None
 
 

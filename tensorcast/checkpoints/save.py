@@ -85,7 +85,7 @@ def _config(layout: Layout) -> Config:
         if unties_head:
             part["tie_word_embeddings"] = False
     schemes: dict[str, Scheme] = {}
-    if layout.records:
+    if layout.records or layout.adapter:
         config["quantization_config"], schemes = declare(layout)
     policy = None if layout.head in layout.records else head_policy(model)
     config["tensorcast"] = write_section(schemes, policy, model._tensorcast.options.kv_cache)

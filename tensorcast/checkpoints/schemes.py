@@ -263,7 +263,7 @@ class Declaration:
 
     @property
     def quantizes_weights(self) -> bool:
-        """False for a config that declares a KV cache alone."""
+        """False for a config that only declares a KV cache, or only has the marks that stop other tools."""
         grouped = self.method in ("compressed-tensors", "modelopt")
         return not grouped or bool(self._groups or self.config.get("quant_algo"))
 

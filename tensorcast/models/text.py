@@ -9,6 +9,7 @@ import torch
 from tensorcast.checkpoints.load import load
 from tensorcast.checkpoints.plan import linears_of
 from tensorcast.checkpoints.save import save
+from tensorcast.checkpoints.schemes import Declaration
 from tensorcast.errors import TensorcastError
 from tensorcast.hub import folder_of
 from tensorcast.models.configs import find_config, position_limit
@@ -59,7 +60,8 @@ def _as_written(name: str, quant: Any, dtype: torch.dtype, device: torch.device)
 def judge_text(name: str, reference: str | None, text: str, window: int, max_tokens: int, quant: Any) -> Quality:
     """Score a model under `quant` against itself unquantized, or a quantized checkpoint against its `reference`."""
     device, source = own_device(), reference or name
-    if getattr(find_config(source, built_in=False), "quantization_config", None):
+    declared = getattr(find_config(source, built_in=False), "quantization_config", None)
+    if declared and Declaration(declared, source).quantizes_weights:
         raise TensorcastError(f"{source} is quantized; name the unquantized model with --reference")
     ids = tokenizer_of(source)(text[: 64 * max_tokens], return_tensors="pt").input_ids[0, :max_tokens].to(device)
     exact = uninstall(load(source, dtype=working_type(device), device=device))

@@ -1,5 +1,7 @@
 """A model with LoRA adapters is saved as what it computes, whatever state peft has it in."""
 
+import json
+
 import pytest
 import torch
 import transformers
@@ -81,6 +83,13 @@ def eager_logits(model):
         return model(IDS).logits
 
 
+def without_marks(folder):
+    config = json.loads((folder / "config.json").read_text())
+    config.pop("quantization_config", None)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
 @pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|bias)")
 @pytest.mark.parametrize("state", STATES)
 def test_load_and_transformers_give_the_logits_of_peft(state, tmp_path):
@@ -90,8 +99,18 @@ def test_load_and_transformers_give_the_logits_of_peft(state, tmp_path):
     tc.save(tc.prepare(model), tmp_path / "saved")
     assert (tmp_path / "saved" / "adapter_config.json").exists() == (state not in ("merged", "disabled"))
     torch.testing.assert_close(eager_logits(tc.load(tmp_path / "saved", device="cpu")), expected, **CLOSE)
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(without_marks(tmp_path / "saved"))
     torch.testing.assert_close(theirs(IDS).logits, expected, **CLOSE)
+
+
+def test_other_tools_raise_for_an_unquantized_model_with_an_adapter(tmp_path):
+    quantization = pytest.importorskip("compressed_tensors.quantization")
+    tc.save(tc.prepare(wrapped(tiny_model("mixtral", num_hidden_layers=1), target_modules=["q_proj"])), tmp_path)
+    with pytest.raises(ValueError, match="drop or round the adapter"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    groups = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["config_groups"]
+    with pytest.raises(ValueError, match="QuantizationArgs"):  # as vLLM reads each group
+        quantization.QuantizationArgs.model_validate(groups["not_for_vllm"].get("weights"))
 
 
 @pytest.mark.slow
@@ -101,7 +120,7 @@ def test_a_quantized_base_keeps_its_adapter_unquantized(tmp_path):
     tc.save(tc.prepare(model, quant="fp8_w8a16"), tmp_path / "saved")
     torch.testing.assert_close(tc.load(tmp_path / "saved", device="cpu")(IDS).logits, expected, **CLOSE)
     pytest.importorskip("compressed_tensors")
-    with pytest.raises(ValueError, match="rounds the adapter to FP8"):
+    with pytest.raises(ValueError, match="drop or round the adapter"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
 
 
