@@ -15,7 +15,7 @@ from tensorcast.errors import TensorcastError
 from tensorcast.files import read_json
 from tensorcast.hub import ADAPTER_CONFIG, CONFIG
 from tensorcast.models.fields import SIDE_FILES
-from tensorcast.models.sources import ADAPTER_WEIGHTS
+from tensorcast.models.sources import ADAPTER_WEIGHTS, holds_model
 from tensorcast.models.tokenizer import TOKENIZER_FILES, load_tokenizer
 from tensorcast.staging import copy_permissions
 
@@ -71,15 +71,24 @@ def _has_weights(folder: Path) -> bool:
     return any(WEIGHT_FILE.fullmatch(path.name) for path in folder.iterdir())
 
 
+def _has_other_model(folder: Path) -> bool:
+    """Tell whether a folder's tokenizer and generation config came with weights, even pickled or renamed ones."""
+    return _has_weights(folder) or holds_model(str(folder))
+
+
 def _of_tokenizer(digests: Digests) -> Digests:
     return {name: digest for name, digest in digests.items() if name not in ADAPTER_FILES}
 
 
 def _same_tokenizer(one: Path, other: Path) -> bool:
-    """Compare vocabularies and chat templates, because each release of transformers writes other bytes."""
+    """Compare what two tokenizers do, because each release of transformers writes other bytes."""
+
+    def traits(folder: Path) -> tuple[Any, ...]:
+        tokenizer = load_tokenizer(str(folder))
+        return tokenizer.get_vocab(), tokenizer.chat_template, tokenizer.bos_token_id, tokenizer.eos_token_id
+
     try:
-        first, second = load_tokenizer(str(one)), load_tokenizer(str(other))
-        return first.get_vocab() == second.get_vocab() and first.chat_template == second.chat_template
+        return traits(one) == traits(other)
     except Exception:  # the tokenizers library raises nothing narrower
         return False
 
@@ -96,7 +105,7 @@ def _settle_tokenizer(target: Path, new: Path, written: Digests) -> set[str]:
     present = digests_of(target, parts)
     if present.items() <= recorded.items():
         return set(present)
-    is_for_this_model = not _has_weights(target) or recorded == written or present.items() <= written.items()
+    is_for_this_model = not _has_other_model(target) or recorded == written or present.items() <= written.items()
     if not is_for_this_model and not _same_tokenizer(target, new):
         raise TensorcastError(
             f"{target} holds another model with a tokenizer of its own ({', '.join(sorted(present))}), which save "
@@ -138,7 +147,7 @@ def settle_files(target: Path, new: Path, written: Digests) -> set[str]:
         return set()
     dropped = _outdated_adapter(target) | _settle_tokenizer(target, new, written)
     dropped |= {path.name for path in target.iterdir() if is_model_file(path.name) and not path.is_dir()}
-    if (target / GENERATION_CONFIG).exists() and not _has_weights(target):  # the user put it there for this model
+    if (target / GENERATION_CONFIG).exists() and not _has_other_model(target):  # the user put it there for this model
         dropped.discard(GENERATION_CONFIG)
         (new / GENERATION_CONFIG).unlink(missing_ok=True)
     return dropped

@@ -31,8 +31,8 @@ def weight_files(folder: str) -> list[Path]:
     return sorted(path for path in paths if path.name.lower() != ADAPTER_WEIGHTS and not path.name.startswith("."))
 
 
-def _has_weights(name: str) -> bool:
-    """Tell whether a model lies beside an adapter. Trainers also leave a lone copy of the base's config there."""
+def holds_model(name: str) -> bool:
+    """Tell whether a folder or repository has a config with weights. Trainers also leave a lone config behind."""
     if find_file(name, CONFIG) is None:
         return False
     if os.path.isdir(name):
@@ -45,7 +45,7 @@ def find_sources(name: str) -> Sources:
     path = find_file(name, ADAPTER_CONFIG)
     if path is None:
         return Sources(name)
-    if _has_weights(name):
+    if holds_model(name):
         return Sources(name, name)
     adapter = read_json(path, "adapter config")
     base = adapter.get("base_model_name_or_path")

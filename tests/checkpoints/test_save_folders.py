@@ -15,6 +15,7 @@ import tensorcast as tc
 from tensorcast.checkpoints import folders
 from tensorcast.cli import main
 from tensorcast.cost.hardware import FOLDER
+from tests.checkpoints.editing import put_fields
 from tests.helpers import tiny_model
 
 ONE = {"num_hidden_layers": 1}
@@ -113,6 +114,19 @@ def test_another_models_tokenizer_goes_only_if_save_wrote_it(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "target")
     assert tokenizer.convert_ids_to_tokens(3) == "b3" and tokenizer.chat_template is None
     assert_refused(second, tmp_path / "a", "a tokenizer of its own")
+
+
+@pytest.mark.parametrize("weights", ["pytorch_model.bin", "gptq_model-4bit-128g.safetensors"])
+def test_a_tokenizer_beside_weights_of_another_name_is_another_models(weights, tmp_path):
+    model, target = tc.load(checkpoint(tmp_path / "source")), checkpoint(tmp_path / "target", "b")
+    (target / "model.safetensors").rename(target / weights)
+    assert_refused(model, target, "a tokenizer of its own")
+
+
+def test_another_end_token_makes_another_tokenizer(tmp_path):
+    model, target = tc.load(checkpoint(tmp_path / "source")), checkpoint(tmp_path / "target")
+    put_fields(target, "tokenizer_config.json", eos_token="a3")
+    assert_refused(model, target, "a tokenizer of its own")
 
 
 @pytest.mark.parametrize(("name", "message"), [("config.json", "not a model's"), ("adapter_config.json", "an adapter")])
