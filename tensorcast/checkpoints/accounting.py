@@ -4,6 +4,7 @@ import functools
 import re
 import warnings
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -67,7 +68,10 @@ class Accounting:
                 f"{self.tensors.label} lists {unstored}, which its files lack and the model does not need", stacklevel=3
             )
         stored = {entry.key for entry in self.tensors.entries.values()}
+        other_checkpoints = self._files_with_the_embedding()
         for entry in self.tensors.strays:
+            if entry.path in other_checkpoints:
+                continue
             module = entry.key.rpartition(".")[0]
             name = next((own for own in spellings(module, self.model) if module and own in self.modules), None)
             if name is None or entry.key in stored or self._is_harmless(entry.key):
@@ -78,6 +82,13 @@ class Accounting:
                     f"{entry.path} holds {entry.key}, which {self.tensors.label} lacks; "
                     "list the file in the checkpoint's index, or move it away"
                 )
+
+    def _files_with_the_embedding(self) -> set[Path]:
+        """Find the stray files that are checkpoints of their own, such as a quantized copy of the model."""
+        table = self.model.get_input_embeddings()
+        names = [f"{name}.weight" for name, module in self.model.named_modules() if module is table]
+        keys = {self.tensors.entry(name).key for name in names if name in self.tensors}
+        return {entry.path for entry in self.tensors.strays if entry.key in keys}
 
     def _hint(self, name: str) -> str:
         layer = LAYER.match(name)

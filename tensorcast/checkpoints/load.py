@@ -86,7 +86,7 @@ def _open(sources: Sources, fields: dict[str, Any], dtype: Any) -> tuple[_Checkp
     if getattr(whole, "tie_word_embeddings", False):  # a multimodal model's head belongs to the outer config
         config.tie_word_embeddings = True
     adapter = find_adapter(sources)
-    tensors = Tensors(sources.weights, fields.get("transformers_weights"))
+    tensors = Tensors(sources.weights, fields.get("transformers_weights"), is_saved=bool(section))
     whole.dtype = config.dtype = _working_type(dtype, _stored_type(fields, config, tensors))
     return _Checkpoint(origin, whole, tensors, declaration, section, adapter), config
 

@@ -36,18 +36,27 @@ CALIBRATION = {
     *("minmax_lr", "enable_minmax_tuning", "enable_norm_bias_tuning", "enable_quanted_input", "use_quant_input"),
     *("enable_alg_ext", "gradient_accumulate_steps", "low_gpu_mem_usage", "train_bs", "scale_dtype"),
     *("nblocks", "n_blocks", "enable_torch_compile", "calibration_dataset", "calib_data", "calib_size"),
+    *("hessian", "fallback", "failsafe", "foem", "smooth", "smoother", "model_free", "supported_types", "sampler"),
+    *("enable_full_range", "use_best_mse", "not_use_best_mse", "dynamic_max_gap"),
 }
 # Which kernels another library picks.
 RUNTIME = {
     *("backend", "use_exllama", "disable_exllama", "exllama_config", "use_cuda_fp16", "max_input_length"),
     *("do_fuse", "fuse_max_seq_len", "modules_to_fuse", "dequantize", "run_compressed", "use_optimized_inference"),
     *("packing_format", "kv_cache_quantized_layers", "kv_cache_schema_version", "kv_cache_deployment_supported"),
+    "packed_modules_mapping",
+}
+# AutoRound's details of a rounding, which happens only if act_bits, static_kv_dtype or the like asks for it.
+DORMANT = {
+    *("act_group_size", "act_sym", "act_dynamic", "act_data_type"),
+    *("static_kv_granularity", "static_attention_granularity"),
 }
 # Fields that change nothing at these values alone.
 NEUTRAL = {
     "data_type": ("int", "int_sym", "<class 'int'>"),
     "act_bits": (16, 32),
     "activation_scheme": ("dynamic",),
+    "store_dtype": ("fp8",),
     "is_checkpoint_fp8_serialized": (True,),
 }
 GROUP_FIELDS = {
@@ -71,11 +80,11 @@ def _unknown(fields: Any, known: set[str], path: str = "") -> Iterator[str]:
 
 def unknown_fields(config: dict[str, Any], method: str) -> list[str]:
     """List the fields of a config that may change the model and are not read."""
-    found = list(_unknown(config, COMMON | READ[method] | PROVENANCE | CALIBRATION | RUNTIME))
+    found = list(_unknown(config, COMMON | READ[method] | PROVENANCE | CALIBRATION | RUNTIME | DORMANT))
     for name, group in (config.get("config_groups") or {}).items():
         found += _unknown(group, GROUP_FIELDS, f"{name}.")
         for part in "weights", "input_activations":
             found += _unknown(group.get(part), ARGUMENT_FIELDS, f"{name}.{part}.")
     for pattern, changes in (config.get("dynamic") or {}).items():
-        found += _unknown(changes, INTEGERS | CALIBRATION, f"{pattern}.")
+        found += _unknown(changes, INTEGERS | CALIBRATION | DORMANT, f"{pattern}.")
     return found

@@ -108,11 +108,13 @@ def _find_files(model: str, named: object) -> _Files:
 class Tensors:
     """`entries` is keyed by the model's names for the tensors, which start as the checkpoint's own.
 
-    `strays` are in a folder's other safetensors files, which are no part of the checkpoint.
+    `strays` are in a folder's other safetensors files, which are no part of the checkpoint. `is_saved` tells that
+    `save` wrote the config.
     """
 
-    def __init__(self, model: str, named: object = None) -> None:
-        extra = find_file(model, EXTRA)
+    def __init__(self, model: str, named: object = None, is_saved: bool = False) -> None:
+        # Another tool that writes over a saved model leaves its extra file behind.
+        extra = find_file(model, EXTRA) if is_saved else None
         self.label, paths, listed = _find_files(model, named)
         self.entries: dict[str, Entry] = {}
         self._open: Callable[[Path], Any] = _opened

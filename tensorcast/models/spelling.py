@@ -60,6 +60,8 @@ def _is_typo_of(key: str, known: str) -> bool:
     (head, _, tail), (known_head, _, known_tail) = key.partition("_"), known.partition("_")
     if tail == known_tail and (tail.startswith("token_") or len(head) == len(known_head) == 1):
         return False  # such as eoi_token_id beside eos_token_id, or o_lora_rank beside q_lora_rank
+    if {head, known_head} == {"mlp", "mtp"}:
+        return False  # multi-token prediction layers have settings of their own
     return len(other) >= SHORTEST_TYPO and _is_one_edit_apart(one, other)
 
 

@@ -116,6 +116,35 @@ def test_a_stray_file_is_refused_if_it_adds_to_the_model(tmp_path):
         dequantized(tmp_path)
 
 
+def test_a_quantized_copy_may_lie_beside_the_model(tmp_path):
+    model = saved_model(tmp_path)
+    copy = stored_tensors(tmp_path / "model.safetensors") | {f"{UP}.qweight": torch.ones(8, 96, dtype=torch.int32)}
+    safetensors.torch.save_file(copy, tmp_path / "gptq_model-4bit-128g.safetensors")
+    with pytest.warns(match=r"128g\.safetensors is not read"):
+        assert_same_logits(dequantized(tmp_path), model)
+
+
+def test_the_extra_file_of_a_model_that_was_written_over_is_not_read(tmp_path):
+    model = saved_model(tmp_path)
+    safetensors.torch.save_file({"lm_head.weight": torch.ones(101, 64)}, tmp_path / "tensorcast.extra")
+    assert_same_logits(dequantized(tmp_path), model)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"act_bits": 16, "act_group_size": 128, "act_sym": True, "act_dynamic": True, "act_data_type": "int"},
+        {"packed_modules_mapping": {"gate_up_proj": ["gate_proj", "up_proj"]}},
+        {"dynamic": {"+:.*up_proj": {"bits": 8, "hessian": {"chunk_size": 64}, "act_bits": 16, "act_sym": True}}},
+    ],
+)
+def test_fields_that_quantizers_record_are_not_refused(fields, tmp_path):
+    model = saved_model(tmp_path)
+    put_fields(tmp_path, quantization_config={"quant_method": "gptq", "bits": 4} | fields)
+    with pytest.warns(match="every stored linear is unquantized"):
+        assert_same_logits(dequantized(tmp_path), model)
+
+
 def test_the_config_may_name_its_weights(tmp_path):
     model = saved_model(tmp_path)
     (tmp_path / "model.safetensors").rename(tmp_path / "tuned.safetensors")
@@ -131,6 +160,7 @@ def test_the_config_may_name_its_weights(tmp_path):
         ({"quant_method": "gptq", "bits": 4, "rotation": "hadamard"}, "sets rotation"),
         ({"quant_method": "gptq", "bits": 4, "is_marlin_format": True}, "sets is_marlin_format"),
         ({"quant_method": "gptq", "bits": 4, "Sym": False}, "sets Sym"),
+        ({"quant_method": "gptq", "bits": 4, "act_sym": True, "act_bits": 8}, "sets act_bits"),
         ({"quant_method": "fp8", "activation_scheme": "smooth"}, "activation_scheme 'smooth'"),
         (compressed(weights={"sub_block_structure": [1, 4]}), "g.weights.sub_block_structure"),
         (compressed(format="marlin-24"), "marlin-24"),

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import tensorcast as tc
 from tensorcast.models.configs import whole_and_text
+from tensorcast.models.spelling import check_keys
 from tensorcast.models.tokenizer import load_tokenizer
 from tests.checkpoints.editing import dequantized, put_fields
 from tests.helpers import tiny_config
@@ -65,3 +66,9 @@ def test_keys_that_other_tools_add_are_kept():
     fields = tiny_config().to_dict() | {"eoi_token_id": 9, "Hidden_Size": 64, "unsloth_version": "1"}
     del fields["eos_token_id"]
     assert whole_and_text(fields)[1].hidden_size == 64
+
+
+def test_a_setting_of_the_prediction_layers_is_no_typo():
+    check_keys({"mtp_layer_types": ["sparse"]}, ["mlp_layer_types"], {}, "the config")
+    with pytest.raises(tc.TensorcastError, match="did you mean 'mlp_layer_types'"):
+        check_keys({"mlp_layer_type": ["sparse"]}, ["mlp_layer_types"], {}, "the config")
