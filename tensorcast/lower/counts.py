@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from tensorcast.graph.nodes import args_of, aten, inputs_of, is_op, op_name, val
 from tensorcast.graph.rewrite import erase_dead
+from tensorcast.lower.weight_identity import WeightIdentity
 from tensorcast.ops import tokens
 from tensorcast.ops.collectives import COLLECTIVES, group_of
 from tensorcast.parallel import ParallelConfig
@@ -45,6 +46,7 @@ class Counts:
     positions: list[int]
     outline: int
     parts: int
+    weights: WeightIdentity  # of the shared parts
     config: ParallelConfig
     dispatches: list[tuple[int, Any]]  # for each kind of dispatch: its place, and the rest of the arguments of `shares`
 
@@ -52,7 +54,7 @@ class Counts:
         own, size = self.own(*(inputs[position] for position in self.positions)), self.config.tensor_parallel_size
         if not self.config._mixes_tokens:
             return tuple((count,) for count in own)
-        return steps.exchange(own, self.outline, size, self.config._span, self.parts)
+        return steps.exchange(own, self.outline, size, self.config._span, self.parts ^ self.weights(inputs))
 
     def reads_routes(self, counts: steps.Counts) -> bool:
         """Whether the host will wait for the GPU in this step."""
@@ -86,7 +88,8 @@ def lift_counts(module: GraphModule, config: ParallelConfig) -> Counts | None:
     places = {site: place for place, site in enumerate(sites)}
     sizes = [args_of(node)[1] for node in graph.find_nodes(op="call_function", target=tokens.dispatch_sizes)]
     dispatches = [(places[shares.args[0]], shares.args[1:]) for shares in sizes]
-    counts = Counts(*_own_counts(graph, sites), zlib.crc32(outline.encode()), parts or 0, config, dispatches)
+    weights = WeightIdentity(inputs_of(graph)[0].meta[tokens.SHARED_WEIGHTS] if parts else [])
+    counts = Counts(*_own_counts(graph, sites), zlib.crc32(outline.encode()), parts or 0, weights, config, dispatches)
     with graph.inserting_after(inputs_of(graph)[-1]):
         given = graph.placeholder("token_counts")
     given.target, given.meta = given.name, {"val": (), "role": "input", "written": False}

@@ -17,6 +17,7 @@ from tensorcast.ranks.groups import group
 
 DECODE_TOKENS = 128  # up to this many on each rank go to the experts without the host waiting for their routes
 SHARED_PARTS = "shared_parts"  # in the meta of a graph's first input: a digest of what it does with others' tokens
+SHARED_WEIGHTS = "shared_weights"  # beside it: the positions of the inputs that are the weights of those parts
 
 
 def token_counts(count: Any, group_size: int, span: int) -> list[Any]:

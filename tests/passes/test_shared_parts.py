@@ -81,6 +81,29 @@ def test_groups_that_agree_share_the_part_and_others_are_warned():
         check(model, SHARED_MLP, [tokens(3, 9)])
 
 
+class Choosing(nn.Module):
+    """Chooses a layer by size before a graph break, after which one graph serves both layers."""
+
+    def __init__(self):
+        super().__init__()
+        self.short, self.long = (Layer(lambda m, x: m.down(F.relu(m.up(x)))) for _ in range(2))
+        self.long.body = self.short.body
+
+    def forward(self, x):
+        layer = self.long if x.shape[1] > 4 else self.short
+        torch._dynamo.graph_break()
+        return layer(x)
+
+
+@pytest.mark.parametrize("as_function", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_choice_of_module_before_a_graph_break_is_seen_in_each_call(as_function):
+    model = randomize(Choosing())
+    calls = [tokens(3, 4), tokens(3, 9), tokens(9, 3), tokens(8, 9)]
+    with pytest.warns(match="unsharded"):
+        reports = check((lambda x: model(x)) if as_function else model, SHARED_MLP, calls, dynamic=True)
+    assert any("tensorcast.all_reduce" in report.ops() for report in reports[0])
+
+
 class Repeated(nn.Module):
     def __init__(self, body):
         super().__init__()
