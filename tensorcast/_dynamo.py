@@ -8,6 +8,7 @@ Dynamo's functions. For every other backend, the wrappers only pass the call on.
 import contextlib
 import functools
 import inspect
+import re
 import sys
 import threading
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo import config, convert_frame, eval_frame
 from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
 from torch._dynamo.source import GlobalStateSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -121,6 +123,40 @@ def guard_called_modules(describe: Callable[..., object]) -> None:
         builder.add_python_lambda_leaf_guard_to_root([f"{call} == ___described"], reason, closure_vars=names)
 
     install_guard(GlobalStateSource().make_guard(same_description))
+
+
+def mutated_objects() -> list[str]:
+    """Return an expression for each older Python object that the frame being captured changes."""
+    changed = InstructionTranslator.current_tx().output.side_effects._get_modified_vars()
+    older = [variable for variable in changed if type(variable.mutation_type).__name__.endswith("Existing")]
+    return [getattr(variable.source, "name", "") for variable in older]
+
+
+def module_of_global(expression: str) -> str | None:
+    """Return the name of the module, if one of Dynamo's expressions is a module's global variable."""
+    found = re.fullmatch(r"G\['__import_(\w+)'\](\.\w+)?", expression)
+    return found[1].replace("_dot_", ".") if found else None
+
+
+def draws_python_randoms() -> bool:
+    """Tell whether the frame being captured calls Python's `random`, whose results Dynamo passes in as inputs."""
+    return bool(InstructionTranslator.current_tx().output.random_calls)
+
+
+def _place_of(shape_guard: Any) -> str:
+    """Return the file and the function of torch in which a guard on sizes was made."""
+    place = shape_guard.sloc.framework_loc
+    return f"{place.filename} {place.name}" if hasattr(place, "filename") else str(place)
+
+
+def branches_on_sizes() -> bool:
+    """Tell whether the Python code of the frame being captured has asked for the value of a dynamic size.
+
+    Ops add guards too, to choose a layout or a kernel. Those come from `run_node`, or from outside Dynamo.
+    """
+    guards = InstructionTranslator.current_tx().output.shape_env.guards
+    places = [_place_of(guard) for guard in guards]
+    return any("_dynamo" in place and "run_node" not in place for place in places)
 
 
 def graph_limit(usual: int) -> int:

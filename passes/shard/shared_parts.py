@@ -17,7 +17,7 @@ from tensorcast import _torch
 from tensorcast.graph.aliasing import weight_source
 from tensorcast.graph.nodes import args_of, aten, inputs_of, is_op, last_axis_slice, op_name, val
 from tensorcast.ops.moe import Mixture, moe
-from tensorcast.ops.tokens import SHARED_PARTS
+from tensorcast.ops.tokens import SHARED_PARTS, SHARED_WEIGHTS
 from tensorcast.parallel import ParallelConfig
 from tensorcast.passes.linears import read_linear, unquantized_input
 from tensorcast.passes.shard.plan import Plan
@@ -115,6 +115,18 @@ def _digest(parts: list[Part], module: GraphModule) -> int:
     return int.from_bytes(hashlib.blake2b(repr(described).encode(), digest_size=7).digest(), "big")
 
 
+def _weight_positions(parts: list[Part], module: GraphModule) -> list[int]:
+    """Return the positions among the graph's inputs of the parameters and buffers that the parts read, in order."""
+    positions = {node: position for position, node in enumerate(inputs_of(module.graph))}
+
+    def weights_behind(node: Node) -> list[int]:
+        if node.op == "call_function":
+            return [position for source in _Describer(set()).part(node).inputs for position in weights_behind(source)]
+        return [positions[node]] if node.meta.get("role") in ("parameter", "buffer") else []
+
+    return [position for part in parts for source in part.inputs for position in weights_behind(source)]
+
+
 def record_shared_parts(module: GraphModule, plan: Plan, config: ParallelConfig, repeated: bool) -> None:
     """Leave the digest on the graph's first input for lowering to find, if the groups must compare it.
 
@@ -138,3 +150,4 @@ def record_shared_parts(module: GraphModule, plan: Plan, config: ParallelConfig,
         inputs_of(module.graph)[0].meta[BLOCK_PARTS] = parts, withholds
     elif parts or withholds:
         inputs_of(module.graph)[0].meta[SHARED_PARTS] = _digest(parts, module)
+        inputs_of(module.graph)[0].meta[SHARED_WEIGHTS] = _weight_positions(parts, module)

@@ -1,8 +1,8 @@
 """Finds hooks and other code of the user's in a model.
 
 A paged step shows the model one padded row of many sequences, and bypasses its `generate`. transformers' own code is
-checked to bear that. Other code may count its calls, pick the last token or average over the row, so it gets the calls
-that transformers would make.
+checked to bear that. Other code may count its calls, pick the last token or average over the row. So hooks and an
+overridden `generate` get the calls that transformers would make, and a user's modules must pass stricter checks.
 """
 
 import functools
@@ -65,20 +65,20 @@ def custom_generation_method(model: nn.Module) -> str | None:
     return None
 
 
-def describe_custom_code(model: nn.Module) -> str | None:
-    """Describe the first hook or replaced method of a model, without running any of it."""
+def describe_interception(model: nn.Module) -> str | None:
+    """Describe the first hook or replaced generation method of a model, without running any of it."""
     for hook in user_hooks(model):
         if hook.module is None:
             return "a global forward hook is registered"
         return f"{hook.module or 'it'} has a forward hook"
     method = custom_generation_method(model)
-    if method:
-        return f"its {method} is not transformers' own"
-    for path, module in model.named_modules():
-        for name in CALL_METHODS:
-            if _is_custom(getattr(module, name)):
-                return f"the {name} of {path or type(model).__name__} is not transformers' own"
-    return None
+    return f"its {method} is not transformers' own" if method else None
+
+
+def custom_forwards(model: nn.Module) -> tuple[Any, ...]:
+    """Return the `forward` and `__call__` methods in a model that are the user's."""
+    methods = (getattr(module, name) for module in model.modules() for name in CALL_METHODS)
+    return tuple(filter(_is_custom, methods))
 
 
 def describe_wrapper(model: Any) -> str | None:
@@ -98,8 +98,8 @@ def describe_wrapper(model: Any) -> str | None:
     return None
 
 
-def custom_traced_file(module: GraphModule) -> str | None:
-    """Name a file of the user's whose code Dynamo traced. That finds patched functions, which no module shows."""
+def traces_custom_code(module: GraphModule) -> bool:
+    """Tell whether Dynamo traced a file of the user's. That finds patched functions, which no module shows."""
     traces = {node.meta.get("stack_trace") or "" for node in module.graph.nodes}
     files = {name for trace in traces for name in re.findall(r'^ *File "(.+)", line \d+', trace, re.MULTILINE)}
-    return min((name for name in files if not _is_library_file(name)), default=None)
+    return not all(map(_is_library_file, files))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tensorcast.errors import Interrupted, TensorcastError, require_count
-from tensorcast.generation.custom_code import describe_custom_code, describe_wrapper
+from tensorcast.generation.custom_code import custom_forwards, describe_interception, describe_wrapper
 from tensorcast.generation.defaults import BLOCK_SIZE, MAX_BATCH, PREFILL_CHUNK, check_sampling
 from tensorcast.generation.engine import Engine
 from tensorcast.generation.job import Job, requests_of, settings_of, stop_checks_of, stops_of
@@ -54,12 +54,13 @@ def _circumstances(model: Any) -> tuple[Any, ...]:
     hooks = tuple(hook for part in model.modules() for hook in (*part._forward_pre_hooks, *part._forward_hooks))
     config = json.dumps(model.config.to_dict(), skipkeys=True, default=lambda value: type(value).__name__)
     autocast = torch.is_autocast_enabled(model.device.type)
-    return model.dtype, model.device, model.training, model.config._attn_implementation, config, autocast, hooks
+    attention, forwards = model.config._attn_implementation, custom_forwards(model)
+    return model.dtype, model.device, model.training, attention, config, autocast, hooks, forwards
 
 
 def _known_fallback(model: Any, job: Job) -> _Fallback | None:
     """Find a cause that shows without running the model. It may come and go, so every call looks again."""
-    custom = describe_custom_code(base_model(model)) or describe_wrapper(model)
+    custom = describe_interception(base_model(model)) or describe_wrapper(model)
     if custom:
         return _Fallback(custom, alone=True)
     field = job.settings.unpageable_field
@@ -86,7 +87,8 @@ def _run_paged(prepared: Prepared, job: Job, block: int) -> _Fallback | None:
     except Unpageable as error:
         if any(request.tokens for request in job.requests):
             raise TensorcastError(f"this model stopped being pageable partway, because {error.reason}") from error
-        prepared.paged[key] = _Fallback(error.reason, error.alone)
+        is_custom = bool(custom_forwards(prepared.model)) or getattr(prepared.paged.get(key), "is_custom", False)
+        prepared.paged[key] = _Fallback(error.reason, error.alone or is_custom)
     for request in job.requests:
         request.awaited = 0
     return prepared.paged[key]
@@ -116,6 +118,8 @@ def _check_model(model: Any) -> None:
             f"generate takes a transformers model that generates text, as tensorcast.load gives, not a "
             f"{type(base).__name__}"
         )
+    if getattr(base.config.get_text_config(decoder=True), "num_codebooks", None):
+        raise TensorcastError("this model writes audio codes in several codebooks, not text; use its own generate")
     if base.device.type == "meta":
         raise TensorcastError("this model's weights are on the meta device; to price it, use estimate_serving")
 

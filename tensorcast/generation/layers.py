@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from transformers import DynamicCache
@@ -11,7 +12,7 @@ from transformers.masking_utils import create_chunked_causal_mask, create_slidin
 from tensorcast.errors import first_line
 from tensorcast.generation.pageable import Unpageable
 from tensorcast.generation.scheduler import Reach
-from tensorcast.models.caches import cache_keyword, one_token
+from tensorcast.models.caches import CACHE_KEYWORDS
 
 FULL, SLIDING, CHUNKED = "full_attention", "sliding_attention", "chunked_attention"
 MASK_MAKERS = {SLIDING: create_sliding_window_causal_mask, CHUNKED: create_chunked_causal_mask}
@@ -37,9 +38,11 @@ def _check_rope(config: Any) -> None:
             raise Unpageable(f"its RoPE, of type {part['rope_type']}, changes with the longest text in a step")
 
 
-def _check_cache(model: Any, layers: int) -> None:
+def _check_cache(cache_shapes: Callable[[], list[Any]], layers: int) -> None:
     try:
-        shapes = one_token(model)
+        shapes = cache_shapes()
+    except Unpageable:
+        raise
     except Exception as error:  # from the model's own code, which may expect any kind of cache
         raise Unpageable(f"it does not run on a plain cache of keys and values ({first_line(error)})") from error
     kept = [pair for pair in shapes if pair[0] is not None]
@@ -49,13 +52,32 @@ def _check_cache(model: Any, layers: int) -> None:
         raise Unpageable("some of its layers keep no keys and values of their own")
 
 
-def kinds_of(model: Any) -> tuple[list[str], dict[str, Reach]]:
-    """Each cached layer's kind of attention, and each kind's reach."""
+def _forward_parameters(model: Any) -> list[str]:
+    """Return the names that `forward` takes. A subclass may pass its `**kwargs` on to its parent's."""
+    names: list[str] = []
+    for kind in type(model).__mro__:
+        if "forward" in vars(kind):
+            parameters = inspect.signature(kind.forward).parameters
+            names += parameters
+            if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+                break
+    return names
+
+
+def cache_argument(model: Any) -> str:
+    """Return the keyword by which a model's `forward` takes its cache."""
+    takes = _forward_parameters(model)
+    names = [name for name in CACHE_KEYWORDS if name in takes]
+    if not names or {"position_ids", "kwargs"}.isdisjoint(takes):
+        raise Unpageable("it takes no KV cache, or no positions")
+    own = inspect.signature(model.forward).parameters
+    return next((name for name in names if name in own), names[0])
+
+
+def kinds_of(model: Any, cache_shapes: Callable[[], list[Any]]) -> tuple[list[str], dict[str, Reach]]:
+    """Return each cached layer's kind of attention, and each kind's reach. `cache_shapes` probes the model's code."""
     if getattr(model.config, "is_encoder_decoder", False):
         raise Unpageable("it has an encoder")
-    takes = inspect.signature(type(model).forward).parameters
-    if cache_keyword(model) not in takes or not {"position_ids", "kwargs"} & takes.keys():
-        raise Unpageable("it takes no KV cache, or no positions")
     config = model.config.get_text_config(decoder=True)
     layers: Any = DynamicCache(config=model.config).layers
     named = getattr(config, "layer_types", None)
@@ -64,7 +86,7 @@ def kinds_of(model: Any) -> tuple[list[str], dict[str, Reach]]:
     if not (plain and {FULL, SLIDING, CHUNKED}.issuperset(kinds)):
         raise Unpageable(OTHER_STATE)
     _check_rope(config)
-    _check_cache(model, len(kinds))
+    _check_cache(cache_shapes, len(kinds))
     _check_masks(model, set(kinds))
     windows = (getattr(layer, "sliding_window", 0) for layer in layers)
     return kinds, {kind: Reach(window, kind == CHUNKED) for kind, window in zip(kinds, windows, strict=True)}

@@ -1,11 +1,11 @@
 """Checks that a rewritten step keeps the sequences in its one row apart, and reads its cache through the tables."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch.fx import Node
 
 from tensorcast import _torch
+from tensorcast.generation.token_axis import is_cache_length
 from tensorcast.graph.aliasing import root_of, written_by
 from tensorcast.graph.nodes import args_of, aten, inputs_of, is_op, is_tensor, named_args, op_name, val
 from tensorcast.ops.attention import ATTENTIONS
@@ -32,11 +32,6 @@ class Unpageable(_torch.PassesThroughDynamo):
     def __init__(self, reason: str, alone: bool = False) -> None:
         super().__init__(reason)
         self.reason, self.alone = reason, alone
-
-
-def _is_length(node: Any) -> bool:
-    """The value that stands for the cache's length, of which each sequence has its own."""
-    return is_op(node, aten.sub) and is_op(node.args[1], aten.arange) and root_of(node.args[0]).op == "placeholder"
 
 
 def _mixes_tokens(node: Node) -> bool:
@@ -71,7 +66,7 @@ def _objection(node: Node, reach_of: dict[Node, int | None]) -> str | None:
         return "it writes to state besides its KV cache"
     if not is_step(node) and any(reach(x) is not None and x not in written for x in node.all_input_nodes):
         return f"{op_name(node.target)} reads its whole KV cache"
-    if _is_length(node) and not all(
+    if is_cache_length(node) and not all(
         is_op(user, aten.add) and any(is_op(x, aten.arange) for x in user.args) for user in node.users
     ):
         return "it uses the length of its cache for more than positions"

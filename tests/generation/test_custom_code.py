@@ -44,7 +44,7 @@ def test_hooks_and_replaced_code_may_come_and_go_between_calls(monkeypatch):
     with monkeypatch.context() as patch:
         original = mlp.forward
         patch.setattr(mlp, "forward", functools.wraps(original)(lambda x: 9 * original(centered(x))))
-        check(model, "the forward of model.layers.0.mlp", plain, prompts)
+        check(model, "mean in it mixes the tokens", plain, prompts)
     assert tc.generate(model, prompts, 5) == plain
 
 
@@ -53,7 +53,7 @@ def test_a_patched_function_is_found_in_the_trace(monkeypatch):
     model, prompts = varied_model(), random_prompts(4, 7, 4)
     plain = each_alone(model, prompts, 5)
     monkeypatch.setattr(modeling_qwen3, "rotate_half", lambda x: 3 * x.flip(2))
-    check(model, "code from .*test_custom_code.py", plain, prompts)
+    check(model, "flip in it mixes the tokens", plain, prompts)
 
 
 @pytest.mark.slow
@@ -98,7 +98,11 @@ class Reversing(Qwen3ForCausalLM):
 
 @pytest.mark.parametrize(
     ("kind", "cause"),
-    [(Steered, "forward of Steered"), (Penalized, "its generate"), (Reversing, "its prepare_inputs_for_generation")],
+    [
+        pytest.param(Steered, "tokens (in|of) a step", marks=pytest.mark.slow),
+        (Penalized, "its generate"),
+        (Reversing, "its prepare_inputs_for_generation"),
+    ],
 )
 def test_a_subclass_keeps_its_overrides(kind, cause):
     model, prompts = varied_model(), random_prompts(4, 7, 4)
