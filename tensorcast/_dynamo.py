@@ -11,22 +11,29 @@ import inspect
 import re
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from types import CodeType
 from typing import Any, Protocol
 
 import torch
-from torch._C._dynamo.eval_frame import set_eval_frame
+from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, set_code_exec_strategy, set_eval_frame
 from torch._dynamo import config, convert_frame, eval_frame
 from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._guards import TracingContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
 class Supervisor(Protocol):
     """What a backend's `supervise(function, **settings)` returns for one `torch.compile`."""
+
+    key: str  # equal for those that may run each other's graphs
+
+    def may_be_inlined(self, outer: Any) -> bool:
+        """Tell whether the function may become part of a graph that is captured under `outer`, which may be None."""
 
     def enter_call(self) -> Callable[[], None]:
         """Run before each call of the compiled function. The result runs after it."""
@@ -41,6 +48,43 @@ class _ThreadState(threading.local):
 
 
 current = _ThreadState()
+_used_up: dict[CodeType, str | None] = {}  # code that reached a recompile limit, with the supervisor's key at the time
+_supervised_code: weakref.WeakSet[CodeType] = weakref.WeakSet()  # all that a supervised call has captured
+
+
+def _current_key() -> str | None:
+    supervisor = current.supervisor
+    return None if supervisor is None else supervisor.key
+
+
+def reopen_used_up_code(key: str, reopened: set[CodeType]) -> None:
+    """Let Dynamo compile the code on which another backend has reached the recompile limit.
+
+    Dynamo marks such code for all backends. The frames that it calls then run any backend's cached graphs.
+    `reopened` is what the caller has reopened before. Code that it then did not need is left to the other backend.
+    """
+    for code, marked_under in list(_used_up.items()):
+        if marked_under != key and (code not in reopened or code in _supervised_code):
+            reopened.add(code)
+            _used_up.pop(code, None)
+            set_code_exec_strategy(code, FrameExecStrategy(FrameAction.DEFAULT, FrameAction.DEFAULT))
+
+
+def _note_code_used_up_earlier() -> None:
+    for reference in convert_frame.input_codes.seen:
+        code = reference()
+        if code is not None and len(_debug_get_cache_entry_list(code)) >= config.recompile_limit:
+            _used_up[code] = None
+
+
+class _KeepsOwnBackend:
+    """Stands for `_torchdynamo_disable`, because a function that Dynamo inlines loses the backend it was given."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self.supervisor = supervisor
+
+    def __bool__(self) -> bool:
+        return not self.supervisor.may_be_inlined(current.supervisor)
 
 
 def _supervised(compiled: Callable[..., Any], supervisor: Supervisor) -> Callable[..., Any]:
@@ -56,7 +100,17 @@ def _supervised(compiled: Callable[..., Any], supervisor: Supervisor) -> Callabl
         finally:
             set_eval_frame(outer_callback)
 
+    function = compiled._torchdynamo_inline  # type: ignore[attr-defined]
+
+    def inlined(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    inlined.__dict__.update(
+        _torchdynamo_disable=_KeepsOwnBackend(supervisor),
+        _torchdynamo_disable_msg="it is compiled with a tensorcast backend that quantizes, shards or prices it",
+    )
     eval_frame.skip_code(call.__code__)  # type: ignore[attr-defined]
+    call.__dict__.update(inlined.__dict__, _torchdynamo_inline=inlined)
     call.__dict__.update(__wrapped__=compiled.__wrapped__, _torchdynamo_wrapper_id=id(call))  # type: ignore[attr-defined]
     return call
 
@@ -69,8 +123,16 @@ def install() -> None:
     @functools.wraps(compile_frame)
     def supervised_capture(code: CodeType, *args: Any, **kwargs: Any) -> Any:
         supervisor = current.supervisor
-        with contextlib.nullcontext() if supervisor is None else supervisor.capturing(code):
-            return compile_frame(code, *args, **kwargs)
+        if supervisor is not None:
+            _supervised_code.add(code)
+        try:
+            with contextlib.nullcontext() if supervisor is None else supervisor.capturing(code):
+                return compile_frame(code, *args, **kwargs)
+        except Exception as error:
+            strategy = getattr(error, "frame_exec_strategy", None)
+            if strategy is not None and strategy.cur_action == FrameAction.RUN_ONLY:
+                _used_up[code] = _current_key()
+            raise
 
     @functools.wraps(wrap_function)
     def supervised_function(context: Any, function: Any) -> Any:
@@ -81,6 +143,7 @@ def install() -> None:
             return compiled  # a module comes back here as its `__call__`
         return _supervised(compiled, backend.supervise(function, **getattr(wrapper, "kwargs", {})))
 
+    _note_code_used_up_earlier()
     convert_frame._compile = supervised_capture
     eval_frame.OptimizeContext.__call__ = supervised_function  # type: ignore[method-assign, assignment]
 
@@ -105,21 +168,21 @@ def _called_modules(guards: Any) -> list[str]:
     return outermost
 
 
-def guard_called_modules(describe: Callable[..., object]) -> None:
-    """Have Dynamo compile the frame that it is capturing again when `describe(*modules)` changes.
+def guard_frame(describe: Callable[..., object]) -> None:
+    """Have Dynamo compile the frame that it is capturing again when `describe(*modules)` or the supervisor changes.
 
     `modules` are the outermost ones that the frame calls. Dynamo's own guards on hooks are off by default, and would
-    double the host's time for a decode step.
+    double the host's time for a decode step. Its own check of the backend is off wherever it may not compile.
     """
     context = TracingContext.try_get()
     if context is None:
         return
-    call = f"___describe({', '.join(_called_modules(context.guards_context.dynamo_guards))})"
+    call = f"(___key(), ___describe({', '.join(_called_modules(context.guards_context.dynamo_guards))}))"
 
     def same_description(builder: Any, _: Any) -> None:
-        names = _get_closure_vars() | {"___describe": describe}
+        names = _get_closure_vars() | {"___key": _current_key, "___describe": describe}
         names["___described"] = eval(call, builder.scope | names)
-        reason = ["a module's forward hooks have changed"]
+        reason = ["the backend or a module's forward hooks have changed"]
         builder.add_python_lambda_leaf_guard_to_root([f"{call} == ___described"], reason, closure_vars=names)
 
     install_guard(GlobalStateSource().make_guard(same_description))

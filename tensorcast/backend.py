@@ -20,7 +20,7 @@ from tensorcast.graph.program import Program
 from tensorcast.lower import lower, lower_whole
 from tensorcast.lower.counts import unsharded_where_parts_differ
 from tensorcast.lower.overlap import hoist_independent_work
-from tensorcast.models.checks import check_experts, check_stacks
+from tensorcast.models.checks import check_experts, check_stacks, named_by_globs
 from tensorcast.models.forward_hooks import hooked_modules
 from tensorcast.options import Options
 from tensorcast.passes import fuse, recognize
@@ -73,13 +73,13 @@ class Backend:
     def supervise(self, function: Any, mode: str | None = None, options: Any = None) -> Supervisor:
         """Return what runs around each call of a function that is compiled with this backend."""
         settings = _amended(self.options, mode, options or {})
-        model = module_behind(function) if self.owner is None else self.owner
+        model = named_by_globs(module_behind(function), settings) if self.owner is None else self.owner
         eager_mode: Callable[[], _dynamo.EagerMode] | None = None
         if settings.target == "cost":
             eager_mode = UnpricedOps
         elif settings.repacks_weights:
             eager_mode = EagerLinears(settings, self.store, model, self._add_report).mode
-        return Supervisor(self, function, model, eager_mode)
+        return Supervisor(self, settings, function, model, eager_mode)
 
     def _add_report(self, report: Report) -> None:
         self.reports.append(report)
@@ -95,7 +95,7 @@ class Backend:
             if supervised:
                 backend.owner = supervisor.model
                 supervisor.check_names(module, backend.options)
-            _dynamo.guard_called_modules(hooked_modules)
+            _dynamo.guard_frame(hooked_modules)
             compiled, report = backend.compile(module, inputs)
         self._add_report(report)
         return without_eager_mode(compiled)

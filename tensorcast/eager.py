@@ -6,6 +6,7 @@ and once any backend has reached the recompile limit on it.
 
 import bisect
 import functools
+import inspect
 import operator
 import warnings
 from collections import Counter
@@ -25,6 +26,7 @@ from tensorcast.models.roles import WeightRole, sibling_weights, weight_roles
 from tensorcast.ops.linear import product, refine_logits
 from tensorcast.ops.quantize import quantize_rows
 from tensorcast.options import Options
+from tensorcast.passes.quantize import NOT_FIXED
 from tensorcast.report import Choice, Report, Skip
 from tensorcast.weights.binding import Binding
 from tensorcast.weights.packed import Packed, empty_packed
@@ -41,6 +43,9 @@ PRODUCTS = {
     aten.addmm.default: (1, 2, 0),
     aten.baddbmm.default: (1, 2, 0),
 }
+# These multiply by a weight too, and a graph leaves them unquantized as well.
+OTHER_PRODUCTS = aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.mv, aten.addmv
+CASTS = aten._to_copy, aten.to, aten.clone, aten.contiguous
 
 
 def _launches_work(op: Any, args: Any, result: Any) -> bool:
@@ -109,6 +114,17 @@ def _locate(weight: Tensor, parameter: Tensor) -> tuple[Recipe, int | None]:
     return (Step(aten.as_strided.default, (tuple(weight.shape), weight.stride(), weight.storage_offset())),), None
 
 
+def _running_model(parameter: Tensor) -> nn.Module | None:
+    """Return the outermost module on the stack that holds a parameter. A compiled function names no model itself."""
+    running = []
+    frame = inspect.currentframe()
+    while frame is not None:
+        if "self" in frame.f_code.co_varnames[:1] and isinstance(frame.f_locals.get("self"), nn.Module):
+            running.append(frame.f_locals["self"])
+        frame = frame.f_back
+    return next((module for module in reversed(running) if any(own is parameter for own in module.parameters())), None)
+
+
 class EagerLinears:
     """Quantizes the linears of one compiled function that run outside its graphs. They get one report together."""
 
@@ -134,7 +150,7 @@ class EagerLinears:
             warnings.warn(f"Dynamo leaves linears outside its graphs. They {how}{whole}; {ADVICE}", stacklevel=1)
         return self.report
 
-    def _record(self, role: WeightRole, parameter: Tensor, scheme: Scheme | str) -> None:
+    def record(self, role: WeightRole, parameter: Tensor, scheme: Scheme | str) -> None:
         report = self._start_report()
         name = role.name or f"a weight of shape {list(parameter.shape)}"
         if name in self.reported:
@@ -154,12 +170,13 @@ class EagerLinears:
             raise unnamed_weights("Dynamo leaves a linear outside its graphs")
         else:
             scheme = role.scheme(quant)
-        self._record(role, parameter, scheme)
+        self.record(role, parameter, scheme)
         return None if isinstance(scheme, str) else scheme
 
-    def _share_outer_scale(self, model: nn.Module, parameter: Tensor) -> None:
+    def _share_outer_scale(self, parameter: Tensor) -> None:
         """No graph shows which linears read the same input, so all of one width in a module share a scale."""
-        siblings = sibling_weights(model, parameter)
+        model = _running_model(parameter) if self.model is None else self.model
+        siblings = [] if model is None else sibling_weights(model, parameter)
         if len(siblings) > 1:
             self.store.share_scale(siblings)
 
@@ -173,8 +190,8 @@ class EagerLinears:
         recipes = tuple((*views, packing, Step(operator.getitem, (index,))) for index in fields)
         bindings = self.bindings.setdefault(recipes, {})
         if id(parameter) not in bindings:
-            if scheme.weights.element == "nvfp4" and self.model is not None:
-                self._share_outer_scale(self.model, parameter)
+            if scheme.weights.element == "nvfp4":
+                self._share_outer_scale(parameter)
             bindings[id(parameter)] = Binding(self.store, {0: recipes})
         derived = bindings[id(parameter)]([parameter])
         derived.repack()
@@ -202,22 +219,41 @@ class QuantizingMode(_dynamo.EagerMode):
         self.autocast = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
         self.parameters: dict[int, Tensor] = {}  # by their storage, through which a view is known as theirs
         self.copies: Any = WeakIdKeyDictionary()  # from the storage of a cast or gathered copy to its parameter
+        self.casts: Any = WeakIdKeyDictionary()  # the same for the casts that the model makes itself
 
     @functools.cached_property
     def roles(self) -> dict[int, WeightRole]:
-        return {} if self.linears.model is None else weight_roles(self.linears.model)
+        if self.linears.model is None:
+            return {}
+        buffers = {id(buffer): WeightRole(name) for name, buffer in self.linears.model.named_buffers()}
+        return buffers | weight_roles(self.linears.model)
+
+    def _is_weight(self, tensor: Any) -> bool:
+        if not _is_plain_float(tensor) or tensor.ndim < 2:
+            return False
+        return type(tensor) is nn.Parameter or (tensor.ndim == 2 and id(tensor) in self.buffers)
+
+    @functools.cached_property
+    def buffers(self) -> dict[int, Tensor]:
+        return {} if self.linears.model is None else {id(buffer): buffer for buffer in self.linears.model.buffers()}
 
     def _learn_parameters(self, args: Any) -> None:
         for tensor in args:
-            parameter = tensor if isinstance(tensor, nn.Parameter) else getattr(tensor, "_base", None)
-            if type(parameter) is nn.Parameter and parameter.ndim > 1 and _is_plain_float(parameter):
+            parameter = tensor if self._is_weight(tensor) else getattr(tensor, "_base", None)
+            if parameter is not None and self._is_weight(parameter):
                 self.parameters[_torch.storage_id(parameter)] = parameter
 
     def _parameter_behind(self, value: Any) -> Tensor | None:
         return self.parameters.get(_torch.storage_id(value)) if _is_plain_float(value) else None
 
+    def _role_of(self, parameter: Tensor) -> WeightRole:
+        if id(parameter) not in self.roles and self.linears.model is None:
+            model = _running_model(parameter)
+            self.roles.update({} if model is None else weight_roles(model))
+        return self.roles.get(id(parameter), WeightRole(""))
+
     def _scheme_of(self, parameter: Tensor) -> Scheme | None:
-        return self.linears.scheme_of(parameter, self.roles.get(id(parameter), WeightRole("")))
+        return self.linears.scheme_of(parameter, self._role_of(parameter))
 
     def _product(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         """Return the quantized result, or None where the product stays as it is."""
@@ -244,11 +280,22 @@ class QuantizingMode(_dynamo.EagerMode):
     def _note_copy(self, func: Any, args: Any, result: Any) -> None:
         """Autocast multiplies by a cast copy of each weight, and batched experts by a gathered copy of their stack."""
         packet = getattr(func, "overloadpacket", None)
-        if packet in (aten.index, aten.index_select, aten._to_copy, aten.to):
-            parameter = self._parameter_behind(args[0])
-            casts = packet in (aten._to_copy, aten.to)
-            if parameter is not None and (self.autocast if casts else parameter.ndim == 3):
-                self.copies[result.untyped_storage()] = parameter
+        parameter = self._parameter_behind(args[0]) if packet in (aten.index, aten.index_select, *CASTS) else None
+        if parameter is None or not _is_plain_float(result) or self._parameter_behind(result) is parameter:
+            return
+        if packet in CASTS and not self.autocast:
+            self.casts[result.untyped_storage()] = parameter
+        elif packet in CASTS or parameter.ndim == 3:
+            self.copies[result.untyped_storage()] = parameter
+
+    def _report_other_product(self, args: Any) -> None:
+        """List the weights of a product that stays as it is, as the quantize pass does."""
+        for operand in filter(_is_plain_float, args):
+            parameter, reason = self._parameter_behind(operand), "only linears and recognized experts are quantized"
+            if parameter is None:
+                parameter, reason = self.casts.get(operand.untyped_storage()), NOT_FIXED
+            if parameter is not None:
+                self.linears.record(self._role_of(parameter), parameter, reason)
 
     def _refuse_hidden_weights(self, func: Any, args: Any) -> None:
         for operand in filter(_is_plain_float, args):
@@ -280,6 +327,8 @@ class QuantizingMode(_dynamo.EagerMode):
                 return result
         if func in PRODUCTS or "grouped_mm" in op_name(func):
             self._refuse_hidden_weights(func, args)
+        if getattr(func, "overloadpacket", None) in OTHER_PRODUCTS:
+            self._report_other_product(args)
         result = func(*args, **kwargs)
         self._note_copy(func, args, result)
         return result

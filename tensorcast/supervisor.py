@@ -2,7 +2,9 @@
 
 import contextlib
 import inspect
+import sys
 import threading
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -16,9 +18,15 @@ from tensorcast import _dynamo, _torch
 from tensorcast.eager import unnamed_weights
 from tensorcast.graph.nodes import inputs_of
 from tensorcast.lower.warmup import capturing
+from tensorcast.models.forward_hooks import user_hooks
 from tensorcast.options import Options
 
 MAX_GRAPHS = 256  # for one function of one `torch.compile`; after a graph break, each layer may have its own
+MANY_GRAPHS = 8  # Dynamo's own limit
+HOOK_ADVICE = (
+    "a hook that appends to a list or counts its calls makes every call compile again, so have it write to a dict or "
+    "a tensor"
+)
 
 
 class _FastPathSwitch:
@@ -67,11 +75,14 @@ class Supervisor:
     def __init__(
         self,
         backend: Any,
+        options: Options,
         function: Any,
         model: nn.Module | None,
         eager_mode: Callable[[], _dynamo.EagerMode] | None,
     ) -> None:
         self.backend = backend
+        self.options = options
+        self.key = sys.intern(f"{id(backend.store)} {options!r}")  # the store outlives the graphs
         self.model = model
         self.eager_mode = eager_mode
         may_fuse = model is None or any(isinstance(module, nn.MultiheadAttention) for module in model.modules())
@@ -79,6 +90,7 @@ class Supervisor:
         code = getattr(inspect.unwrap(getattr(function, "compiled_function", function)), "__code__", None)
         self._is_method = code is not None and code.co_varnames[:1] == ("self",)
         self._graphs: Counter[CodeType] = Counter()
+        self._reopened: set[CodeType] = set()
 
     def check_names(self, graph: GraphModule, options: Options) -> None:
         """Refuse globs where a graph starts inside a submodule, and nothing says which one that is."""
@@ -87,8 +99,18 @@ class Supervisor:
             if any(source.startswith("L['self']._") and "_parameters" in source for source in sources):
                 raise unnamed_weights("a graph break splits this function's model")
 
+    def may_be_inlined(self, outer: "Supervisor | None") -> bool:
+        """A prepared model and an estimate decide for all that they call."""
+        if self.options.target == "triton" and not self.options.repacks_weights:
+            return True
+        if outer is None:
+            return False
+        return outer.backend.owner is not None or outer.options.target == "cost" or outer.options == self.options
+
     def enter_call(self) -> Callable[[], None]:
-        mode = None if self.eager_mode is None or _dynamo.is_forced_eager() else self.eager_mode()
+        _dynamo.reopen_used_up_code(self.key, self._reopened)
+        is_off = _dynamo.is_forced_eager() and self.options.target == "triton"  # a Runtime must still learn of the work
+        mode = None if self.eager_mode is None or is_off else self.eager_mode()
         outer = _dynamo.current.supervisor
         _dynamo.current.supervisor = self
         outer_mode = _dynamo.swap_eager_mode(mode)
@@ -115,6 +137,8 @@ class Supervisor:
     @contextlib.contextmanager
     def capturing(self, code: CodeType) -> Iterator[None]:
         self._graphs[code] += 1
+        if self._graphs[code] == MANY_GRAPHS + 1 and self.model is not None and user_hooks(self.model):
+            warnings.warn(f"this model keeps compiling, which is many times slower; {HOOK_ADVICE}", stacklevel=1)
         with _dynamo.capture_settings(self._graphs[code] <= _dynamo.graph_limit(MAX_GRAPHS)), capturing():
             yield
 

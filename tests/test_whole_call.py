@@ -255,6 +255,101 @@ def test_a_compiled_function_can_be_copied_and_called_inside_another():
     torch.testing.assert_close(torch.compile(outer, backend="eager")(x), round_weights(model)(x + 1) * 2)
 
 
+class AroundBreak(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = Breaking(8, 8)
+
+    def forward(self, x):
+        return self.inner(x + 1) * 2
+
+
+def test_no_backend_runs_anothers_graphs_once_one_has_reached_dynamos_limit():
+    model, x = randomize(AroundBreak()), torch.randn(3, 8)
+    torch.compile(model, backend=tc.get_backend(quant="w4a16"), dynamic=False)(x)
+    with torch._dynamo.config.patch(recompile_limit=1):
+        torch.testing.assert_close(torch.compile(model, backend="eager", dynamic=False)(x), model(x))
+    backend = tc.get_backend(quant="fp8_w8a16")
+    torch.testing.assert_close(torch.compile(model, backend=backend, dynamic=False)(x), round_weights(model)(x))
+    assert sum(report.count("tensorcast.fp8_linear", after="quantize") for report in backend.reports) == 1
+
+
+def test_each_backend_keeps_its_graphs_when_dynamo_may_not_compile():
+    model, x = small(), torch.randn(3, 16)
+    first, second = (torch.compile(model, backend=tc.get_backend(quant=name)) for name in ("fp8_w8a16", "w4a16"))
+    expected = [first(x), second(x)]
+    with torch.compiler.set_stance("eager_on_recompile"):
+        torch.testing.assert_close([first(x), second(x)], expected)
+
+
+@pytest.mark.parametrize("kind", ["module", "function"])
+def test_a_quantized_call_keeps_its_backend_inside_another(kind):
+    model, x = small(), torch.randn(3, 16)
+    inner = torch.compile(model if kind == "module" else lambda x: model(x), backend=tc.get_backend(quant="fp8_w8a16"))
+    expected = 2 * round_weights(copy.deepcopy(model))(x)
+    torch.testing.assert_close(torch.compile(lambda x: 2 * inner(x), backend="eager")(x), expected)
+    alike = torch.compile(lambda x: 2 * inner(x), backend=tc.get_backend(quant="fp8_w8a16"), fullgraph=True)
+    torch.testing.assert_close(alike(x), expected)
+
+
+def test_a_runtime_is_incomplete_where_dynamo_is_off():
+    compiled = torch.compile(small(), backend=tc.get_backend(target="cost", hardware="h100"))
+    with torch.compiler.set_stance("force_eager"), tc.Runtime() as runtime:
+        compiled(torch.randn(3, 16))
+    assert not runtime.complete
+
+
+@pytest.mark.filterwarnings(f"ignore:.*{SLOW}")
+def test_a_function_keeps_its_models_head_outside_the_graphs():
+    model = randomize(EarlyExit())
+    found = torch.compile(lambda ids: model(ids), backend=tc.get_backend(quant="fp8_w8a16"))(IDS)
+    torch.testing.assert_close(found, rounded_early_exit(model)(IDS))
+
+
+class HeldAsBuffer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.matrix = nn.Buffer(torch.randn(16, 16))
+        self.left = nn.Parameter(torch.randn(3, 3))
+
+    @torch.compiler.disable
+    def project(self, x):
+        return self.left @ F.linear(x, self.matrix)
+
+    def forward(self, x):
+        return self.project(x)
+
+
+def test_outside_graphs_a_buffer_is_quantized_and_other_products_are_reported():
+    model, x, backend = HeldAsBuffer(), torch.randn(3, 16), tc.get_backend(quant="fp8_w8a16")
+    with pytest.warns(UserWarning, match=SLOW):
+        found = torch.compile(model, backend=backend)(x)
+    torch.testing.assert_close(found, model.left @ F.linear(x, through_fp8(model.matrix)))
+    assert [skip.module for skip in backend.reports[-1].skipped] == ["left"]
+
+
+@pytest.mark.filterwarnings(f"ignore:.*{SLOW}")
+def test_a_hook_that_reads_a_number_runs_if_it_is_registered_before_prepare():
+    model, x, sums = small(), torch.randn(3, 16), {}
+    expected = round_weights(copy.deepcopy(model))(x)
+    late = tc.prepare(copy.deepcopy(model), quant="fp8_w8a16", example_inputs=x)
+    for each in (model, late):
+        each[0].register_forward_hook(lambda module, args, output: sums.update(output=output.sum().item()))
+    torch.testing.assert_close(tc.prepare(model, quant="fp8_w8a16")(x), expected)
+    assert sums["output"] == pytest.approx(expected.sum().item())
+    with pytest.raises(tc.TensorcastError, match="hook"):
+        late(x)
+
+
+def test_a_hook_that_makes_every_call_compile_is_warned_of(monkeypatch):
+    monkeypatch.setattr(supervisor, "MANY_GRAPHS", 1)
+    model, x, outputs = small(), torch.randn(3, 16), []
+    model[0].register_forward_hook(lambda module, args, output: outputs.append(output))
+    tc.prepare(model)
+    with pytest.warns(UserWarning, match="appends to a list"):
+        torch.testing.assert_close([model(x), model(x)], outputs)
+
+
 @pytest.mark.slow
 def test_generate_runs_a_quantized_encoder():
     config = transformers.T5Config(

@@ -10,6 +10,7 @@ from tensorcast.errors import TensorcastError
 from tensorcast.formats import Scheme
 from tensorcast.graph.aliasing import aliased_input
 from tensorcast.graph.nodes import aten, inputs_of, is_op, is_pointwise, op_name
+from tensorcast.models.adapters import base_model
 from tensorcast.options import Options, QuantConfig, enclosing, glob_matches, is_pattern
 from tensorcast.report import Report
 
@@ -23,6 +24,15 @@ def _matcher(names: Sequence[str]) -> Callable[[str], bool]:
     """Tells whether a glob matches any of the names."""
     paths = {path for name in names for path in enclosing(name)}
     return lambda glob: any(glob_matches(glob, name) for name in names) if is_pattern(glob) else glob in paths
+
+
+def named_by_globs(model: nn.Module | None, options: Options) -> nn.Module | None:
+    """Return the model inside a `PeftModel` if the globs spell names as that one does, and otherwise `model`."""
+    inner = base_model(model)
+    if model is None or inner is model or not options.quant:
+        return model
+    is_outer, is_inner = (_matcher([name for name, _ in each.named_parameters()]) for each in (model, inner))
+    return inner if any(is_inner(glob) and not is_outer(glob) for glob in options.quant.globs) else model
 
 
 def check_globs(model: nn.Module, options: Options) -> None:

@@ -5,6 +5,7 @@ import gc
 import inspect
 import threading
 import types
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,19 +20,20 @@ from tensorcast.errors import TensorcastError, first_line
 from tensorcast.formats import Scheme
 from tensorcast.graph.nodes import scale_groups
 from tensorcast.models import lockstep
-from tensorcast.models.adapters import base_model
+from tensorcast.models.adapters import adapter_layers, base_model
 from tensorcast.models.calibration import calibrate
 from tensorcast.models.checks import check_effect, check_globs
 from tensorcast.models.encoders import ENCODER_STEPS, Encoders, run_encoders
+from tensorcast.models.forward_hooks import user_hooks
 from tensorcast.options import Options
 from tensorcast.ranks import groups
 from tensorcast.report import Report, Skip
-from tensorcast.supervisor import Supervisor
+from tensorcast.supervisor import HOOK_ADVICE, Supervisor
 from tensorcast.weights.cache_view import caches_standing_in
 from tensorcast.weights.packed import Packed, largest_magnitude
 from tensorcast.weights.recipes import Recipe
 from tensorcast.weights.released import FreedWeights, Released
-from tensorcast.weights.store import invalidate_everywhere
+from tensorcast.weights.store import invalidate_everywhere, needs_original
 
 GENERATE_HOOKS = (
     "_prepare_cache_for_generation",
@@ -72,10 +74,12 @@ class Prepared:
 
     @functools.cached_property
     def compiled(self) -> Callable[..., Any]:
+        own = weakref.proxy(self)  # Dynamo keeps a backend for good, and must not keep the model with it
+
         def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-            compiled = self.backend(module, inputs)
-            if self.note:
-                self.backend.reports[-1].skipped.append(Skip("capture", "", "the original weights", self.note))
+            compiled = own.backend(module, inputs)
+            if own.note:
+                own.backend.reports[-1].skipped.append(Skip("capture", "", "the original weights", own.note))
             return compiled
 
         return _torch.compile_afresh(self.__wrapped__, backend, fullgraph=self.whole)
@@ -88,15 +92,16 @@ class Prepared:
         """Return the recipes of the parameters that the model reads through recipes alone."""
         names = {id(parameter): name for name, parameter in self.model.named_parameters()}
         found: dict[str, list[Recipe]] = {}
+        own = weakref.proxy(self)  # as in `compiled`
 
         def backend(module: GraphModule, inputs: Sequence[Any]) -> Any:
             with _torch.refusals_pass_through():
                 report = Report()
-                forms = resident_forms(self.backend.rewrite(module, inputs, report))
-                check_effect([report], self.options)
+                forms = resident_forms(own.backend.rewrite(module, inputs, report))
+                check_effect([report], own.options)
             named = {node: names[id(real)] for node, real in zip(forms, inputs, strict=True) if id(real) in names}
             found.update({name: list(forms[node]) for node, name in named.items() if forms[node]})
-            self.scale_groups = [[named[node] for node in group] for group in scale_groups(named)]
+            own.scale_groups = [[named[node] for node in group] for group in scale_groups(named)]
             raise _Planned
 
         try:
@@ -105,9 +110,15 @@ class Prepared:
         except _Planned:
             self.whole = True
             self.supervisor.eager_mode = None
-        except _torch.GraphBreak as error:
+        except (*_torch.GraphBreak, TensorcastError) as error:
+            if isinstance(error, TensorcastError) and not self._may_come_from_hooks(error):
+                raise
             self.note = f"they stay beside the packed ones, because the model is not one graph: {first_line(error)}"
         return {name: recipes for name, recipes in found.items() if () not in recipes}
+
+    def _may_come_from_hooks(self, error: TensorcastError) -> bool:
+        """A hook's `.item()` is refused when the model must be one graph, and is otherwise only a graph break."""
+        return "depends on a tensor's values" in str(error) and bool(user_hooks(self.model))
 
     def find_recipes(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, list[Recipe]]:
         recipes = {}
@@ -140,6 +151,7 @@ class Prepared:
         finally:
             if self.freed.slots:
                 self.model._apply = types.MethodType(_refuse_conversion, self.model)  # type: ignore[method-assign]
+                _refuse_unmerging(self.model)
 
     def plan(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         """Pack and free the weights, or those that an interrupted plan left."""
@@ -159,10 +171,13 @@ class Prepared:
             try:
                 with caches_standing_in((*args, *kwargs.values()) if self.options.changes_cache else ()):
                     return self.run(self.compiled, args, kwargs)
-            except _torch.GraphBreak as error:
+            except (*_torch.GraphBreak, TensorcastError) as error:
+                if isinstance(error, TensorcastError) and not (self.whole and self._may_come_from_hooks(error)):
+                    raise
+                advice = "; so does prepare() if a hook that is the cause is registered first"
                 raise TensorcastError(
                     f"this call is not one graph ({first_line(error)}), so it needs the weights that prepare() freed; "
-                    "torch.compile(backend='tensorcast') keeps them"
+                    f"torch.compile(backend='tensorcast') keeps them{advice if user_hooks(self.model) else ''}"
                 ) from error
 
     def run(self, compiled: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -176,7 +191,7 @@ class Prepared:
                 result = compiled(*args, **kwargs)
         except _torch.RecompileLimit as error:
             raise TensorcastError(
-                "this model keeps compiling; pass changing numbers as tensors, not as Python values"
+                f"this model keeps compiling; pass changing numbers as tensors, not as Python values; {HOOK_ADVICE}"
             ) from error
         if self.whole and _dynamo.current.graphs_run == graphs_run:
             raise TensorcastError(
@@ -220,6 +235,17 @@ def _refuse_conversion(model: Any, convert: Callable[[Tensor], Tensor], recurse:
     return model
 
 
+def _refuse_original(name: str) -> None:
+    raise needs_original(name)
+
+
+def _refuse_unmerging(model: nn.Module) -> None:
+    """peft marks an adapter as unmerged before it reads the weight, so a later refusal would leave it applied twice."""
+    for name, layer in adapter_layers(model):
+        if getattr(layer, "merged", False) and any(isinstance(weight, Released) for weight in layer.parameters()):
+            layer.unmerge = functools.partial(_refuse_original, f"weight of {name}")
+
+
 def example_inputs_of(model: Any) -> tuple[Any, ...] | None:
     takes_ids = getattr(model, "main_input_name", None) == "input_ids" and hasattr(model, "device")
     first = next(iter(inspect.signature(model.forward).parameters), None)
@@ -239,7 +265,7 @@ def install(prepared: Prepared) -> Any:
         model.register_load_state_dict_post_hook(_repack_unversioned)
     else:
         uninstall(model)
-    model.forward = model._tensorcast = prepared
+    vars(model).update(forward=prepared, _tensorcast=prepared)  # in one step, whenever an interrupt comes
     vars(model).pop("_tensorcast_aside", None)  # what `generate` compiled before, and its cache
     if hasattr(model, "_prepare_cache_for_generation"):
         from tensorcast.models import hooks
@@ -258,11 +284,12 @@ def install(prepared: Prepared) -> Any:
 
 def uninstall(model: Any) -> Any:
     """Give a model whose originals are all there its own forward back."""
-    model.forward = vars(model).pop("_tensorcast").__wrapped__
     for name in GENERATE_HOOKS:
         vars(model).pop(name, None)
     if getattr(vars(model).get("generate"), "__func__", None) is lockstep.generate:
         del model.generate
+    model.forward = model._tensorcast.__wrapped__
+    del model._tensorcast
     return model
 
 
@@ -303,11 +330,11 @@ def prepare(model: Any, *, example_inputs: Sequence[Any] | None = None, **option
     try:
         if not prepared.planned and (example := example or example_inputs_of(model)):
             prepared.plan(example, {})
+        install(prepared)
     except BaseException:
         if prepared.freed.slots:  # only the prepared forward can run it now, and its next call frees the rest
             install(prepared)
         raise
-    install(prepared)
     return given
 
 

@@ -34,6 +34,14 @@ class Released(Tensor):
     def device(self) -> torch.device:  # type: ignore[override]
         return self.home
 
+    @property
+    def data(self) -> Tensor:
+        return Released(self, self.label)
+
+    @data.setter
+    def data(self, _: Tensor) -> None:
+        raise needs_original(self.label)
+
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         own = next(leaf for leaf in _torch.tree_leaves((args, kwargs)) if isinstance(leaf, Released))
@@ -59,11 +67,15 @@ class Slot:
     stand_in: Tensor
     shown: Released
 
+    @property
+    def is_freed(self) -> bool:
+        """The user may have replaced the weight, or swapped another tensor into the same object."""
+        return self.parameters[self.name] is self.shown and type(self.shown) is Released
+
     def load(self, store: WeightStore, _: nn.Module, state: dict[str, Any], prefix: str, *__: Any) -> None:
         """Before `load_state_dict`: repack from the new values, and leave it nothing to copy."""
         values = state.get(prefix + self.name)
-        is_freed = self.parameters[self.name] is self.shown
-        if is_freed and isinstance(values, Tensor) and values.shape == self.shown.shape:
+        if self.is_freed and isinstance(values, Tensor) and values.shape == self.shown.shape:
             if not (isinstance(values, Released) and values.label is self.shown.label):
                 store.replace_values(self.stand_in, values.to(self.stand_in.device, self.stand_in.dtype))
             state[prefix + self.name] = self.shown
@@ -135,12 +147,12 @@ class FreedWeights:
 
     def stand_in_for(self, weight: Tensor) -> Tensor:
         """Return the tensor under which the store knows a weight."""
-        return next((slot.stand_in for slot in self.slots if slot.shown is weight), weight)
+        return next((slot.stand_in for slot in self.slots if slot.shown is weight and slot.is_freed), weight)
 
     @contextlib.contextmanager
     def standing_in(self) -> Iterator[None]:
         """Dynamo cannot mix meta tensors with real ones. A weight that the user has since replaced is left in place."""
-        swapped = [slot for slot in self.slots if slot.parameters[slot.name] is slot.shown]
+        swapped = [slot for slot in self.slots if slot.is_freed]
         try:
             for slot in swapped:
                 slot.parameters[slot.name] = slot.stand_in

@@ -1,13 +1,15 @@
 """Prepared models with peft's LoRA layers."""
 
+import collections
 import copy
 
 import pytest
 import torch
+from torch import nn
 
 import tensorcast as tc
 from tensorcast.testing import run_ranks
-from tests.helpers import CLOSE, greedy, through_fp8, tiny_model
+from tests.helpers import CLOSE, greedy, randomize, through_fp8, tiny_model
 
 peft = pytest.importorskip("peft")
 IDS = torch.tensor([[5, 9, 2, 77]])
@@ -67,3 +69,28 @@ def test_adapters_are_sharded(changes):
     parallel = tc.ParallelConfig(tensor_parallel_size=2)
     found = run_ranks(2, lambda _: tc.prepare(copy.deepcopy(model), parallel=parallel)(IDS).logits)
     torch.testing.assert_close(found, [model(IDS).logits] * 2, **CLOSE)
+
+
+def small_peft_model():
+    base = randomize(nn.ModuleDict({"q_proj": nn.Linear(8, 8), "down_proj": nn.Linear(8, 8)}))
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    return peft.get_peft_model(nn.Sequential(collections.OrderedDict(base)), config).eval()
+
+
+@pytest.mark.parametrize("name", ["q_proj", "base_model.model.q_proj"])
+def test_a_compiled_peft_model_takes_names_with_or_without_its_prefix(name):
+    model, x = small_peft_model(), torch.randn(3, 8)
+    expected = with_rounded_base(model)
+    expected.q_proj.weight.copy_(model.q_proj.weight)
+    backend = tc.get_backend(quant=tc.QuantConfig("fp8_w8a16", exclude=name))
+    torch.testing.assert_close(torch.compile(model, backend=backend)(x), expected(x))
+
+
+def test_a_refused_unmerge_changes_nothing():
+    model, x = small_peft_model(), torch.randn(3, 8)
+    model.merge_adapter()
+    expected = with_rounded_base(model)(x)
+    tc.prepare(model, quant="fp8_w8a16", example_inputs=x)
+    with pytest.raises(tc.TensorcastError, match="freed"):
+        model.unmerge_adapter()
+    torch.testing.assert_close(model(x), expected)

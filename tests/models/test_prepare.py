@@ -10,6 +10,7 @@ from torch import nn
 
 import tensorcast as tc
 from tensorcast.models.caches import cache_keyword, static_cache
+from tensorcast.models.prepared import packed_weight
 from tensorcast.weights import packed
 from tests.helpers import CLOSE, greedy, randomize, round_weights, through_fp8, tiny_model
 
@@ -206,3 +207,37 @@ def test_a_returned_quantized_cache_reads_as_its_values_and_can_be_reused(device
     assert torch.equal(continued, greedy(prepared, ids, tokens=4))
     cache.reset()
     assert not layer.keys.any()
+
+
+def test_a_tensor_that_is_swapped_into_a_freed_weight_is_used():
+    model, other = (randomize(nn.Sequential(nn.Linear(8, 8, bias=False))) for _ in range(2))
+    x = torch.randn(3, 8)
+    expected = round_weights(copy.deepcopy(other))(x)
+    tc.prepare(model, quant="fp8_w8a16")(x)
+    with pytest.raises(tc.TensorcastError, match="freed"):
+        model[0].weight.data = other[0].weight.data
+    torch.utils.swap_tensors(model[0].weight, other[0].weight)
+    torch.testing.assert_close(model(x), expected)
+
+
+def test_an_interrupt_after_the_last_weight_leaves_a_prepared_model(monkeypatch):
+    model, x = randomize(nn.Sequential(nn.Linear(8, 8))), torch.randn(3, 8)
+    expected = round_weights(copy.deepcopy(model))(x)
+
+    def interrupt_once(_):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("tensorcast.models.prepared.install", interrupt_once)
+    with pytest.raises(KeyboardInterrupt):
+        tc.prepare(model, quant="fp8_w8a16", example_inputs=x)
+    torch.testing.assert_close(model(x), expected)
+
+
+def test_a_deleted_prepared_model_gives_its_memory_back():
+    model = tc.prepare(nn.Sequential(nn.Linear(8, 8)), quant="fp8_w8a16")
+    model(torch.randn(3, 8))
+    codes = weakref.ref(packed_weight(model, "0")[1].codes)
+    del model
+    gc.collect()
+    assert codes() is None
