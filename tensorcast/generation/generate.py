@@ -118,7 +118,8 @@ def _check_model(model: Any) -> None:
             f"generate takes a transformers model that generates text, as tensorcast.load gives, not a "
             f"{type(base).__name__}"
         )
-    if getattr(base.config.get_text_config(decoder=True), "num_codebooks", None):
+    config: Any = base.config
+    if getattr(config.get_text_config(decoder=True), "num_codebooks", None):
         raise TensorcastError("this model writes audio codes in several codebooks, not text; use its own generate")
     if base.device.type == "meta":
         raise TensorcastError("this model's weights are on the meta device; to price it, use estimate_serving")

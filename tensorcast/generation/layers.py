@@ -1,5 +1,6 @@
 """Finds how far back each of a model's layers attends, before anything is compiled."""
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from transformers.masking_utils import create_chunked_causal_mask, create_slidin
 from tensorcast.errors import first_line
 from tensorcast.generation.pageable import Unpageable
 from tensorcast.generation.scheduler import Reach
-from tensorcast.models.caches import CACHE_KEYWORDS
+from tensorcast.models.caches import CACHE_KEYWORDS, one_token
 
 FULL, SLIDING, CHUNKED = "full_attention", "sliding_attention", "chunked_attention"
 MASK_MAKERS = {SLIDING: create_sliding_window_causal_mask, CHUNKED: create_chunked_causal_mask}
@@ -57,7 +58,7 @@ def _forward_parameters(model: Any) -> list[str]:
     names: list[str] = []
     for kind in type(model).__mro__:
         if "forward" in vars(kind):
-            parameters = inspect.signature(kind.forward).parameters
+            parameters = inspect.signature(vars(kind)["forward"]).parameters
             names += parameters
             if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
                 break
@@ -74,10 +75,11 @@ def cache_argument(model: Any) -> str:
     return next((name for name in names if name in own), names[0])
 
 
-def kinds_of(model: Any, cache_shapes: Callable[[], list[Any]]) -> tuple[list[str], dict[str, Reach]]:
-    """Return each cached layer's kind of attention, and each kind's reach. `cache_shapes` probes the model's code."""
+def kinds_of(model: Any, cache_shapes: Callable[[], list[Any]] | None = None) -> tuple[list[str], dict[str, Reach]]:
+    """Return each cached layer's kind of attention, and each kind's reach. `cache_shapes` replaces `one_token`."""
     if getattr(model.config, "is_encoder_decoder", False):
         raise Unpageable("it has an encoder")
+    cache_argument(model)
     config = model.config.get_text_config(decoder=True)
     layers: Any = DynamicCache(config=model.config).layers
     named = getattr(config, "layer_types", None)
@@ -86,7 +88,7 @@ def kinds_of(model: Any, cache_shapes: Callable[[], list[Any]]) -> tuple[list[st
     if not (plain and {FULL, SLIDING, CHUNKED}.issuperset(kinds)):
         raise Unpageable(OTHER_STATE)
     _check_rope(config)
-    _check_cache(cache_shapes, len(kinds))
+    _check_cache(cache_shapes or functools.partial(one_token, model), len(kinds))
     _check_masks(model, set(kinds))
     windows = (getattr(layer, "sliding_window", 0) for layer in layers)
     return kinds, {kind: Reach(window, kind == CHUNKED) for kind, window in zip(kinds, windows, strict=True)}

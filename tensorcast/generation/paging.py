@@ -83,10 +83,9 @@ class PagedModel:
     def __init__(self, prepared: Prepared, block: int) -> None:
         model: Any = prepared.model
         self.prepared, self.block, self.device, self.dtype = prepared, block, model.device, model.dtype
-        self.cache_keyword = cache_argument(model)
         self.is_custom = bool(custom_forwards(model))  # a trace may yet find a patched function
         self.cache_shapes = functools.cache(
-            lambda: tracing.traced_cache_shapes(prepared, self.cache_keyword) if self.is_custom else one_token(model)
+            lambda: tracing.traced_cache_shapes(prepared, cache_argument(model)) if self.is_custom else one_token(model)
         )
         kinds, reaches = kinds_of(model, self.cache_shapes)
         self.kinds, self.reaches = list(reaches), list(reaches.values())
@@ -94,6 +93,7 @@ class PagedModel:
         configs = model.config, model.config.get_text_config()
         self.mask_type = self.dtype if configs[-1]._attn_implementation == "eager" else torch.bool
         self.unwanted = {name: False for name in EXTRA_OUTPUTS if any(getattr(part, name, False) for part in configs)}
+        self.cache_keyword = cache_argument(model)
         self.picks_logits = "logits_to_keep" in inspect.signature(prepared.__wrapped__).parameters
         self.pool: Pool | None = None
         self.seating: Seating | None = None
