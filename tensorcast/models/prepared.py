@@ -74,7 +74,7 @@ class Prepared:
 
     @functools.cached_property
     def compiled(self) -> Callable[..., Any]:
-        own = weakref.proxy(self)  # Dynamo keeps a backend for good, and must not keep the model with it
+        own: Any = weakref.proxy(self)  # Dynamo keeps a backend for good, and must not keep the model with it
 
         def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
             compiled = own.backend(module, inputs)
@@ -92,7 +92,7 @@ class Prepared:
         """Return the recipes of the parameters that the model reads through recipes alone."""
         names = {id(parameter): name for name, parameter in self.model.named_parameters()}
         found: dict[str, list[Recipe]] = {}
-        own = weakref.proxy(self)  # as in `compiled`
+        own: Any = weakref.proxy(self)  # as in `compiled`
 
         def backend(module: GraphModule, inputs: Sequence[Any]) -> Any:
             with _torch.refusals_pass_through():
