@@ -21,11 +21,27 @@ from tensorcast.models.text import tokenizer_of, working_type
 from tensorcast.ranks.groups import check_world, own_device
 
 
-def _render(tokenizer: Any, messages: list[dict[str, Any]], index: int) -> str:
+def _render(tokenizer: Any, messages: list[dict[str, Any]], index: int, in_parts: bool) -> str:
+    """Apply the chat template. That of a multimodal model may read a message's content only as a list of parts."""
+    if in_parts:
+        messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
     try:
-        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     except (jinja2.TemplateError, TypeError, ValueError) as error:
         raise TensorcastError(f"the chat template refuses prompt {index}: {first_line(error)}") from error
+    if in_parts and any(repr(message["content"]) in text for message in messages):
+        raise TensorcastError("the chat template takes no parts")  # it has printed the list as Python does
+    return text
+
+
+def _render_whole(tokenizer: Any, messages: list[dict[str, Any]], index: int, in_parts: bool) -> str:
+    """Apply the chat template, and refuse it if it leaves out what a role other than the assistant says."""
+    text = _render(tokenizer, messages, index, in_parts)
+    for role in dict.fromkeys(m["role"] for m in messages if m["content"] and m["role"] != "assistant"):
+        changed = [m | {"content": f"{m['content']}."} if m["role"] == role else m for m in messages]
+        if _render(tokenizer, changed, index, in_parts) == text:
+            raise TensorcastError(f"the chat template leaves out what {role!r} says in prompt {index}")
+    return text
 
 
 def _formats_chats_itself(tokenizer: Any) -> bool:
@@ -50,12 +66,18 @@ def _encode(tokenizer: Any, prompt: Prompt, index: int, chat: bool) -> list[int]
             return tokenizer(prompt).input_ids
         cause = "the model has no chat template" if chat else "--raw takes plain text"
         raise TensorcastError(f"prompt {index} is a conversation, but {cause}")
-    text = _render(tokenizer, messages, index)
-    for role in dict.fromkeys(m["role"] for m in messages if m["content"] and m["role"] != "assistant"):
-        changed = [m | {"content": f"{m['content']}."} if m["role"] == role else m for m in messages]
-        if _render(tokenizer, changed, index) == text:
-            raise TensorcastError(f"the chat template leaves out what {role!r} says in prompt {index}")
-    return tokenizer(text, add_special_tokens=False).input_ids
+    is_processors = getattr(tokenizer, "_tensorcast_processor_template", False)
+    try:
+        text = _render_whole(tokenizer, messages, index, in_parts=False)
+    except TensorcastError as refusal:
+        try:
+            text = _render_whole(tokenizer, messages, index, in_parts=True)
+        except TensorcastError:
+            raise refusal from None
+        is_processors = True
+    # A tokenizer adds no special tokens to a chat. A processor does, unless the template has begun the text itself.
+    has_begun = tokenizer.bos_token is not None and text.startswith(tokenizer.bos_token)
+    return tokenizer(text, add_special_tokens=is_processors and not has_begun).input_ids
 
 
 @contextlib.contextmanager

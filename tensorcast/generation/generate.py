@@ -118,9 +118,9 @@ def _check_model(model: Any) -> None:
             f"generate takes a transformers model that generates text, as tensorcast.load gives, not a "
             f"{type(base).__name__}"
         )
-    config: Any = base.config
-    if getattr(config.get_text_config(decoder=True), "num_codebooks", None):
-        raise TensorcastError("this model writes audio codes in several codebooks, not text; use its own generate")
+    head = getattr(base, "get_output_embeddings", lambda: None)()
+    if isinstance(head, torch.nn.ModuleList):
+        raise TensorcastError("this model writes tokens of several codebooks at once, not text; use its own generate")
     if base.device.type == "meta":
         raise TensorcastError("this model's weights are on the meta device; to price it, use estimate_serving")
 

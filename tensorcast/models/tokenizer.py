@@ -80,6 +80,7 @@ def load_tokenizer(name: str | os.PathLike[str]) -> Any:
     for source in sources.names:
         if not getattr(tokenizer, "chat_template", None) and (template := _processor_template(source)):
             tokenizer.chat_template = template
+            tokenizer._tensorcast_processor_template = True  # such a template may leave special tokens to the tokenizer
     return tokenizer
 
 

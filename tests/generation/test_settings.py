@@ -16,6 +16,7 @@ from tensorcast.cli import main
 from tensorcast.generation import engine
 from tensorcast.generation.answers import _encode
 from tensorcast.generation.scheduler import Scheduler
+from tensorcast.models.tokenizer import load_tokenizer
 from tensorcast.testing import run_ranks
 from tests.helpers import each_alone, greedy, layout, random_prompts, randomize, tiny_model, varied_model
 
@@ -188,6 +189,37 @@ def test_mistral_commons_tokenizer_formats_a_chat_without_a_template(tmp_path):
     assert _encode(tokenizer, "Good day", 0, False) == [tokenizer.bos_token_id, *words]
     with pytest.raises(tc.TensorcastError, match="chat format refuses prompt 3"):
         _encode(tokenizer, [{"role": "narrator", "content": "Once"}], 3, True)
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["{% for part in m.content if part.type == 'text' %}{{ part.text }}{% endfor %}", "{{ m.content[0].text }}"],
+)
+def test_a_template_that_reads_only_lists_of_parts_gets_them(folder, content):
+    template = "{% for m in messages %}w9 " + content + " {% endfor %}w8"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, chat_template=template)
+    assert _encode(tokenizer, "w5 w6", 0, True) == [9, 5, 6, 8]
+
+
+@pytest.mark.parametrize("start", ["", "{{ bos_token }} "])
+def test_a_processors_template_gets_one_start_token(folder, start):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, bos_token="w1")
+    tokenizer.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        single="w1 $A", special_tokens=[("w1", 1)]
+    )
+    tokenizer.save_pretrained(folder)
+    template = start + "w9 {{ messages[0].content }} w8"
+    (Path(folder) / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    assert _encode(load_tokenizer(folder), "w5", 0, True) == [1, 9, 5, 8]
+
+
+def test_a_model_of_audio_codebooks_is_refused():
+    sizes = {"vocab_size": 32, "hidden_size": 16, "num_hidden_layers": 1, "ffn_dim": 16, "num_attention_heads": 2}
+    model = transformers.MusicgenForCausalLM(
+        transformers.MusicgenDecoderConfig(**sizes, pad_token_id=1, bos_token_id=1)
+    )
+    with pytest.raises(tc.TensorcastError, match="several codebooks"):
+        tc.generate(model, [[2, 3]], 2)
 
 
 @pytest.mark.gpu
