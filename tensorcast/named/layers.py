@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from tensorcast.named.layer_numbers import decides_by_number
 from tensorcast.options import QuantConfig
 
 PLAIN = bool, int, float, str, tuple, type(None)
@@ -77,7 +78,7 @@ def keep_one_of_each(model: Any, quant: QuantConfig | None) -> tuple[Layers, Qua
     firsts: dict[Any, int] = {}
     origins = [firsts.setdefault(signature, index) for index, signature in enumerate(signatures)]
     kept = list(firsts.values())
-    if len(kept) == len(layers):
+    if len(kept) == len(layers) or decides_by_number(model, path, numbered):
         return Layers(), quant
     rules = {name: rule(name) for name in _weight_names(model, "") if not name.startswith(f"{path}.")}
     for new, old in enumerate(kept):
