@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from tensorcast import _torch
 from tensorcast.backend import Backend
 from tensorcast.checkpoints.plan import linears_of
+from tensorcast.checkpoints.unwrapping import BaseNames
 from tensorcast.eager import quantized_linear
 from tensorcast.errors import TensorcastError
 from tensorcast.formats import Scheme
@@ -60,6 +61,19 @@ def windows_of(ids: Tensor, length: int) -> list[Tensor]:
     if not windows:
         raise TensorcastError("the text has fewer than two tokens")
     return windows
+
+
+def _linear_paths(model: Any) -> dict[str, str]:
+    """Return the path of each of the base model's linears, by the name that it has without adapters."""
+    names = BaseNames(model)
+    found = {path: names.find(path) for path, _ in linears_of(model)}
+    return {name: path for path, name in found.items() if name is not None}
+
+
+def linear_shapes(model: Any) -> dict[str, tuple[int, int]]:
+    """Return the shapes of the base model's linears, which are the same with an adapter as without."""
+    shapes = dict(linears_of(model))
+    return {name: shapes[path] for name, path in _linear_paths(model).items()}
 
 
 def _log_probabilities(logits: Tensor) -> Tensor:
@@ -148,8 +162,9 @@ def measure_quality(
         totals += torch.stack([*losses, (exact.exp() * (exact - rough)).sum(), agreed]).cpu()
     count = sum(ids.shape[1] - 1 for ids in windows)
     loss, exact_loss, divergence, agreement = (totals / count).tolist()
-    linears = dict(linears_of(owner)) if hasattr(owner, "_tensorcast") else {}
-    pairs = {name: packed_weight(owner, name) for name in linears}
+    paths = _linear_paths(owner) if hasattr(owner, "_tensorcast") else {}
+    reference_paths = _linear_paths(reference)
+    pairs = {reference_paths[name]: packed_weight(owner, path) for name, path in paths.items()}
     records = {name: pair for name, pair in pairs.items() if pair and not pair[0].head}
     layers = blame(reference, records, windows[0][:, :BLAME_TOKENS]) if records else []
     return Quality(count, _perplexity(loss), _perplexity(exact_loss), divergence, agreement, layers)

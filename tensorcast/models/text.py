@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from tensorcast.checkpoints.load import load
-from tensorcast.checkpoints.plan import linears_of
 from tensorcast.checkpoints.save import save
 from tensorcast.checkpoints.schemes import Declaration
 from tensorcast.errors import TensorcastError
@@ -16,7 +15,7 @@ from tensorcast.models.configs import find_config, position_limit
 from tensorcast.models.prepared import uninstall
 from tensorcast.models.tokenizer import has_tokenizer, load_tokenizer
 from tensorcast.options import Options
-from tensorcast.quality import Quality, logits_of, measure_quality, windows_of
+from tensorcast.quality import Quality, linear_shapes, logits_of, measure_quality, windows_of
 from tensorcast.ranks.groups import own_device
 from tensorcast.staging import staging_folder
 
@@ -68,6 +67,6 @@ def judge_text(name: str, reference: str | None, text: str, window: int, max_tok
     _check_vocabulary(ids, exact)
     windows = windows_of(ids, min(window, position_limit(exact.config) or window))
     model = _as_written(name, quant, exact.dtype, device)
-    if dict(linears_of(model)) != dict(linears_of(exact)):
+    if linear_shapes(model) != linear_shapes(exact):
         raise TensorcastError(f"{name} and {reference} are different models: their linears differ in name or shape")
     return measure_quality(exact, logits_of(model, model, model._tensorcast.options), model, windows)

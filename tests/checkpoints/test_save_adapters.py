@@ -7,6 +7,8 @@ import torch
 import transformers
 
 import tensorcast as tc
+from tensorcast.checkpoints.plan import linears_of
+from tensorcast.quality import linear_shapes
 from tests.checkpoints.test_load import IDS
 from tests.helpers import CLOSE, round_weights, tiny_model
 
@@ -137,6 +139,13 @@ def test_an_adapters_folder_and_its_base_are_sources(tmp_path):
     for name, message in ("base", "own weights"), ("lora", "holds an adapter"):
         with pytest.raises(tc.TensorcastError, match=message):
             tc.save(model, tmp_path / name)
+
+
+def test_quality_compares_a_saved_model_with_the_adapter_that_it_came_from(tmp_path):
+    model = wrapped(tiny_model(num_hidden_layers=1), modules_to_save=["o_proj"]).eval()
+    tc.save(tc.prepare(model), tmp_path)
+    assert linear_shapes(tc.load(tmp_path)) == linear_shapes(model.get_base_model())
+    assert linear_shapes(model.get_base_model()) == dict(linears_of(tiny_model(num_hidden_layers=1)))
 
 
 def test_other_kinds_of_adapter_are_refused(tmp_path):
