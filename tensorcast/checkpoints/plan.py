@@ -184,12 +184,25 @@ def with_declared_cache(quant: QuantConfig | None, declaration: Declaration | No
     return dataclasses.replace(quant or QuantConfig(), kv_cache=declaration.kv_cache)
 
 
-def _declared_schemes(model: Any, declaration: Declaration) -> dict[str, Scheme]:
+def _declared_modules(model: Any) -> Iterator[tuple[str, Module, tuple[int, int]]]:
+    """Yield each linear and stack of experts, with what a config calls it and the shape that it is stored in."""
     names = ModuleNames(model)
-    modules = {name: names.module(name) for name, _ in linears_of(model)}
-    modules |= {stack.name: names.expert(stack, stack.parts()[0][0]) for stack in stacks_of(model)}
-    found = {name: declaration.scheme(module) for name, module in modules.items() if not declaration.leaves_out(module)}
-    return {name: declared.scheme for name, declared in found.items() if declared}
+    for name, shape in linears_of(model):
+        yield name, names.module(name), shape
+    for stack in stacks_of(model):
+        parts, (_, height, width) = stack.parts()[0], stack.shape
+        yield stack.name, names.expert(stack, parts[0]), (height // len(parts), width)
+
+
+def _declared_schemes(model: Any, declaration: Declaration, section: Config) -> dict[str, Scheme]:
+    exact_schemes, schemes = section.get("schemes", {}), {}
+    for name, module, shape in _declared_modules(model):
+        exact = exact_schemes.get(declaration.group_of(module))
+        is_residual = module.is_head and exact is not None and exact.head == "residual"  # which `ignore` lists too
+        declared = declaration.scheme(module) if is_residual or not declaration.leaves_out(module) else None
+        if declared:
+            schemes[name] = exact if exact and _is_saved_as(exact, declared.scheme, shape) else declared.scheme
+    return schemes
 
 
 def declared_quant(model: Any, declaration: Declaration | None, asked: QuantConfig | None) -> QuantConfig | None:
@@ -197,9 +210,10 @@ def declared_quant(model: Any, declaration: Declaration | None, asked: QuantConf
 
     Returns None if `asked` names a scheme of other weights, which can only stand for another checkpoint.
     """
-    schemes = _declared_schemes(model, declaration) if declaration else {}
+    section = read_section(model.config, "the config")
+    schemes = _declared_schemes(model, declaration, section) if declaration else {}
     wanted = SCHEMES.get(asked.scheme or "") if asked else None
     if wanted and not any(scheme.weights.element == wanted.weights.element for scheme in schemes.values()):
         return None
-    quant = combine(schemes, read_section(model.config, "the config"), asked)
+    quant = combine(schemes, section, asked)
     return with_declared_cache(quant, declaration, asked)

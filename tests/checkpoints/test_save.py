@@ -7,7 +7,10 @@ import transformers
 
 import tensorcast as tc
 from tensorcast.checkpoints import folders, save
+from tensorcast.checkpoints.plan import declared_quant
+from tensorcast.checkpoints.schemes import Declaration
 from tensorcast.formats import HEADS, SCHEMES
+from tensorcast.models.configs import build_model, find_config
 from tensorcast.models.prepared import packed_weight
 from tensorcast.weights.packed import pack
 from tests.checkpoints import writers
@@ -136,6 +139,16 @@ def test_transformers_gets_the_head_that_a_tied_model_runs(head, tmp_path):
     torch.testing.assert_close(theirs.lm_head.weight, record.dequantize(scheme.weights, 64))
     torch.testing.assert_close(theirs.lm_head.weight, pack(table, scheme).dequantize(scheme.weights, 64))
     assert torch.equal(theirs.get_input_embeddings().weight, table)
+
+
+def test_an_estimate_prices_the_schemes_that_the_config_has_no_words_for(tmp_path):
+    modules = {"*.o_proj": "nvfp4"}
+    tc.save(
+        tc.prepare(tiny_model(num_hidden_layers=1), quant=tc.QuantConfig(modules=modules, head="residual")), tmp_path
+    )
+    config = find_config(tmp_path)
+    quant = declared_quant(build_model(config, "meta"), Declaration(config.quantization_config, "the config"), None)
+    assert dict(quant.modules) == {"model.layers.0.self_attn.o_proj": SCHEMES["nvfp4"], "lm_head": HEADS["residual"]}
 
 
 def test_an_end_token_of_a_multimodal_models_outer_config_survives(tmp_path):
