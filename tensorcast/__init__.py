@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from tensorcast.planning.serving import ServingEstimate, estimate_serving
     from tensorcast.report import Report
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Estimate",
     "Hardware",

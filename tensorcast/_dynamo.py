@@ -139,9 +139,14 @@ def install() -> None:
         wrapper = eval_frame.innermost_backend(context.callback)
         backend = getattr(wrapper, "compiler_fn", wrapper)
         compiled = wrap_function(context, function)
-        if not hasattr(backend, "supervise") or not inspect.isfunction(compiled):
-            return compiled  # a module comes back here as its `__call__`
-        return _supervised(compiled, backend.supervise(function, **getattr(wrapper, "kwargs", {})))
+        if not hasattr(backend, "supervise"):
+            return compiled
+        settings = getattr(wrapper, "kwargs", {})
+        if inspect.isfunction(compiled):  # a module comes back here as its `__call__`
+            return _supervised(compiled, backend.supervise(function, **settings))
+        if isinstance(compiled, eval_frame.OptimizedModule):
+            vars(compiled).update(backend.methods_for(function, **settings))
+        return compiled
 
     _note_code_used_up_earlier()
     convert_frame._compile = supervised_capture

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
 from torch.fx import GraphModule
@@ -81,6 +81,13 @@ class Backend:
             eager_mode = EagerLinears(settings, self.store, model, self._add_report).mode
         return Supervisor(self, settings, function, model, eager_mode)
 
+    def methods_for(self, model: nn.Module, mode: str | None = None, options: Any = None) -> dict[str, Any]:
+        """Return the methods that a compiled module gets in place of its model's, which would bypass the backend."""
+        settings = _amended(self.options, mode, options or {})
+        if settings.target == "triton" and settings.repacks_weights and hasattr(model, "generate"):
+            return {"generate": _refuse_generate}
+        return {}
+
     def _add_report(self, report: Report) -> None:
         self.reports.append(report)
         _recent.append(report)
@@ -153,6 +160,13 @@ class Backend:
         """Tell whether a graph takes a freed weight or an owned cache, on which only the compiled graph can run."""
         tensors = [x for x in inputs if isinstance(x, Tensor)]
         return any(self.store.freed_name(tensor) or OwnedCache.of(tensor) for tensor in tensors)
+
+
+def _refuse_generate(*_: object, **__: object) -> NoReturn:
+    raise TensorcastError(
+        "torch.compile(model).generate is the uncompiled model's, so nothing would be quantized or sharded; use "
+        "tensorcast.prepare(model, ...), or compile model.forward"
+    )
 
 
 def prepare_costs(program: Program, hardware: Any) -> None:

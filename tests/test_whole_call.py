@@ -360,3 +360,10 @@ def test_generate_runs_a_quantized_encoder():
     expected = greedy(round_weights(copy.deepcopy(model)), IDS, **settings)
     found = greedy(tc.prepare(model, quant="fp8_w8a16"), IDS, **settings)
     torch.testing.assert_close(found.logits, expected.logits, **CLOSE)
+
+
+def test_the_generate_of_a_compiled_module_is_refused_where_it_would_run_unquantized():
+    model = tiny_model(num_hidden_layers=1)
+    with pytest.raises(tc.TensorcastError, match="prepare"):
+        torch.compile(model, backend="tensorcast", options={"quant": "fp8"}).generate(IDS)
+    assert torch.equal(greedy(torch.compile(model, backend="tensorcast"), IDS), greedy(model, IDS))
