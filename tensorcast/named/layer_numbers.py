@@ -4,7 +4,7 @@ import ast
 import functools
 import inspect
 import textwrap
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from torch import nn
 
@@ -34,9 +34,9 @@ def _loop_index(node: ast.AST, stack: str) -> str | None:
 
 
 @functools.cache
-def _forward_of(kind: type[nn.Module]) -> tuple[ast.AST, ...]:
+def _syntax_of(forward: Callable[..., object]) -> tuple[ast.AST, ...]:
     try:
-        return tuple(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(kind.forward)))))
+        return tuple(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(forward)))))
     except (OSError, TypeError, SyntaxError):
         return ()
 
@@ -50,7 +50,7 @@ def _is_beyond_the_layers(node: ast.AST, module: nn.Module, count: int) -> bool:
 
 
 def _tests_any(module: nn.Module, variables: Collection[str | None], count: int) -> bool:
-    for node in _forward_of(type(module)):
+    for node in _syntax_of(type(module).forward):
         is_on_number = any(term in variables for test in _tested(node) for term in _terms(test))
         if is_on_number and not _is_beyond_the_layers(node, module, count):
             return True
@@ -65,7 +65,7 @@ def decides_by_number(model: nn.Module, path: str, numbered: Collection[str]) ->
     parent_path, _, stack = path.rpartition(".")
     parent, layers = model.get_submodule(parent_path), model.get_submodule(path)
     count = len(list(layers.children()))
-    if _tests_any(parent, {_loop_index(node, stack) for node in _forward_of(type(parent))}, count):
+    if _tests_any(parent, {_loop_index(node, stack) for node in _syntax_of(type(parent).forward)}, count):
         return True
     attributes = {f"self.{name}" for name in numbered}
     one_of_each = {type(module): module for module in layers.modules() if not vars(module).keys().isdisjoint(numbered)}

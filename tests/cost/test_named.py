@@ -236,8 +236,6 @@ def test_naming_no_scheme_keeps_the_declared_one_and_naming_none_drops_it():
 def test_layers_that_test_their_own_number_are_each_priced(monkeypatch):
     from transformers.models.llama.modeling_llama import LlamaAttention
 
-    from tensorcast.named import layer_numbers
-
     config, attend = tiny_config(**THREE, vocab_size=77), LlamaAttention.forward
     whole = tc.estimate_step(config, **H100).flops
 
@@ -246,6 +244,5 @@ def test_layers_that_test_their_own_number_are_each_priced(monkeypatch):
         return (self.o_proj(output) if self.layer_idx % 2 == 1 else output), weights
 
     monkeypatch.setattr(LlamaAttention, "forward", forward)
-    monkeypatch.setattr(layer_numbers, "_forward_of", layer_numbers._forward_of.__wrapped__)
     config = tiny_config(**THREE, vocab_size=77, rms_norm_eps=1e-4)  # so that the kept capture is not used
     assert tc.estimate_step(config, **H100).flops == whole + 2 * 64 * 64
