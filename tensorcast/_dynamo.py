@@ -137,7 +137,7 @@ def install() -> None:
     @functools.wraps(wrap_function)
     def supervised_function(context: Any, function: Any) -> Any:
         wrapper = eval_frame.innermost_backend(context.callback)
-        backend = getattr(wrapper, "compiler_fn", wrapper)
+        backend: Any = getattr(wrapper, "compiler_fn", wrapper)
         compiled = wrap_function(context, function)
         if not hasattr(backend, "supervise"):
             return compiled

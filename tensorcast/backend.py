@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -13,7 +14,9 @@ from tensorcast import _dynamo, _torch
 from tensorcast.cost.annotate import annotate
 from tensorcast.cost.target import price
 from tensorcast.dumps import write_dumps
-from tensorcast.eager import EagerLinears, UnpricedOps
+from tensorcast.eager.linears import EagerLinears
+from tensorcast.eager.products import QuantizingMode
+from tensorcast.eager.unpriced import UnpricedOps
 from tensorcast.errors import TensorcastError, require_choice
 from tensorcast.graph.capture import Uncapturable, needs_gradients
 from tensorcast.graph.program import Program
@@ -78,7 +81,7 @@ class Backend:
         if settings.target == "cost":
             eager_mode = UnpricedOps
         elif settings.repacks_weights:
-            eager_mode = EagerLinears(settings, self.store, model, self._add_report).mode
+            eager_mode = functools.partial(QuantizingMode, EagerLinears(settings, self.store, model, self._add_report))
         return Supervisor(self, settings, function, model, eager_mode)
 
     def methods_for(self, model: nn.Module, mode: str | None = None, options: Any = None) -> dict[str, Any]:

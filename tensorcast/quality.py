@@ -14,7 +14,7 @@ from tensorcast import _torch
 from tensorcast.backend import Backend
 from tensorcast.checkpoints.plan import linears_of
 from tensorcast.checkpoints.unwrapping import BaseNames
-from tensorcast.eager import quantized_linear
+from tensorcast.eager.linears import quantized_linear
 from tensorcast.errors import TensorcastError
 from tensorcast.formats import Scheme
 from tensorcast.models.caches import cache_keyword, static_cache

@@ -15,7 +15,7 @@ from torch import nn
 from torch.fx import GraphModule
 
 from tensorcast import _dynamo, _torch
-from tensorcast.eager import unnamed_weights
+from tensorcast.eager.linears import unnamed_weights
 from tensorcast.graph.nodes import inputs_of
 from tensorcast.lower.warmup import capturing
 from tensorcast.models.forward_hooks import user_hooks

@@ -367,3 +367,13 @@ def test_the_generate_of_a_compiled_module_is_refused_where_it_would_run_unquant
     with pytest.raises(tc.TensorcastError, match="prepare"):
         torch.compile(model, backend="tensorcast", options={"quant": "fp8"}).generate(IDS)
     assert torch.equal(greedy(torch.compile(model, backend="tensorcast"), IDS), greedy(model, IDS))
+
+
+def test_a_submodule_that_is_swapped_in_brings_its_hooks():
+    model, x = nn.Sequential(small()), torch.randn(3, 16)
+    hooked = small()[0]
+    hooked.register_forward_hook(lambda module, args, output: -output)
+    compiled = torch.compile(model, backend=tc.get_backend())
+    compiled(x)
+    model[0][0] = hooked
+    torch.testing.assert_close(compiled(x), model(x))

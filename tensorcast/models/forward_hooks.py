@@ -2,8 +2,10 @@
 
 import operator
 import weakref
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 from torch.utils.hooks import RemovableHandle
@@ -30,32 +32,40 @@ def user_hooks(model: nn.Module) -> list[Hook]:
 
 class _Scan(NamedTuple):
     next_id: int  # torch numbers all hooks, so while this stays the same, none has been added
-    places: tuple[tuple[str, int], ...]  # each module with hooks: its name, and 0 for pre-hooks or 1 for the others
+    places: tuple[tuple[int, str, int], ...]  # each module with hooks: its root, its name, and 0 for pre-hooks or 1
     hooks: list[weakref.ref[Any]]  # the dictionaries that hold them; a hook may refer back to its module
+    roots: list[weakref.ref[nn.Module]]
 
 
-_scans: dict[int, tuple[_Scan, weakref.ref[nn.Module]]] = {}  # by the module's id
+_scans: dict[tuple[int, ...], _Scan] = {}  # by the roots' ids
 
 
-def _scan(root: nn.Module) -> _Scan:
+def _forget_scans(*_: object) -> None:
+    """A submodule that is swapped in may bring hooks that were registered long before."""
+    if not torch.compiler.is_dynamo_compiling():
+        _scans.clear()
+
+
+torch_module.register_module_module_registration_hook(_forget_scans)
+
+
+def _scan(key: tuple[int, ...], roots: Sequence[nn.Module]) -> _Scan:
     next_id, places, hooks = RemovableHandle.next_id, [], []
-    for name, module in root.named_modules():
-        for kind, own in enumerate((module._forward_pre_hooks, module._forward_hooks)):
-            if own:
-                places.append((name, kind))
-                hooks.append(weakref.ref(own))
-    scan = _Scan(next_id, tuple(places), hooks)
-    key = id(root)
-    _scans[key] = scan, weakref.ref(root, lambda _: _scans.pop(key, None))
+    for position, root in enumerate(roots):
+        for name, module in root.named_modules():
+            for kind, own in enumerate((module._forward_pre_hooks, module._forward_hooks)):
+                if own:
+                    places.append((position, name, kind))
+                    hooks.append(weakref.ref(own))
+    references = [weakref.ref(root, lambda _: _scans.pop(key, None)) for root in roots]
+    scan = _scans[key] = _Scan(next_id, tuple(places), hooks, references)
     return scan
 
 
-def hooked_modules(*roots: nn.Module) -> list[object]:
+def hooked_modules(*roots: nn.Module) -> tuple[object, ...]:
     """Describe which of these modules and their submodules have hooks, quickly enough to guard every call."""
-    found: list[object] = [tuple(torch_module._global_forward_pre_hooks), tuple(torch_module._global_forward_hooks)]
-    for root in roots:
-        scan, _ = _scans.get(id(root), (None, None))
-        if scan is None or scan.next_id != RemovableHandle.next_id or not all(map(operator.call, scan.hooks)):
-            scan = _scan(root)
-        found.append(scan.places)
-    return found
+    key = tuple(map(id, roots))
+    scan = _scans.get(key)
+    if scan is None or scan.next_id != RemovableHandle.next_id or not all(map(operator.call, scan.hooks)):
+        scan = _scan(key, roots)
+    return tuple(torch_module._global_forward_pre_hooks), tuple(torch_module._global_forward_hooks), scan.places
