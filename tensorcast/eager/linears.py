@@ -59,7 +59,7 @@ def _locate(weight: Tensor, parameter: Tensor) -> tuple[Recipe, int | None]:
     return (Step(aten.as_strided.default, (tuple(weight.shape), weight.stride(), weight.storage_offset())),), None
 
 
-def _running_model(parameter: Tensor) -> nn.Module | None:
+def running_model(parameter: Tensor) -> nn.Module | None:
     """Return the outermost module on the stack that holds a parameter. A compiled function names no model itself."""
     running = []
     frame = inspect.currentframe()
@@ -120,7 +120,7 @@ class EagerLinears:
 
     def _share_outer_scale(self, parameter: Tensor) -> None:
         """No graph shows which linears read the same input, so all of one width in a module share a scale."""
-        model = _running_model(parameter) if self.model is None else self.model
+        model = running_model(parameter) if self.model is None else self.model
         siblings = [] if model is None else sibling_weights(model, parameter)
         if len(siblings) > 1:
             self.store.share_scale(siblings)

@@ -9,7 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tensorcast import _dynamo, _torch
 from tensorcast.eager import ADVICE
-from tensorcast.eager.linears import EagerLinears
+from tensorcast.eager.linears import EagerLinears, running_model
 from tensorcast.errors import TensorcastError
 from tensorcast.formats import Scheme
 from tensorcast.graph.nodes import aten, op_name
@@ -74,7 +74,7 @@ class QuantizingMode(_dynamo.EagerMode):
 
     def _role_of(self, parameter: Tensor) -> WeightRole:
         if id(parameter) not in self.roles and self.linears.model is None:
-            model = _running_model(parameter)
+            model = running_model(parameter)
             self.roles.update({} if model is None else weight_roles(model))
         return self.roles.get(id(parameter), WeightRole(""))
 
