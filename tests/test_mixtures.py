@@ -95,6 +95,7 @@ def rounded_twin(model, prepared):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "quant"), [("deepseek_v3", "nvfp4_w4a16"), ("gpt_oss", "w4a16")])
 def test_experts_and_absorbed_projections_are_quantized_and_routers_are_not(family, quant, device):
     original, (ids, mask) = tiny_model(family).to(device), padded_batch(device)

@@ -106,6 +106,7 @@ def test_other_architectures_match_eager(family, device, monkeypatch):
     assert_op_counts(report, {f"tensorcast.{op}": count for op, count in counts.items()}, after="recognize")
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize(
     "name",
@@ -117,6 +118,7 @@ def test_pretrained_models_match_eager(name):
     assert assert_matches_eager(model, kwargs=other_inputs(model), **CLOSE).blocks
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_smollm_gives_eagers_greedy_tokens_with_everything_recognized():
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)

@@ -30,7 +30,7 @@ from tensorcast.named.states import Growth, growth_of
 from tensorcast.named.store import Capture
 from tensorcast.named.subject import Subject
 from tensorcast.named.towers import language_model
-from tensorcast.named.whole import omitted_parts, step_inputs, with_declared
+from tensorcast.named.whole import idle_cross_attention, omitted_parts, step_inputs, with_declared
 from tensorcast.options import Options, QuantConfig
 from tensorcast.report import Report
 
@@ -212,9 +212,10 @@ class Trace:
         left = [
             dataclasses.replace(x, weight_bytes=x.weight_bytes * program.copies_of(x.module)) for x in report.skipped
         ]
+        idle = idle_cross_attention(self.model, sum(self.idle_weights.values()))
         sheet = sheet._replace(
             held=[*sheet.held, *self._idle_memory(listing.terms, program), states_in_modules(listing)],
-            notes=[*sheet.notes, *whole_weights(left, self.weight_bytes), *self.notes],
+            notes=[*sheet.notes, *whole_weights(left, self.weight_bytes), *self.notes, *idle],
         )
         return Capture(
             sheet,
@@ -224,5 +225,5 @@ class Trace:
             whole_cache,
             position_limit(self.model.config),
             self.static_windows,
-            omitted_parts(self.model, sum(self.idle_weights.values())),
+            omitted_parts(self.model),
         )

@@ -55,17 +55,21 @@ def with_declared(model: Any, options: Options, unquantized: bool) -> tuple[Opti
     return dataclasses.replace(options, quant=quant), notes
 
 
-def omitted_parts(model: Any, idle_bytes: int) -> list[str]:
+def omitted_parts(model: Any) -> list[str]:
     """Return a note for each part of a model that its config alone cannot price."""
-    notes = []
     if getattr(model.config, ADAPTER_FIELD, False):
-        notes.append("Incomplete: the model comes with a LoRA adapter, whose weights and time are not counted.")
+        return ["Incomplete: the model comes with a LoRA adapter, whose weights and time are not counted."]
+    return []
+
+
+def idle_cross_attention(model: Any, idle_bytes: int) -> list[str]:
+    """Return a note if the model has cross-attention, which does not run when it generates from text alone."""
     if idle_bytes and "encoder_hidden_states" in inspect.signature(model.forward).parameters:
-        notes.append(
-            "Incomplete: cross-attention and its cache are left out, as the length of the encoder's output is unknown. "
-            "Pass the model and its inputs to tensorcast.estimate."
-        )
-    return notes
+        return [
+            "It is priced as a decoder alone, as load runs it, so its cross-attention only takes the memory of its "
+            "weights. To price it with an encoder's output, pass the model and its inputs to tensorcast.estimate."
+        ]
+    return []
 
 
 def _add_positions(model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -131,13 +135,14 @@ def _price(subject: Subject, step: StepSizes, options: Options, static: bool) ->
     result = price_call(model, (ids,), kwargs, backend, context)
     kept_by_layers = [tensor for key, tensor in states.tensor_attributes(model).items() if key not in constants]
     result._returned_cache += sum(tensor.nbytes for tensor in kept_by_layers)
-    result._omit(omitted_parts(model, result._idle_weights()))
+    result._omit(omitted_parts(model))
     if context and not result.memory.kv_cache:
         result._omit([NO_CACHE])
     result._resident["weights"]["towers"] = idle
     result._activations += workspace(options.hardware, options.engine)
     if static:
         _shorten_windows(result, model.config, kwargs[caches.cache_keyword(model)], context + tokens, options.engine)
+    notes += idle_cross_attention(model, result._idle_weights())
     result.notes += notes + towers + step.past(configs.position_limit(model.config))
     return result, backend.reports
 

@@ -74,6 +74,7 @@ def test_compressed_tensors_loads_with_its_own_weights_and_activations(kind, tmp
         assert_op_counts(tc.reports(model)[0], {"tensorcast.static_quantize": 7}, after="quantize")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3", "gpt2"])
 def test_sixteen_bit_shards_are_quantized_as_prepare_would(family, tmp_path):
     model = tiny_model(family)

@@ -251,6 +251,7 @@ def test_deepseek_caches_and_reads_576_values_a_token_and_its_declared_experts_a
     assert experts.bytes == pytest.approx(15.75 * 3 * 2048 * 7168, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_hybrids_decode_continues_from_its_recurrent_state():
     found = tc.estimate_step(
         tiny_config("qwen3_5_moe_text"), batch=2, context=9, hardware="h100", quant=tc.QuantConfig(kv_cache="int8")

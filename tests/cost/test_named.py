@@ -67,6 +67,7 @@ def test_one_layer_of_each_kind_at_any_sizes_equals_the_whole_model_at_its_own(n
     assert modules[0] == modules[1]
 
 
+@pytest.mark.slow
 def test_a_ranks_share_of_a_small_batch_is_no_constant(captures):
     options, step = H100 | {"parallel": layout(2, 2, expert_parallel_size=2)}, StepSizes(1, 1, 9)
     config = tiny_config("qwen3_moe")
@@ -112,6 +113,7 @@ def test_decode_and_prefill_never_take_each_others_capture(order, captures):
     assert captures == [1, 1] and found[8].flops > 6 * found[1].flops
 
 
+@pytest.mark.slow
 def test_a_new_process_reads_the_capture_without_torch_and_a_damaged_one_is_rebuilt(captures, traces, tmp_path):
     tiny_config().save_pretrained(tmp_path)
     expected = tc.estimate_step(tmp_path, batch=9, context=20, **H100).to_dict()
@@ -233,6 +235,7 @@ def test_naming_no_scheme_keeps_the_declared_one_and_naming_none_drops_it():
     assert kept.memory.weights < dropped.memory.weights and kept.memory.kv_cache == dropped.memory.kv_cache
 
 
+@pytest.mark.slow
 def test_layers_that_test_their_own_number_are_each_priced(monkeypatch):
     from transformers.models.llama.modeling_llama import LlamaAttention
 

@@ -65,11 +65,11 @@ def test_states_that_layers_keep_as_attributes_are_counted_in_every_layer():
 
 
 @pytest.mark.slow
-def test_a_decoder_without_its_encoder_is_incomplete_and_its_idle_weights_count():
+def test_a_decoder_without_its_encoder_is_priced_alone_and_its_idle_weights_count():
     config = tiny_config("gpt2", add_cross_attention=True)
     found = tc.estimate_step(config, context=8, hardware="h100")
     parameters = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
-    assert not found.complete and "cross-attention" in found.summary()
+    assert found.complete and "cross-attention" in found.summary()
     assert found.memory.weights == pytest.approx(2 * parameters, rel=1e-3)
 
 

@@ -53,6 +53,7 @@ def test_chunks_of_any_size_give_the_logits_of_eager_in_any_batch_and_cache(fami
     assert report.replays > 0 or device == "cpu"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "scheme", "cache"), [("llama", "w4a16", "fp8"), ("deepseek_v3", "w8a16", "int8")])
 def test_quantized_weights_and_caches_give_what_they_give_in_a_static_cache(family, scheme, cache, logits_of, device):
     model = tiny_model(family, num_hidden_layers=1).to(device)
@@ -141,6 +142,7 @@ def test_a_model_that_cannot_be_paged_says_so_and_is_right(family, sizes, reason
         assert tc.generate(model, prompts, [3, 3, 2]) == [*expected[:2], expected[2][:2]]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:tensorcast cannot page")
 def test_a_call_follows_the_config_and_the_autocast_of_its_own_time(logits_of):
     model = tiny_model("mixtral", num_hidden_layers=1, sliding_window=3, output_router_logits=True)

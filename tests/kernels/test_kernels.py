@@ -38,6 +38,7 @@ def test_the_command_verifies_in_the_interpreter_where_there_is_no_gpu():
     assert {row["dtype"] for row in rows if row["status"] == "passed"} == {"float16", "float32"}
 
 
+@pytest.mark.slow
 def test_a_model_decodes_on_the_kernels_in_the_interpreter():
     chosen = run_python("-m", "tests.scripts.interpreted", TRITON_INTERPRET="1").stdout.splitlines()
     assert chosen == ["flash", "gemv, then gemm, then cublas", "rope", "spans"]

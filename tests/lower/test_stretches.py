@@ -18,6 +18,7 @@ def stretches(monkeypatch):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "quant"), [("qwen3", "fp8_w8a16"), ("gemma2", None)])
 def test_ops_between_kernels_are_compiled_in_stretches(family, quant, stretches):
     model, (ids, mask) = tiny_model(family), padded_batch()

@@ -144,6 +144,7 @@ def test_peak_memory_is_within_five_percent_of_eagers():
     assert peaks[1] <= 1.05 * peaks[0]
 
 
+@pytest.mark.slow
 def test_a_returned_cache_grows_when_the_text_goes_on():
     model, more = tiny_model(num_hidden_layers=1), torch.randint(2, 101, (1, 300))
     first = greedy(prepared := tc.prepare(copy.deepcopy(model)), IDS, tokens=2, return_dict_in_generate=True)

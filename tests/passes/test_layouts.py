@@ -61,6 +61,7 @@ def dense_layouts(draw):
     return config, [draw(shapes) for _ in range(world // sizes[0])]
 
 
+@pytest.mark.slow
 @settings(max_examples=3)
 @given(dense_layouts(), st.sampled_from([(16, 16), (18, 2), (21, 3)]))
 @example((layout(16, 4, 2, 8, 16, embedding_parallel="col"), [(2, 3), (0, 2), (1, 1), (1, 5)]), (18, 2))
@@ -82,6 +83,7 @@ def expert_layouts(draw):
     return config, [draw(st.sampled_from([1, 2, 7, 6 * DECODE_TOKENS + 9])) for _ in range(world // attention)]
 
 
+@pytest.mark.slow
 @settings(max_examples=4)
 @given(expert_layouts())
 @example((layout(6, 3, expert_parallel_size=3, expert_tensor_parallel_size=2), [1, 7]))

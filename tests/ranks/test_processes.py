@@ -10,6 +10,7 @@ import pytest
 from tests.helpers import ROOT, run_python
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "cases"),
     [
