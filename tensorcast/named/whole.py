@@ -162,8 +162,7 @@ def price_whole(subject: Subject, step: StepSizes, options: Options) -> tuple[Es
         if error.__cause__ and not options.kv_cache:
             with contextlib.suppress(TensorcastError):  # the first refusal says more
                 result, reports = _price(subject, step, options, static=False)
-                result.notes.append(
-                    f"It keeps the model's own cache, as a static one fails: {cause_of(error.__cause__)}"
-                )
+                cause = cause_of(error.__cause__)
+                result.notes.insert(0, f"It keeps the model's own cache, as a static one fails: {cause}")
                 return result, reports
         raise
