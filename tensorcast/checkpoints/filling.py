@@ -57,7 +57,7 @@ def untie_stored_head(model: Any, tensors: Tensors) -> None:
 
 
 def _fill(store: WeightStore, weight: StoredWeight, name: str, recipes: list[Recipe], keeps_codes: bool) -> None:
-    """Fill one weight. One that the model reads through recipes alone stays hollow, and only their results are kept."""
+    """Load one weight. If the model reads only its quantized or sharded form, keep that and leave a placeholder."""
     parameter = weight.parameter
     is_packed = any(step.function is pack for recipe in recipes for step in recipe)
     if not recipes:
