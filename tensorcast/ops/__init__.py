@@ -11,6 +11,9 @@ from tensorcast.ops import (
     norm,
     paged,
     quantize,
+    recurrent_conv,
+    recurrent_delta,
+    recurrent_ssd,
     rope,
     route,
 )
@@ -26,6 +29,9 @@ __all__ = [
     "norm",
     "paged",
     "quantize",
+    "recurrent_conv",
+    "recurrent_delta",
+    "recurrent_ssd",
     "rope",
     "route",
 ]
