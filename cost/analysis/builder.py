@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 
 from tensorcast.config.options import Options
 from tensorcast.cost.analysis import memory
-from tensorcast.cost.analysis.op_work import absorbed_cost_notes, user_kernel_notes
+from tensorcast.cost.analysis.op_work import absorbed_cost_notes, fallback_notes, user_kernel_notes
 from tensorcast.cost.analysis.sizes import CONTEXT, NO_WINDOW, ONLY_DECODES, WINDOW, node_bytes, sizes_of
 from tensorcast.cost.model.cost_graph import CostGraph, CostOp, ResidentTensor
 from tensorcast.cost.model.events import BlockCall
@@ -81,6 +81,7 @@ class CostGraphBuilder:
             emulated_tensor_cores=_emulated_tensor_cores(nodes),
             notes=notes + absorbed_cost_notes(nodes),
             own_engine_notes=[] if "kernels" in options.disable else user_kernel_notes(nodes),
+            fallback_notes=fallback_notes(nodes),
         )
 
     def _resident_tensors(self) -> Iterator[ResidentTensor]:

@@ -11,6 +11,7 @@ Any other op counts only the bytes of its operands, which is a lower bound, and 
 from collections.abc import Callable, Iterable
 
 from torch.fx import Node
+from torch.fx.node import map_arg
 from torch.utils.flop_counter import flop_registry
 
 from tensorcast.cost.analysis import formulas
@@ -19,7 +20,8 @@ from tensorcast.cost.analysis.formulas.common import Formula, NodeFormula, aten_
 from tensorcast.cost.analysis.sizes import operand_bytes
 from tensorcast.cost.model.work import Work
 from tensorcast.graph.aliasing import is_free
-from tensorcast.graph.nodes import fake_tensors, is_op, is_pointwise, op_name
+from tensorcast.graph.nodes import fake_tensors, fake_value, is_op, is_ours, is_pointwise, op_name, op_of
+from tensorcast.ops.kernel_limits import why_no_kernel
 from tensorcast.ops.registry import all_specs, find_spec
 from tensorcast.ops.spec import Amount, Attachment, OpSpec
 
@@ -120,6 +122,19 @@ def user_kernel_notes(nodes: Iterable[Node]) -> list[str]:
             notes[name] = (
                 f"{name} may run your kernel {', '.join(kernels)}, but is estimated as the built-in one; give it a "
                 "cost with tensorcast.register_cost."
+            )
+    return list(notes.values())
+
+
+def fallback_notes(nodes: Iterable[Node]) -> list[str]:
+    """Name the ops that no kernel takes. Their formulas describe a kernel, and not the PyTorch body that would run."""
+    notes = {}
+    for node in filter(is_ours, nodes):
+        reason = why_no_kernel(op_of(node), map_arg(node.args, fake_value))  # type: ignore[arg-type]
+        if reason is not None and not _has_users_cost(find_spec(node.target)):
+            notes[node.target, reason] = (
+                f"Incomplete: {op_name(node.target)} has no kernel here, because {reason}. It is timed as if it had "
+                "one, but runs in plain PyTorch, which can be many times slower."
             )
     return list(notes.values())
 

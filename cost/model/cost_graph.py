@@ -47,6 +47,7 @@ class CostGraph(NamedTuple):
     emulated_tensor_cores: Sequence[str]  # those that other engines use for some GEMM, where our kernels use bf16
     notes: Sequence[str]
     own_engine_notes: Sequence[str]  # further notes for estimates of tensorcast's own engine
+    fallback_notes: Sequence[str]  # name the ops that it would run without a kernel, which makes its time too low
 
     @property
     def ops(self) -> list[CostOp]:

@@ -164,7 +164,8 @@ class Estimate:
 
     @property
     def complete(self) -> bool:
-        return self._counts_all_memory and self._quant_understood and not self.unknown_ops
+        has_fallbacks = any(step.has_fallbacks for step in self._steps)
+        return self._counts_all_memory and self._quant_understood and not self.unknown_ops and not has_fallbacks
 
     def _reserve(self, gpu: Hardware) -> Reserve:
         collectives = {collective for step in self._steps for collective in step.collectives}

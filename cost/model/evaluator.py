@@ -105,6 +105,7 @@ class CostEvaluator:
             notes=list(self._notes(timer)),
             cuda_graph=self._cuda_graph(values),
             collectives=self.collectives,
+            has_fallbacks=timer.engine == OURS and bool(graph.fallback_notes),
         )
 
     def _cuda_graph(self, values: Values) -> CudaGraphMemory | None:
@@ -130,5 +131,6 @@ class CostEvaluator:
             source = "which nothing here has measured" if gpu.link_between_nodes else "as the profile gives none"
             yield f"A group spans nodes. The link between them is taken to be {gpu.network / 1e9:g} GB/s, {source}."
         if timer.engine == OURS:
+            yield from self.graph.fallback_notes
             yield from self.graph.own_engine_notes
         yield from self.graph.notes

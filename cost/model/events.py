@@ -71,6 +71,7 @@ class StepCost(NamedTuple):
     notes: Sequence[str] = ()
     cuda_graph: CudaGraphMemory | None = None  # None if no CUDA graph would replay this call
     collectives: frozenset[Collective] = frozenset()
+    has_fallbacks: bool = False  # whether an op would run its PyTorch body, which a note then names
 
     @property
     def runs(self) -> list[tuple[Event, int]]:

@@ -19,6 +19,16 @@ DECODE_QUERIES = 32  # up to this many queries for each KV head, attention uses 
 ABSORBED_TOKENS = 128  # above this many new tokens in a sequence, expanding a latent costs less than absorbing
 ANY_TOKENS = range(2**62)
 
+# The largest sizes that the kernels take. ops/kernel_limits.py applies them to a call.
+MAX_GRID = 65535  # programs along any axis but the first
+MAX_ROW_WIDTH = 65536  # a program holds a whole row in registers
+MAX_MASKED_BLOCK = 4096
+MAX_REFINED_LOGITS = 2**22
+MAX_ROUTED_EXPERTS = 4096  # a program holds a token's scores in registers
+MAX_ROPE_HEAD_SIZE = 1024
+MAX_HEAD_SIZE = 512  # of attention's keys and values, and of a latent
+MAX_LATENT_HEAD_PART = 256
+
 UNQUANTIZED = "none"
 ALL_SCHEMES = (UNQUANTIZED, *SCHEMES)
 WEIGHT_ONLY_SCHEMES = (UNQUANTIZED, *(name for name, scheme in SCHEMES.items() if not scheme.activations.qdtype))
@@ -152,6 +162,20 @@ def choose_experts(pairs: float, share: float = 1.0, dispatched: bool = False) -
     if dispatched:
         return "masked"
     return "gemv" if pairs <= GEMV_PAIRS and share >= 1 else "grouped"
+
+
+def why_no_flash_attention(key_size: int, value_size: int, scale: float) -> str | None:
+    """Return why attention must run its PyTorch body, or None if flash attention takes it."""
+    if key_size > MAX_HEAD_SIZE or value_size > MAX_HEAD_SIZE:
+        return f"the head size is above {MAX_HEAD_SIZE}"
+    return "the scale is not positive" if scale <= 0 else None
+
+
+def why_no_latent_attention(rank: int, head_parts: Sequence[int], scale: float) -> str | None:
+    """Do the same for latent attention. A head's parts are its plain key, its rotated key and its value."""
+    if rank > MAX_HEAD_SIZE or any(size > MAX_LATENT_HEAD_PART for size in head_parts):
+        return f"the latent is above {MAX_HEAD_SIZE}, or a part of a head above {MAX_LATENT_HEAD_PART}"
+    return why_no_flash_attention(rank, rank, scale)
 
 
 def choose_attention(queries_per_kv_head: float) -> Literal["decode", "prefill"]:

@@ -6,15 +6,13 @@ import torch
 from torch import Tensor
 
 from tensorcast.kernels import launch_settings
-from tensorcast.kernels.gpu import Gpu, gpu_of
+from tensorcast.kernels.gpu import gpu_of
 from tensorcast.kernels.integers import cdiv, next_power_of_2
 from tensorcast.kernels.launch import allocate, contiguous, last_contiguous, launch, leading_strides
 from tensorcast.kernels.registry import COMPUTE_DTYPES, builtin_kernel
 from tensorcast.kernels.triton.attention import attention_kernel, combine_splits_kernel, mask_spans_kernel
 from tensorcast.ops import attention as ops
 from tensorcast.ops.paged import PagedAttentionArgs
-
-MAX_HEAD_SIZE = 256
 
 
 class AttentionInputs(NamedTuple):
@@ -171,12 +169,6 @@ def attend(inputs: AttentionInputs, mask: Tensor | None, spans: Tensor | None, c
     return out.transpose(1, 2)
 
 
-def declines_attention(gpu: Gpu, args: ops.AttentionArgs[Tensor] | PagedAttentionArgs[Tensor]) -> str | None:
-    if args.k.shape[-1] > MAX_HEAD_SIZE or args.v.shape[-1] > MAX_HEAD_SIZE:
-        return f"the head size is above {MAX_HEAD_SIZE}"
-    return "the scale is not positive" if args.scale <= 0 else None
-
-
-@builtin_kernel(ops.attention, "flash", declines=declines_attention)
+@builtin_kernel(ops.attention, "flash")
 def attention(args: ops.AttentionArgs[Tensor]) -> Tensor:
     return attend(AttentionInputs.of(args), args.mask, args.spans, args.causal)

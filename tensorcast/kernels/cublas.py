@@ -7,7 +7,7 @@ from tensorcast._compat.scaled_mm import scaled_mm
 from tensorcast.config.kernel_choice import CUBLAS
 from tensorcast.kernels.gpu import gpu_of
 from tensorcast.kernels.launch import allocate
-from tensorcast.kernels.linear_problem import LinearProblem, linear_kernel, unsupported_input
+from tensorcast.kernels.linear_problem import LinearProblem, linear_kernel
 from tensorcast.kernels.rows import run_epilogue
 from tensorcast.kernels.weights import KernelWeight, dequantize, dequantize_input
 from tensorcast.ops.codes import FP8
@@ -42,7 +42,7 @@ def _product(problem: LinearProblem, projection: KernelWeight, addend: Tensor | 
     return torch.addmm(addend, x, weight.t())
 
 
-@linear_kernel(CUBLAS, unsupported_input)
+@linear_kernel(CUBLAS)
 def cublas(problem: LinearProblem) -> list[Tensor]:
     """Call cuBLAS once for each weight. Quantized operands are dequantized first, unless its FP8 GEMM takes them."""
     if problem.x.shape[0] == 0:

@@ -5,34 +5,17 @@ from torch import Tensor
 
 from tensorcast.config.formats import parse_format
 from tensorcast.config.kernel_choice import WEIGHT_ONLY_SCHEMES, choose_latent_attention
-from tensorcast.kernels.attention import MAX_HEAD_SIZE, AttentionInputs, attend
-from tensorcast.kernels.gpu import Gpu
+from tensorcast.kernels.attention import AttentionInputs, attend
 from tensorcast.kernels.integers import cdiv, next_power_of_2
 from tensorcast.kernels.launch import allocate, last_contiguous, launch, leading_strides
 from tensorcast.kernels.paged import attend_paged
 from tensorcast.kernels.registry import builtin_kernel
 from tensorcast.kernels.triton.latent import absorb_kernel
 from tensorcast.kernels.weights import KernelWeight, dequantize, kernel_weight, layout_constants
-from tensorcast.ops.attention import LatentAttentionArgs, LatentProjection, latent_attention
+from tensorcast.ops.attention import LatentAttentionArgs, LatentProjection, latent_attention, latent_value_size
 from tensorcast.ops.paged import PagedLatentAttentionArgs, paged_latent_attention
 
-MAX_LATENT = 512
-
 LatentArgs = LatentAttentionArgs[Tensor] | PagedLatentAttentionArgs[Tensor]
-
-
-def _value_size(args: LatentArgs) -> int:
-    _, heads, _, size = args.q.shape
-    return args.projection.weight.shape[0] // heads - size
-
-
-def _declines(gpu: Gpu, args: LatentArgs) -> str | None:
-    head_parts = args.q.shape[-1], _value_size(args), args.q_rope.shape[-1]
-    if args.latent.shape[-1] > MAX_LATENT or any(size > MAX_HEAD_SIZE for size in head_parts):
-        return f"the latent is above {MAX_LATENT}, or a part of a head above {MAX_HEAD_SIZE}"
-    if args.projection.weight.stride(1) != 1:
-        return "the weight is transposed"
-    return "the scale is not positive" if args.scale <= 0 else None
 
 
 def _weight_of(projection: LatentProjection[Tensor]) -> KernelWeight:
@@ -45,7 +28,7 @@ def _absorb(x: Tensor, args: LatentArgs, values: bool) -> Tensor:
     x = last_contiguous(x)
     batch, heads, tokens, _ = x.shape
     size = args.q.shape[-1]
-    v_size = _value_size(args)
+    v_size = latent_value_size(args.q, args.projection)
     rank = args.latent.shape[-1]
     format = parse_format(args.projection.format)
     projection = _weight_of(args.projection)
@@ -110,13 +93,13 @@ def _expanded_inputs(args: LatentAttentionArgs[Tensor]) -> AttentionInputs:
     return AttentionInputs(q, expanded[..., :size], expanded[..., size:], args.scale, q_rope=args.q_rope, k_rope=k_rope)
 
 
-@builtin_kernel(latent_attention, "latent", declines=_declines, formats=WEIGHT_ONLY_SCHEMES)
+@builtin_kernel(latent_attention, "latent", formats=WEIGHT_ONLY_SCHEMES)
 def latent(args: LatentAttentionArgs[Tensor]) -> Tensor:
     if choose_latent_attention(args.q.shape[2]) == "expanded":
         return attend(_expanded_inputs(args), args.mask, args.spans, args.causal)
     return _absorb(attend(_absorbed_inputs(args), args.mask, args.spans, args.causal), args, values=True)
 
 
-@builtin_kernel(paged_latent_attention, "latent", declines=_declines, formats=WEIGHT_ONLY_SCHEMES)
+@builtin_kernel(paged_latent_attention, "latent", formats=WEIGHT_ONLY_SCHEMES)
 def paged_latent(args: PagedLatentAttentionArgs[Tensor]) -> Tensor:
     return _absorb(attend_paged(_absorbed_inputs(args), args.pages), args, values=True)

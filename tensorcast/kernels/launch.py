@@ -13,8 +13,6 @@ from tensorcast._compat.triton import CompiledKernel, JITFunction, compile_for_c
 from tensorcast.kernels.gpu import Gpu, Launch, gpu_of, launching_for, override
 from tensorcast.ops.codes import FP8
 
-MAX_GRID = 65535  # programs along any axis but the first
-
 _poison: ContextVar[bool] = ContextVar("poison", default=False)
 
 fix_interpreter()

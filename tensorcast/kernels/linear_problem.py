@@ -16,7 +16,7 @@ from tensorcast.kernels.gpu import Gpu
 from tensorcast.kernels.integers import cdiv
 from tensorcast.kernels.launch import allocate, as_rows, contiguous
 from tensorcast.kernels.registry import COMPUTE_DTYPES, FORMATS, builtin_kernel
-from tensorcast.kernels.rows import NO_NORM, run_rows, too_wide
+from tensorcast.kernels.rows import NO_NORM, run_rows
 from tensorcast.kernels.weights import KernelWeight, input_group, kernel_weight
 from tensorcast.ops.linear import (
     MAX_WEIGHTS,
@@ -126,7 +126,9 @@ Solver = Callable[[LinearProblem], list[Tensor]]
 Declines = Callable[[Gpu, FusedLinearArgs[Tensor]], str | None]
 
 
-def linear_kernel(choice: LinearKernel, declines: Declines, fused_only: bool = False) -> Callable[[Solver], Solver]:
+def linear_kernel(
+    choice: LinearKernel, declines: Declines | None = None, fused_only: bool = False
+) -> Callable[[Solver], Solver]:
     """Register a function from a problem to its 2-D outputs, for `fused_linear` and for each quantized linear."""
 
     def register(solve: Solver) -> Solver:
@@ -138,7 +140,7 @@ def linear_kernel(choice: LinearKernel, declines: Declines, fused_only: bool = F
             return run_fused(args.as_fused())[0]
 
         def declines_single(gpu: Gpu, args: QuantizedLinearArgs[Tensor]) -> str | None:
-            return declines(gpu, args.as_fused())
+            return None if declines is None else declines(gpu, args.as_fused())
 
         dtypes = [dtype for dtype in COMPUTE_DTYPES if choice.takes_fp32 or dtype != torch.float32]
         kernel = functools.partial(
@@ -159,14 +161,6 @@ def linear_kernel(choice: LinearKernel, declines: Declines, fused_only: bool = F
     return register
 
 
-def unsupported_input(gpu: Gpu, args: FusedLinearArgs[Tensor]) -> str | None:
-    """Return why no kernel can read or normalize a linear's input."""
-    x_format = parse_format(args.x_format)
-    if not x_format.emulated and x_format.group % 32:
-        return "32 does not divide the activations' group size"
-    return too_wide(args.x)
-
-
 def unsupported_operands(gpu: Gpu, args: FusedLinearArgs[Tensor]) -> str | None:
     """Return why one launch cannot take all of a linear's operands."""
     row_stride = args.weights[0].stride(0)
@@ -174,6 +168,4 @@ def unsupported_operands(gpu: Gpu, args: FusedLinearArgs[Tensor]) -> str | None:
         return "the weights are transposed, or differ in stride"
     if len({bias is None for bias in args.biases}) > 1:
         return "only some of the weights have a bias"
-    if parse_format(args.format).group % 8:
-        return "8 does not divide the weights' group size"
-    return unsupported_input(gpu, args)
+    return "8 does not divide the weights' group size" if parse_format(args.format).group % 8 else None

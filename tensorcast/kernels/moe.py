@@ -11,11 +11,11 @@ from torch import Tensor
 from tensorcast.config.formats import parse_format
 from tensorcast.config.kernel_choice import ALL_SCHEMES, choose_experts
 from tensorcast.kernels import launch_settings
-from tensorcast.kernels.gpu import Gpu, gpu_of
+from tensorcast.kernels.gpu import gpu_of
 from tensorcast.kernels.integers import cdiv, next_power_of_2
 from tensorcast.kernels.launch import allocate, as_rows, contiguous, last_contiguous, launch
 from tensorcast.kernels.registry import builtin_kernel
-from tensorcast.kernels.rows import masked_per_token_quant, run_rows, too_wide
+from tensorcast.kernels.rows import masked_per_token_quant, run_rows
 from tensorcast.kernels.triton.expert_permute import scatter_pairs_kernel, sort_pairs_kernel, sum_pairs_kernel
 from tensorcast.kernels.triton.experts import expert_gemv_kernel, grouped_gemm_kernel
 from tensorcast.kernels.weights import dequantize_input, input_group, kernel_weight, layout_constants, uses_8bit_mma
@@ -41,20 +41,6 @@ class Tiles(NamedTuple):
     pairs: Tensor | None = None
     experts: Tensor | None = None
     counts: Tensor | None = None
-
-
-def _unsupported_input(stack: ExpertWeights[Tensor]) -> str | None:
-    x_format = parse_format(stack.x_format)
-    group = x_format.group
-    if group % (16 if x_format.emulated else 32) or group != next_power_of_2(group):
-        return "the activations' groups are no power of two, or too narrow"
-    if group and (x_format.zeros or (stack.perm is not None and not x_format.emulated)):
-        return "the activations' groups have zero points, or the columns are in another order"
-    return None
-
-
-def _declines(gpu: Gpu, args: MoEArgs[Tensor]) -> str | None:
-    return _unsupported_input(args.up) or _unsupported_input(args.down) or too_wide(args.x)
 
 
 def _quantize_for(stack: ExpertWeights[Tensor], x: Tensor) -> Input:
@@ -315,7 +301,7 @@ def _run_masked(args: MoEArgs[Tensor]) -> Tensor:
     return _sum_pairs(args, y, pair_rows)
 
 
-@builtin_kernel(moe, "experts", declines=_declines, formats=ALL_SCHEMES)
+@builtin_kernel(moe, "experts", formats=ALL_SCHEMES)
 def fused_moe(args: MoEArgs[Tensor]) -> Tensor:
     shape = args.x.shape
     if args.ids.numel() == 0:
@@ -333,9 +319,7 @@ def fused_moe(args: MoEArgs[Tensor]) -> Tensor:
     return _run_grouped(args).view(shape)
 
 
-@builtin_kernel(
-    masked_grouped_linear, "grouped", declines=lambda gpu, args: _unsupported_input(args.experts), formats=ALL_SCHEMES
-)
+@builtin_kernel(masked_grouped_linear, "grouped", formats=ALL_SCHEMES)
 def masked_grouped_gemm(args: MaskedGroupedLinearArgs[Tensor]) -> Tensor:
     experts, capacity, _ = args.x.shape
     out = allocate(args.x, (experts, capacity, args.weight.shape[1]), args.dtype)

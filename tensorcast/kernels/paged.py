@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from tensorcast.kernels import launch_settings
-from tensorcast.kernels.attention import AttentionInputs, allocate_splits, combine_splits, declines_attention
+from tensorcast.kernels.attention import AttentionInputs, allocate_splits, combine_splits
 from tensorcast.kernels.gpu import gpu_of
 from tensorcast.kernels.integers import cdiv, next_power_of_2
 from tensorcast.kernels.launch import allocate, last_contiguous, launch, leading_strides
@@ -71,6 +71,6 @@ def attend_paged(inputs: AttentionInputs, pages: Pages[Tensor]) -> Tensor:
     return out.transpose(1, 2)
 
 
-@builtin_kernel(paged_attention, "flash", declines=declines_attention)
+@builtin_kernel(paged_attention, "flash")
 def paged(args: PagedAttentionArgs[Tensor]) -> Tensor:
     return attend_paged(AttentionInputs.of(args), args.pages)

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from tensorcast.kernels.gpu import Gpu
 from tensorcast.kernels.integers import cdiv, next_power_of_2
 from tensorcast.kernels.launch import allocate, as_rows, contiguous, launch
 from tensorcast.kernels.registry import builtin_kernel
@@ -13,13 +12,6 @@ from tensorcast.ops.linear import RefineLogitsArgs, refine_logits
 CHUNK = 32  # logits that are first ranked together, by their maximum
 CHUNKS_PER_PROGRAM = 32
 KEYS_PER_PROGRAM = 16
-MAX_VOCABULARY = 2**22
-
-
-def _declines(gpu: Gpu, args: RefineLogitsArgs[Tensor]) -> str | None:
-    if args.weight.stride(1) != 1:
-        return "the weight is transposed"
-    return f"it takes up to {MAX_VOCABULARY} logits" if args.logits.shape[-1] > MAX_VOCABULARY else None
 
 
 def _top_k(keys: Tensor, logits: Tensor, count: int, chunk: int) -> Tensor:
@@ -44,7 +36,7 @@ def _top_k(keys: Tensor, logits: Tensor, count: int, chunk: int) -> Tensor:
     return top_keys
 
 
-@builtin_kernel(refine_logits, "ranks", declines=_declines)
+@builtin_kernel(refine_logits, "ranks")
 def refine(args: RefineLogitsArgs[Tensor]) -> Tensor:
     out = allocate(args.logits, args.logits.shape)
     logits = as_rows(args.logits).contiguous()

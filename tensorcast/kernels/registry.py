@@ -16,6 +16,7 @@ from tensorcast._compat.fx_nodes import OpOverload, parameters_of
 from tensorcast.config.formats import SCHEMES, QuantFormat, Scheme, scheme_like
 from tensorcast.config.kernel_choice import ANY_TOKENS, UNQUANTIZED
 from tensorcast.kernels.gpu import Gpu, find_gpu, has_triton
+from tensorcast.ops.kernel_limits import why_no_kernel
 from tensorcast.ops.registry import Kernel, OpSpec, op_spec, register_kernel
 from tensorcast.utils.errors import TensorcastError, first_line
 
@@ -40,6 +41,7 @@ def builtin_kernel(
 
     The launcher takes the op's typed view, or its positional arguments if it has none. `declines` takes the `Gpu` and
     then the same, with tensors that may be fake. It returns why the kernel cannot run the call, or None if it can.
+    What none of an op's kernels can run belongs in ops/kernel_limits.py.
     """
     view = op_spec(op).args
 
@@ -146,8 +148,9 @@ def _builtin_reason(kernel: Kernel, call: Call, gpu: Gpu) -> str | None:
     width = call.args[0].shape[-1]
     if isinstance(width, int) and width == 0:
         return "the last axis is empty"
-    if kernel.declines is None:
-        return None
+    beyond_limits = why_no_kernel(kernel.op, call.args)
+    if beyond_limits or kernel.declines is None:
+        return beyond_limits
     view = call.spec.args
     return kernel.declines(gpu, *call.args) if view is None else kernel.declines(gpu, view.from_flat(call.args))
 

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from tensorcast.kernels import launch_settings
-from tensorcast.kernels.gpu import Gpu, gpu_of
+from tensorcast.kernels.gpu import gpu_of
 from tensorcast.kernels.integers import cdiv
 from tensorcast.kernels.launch import allocate, contiguous, last_contiguous, launch, leading_strides
 from tensorcast.kernels.registry import builtin_kernel
@@ -11,20 +11,6 @@ from tensorcast.kernels.rows import NO_NORM
 from tensorcast.kernels.triton.rope import rope_kernel
 from tensorcast.ops import rope as ops
 from tensorcast.ops.norm import Norm
-
-MAX_HEAD_SIZE = 1024
-
-
-def _unsupported_heads(x: Tensor) -> str | None:
-    if x.ndim > 4:
-        return "the input has more than four axes"
-    return f"the head size is above {MAX_HEAD_SIZE}" if x.shape[-1] > MAX_HEAD_SIZE else None
-
-
-def _declines_cache(gpu: Gpu, args: ops.QKRopeCacheArgs[Tensor]) -> str | None:
-    if args.k_cache.stride(-1) != 1 or args.v_cache.stride(-1) != 1:
-        return "the cache's last axis is strided"
-    return _unsupported_heads(args.q)
 
 
 def _run_rope(
@@ -97,19 +83,19 @@ def _run_rope(
     return out
 
 
-@builtin_kernel(ops.rope, "rope", declines=lambda gpu, args: _unsupported_heads(args.x))
+@builtin_kernel(ops.rope, "rope")
 def rope(args: ops.RopeArgs[Tensor]) -> Tensor:
     missing_axes = (None,) * (4 - args.x.ndim)
     return _run_rope(args, args.x[missing_axes]).view(args.x.shape)
 
 
-@builtin_kernel(ops.qk_rope, "rope", declines=lambda gpu, args: _unsupported_heads(args.q))
+@builtin_kernel(ops.qk_rope, "rope")
 def qk_rope(args: ops.QKRopeArgs[Tensor]) -> tuple[Tensor, Tensor]:
     k_out = allocate(args.k, args.k.shape)
     return _run_rope(args, args.q, args.q_norm, k=args.k, k_weight=args.k_weight, k_out=k_out), k_out
 
 
-@builtin_kernel(ops.qk_rope_cache, "rope", declines=_declines_cache)
+@builtin_kernel(ops.qk_rope_cache, "rope")
 def qk_rope_cache(args: ops.QKRopeCacheArgs[Tensor]) -> Tensor:
     return _run_rope(
         args,

@@ -3,20 +3,13 @@
 import torch
 from torch import Tensor
 
-from tensorcast.kernels.gpu import Gpu
 from tensorcast.kernels.launch import allocate, contiguous, last_contiguous, launch
 from tensorcast.kernels.registry import builtin_kernel
 from tensorcast.kernels.triton.route import route_kernel
 from tensorcast.ops.route import RouteArgs, route
 
-MAX_EXPERTS = 4096  # a program holds a token's scores in registers
 
-
-def _declines(gpu: Gpu, args: RouteArgs[Tensor]) -> str | None:
-    return f"it takes up to {MAX_EXPERTS} experts" if args.logits.shape[1] > MAX_EXPERTS else None
-
-
-@builtin_kernel(route, "route", declines=_declines)
+@builtin_kernel(route, "route")
 def route_tokens(args: RouteArgs[Tensor]) -> tuple[Tensor, Tensor]:
     logits = last_contiguous(args.logits)
     routing = args.routing

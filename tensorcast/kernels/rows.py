@@ -7,17 +7,15 @@ from torch import Tensor
 
 from tensorcast.config.formats import parse_format
 from tensorcast.kernels import launch_settings
-from tensorcast.kernels.gpu import Gpu, gpu_of
+from tensorcast.kernels.gpu import gpu_of
 from tensorcast.kernels.integers import cdiv, next_power_of_2, previous_power_of_2
-from tensorcast.kernels.launch import MAX_GRID, allocate, as_output, as_rows, contiguous, last_contiguous, launch
+from tensorcast.kernels.launch import allocate, as_output, as_rows, contiguous, last_contiguous, launch
 from tensorcast.kernels.registry import builtin_kernel
 from tensorcast.kernels.triton.rows import embedding_sum_kernel, epilogue_kernel, masked_quantize_kernel, row_kernel
 from tensorcast.ops import activation, cache, norm, quantize
 from tensorcast.ops.norm import Fold, Norm
 from tensorcast.ops.quantize import Quantizer
 
-MAX_WIDTH = 65536  # a program holds a whole row in registers
-MAX_MASKED_BLOCK = 4096
 NO_NORM: Norm[Tensor] = Norm()
 NO_QUANTIZER: Quantizer[Tensor] = Quantizer("")
 NO_FOLD = Fold()
@@ -27,21 +25,6 @@ class RowResults(NamedTuple):
     out: Tensor
     scales: Tensor | None  # if `out` is quantized
     total: Tensor | None  # x + other, if they were added
-
-
-def too_wide(x: Tensor) -> str | None:
-    """Return why the row kernel cannot take x, or None if it can."""
-    width = x.shape[-1]
-    return f"rows of {width} exceed {MAX_WIDTH}" if width > MAX_WIDTH else None
-
-
-def _cannot_quantize(x: Tensor, quantizer: Quantizer[Tensor]) -> str | None:
-    format = parse_format(quantizer.format)
-    if format.rows == 0 and quantizer.scale is None:
-        return "one scale for all tokens needs two passes"
-    if format.group != next_power_of_2(format.group) or (format.group and format.zeros):
-        return "groups must be a power of two wide, and symmetric"
-    return too_wide(x)
 
 
 def _fold_constants(fold: Fold) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -143,13 +126,13 @@ def run_epilogue(x: Tensor, up: Tensor | None, residual: Tensor | None, activati
     return out
 
 
-@builtin_kernel(norm.rms_norm, "rows", declines=lambda gpu, args: too_wide(args.x))
-@builtin_kernel(norm.layer_norm, "rows", declines=lambda gpu, args: too_wide(args.x))
+@builtin_kernel(norm.rms_norm, "rows")
+@builtin_kernel(norm.layer_norm, "rows")
 def plain_norm(args: norm.RMSNormArgs[Tensor] | norm.LayerNormArgs[Tensor]) -> Tensor:
     return run_rows(args.x, args.norm).out
 
 
-@builtin_kernel(norm.norm_activation, "rows", declines=lambda gpu, args: too_wide(args.x))
+@builtin_kernel(norm.norm_activation, "rows")
 def norm_activation(args: norm.NormActivationArgs[Tensor]) -> Tensor:
     combine = "none"
     if args.gate is not None:
@@ -158,19 +141,19 @@ def norm_activation(args: norm.NormActivationArgs[Tensor]) -> Tensor:
     return y.view(args.fold.shape or args.x.shape)
 
 
-@builtin_kernel(norm.add_norm, "rows", declines=lambda gpu, args: too_wide(args.x))
+@builtin_kernel(norm.add_norm, "rows")
 def add_norm(args: norm.AddNormArgs[Tensor]) -> tuple[Tensor, Tensor | None]:
     out, _, total = run_rows(args.x, args.norm, other=args.residual, combine="add")
     return out, total
 
 
-@builtin_kernel(norm.norm_quantize, "rows", declines=lambda gpu, args: _cannot_quantize(args.x, args.quantizer))
+@builtin_kernel(norm.norm_quantize, "rows")
 def norm_quantize(args: norm.NormQuantizeArgs[Tensor]) -> tuple[Tensor, Tensor | None]:
     codes, scales, _ = run_rows(args.x, args.norm, quantizer=args.quantizer)
     return codes, scales
 
 
-@builtin_kernel(norm.add_norm_quantize, "rows", declines=lambda gpu, args: _cannot_quantize(args.x, args.quantizer))
+@builtin_kernel(norm.add_norm_quantize, "rows")
 def add_norm_quantize(args: norm.AddNormQuantizeArgs[Tensor]) -> tuple[Tensor, Tensor | None, Tensor | None]:
     codes, scales, total = run_rows(args.x, args.norm, other=args.residual, combine="add", quantizer=args.quantizer)
     return codes, scales, total
@@ -182,10 +165,10 @@ def quantize_input(args: quantize.QuantizeArgs[Tensor]) -> tuple[Tensor, Tensor 
 
 
 for op in quantize.QUANTIZERS:
-    builtin_kernel(op, "rows", declines=lambda gpu, args: _cannot_quantize(args.x, args.quantizer))(quantize_input)
+    builtin_kernel(op, "rows")(quantize_input)
 
 
-@builtin_kernel(cache.cache_write, "rows", declines=lambda gpu, x, *others: too_wide(x))
+@builtin_kernel(cache.cache_write, "rows")
 def cache_write(x: Tensor, codes: Tensor, scales: Tensor, positions: Tensor) -> None:
     new = run_rows(x, quantizer=Quantizer(cache.cache_format(codes)))
     assert new.scales is not None
@@ -197,9 +180,7 @@ def gated_activation(args: activation.GatedArgs[Tensor]) -> Tensor:
     return run_epilogue(args.gate, args.up, None, args.activation, out=allocate(args.gate, args.gate.shape))
 
 
-@builtin_kernel(
-    activation.gated_quantize, "rows", declines=lambda gpu, args: _cannot_quantize(args.gate, args.quantizer)
-)
+@builtin_kernel(activation.gated_quantize, "rows")
 def gated_quantize(args: activation.GatedQuantizeArgs[Tensor]) -> tuple[Tensor, Tensor | None]:
     codes, scales, _ = run_rows(
         args.gate, other=args.up, combine="gate", activation=args.activation, quantizer=args.quantizer
@@ -207,7 +188,7 @@ def gated_quantize(args: activation.GatedQuantizeArgs[Tensor]) -> tuple[Tensor, 
     return codes, scales
 
 
-@builtin_kernel(norm.embed_sum_norm, "embed", declines=lambda gpu, args: too_wide(args.table))
+@builtin_kernel(norm.embed_sum_norm, "embed")
 def embed_sum_norm(args: norm.EmbedSumNormArgs[Tensor]) -> Tensor:
     table = as_rows(args.table)
     entries, width = table.shape
@@ -235,13 +216,7 @@ def embed_sum_norm(args: norm.EmbedSumNormArgs[Tensor]) -> Tensor:
     return total if args.norm.kind == "none" else run_rows(total, args.norm).out
 
 
-def _declines_masked(gpu: Gpu, x: Tensor, counts: Tensor, block_size: int, pow2: bool) -> str | None:
-    if x.shape[0] > MAX_GRID or block_size > MAX_MASKED_BLOCK:
-        return f"it takes up to {MAX_GRID} experts, and blocks of up to {MAX_MASKED_BLOCK}"
-    return None
-
-
-@builtin_kernel(quantize.masked_per_token_quant, "masked", declines=_declines_masked)
+@builtin_kernel(quantize.masked_per_token_quant, "masked")
 def masked_per_token_quant(x: Tensor, counts: Tensor, block_size: int, pow2: bool) -> tuple[Tensor, Tensor]:
     out, scales = quantize.like_masked(x, counts, block_size)
     x = last_contiguous(x)

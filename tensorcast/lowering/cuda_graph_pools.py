@@ -6,6 +6,7 @@ import gc
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 
 import torch
 
@@ -51,26 +52,67 @@ class CudaGraphPool:
         self.failed: list[torch.cuda.CUDAGraph] = []  # kept alive, because torch's allocators may still refer to them
 
     def __call__(self, work: Work) -> tuple[Callable[[], None], Sequence[object]]:
-        graph = torch.cuda.CUDAGraph()
         sibling = next(iter(self.live), None)
-        pool = torch.cuda.graph_pool_handle() if sibling is None else sibling.pool()
+        capture = PiecewiseCapture(self, torch.cuda.graph_pool_handle() if sibling is None else sibling.pool())
         with _capture_lock, _without_collection(), torch.cuda.stream(self.capture_stream):
-            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+            capture.begin()
+            token = running_capture.set(capture)
             try:
                 outputs = work()
             finally:
-                self._end_capture(graph, pool)
-        self.live.add(graph)
-        return graph.replay, outputs
+                running_capture.reset(token)
+                capture.end()
+        self.live.update(capture.graphs)
+        return capture.replayer(), outputs
 
-    def _end_capture(self, graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
+
+class PiecewiseCapture:
+    """One capture. It is a single CUDA graph, unless work that cannot be captured interrupts it."""
+
+    def __init__(self, pool: CudaGraphPool, handle: tuple[int, int]) -> None:
+        self.graphs: list[torch.cuda.CUDAGraph] = []
+        self._pool = pool
+        self._handle = handle
+        self._steps: list[Callable[[], None]] = []
+        self._open: torch.cuda.CUDAGraph | None = None
+
+    def begin(self) -> None:
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(pool=self._handle, capture_error_mode="thread_local")  # type: ignore[arg-type]
+        self._open = graph
+
+    def end(self) -> None:
+        graph, self._open = self._open, None
+        if graph is None:  # an interruption has failed
+            return
         try:
             graph.capture_end()
         except RuntimeError:
-            self.failed.append(graph)
-            self.live = weakref.WeakSet()  # later graphs start a new pool
-            recover_from_failed_capture(self.device, pool)
+            self._pool.failed.append(graph)
+            self._pool.live = weakref.WeakSet()  # later graphs start a new pool
+            recover_from_failed_capture(self._pool.device, self._handle)
             raise
+        self.graphs.append(graph)
+        self._steps.append(graph.replay)
+
+    def interrupt(self, eager_work: Callable[[], None]) -> None:
+        """Have each replay call `eager_work` at this point. It does not run now, as nothing before it has."""
+        self.end()
+        self._steps.append(eager_work)
+        self.begin()
+
+    def replayer(self) -> Callable[[], None]:
+        """Return the function that replays everything in order."""
+        return self._steps[0] if len(self._steps) == 1 else functools.partial(_run_in_order, self._steps)
+
+
+def _run_in_order(steps: Sequence[Callable[[], None]]) -> None:
+    with torch.inference_mode():  # the eager work writes to tensors that may have been made in that mode
+        for step in steps:
+            step()
+
+
+running_capture: ContextVar[PiecewiseCapture | None] = ContextVar("running_capture", default=None)
 
 
 class CudaGraphPools:

@@ -19,6 +19,7 @@ from tensorcast.graph.nodes import fake_value, is_ours, op_name, op_of, tensors_
 from tensorcast.graph.report import KernelChoice, Report, Skip
 from tensorcast.kernels.gpu import Gpu, find_gpu
 from tensorcast.kernels.registry import Call, count_tokens, dequantization_note, kernels_of, unsupported_reason
+from tensorcast.lowering.fallbacks import body_of, warn_of_fallback
 from tensorcast.ops.registry import ANY_TOKENS, TORCH_NAMESPACES, Kernel, OpSpec, find_spec, op_spec, traits_of
 from tensorcast.utils.extensions import user_extensions
 
@@ -145,6 +146,7 @@ def kernel_for_tokens(kernels: Sequence[Kernel], tokens: int) -> Kernel | None:
 def _dispatcher(spec: OpSpec, kernels: Sequence[Kernel], name: str) -> Callable[..., object]:
     """Return a plain function that runs the first kernel that takes a call's token count, or else the op's body."""
     best = kernels[0].run
+    body = body_of(spec)
     position = spec.token_position
 
     def run_best(*args: Any, **kwargs: object) -> object:
@@ -152,7 +154,7 @@ def _dispatcher(spec: OpSpec, kernels: Sequence[Kernel], name: str) -> Callable[
 
     def run_by_tokens(*args: Any, **kwargs: object) -> object:
         kernel = kernel_for_tokens(kernels, count_tokens(args[position]))
-        return (spec.body if kernel is None else kernel.run)(*args, **kwargs)
+        return (body if kernel is None else kernel.run)(*args, **kwargs)
 
     run = run_best if kernels[0].tokens == ANY_TOKENS else run_by_tokens
     run.__name__ = name  # the generated code calls it by this name
@@ -182,17 +184,42 @@ def _describe(node: Node, selection: Selection) -> KernelChoice:
     return KernelChoice(op_name(node.target), module_of(node), name, "; ".join(filter(None, reasons)))
 
 
+def _takes_every_token_count(kernels: Sequence[Kernel]) -> bool:
+    first_left = 1
+    for tokens in sorted((kernel.tokens for kernel in kernels), key=lambda tokens: tokens.start):
+        if first_left in tokens:
+            first_left = tokens.stop
+    return first_left >= UNBOUNDED_TOKENS
+
+
+def _warn_if_slow(node: Node, selection: Selection) -> None:
+    """Warn if one of our ops may run its body on a GPU."""
+    traits = traits_of(node.target)
+    if not is_ours(node) or traits.is_collective or traits.needs_no_kernel:
+        return
+    if _takes_every_token_count(selection.kernels):
+        return
+    gpu = _find_gpu(node)
+    if isinstance(gpu, str):
+        warn_of_fallback("tensorcast runs its ops", gpu)
+        return
+    when = " at some token counts" if selection.kernels else ""
+    warn_of_fallback(f"{op_name(node.target)} runs{when}", "; ".join(filter(None, selection.notes)))
+
+
 def select_kernels(module: GraphModule, options: Options, report: Report) -> None:
     """Replace the target of each node that `has_kernels` by a function that runs them."""
     for node in filter(has_kernels, list(module.graph.nodes)):
         selection = candidates(node, options)
         report.kernels.append(_describe(node, selection))
+        if device_of(node).type == "cuda" and "kernels" not in options.disable:
+            _warn_if_slow(node, selection)
         op = op_of(node)
         spec = op_spec(op)
         node.meta["op"] = op
         node.meta["kernels"] = tuple(selection.kernels)
         if not selection.kernels:
-            node.target = spec.body
+            node.target = body_of(spec)
             continue
         call = Call.bind(op, node.args, node.kwargs)  # a kernel gets the defaults that the graph leaves out
         node.args = call.args

@@ -8,13 +8,11 @@ from torch.fx import GraphModule
 from tensorcast.config.options import Options
 from tensorcast.distributed.cuda_graph_sync import CudaGraphSync
 from tensorcast.distributed.groups import uses_nccl
-from tensorcast.graph.nodes import op_name
 from tensorcast.graph.program import Program
 from tensorcast.graph.report import Report
 from tensorcast.lowering.cuda_graphs import why_not_capturable
 from tensorcast.lowering.token_counts import Counts, collective_span
 from tensorcast.lowering.user_ops import nodes_of_users, why_not_safe
-from tensorcast.ops.registry import traits_of
 from tensorcast.weights.binding import Derived
 
 
@@ -45,8 +43,7 @@ class CompiledStep:
     def why_no_cuda_graph(self) -> str | None:
         """Return the reason, if the ops of this step rule out a CUDA graph."""
         user_nodes = nodes_of_users(self.module.graph)
-        reason = why_not_safe(user_nodes) or why_not_capturable(self.program, bool(user_nodes))
-        return reason or _body_that_synchronizes(self.module)
+        return why_not_safe(user_nodes) or why_not_capturable(self.program, bool(user_nodes))
 
     def cuda_graph_sync(self) -> CudaGraphSync | None:
         """Return what keeps the ranks of this step in agreement on CUDA graphs, if they need it."""
@@ -55,11 +52,3 @@ class CompiledStep:
             return None
         config = self.options.parallel
         return CudaGraphSync(config.replica_size if self.counts else config.tensor_parallel_size, config.timeout_s)
-
-
-def _body_that_synchronizes(flat: GraphModule) -> str | None:
-    """Name an op that has no kernel here, and whose PyTorch body reads values on the host."""
-    for node in flat.graph.nodes:
-        if traits_of(node.meta.get("op")).body_syncs and not node.meta["kernels"]:
-            return f"the PyTorch body of {op_name(node.meta['op'])} works on the host"
-    return None

@@ -111,9 +111,14 @@ def like_attention(q: Tensor, value_size: int) -> Tensor:
     return q.new_empty((batch, tokens, heads, value_size)).transpose(1, 2)
 
 
+def latent_value_size(q: Tensor, projection: LatentProjection[Tensor]) -> int:
+    """Return the size of a head's value. A head's rows of the projection are its key's and then its value's."""
+    return projection.weight.shape[0] // q.shape[1] - q.shape[-1]
+
+
 def like_latent(q: Tensor, projection: LatentProjection[Tensor]) -> Tensor:
-    """Allocate the result of latent attention. A head's rows of the projection are its key's and then its value's."""
-    return like_attention(q, projection.weight.shape[0] // q.shape[1] - q.shape[-1])
+    """Allocate the result of latent attention."""
+    return like_attention(q, latent_value_size(q, projection))
 
 
 def _dequantize_caches(args: AttentionArgs[Tensor] | LatentAttentionArgs[Tensor]) -> tuple[Tensor, Tensor]:

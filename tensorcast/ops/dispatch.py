@@ -8,10 +8,11 @@ from torch import Tensor
 from tensorcast.config.formats import QuantFormat
 from tensorcast.ops import codes
 from tensorcast.ops.common import widen
-from tensorcast.ops.registry import InputSource, define
+from tensorcast.ops.registry import InputSource, Traits, define
 from tensorcast.ops.tokens import wanted_by
 
 ALIGNMENT = 16  # bytes
+PLAIN = Traits(needs_no_kernel=True)  # these ops are a few copies
 
 
 def padded_bytes(part: Tensor) -> int:
@@ -27,7 +28,7 @@ def _pack_inputs(draw: InputSource) -> Iterator[tuple[object, ...]]:
     yield ([draw(5, 32), draw(5, 8).float(), draw(5, 2).long()],)
 
 
-@define(_like_packed, test_inputs=_pack_inputs)
+@define(_like_packed, traits=PLAIN, test_inputs=_pack_inputs)
 def pack_rows(parts: Sequence[Tensor]) -> Tensor:
     """Put the bytes of several matrices side by side, each aligned, so that one collective carries them all."""
     packed = _like_packed(parts)
@@ -49,7 +50,7 @@ def _dispatch_inputs(draw: InputSource) -> Iterator[tuple[object, ...]]:
         yield draw(3, 16), ids, [0, 2, 4], sent
 
 
-@define(_like_dispatched, test_inputs=_dispatch_inputs)
+@define(_like_dispatched, traits=PLAIN, test_inputs=_dispatch_inputs)
 def dispatch(rows: Tensor, ids: Tensor, edges: Sequence[int], sent: Sequence[int]) -> tuple[Tensor, Tensor]:
     """Return the rows for each rank in turn, and the token that each row is.
 
@@ -67,7 +68,7 @@ def _combine_inputs(draw: InputSource) -> Iterator[tuple[object, ...]]:
         yield *dispatch(rows, ids, edges, sent), sent, ids
 
 
-@define(lambda y, tokens, sent, ids: y.new_empty((ids.shape[0], y.shape[1])), test_inputs=_combine_inputs)
+@define(lambda y, tokens, sent, ids: y.new_empty((ids.shape[0], y.shape[1])), traits=PLAIN, test_inputs=_combine_inputs)
 def combine(y: Tensor, tokens: Tensor, sent: Sequence[int], ids: Tensor) -> Tensor:
     """Sum each token's results over the ranks that `dispatch` sent it to, in fp32 and in the order of the ranks."""
     if min(sent) == len(ids):

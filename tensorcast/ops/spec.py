@@ -31,8 +31,10 @@ class Traits:
     category: Category = "other"
     # Whether the op launches only GPU work that a CUDA graph can replay. None means that nobody has said.
     cudagraph_safe: bool | None = True
-    # The PyTorch body reads tensor values on the host, so a CUDA graph can capture the op only if it has a kernel.
+    # The PyTorch body reads tensor values on the host, so without a kernel it runs between two CUDA graphs.
     body_syncs: bool = False
+    # The PyTorch body is how the op is meant to run on a GPU too, so nothing warns about it.
+    needs_no_kernel: bool = False
     # Each result is a new allocation that shares no memory, so its last reader may overwrite it.
     fresh_output: bool = False
     # The op replaces the rows that its integer operands name, and reads nothing from the tensors that it writes.

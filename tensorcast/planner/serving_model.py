@@ -131,7 +131,8 @@ class ServingModel:
             prefill_chunk=self.workload.prefill_chunk,
             memory=self.memory(batch),
             bottleneck=self._bottleneck(decode, mean),
-            complete=not self._unknown_ops(decode) and not self.omitted and self.trace.quant_understood,
+            complete=self.trace.quant_understood
+            and not (self._unknown_ops(decode) or self.omitted or decode.has_fallbacks),
             hardware=self.gpu,
             notes=tuple(self._notes(decode, batch, running)),
         )

@@ -3,7 +3,6 @@ import copy
 import pytest
 
 from tensorcast.engine import core
-from tensorcast.lowering import step
 from tensorcast.lowering.cuda_graph_pools import CudaGraphPools
 from tensorcast.lowering.step import CompiledStep
 from tests.helpers import varied_model
@@ -36,7 +35,6 @@ def as_on_gpu(device, monkeypatch):
     """On a CPU, pad the steps, run a step ahead, and replay simulated CUDA graphs. Use it before a model is lowered."""
     if device == "cpu":
         monkeypatch.setattr(CompiledStep, "wants_cuda_graphs", property(lambda step: step.options.cuda_graphs))
-        monkeypatch.setattr(step, "_body_that_synchronizes", lambda module: None)
         monkeypatch.setattr(CudaGraphPools, "current", lambda self, device: simulated_capture)
         monkeypatch.setattr(core, "STEPS_IN_FLIGHT", {"cpu": core.STEPS_IN_FLIGHT["cuda"]})
     return device
