@@ -139,6 +139,18 @@ def paged_candidates(scheme: str) -> Iterator[Candidate]:
     yield from _paged_candidates([*shapes, ("Llama-8B", 0, 1024, 31000)], tiles, "paged_prefill")
 
 
+def wide_head_candidates(scheme: str) -> Iterator[Candidate]:
+    """Vary paged attention for heads of 256 and 512 values."""
+    loads = (1, 1023), (32, 1023)
+    shapes = [(model, batch, 0, context) for model in ("Gemma-4 sliding", "Gemma-4 global") for batch, context in loads]
+    steps = (16, 4, 3), (32, 4, 2), (32, 8, 2), (64, 8, 2)
+    yield from _paged_candidates(shapes, [PagedTile(16, *step, 2) for step in steps], "paged_decode")
+    prefill = "Gemma-4 global", 0, 2048, 2048
+    yield Candidate(prefill, ())
+    for step in (32, 32, 8, 2), (64, 16, 8, 3), (64, 32, 8, 2):
+        yield _candidate(prefill, Attention(*step), "wide_head_prefill")
+
+
 def paged_latent_candidates(scheme: str) -> Iterator[Candidate]:
     shapes = [("DeepSeek tp8", batch, 0, context) for batch, context in ((1, 32000), (32, 4200), (256, 1100))]
     steps = (32, 4, 3, 1), (32, 4, 2, 2), (64, 4, 2, 1), (64, 4, 3, 1), (64, 8, 3, 1)
@@ -204,6 +216,7 @@ FAMILIES = {
     "attention": Family(ops.attention.attention, "flash", tune_calls.attention_call, attention_candidates),
     "latent": Family(ops.attention.latent_attention, "latent", tune_calls.latent_call, latent_candidates),
     "paged": Family(ops.paged.paged_attention, "flash", tune_calls.paged_call, paged_candidates),
+    "wide_heads": Family(ops.paged.paged_attention, "flash", tune_calls.paged_call, wide_head_candidates),
     "paged_latent": Family(
         ops.paged.paged_latent_attention, "latent", tune_calls.paged_latent_call, paged_latent_candidates
     ),

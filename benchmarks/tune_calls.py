@@ -118,12 +118,16 @@ class AttentionHeads(NamedTuple):
     heads: int
     kv_heads: int = 0  # 0 for DeepSeek-V3's latent attention
     fp8_cache: bool = False
+    size: int = 128
 
 
 PAGED_MODELS = {
     "Llama-8B": AttentionHeads(32, 8),
     "Qwen3-32B fp8": AttentionHeads(64, 8, fp8_cache=True),
     "Qwen3-0.6B": AttentionHeads(16, 8),
+    "Gemma-4 sliding": AttentionHeads(16, 8, size=256),
+    "Gemma-4 global": AttentionHeads(16, 2, size=512),
+    "gpt-oss": AttentionHeads(64, 8, size=64),
     "DeepSeek": AttentionHeads(128),
     "DeepSeek tp8": AttentionHeads(16),
 }
@@ -151,7 +155,7 @@ def _pages(decodes: int, prefill_tokens: int, context: int, device: torch.device
 
 
 def _kv_cache(heads: AttentionHeads, slots: int) -> tuple[Tensor, Tensor | None]:
-    values = draw(1, heads.kv_heads, slots, 128)
+    values = draw(1, heads.kv_heads, slots, heads.size)
     if not heads.fp8_cache:
         return values, None
     return values.to(FP8), draw(1, heads.kv_heads, slots, 1).float().sigmoid() + 0.5
@@ -159,11 +163,11 @@ def _kv_cache(heads: AttentionHeads, slots: int) -> tuple[Tensor, Tensor | None]
 
 def paged_call(model: str, decodes: int, prefill_tokens: int, context: int) -> TimedCall:
     heads = PAGED_MODELS[model]
-    q = draw(1, decodes + prefill_tokens, heads.heads, 128).transpose(1, 2)
+    q = draw(1, decodes + prefill_tokens, heads.heads, heads.size).transpose(1, 2)
     pages, slots = _pages(decodes, prefill_tokens, context, q.device)
     k, k_scales = _kv_cache(heads, slots)
     v, v_scales = _kv_cache(heads, slots)
-    args = PagedAttentionArgs(q, k, v, pages, 128**-0.5, k_scales=k_scales, v_scales=v_scales)
+    args = PagedAttentionArgs(q, k, v, pages, heads.size**-0.5, k_scales=k_scales, v_scales=v_scales)
     return TimedCall.of(args, 2 * q.nbytes + k.nbytes + v.nbytes)
 
 

@@ -173,7 +173,7 @@ def _first_position(positions: Node) -> Node:
 # It extends the op that `qk_rope` makes.
 @node_rewrite("cache_write", stage="fuse", after="qk_rope")
 def fuse_cache_write(node: Node) -> Node | None:
-    """Fuse `qk_rope` with the writes of its keys, and of the values, into the KV cache."""
+    """Fuse `qk_rope` with the writes of its keys, and of the values and their norm, into the KV cache."""
     if not is_op(node, qk_rope):
         return None
     q, k = item_of(node, 0), item_of(node, 1)
@@ -189,6 +189,11 @@ def fuse_cache_write(node: Node) -> Node | None:
     rows_fit = ndim_of(v) == 4 and same_shape(shape_of(v)[:3], shape_of(k)[:3]) and dtype_of(v) == dtype_of(k)
     if not rows_fit or ndim_of(positions) != 1 or not same(shape_of(keys.cache)[2], shape_of(values.cache)[2]):
         raise Declined("its keys and values, or their caches, differ in shape or type")
+    normed_v = _head_norm(v) if sole_user(v) else None
+    normalizes_values = False
+    if normed_v and normed_v[1].weight is None and normed_v[1].eps == arg(node, "eps"):
+        v = _without_norm(v, normed_v[0])
+        normalizes_values = True
     args = QKRopeCacheArgs(
         **named_args(node),
         v=v,
@@ -197,6 +202,7 @@ def fuse_cache_write(node: Node) -> Node | None:
         positions=_first_position(positions),
         k_scales=keys.scales,
         v_scales=values.scales,
+        normalizes_values=normalizes_values,
     )
     return replace(q, qk_rope_cache, *args.flat(), writes=[keys.node, values.node])
 

@@ -19,16 +19,19 @@ from tensorcast.graph.nodes import (
     is_number,
     is_op,
     item_source,
+    list_arg,
+    ndim_of,
     node_arg,
     operand_of,
     same,
     same_shape,
     shape_of,
+    sole_user,
 )
 from tensorcast.graph.rewrite import Declined, replace
 from tensorcast.ops.moe import MoEArgs, moe
 from tensorcast.ops.route import RouteArgs, Routing, route
-from tensorcast.passes.matchers import before_upcast, other_operand, with_constant
+from tensorcast.passes.matchers import before_upcast, other_operand, tensor_orders, with_constant
 from tensorcast.passes.registry import node_rewrite
 
 VALUES, INDICES = 0, 1  # the results of `topk` and `max`
@@ -153,9 +156,22 @@ def _read_bias(ranked: Node, scores: Node) -> Node | None:
     return bias if bias is not None and same_shape(shape_of(bias), shape_of(scores)[1:]) else None
 
 
+def _split_expert_scales(ids: Node, weights: Node) -> tuple[Node, Node | None]:
+    """Match fp32 weights * scales[ids], which may then be rounded. Return those weights and the scales, if any."""
+    for unscaled, chosen in tensor_orders(operand_of(weights, aten.to.dtype) or weights, aten.mul.Tensor):
+        if not is_op(chosen, aten.index.Tensor) or list_arg(chosen, "indices") != [ids]:
+            continue
+        scales = before_upcast(first_input(chosen))
+        is_table = ndim_of(scales) == 1 and dtype_of(scales).is_floating_point and dtype_of(scales).itemsize <= 4
+        if is_table and dtype_of(unscaled) == torch.float32 and not is_op(unscaled, aten.to.dtype):
+            return unscaled, scales
+    return weights, None
+
+
 def _read_routing(ids: Node, weights: Node) -> RouteArgs[Node] | None:
     top = _topk_behind(ids, INDICES)
-    weighing = _read_weighing(weights)
+    unscaled, expert_scales = _split_expert_scales(ids, weights)
+    weighing = _read_weighing(unscaled)
     if top is None or weighing is None:
         return None
     top_k = int_arg(top, "k")
@@ -181,6 +197,8 @@ def _read_routing(ids: Node, weights: Node) -> RouteArgs[Node] | None:
         raise Declined("it ranks scores that are not fp32, whose ties the op would not have")
     if bias is not None and dtype_of(scores) != torch.float32:
         raise Declined("it adds a bias to scores that are not fp32")
+    if expert_scales is not None and not same_shape(shape_of(expert_scales), shape_of(logits)[1:]):
+        return None
     routing = Routing(
         top=top_k,
         scoring=scoring,
@@ -189,6 +207,7 @@ def _read_routing(ids: Node, weights: Node) -> RouteArgs[Node] | None:
         weighing=weighing.weighing,
         eps=weighing.eps,
         scale=weighing.scale,
+        expert_scales=expert_scales,
     )
     return RouteArgs(logits, routing, dtype_of(weights))
 
@@ -215,3 +234,21 @@ def fuse_routing(node: Node) -> Node | None:
     if args is None:
         raise Declined("the route op does not support its router, so that runs as it is written")
     return replace([experts.weights, experts.ids], route, *args.flat())
+
+
+# The norm before the scaling can then be fused into the router's linear.
+@node_rewrite("route_scale", stage="fuse", after="route", before="linear_merge")
+def move_scale_into_route(node: Node) -> Node | None:
+    """Turn route(linear(x * number)) into a `route` that scales linear(x), which saves the product's kernel."""
+    logits = first_input(node) if is_op(node, route) else None
+    if not is_op(logits, aten.linear) or not sole_user(logits) or arg(logits, "bias") is not None:
+        return None
+    scaled = with_constant(first_input(logits), aten.mul.Tensor)
+    if scaled is None or dtype_of(scaled[0]) != dtype_of(logits) or dtype_of(logits) == torch.float16:
+        return None  # in fp16, logits without their scale could overflow
+    x, scale = scaled
+    args = RouteArgs[Node].of(node)
+    routing = args.routing._replace(logit_scale=args.routing.logit_scale * scale)
+    unscaled = replace(logits, aten.linear.default, x, arg(logits, "weight"))
+    node.args = args.replace(logits=unscaled, routing=routing).flat()
+    return node

@@ -205,7 +205,7 @@ def _recognize_channels(node: Node) -> Node | None:
     if dtype_of(x) != dtype_of(node):
         x = emit(node, aten.to.dtype, x, dtype_of(node))
     new = replace(node, rope, *RopeArgs(x, cos, sin, int(shape_of(x)[-1]), found.interleaved).flat())
-    return _absorb_unrotated_channels(new)
+    return _absorb_transpose(_absorb_unrotated_channels(new))
 
 
 def _absorb_transpose(node: Node) -> Node:

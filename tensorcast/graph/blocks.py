@@ -24,6 +24,7 @@ from tensorcast.graph.nodes import (
     inputs_of,
     is_op,
     is_tensor,
+    same,
     sole_user,
     symbol_inputs,
 )
@@ -59,13 +60,24 @@ def _is_residual(terms: list[int], matmuls: int) -> bool:
     return False
 
 
+def _scales_stream(node: Node, total: Node) -> bool:
+    """Tell whether a node multiplies a residual sum, which nothing else reads, by an input of one number."""
+    if not is_op(node, aten.mul.Tensor) or sole_user(total) is not node:
+        return False
+    factors = [source for source in node.all_input_nodes if source is not total and source.op == "placeholder"]
+    return any(is_tensor(factor) and same(fake_tensors(factor)[0].numel(), 1) for factor in factors)
+
+
 def _cut_at_residuals(graph: Graph) -> list[list[Node]]:
-    """Return runs of nodes that each end in a residual add: x + f(x) and any further terms, with a matmul inside f."""
+    """Return runs of nodes that each end in a residual add: x + f(x) and any further terms, with a matmul inside f.
+
+    A learned scaling of that sum stays in its run, so that it can be fused with the add.
+    """
     ancestors: dict[Node, int] = {}  # Sets of nodes are bit masks, with one bit for each position in the graph.
     open_sums: dict[Node, list[int]] = {}  # the terms of the sums that only feed another sum
     matmuls = 0
-    runs = []
-    current = []
+    runs: list[list[Node]] = []
+    current: list[Node] = []
     for index, node in enumerate(graph.nodes):
         ancestors[node] = 1 << index
         for source in node.all_input_nodes:
@@ -73,7 +85,8 @@ def _cut_at_residuals(graph: Graph) -> list[list[Node]]:
         if is_op(node, *MATMULS):
             matmuls |= 1 << index
         if node.op == "call_function":
-            current.append(node)
+            continues_run = runs and not current and _scales_stream(node, runs[-1][-1])
+            (runs[-1] if continues_run else current).append(node)
         if not _is_sum(node):
             continue
         terms = [term for source in node.all_input_nodes for term in open_sums.get(source, [ancestors[source]])]

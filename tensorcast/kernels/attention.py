@@ -59,6 +59,11 @@ class AttentionInputs(NamedTuple):
         copies = 2 if self.v is None and self.k_scales is not None else 1
         return copies * sum(widths) * self.q.itemsize
 
+    @property
+    def has_wide_heads(self) -> bool:
+        """Whether the heads have 16 bits and more than 256 values, so that a tile's results need two warp groups."""
+        return self.q.itemsize == 2 and max(self.q.shape[-1], self.values.shape[-1]) > 256
+
     def constants(self, setting: launch_settings.Attention) -> dict[str, object]:
         """Return the compile-time constants that both kernels take."""
         _, heads, _, size = self.q.shape
@@ -140,8 +145,11 @@ def attend(inputs: AttentionInputs, mask: Tensor | None, spans: Tensor | None, c
 
     queries = tokens * (heads // kv_heads)
     total_heads = batch * kv_heads
-    choose = launch_settings.latent_attention if inputs.v is None else launch_settings.attention
-    setting = choose(queries, total_heads, keys, inputs.row_bytes, gpu_of(out))
+    shape = queries, total_heads, keys, inputs.row_bytes, gpu_of(out)
+    if inputs.v is None:
+        setting = launch_settings.latent_attention(*shape)
+    else:
+        setting = launch_settings.attention(*shape, inputs.has_wide_heads)
     partial, softmax = allocate_splits(out, batch * tokens * heads, setting.splits)
     launch(
         attention_kernel,

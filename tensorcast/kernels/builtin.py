@@ -1,6 +1,19 @@
 """Importing this module registers every built-in kernel. It needs Triton."""
 
-from tensorcast.kernels import attention, cublas, gemm_tma, latent, linear, moe, paged, refine_logits, rope, route, rows
+from tensorcast.kernels import (
+    attention,
+    cublas,
+    gemm_tma,
+    latent,
+    linear,
+    moe,
+    paged,
+    post_norm,
+    refine_logits,
+    rope,
+    route,
+    rows,
+)
 
 __all__ = [
     "attention",
@@ -10,6 +23,7 @@ __all__ = [
     "linear",
     "moe",
     "paged",
+    "post_norm",
     "refine_logits",
     "rope",
     "route",

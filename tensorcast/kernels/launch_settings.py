@@ -28,6 +28,10 @@ class Rows(NamedTuple):
     warps: int
 
 
+class Warps(NamedTuple):
+    warps: int
+
+
 class Heads(NamedTuple):
     heads: int
     warps: int
@@ -82,6 +86,7 @@ class PagedShape(NamedTuple):
     cache_itemsize: int
     is_prefill: bool
     is_latent: bool
+    wide_heads: bool = False
 
 
 class GemmShape(NamedTuple):
@@ -97,6 +102,7 @@ class GemmShape(NamedTuple):
 
 
 Setting = TypeVar("Setting")
+KeyTile = TypeVar("KeyTile", Attention, PagedTile)
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,6 +136,7 @@ def _first_match(table: Table[Setting], architecture: Architecture, sizes: tuple
 
 
 ROWS = Table("rows", Rows, ("width",))
+POST_NORM = Table("post_norm", Warps, ("width",))
 ROPE = Table("rope", Heads, ("tokens",))
 EMBEDDING = Table("embedding", Tile, ("tokens",))
 MASKED_QUANTIZE = Table("masked_quantize", Tile)
@@ -144,6 +151,7 @@ WIDE_GEMM = Table("wide_gemm", Gemm)
 WIDE_GEMM_GATED = Table("wide_gemm_gated", Gemm)
 DECODE_ATTENTION = Table("decode_attention", Attention, ("row_bytes",))  # the bytes of a key and its value
 PREFILL_ATTENTION = Table("prefill_attention", Attention, ("row_bytes",))
+WIDE_HEAD_PREFILL = Table("wide_head_prefill", Attention, ("shared_memory",))  # contiguous or paged
 LATENT_ATTENTION = Table("latent_attention", Attention, ("queries",))  # the queries that share a latent
 NARROW_LATENT_ATTENTION = Table("narrow_latent_attention", Attention)
 PAGED_DECODE = Table("paged_decode", PagedTile, ("row_bytes", "cache_itemsize", "kv_heads"))
@@ -272,9 +280,11 @@ def expert_gemv(k: int, summed: int, itemsize: int, format: QuantFormat, gpu: Gp
     return Gemv(block_n, block_k, max(min(found.warps, words // 256), 1))
 
 
-def _fit_stages(found: Attention | PagedTile, row_bytes: int, gpu: Gpu) -> int:
-    """Return the stages of keys and values that fit shared memory beside one more tile."""
-    return max(min(found.stages, gpu.shared_memory // (found.block_n * row_bytes) - 1), 1)
+def _fit_keys(found: KeyTile, row_bytes: int, gpu: Gpu) -> KeyTile:
+    """Reduce a tile of keys and values, and its stages, until they fit shared memory beside one more tile."""
+    block_n = max(min(found.block_n, previous_power_of_2(gpu.shared_memory // (2 * row_bytes))), 16)
+    stages = max(min(found.stages, gpu.shared_memory // (block_n * row_bytes) - 1), 1)
+    return found._replace(block_n=block_n, stages=stages)
 
 
 def _split_keys(block_m: int, queries: int, kv_heads: int, programs: int, gpu: Gpu) -> int:
@@ -294,16 +304,18 @@ def _fits_wide_latent_tiles(found: Attention | PagedTile, row_bytes: int, gpu: G
 
 
 def _narrow_latent_tiles(row_bytes: int, gpu: Gpu) -> Attention:
-    found = NARROW_LATENT_ATTENTION.look_up(gpu)
-    return found._replace(stages=_fit_stages(found, row_bytes, gpu))
+    return _fit_keys(NARROW_LATENT_ATTENTION.look_up(gpu), row_bytes, gpu)
 
 
-def attention(queries: int, kv_heads: int, keys: int, row_bytes: int, gpu: Gpu) -> Attention:
+def attention(queries: int, kv_heads: int, keys: int, row_bytes: int, gpu: Gpu, wide_heads: bool = False) -> Attention:
     """Choose flash attention's settings. `kv_heads` is the total over all sequences, and `queries` is per KV head."""
-    table = DECODE_ATTENTION if choose_attention(queries) == "decode" else PREFILL_ATTENTION
-    found = table.look_up(gpu, row_bytes)
-    found = found._replace(stages=_fit_stages(found, row_bytes, gpu))
-    return _with_splits(found, queries, kv_heads, keys, 2 * gpu.sms, gpu)
+    if choose_attention(queries) == "decode":
+        found = DECODE_ATTENTION.look_up(gpu, row_bytes)
+    elif wide_heads:
+        found = WIDE_HEAD_PREFILL.look_up(gpu, gpu.shared_memory)
+    else:
+        found = PREFILL_ATTENTION.look_up(gpu, row_bytes)
+    return _with_splits(_fit_keys(found, row_bytes, gpu), queries, kv_heads, keys, 2 * gpu.sms, gpu)
 
 
 def latent_attention(queries: int, kv_heads: int, keys: int, row_bytes: int, gpu: Gpu) -> Attention:
@@ -314,12 +326,18 @@ def latent_attention(queries: int, kv_heads: int, keys: int, row_bytes: int, gpu
     return _with_splits(_narrow_latent_tiles(row_bytes, gpu), queries, kv_heads, keys, 2 * gpu.sms, gpu)
 
 
+def _as_paged(found: Attention) -> PagedTile:
+    return PagedTile(found.block_m, found.block_n, found.warps, found.stages, programs_per_sm=2)
+
+
 def _paged_tile(shape: PagedShape, gpu: Gpu) -> PagedTile:
     if choose_attention(shape.queries) == "decode":
         found = PAGED_DECODE.look_up(gpu, shape.row_bytes, shape.cache_itemsize, shape.kv_heads)
+    elif shape.wide_heads:
+        found = _as_paged(WIDE_HEAD_PREFILL.look_up(gpu, gpu.shared_memory))
     else:
         found = PAGED_PREFILL.look_up(gpu, shape.row_bytes, shape.cache_itemsize)
-    return found._replace(stages=_fit_stages(found, shape.row_bytes, gpu))
+    return _fit_keys(found, shape.row_bytes, gpu)
 
 
 def _paged_latent_tile(shape: PagedShape, gpu: Gpu) -> PagedTile:
@@ -329,8 +347,7 @@ def _paged_latent_tile(shape: PagedShape, gpu: Gpu) -> PagedTile:
         found = PAGED_LATENT_DECODE.find(gpu, shape.row_bytes, shape.queries, shape.kv_heads)
     if found is not None and _fits_wide_latent_tiles(found, shape.row_bytes, gpu):
         return found
-    narrow = _narrow_latent_tiles(shape.row_bytes, gpu)
-    return PagedTile(narrow.block_m, narrow.block_n, narrow.warps, narrow.stages, programs_per_sm=2)
+    return _as_paged(_narrow_latent_tiles(shape.row_bytes, gpu))
 
 
 def paged_attention(shape: PagedShape, gpu: Gpu) -> Attention:

@@ -39,6 +39,7 @@ def attend_paged(inputs: AttentionInputs, pages: Pages[Tensor]) -> Tensor:
             cache_itemsize=inputs.k.itemsize,
             is_prefill=prefill,
             is_latent=inputs.v is None,
+            wide_heads=inputs.has_wide_heads,
         )
         setting = launch_settings.paged_attention(shape, gpu_of(out))
         tiles = cdiv(shape.queries, setting.block_m)

@@ -26,6 +26,7 @@ def _run_rope(
     positions: Tensor | None = None,
     k_scales: Tensor | None = None,
     v_scales: Tensor | None = None,
+    normalizes_values: bool = False,
 ) -> Tensor:
     """Launch `rope_kernel` and return the queries. The keys' norm differs from `q_norm` only in its weight."""
     batch, q_heads, tokens, size = q.shape
@@ -74,6 +75,7 @@ def _run_rope(
         INTERLEAVED=rotation.interleaved,
         NORM=q_norm.kind,
         ROUND_FIRST=q_norm.round_first,
+        VALUE_NORM=normalizes_values,
         CONSECUTIVE=positions is not None and positions.ndim == 0,
         HEADS=setting.heads,
         num_warps=setting.warps,
@@ -109,4 +111,5 @@ def qk_rope_cache(args: ops.QKRopeCacheArgs[Tensor]) -> Tensor:
         positions=args.positions,
         k_scales=args.k_scales,
         v_scales=args.v_scales,
+        normalizes_values=args.normalizes_values,
     )

@@ -13,7 +13,7 @@ from torch import Tensor
 from tensorcast._compat.fx_nodes import OpOverload
 from tensorcast.config import kernel_choice
 from tensorcast.config.formats import parse_format
-from tensorcast.ops import activation, attention, cache, linear, moe, norm, paged, quantize, rope, route
+from tensorcast.ops import activation, attention, cache, linear, moe, norm, paged, post_norm, quantize, rope, route
 from tensorcast.ops.registry import op_spec
 
 Limit = TypeVar("Limit", bound=Callable[..., str | None])
@@ -68,6 +68,7 @@ def cannot_quantize(x: Tensor, quantizer: quantize.Quantizer[Tensor]) -> str | N
 
 
 limits_of(norm.rms_norm, norm.layer_norm, norm.norm_activation, norm.add_norm)(lambda args: too_wide(args.x))
+limits_of(post_norm.post_norm)(lambda args: too_wide(args.x))
 limits_of(norm.embed_sum_norm)(lambda args: too_wide(args.table))
 limits_of(cache.cache_write)(lambda x, *others: too_wide(x))
 limits_of(activation.gated_quantize)(lambda args: cannot_quantize(args.gate, args.quantizer))

@@ -60,6 +60,7 @@ class QKRopeCacheArgs(QKRopeArgs[T]):
     positions: T  # the slot mapping: each token's slot, or 0-d with the first of consecutive slots
     k_scales: T | None = None
     v_scales: T | None = None
+    normalizes_values: bool = False  # each head of v first gets an RMSNorm with `eps` and no weight
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, rotary: int, interleaved: bool) -> Tensor:
@@ -111,7 +112,8 @@ def qk_rope_cache(args: QKRopeCacheArgs[Tensor]) -> Tensor:
     slots = args.positions
     if slots.ndim == 0:
         slots = torch.arange(k.shape[2], device=k.device) + slots
-    for new, cache, scales in (k, args.k_cache, args.k_scales), (args.v, args.v_cache, args.v_scales):
+    v = normalize(args.v, Norm(kind="rms", eps=args.eps)) if args.normalizes_values else args.v
+    for new, cache, scales in (k, args.k_cache, args.k_scales), (v, args.v_cache, args.v_scales):
         if scales is None:
             cache.index_copy_(2, slots, new)
         else:

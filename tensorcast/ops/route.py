@@ -31,6 +31,8 @@ class Routing(NamedTuple, Generic[T]):
     weighing: str = "none"  # the function from the chosen scores to weights, or "sum" to divide by their sum plus eps
     eps: float = 0.0
     scale: float = 1.0
+    expert_scales: T | None = None  # [experts]: each multiplies its expert's weights
+    logit_scale: float = 1.0
 
 
 @dataclass(slots=True)
@@ -51,7 +53,7 @@ def _like_routes(args: RouteArgs[Tensor]) -> tuple[Tensor, Tensor]:
 def route(args: RouteArgs[Tensor]) -> tuple[Tensor, Tensor]:
     """Return weights and expert ids [tokens, top], best first. It computes in fp32, and breaks ties as `topk` does."""
     routing = args.routing
-    scores = CURVES[routing.scoring](widen(args.logits))
+    scores = CURVES[routing.scoring](widen(args.logits) * routing.logit_scale)
     ranked = scores if routing.bias is None else scores + routing.bias
     if routing.groups > 1:
         grouped = ranked.unflatten(1, (routing.groups, -1))
@@ -65,4 +67,7 @@ def route(args: RouteArgs[Tensor]) -> tuple[Tensor, Tensor]:
         weights = chosen / (chosen.sum(-1, keepdim=True) + routing.eps)
     else:
         weights = CURVES[routing.weighing](chosen)
-    return (weights * routing.scale).to(args.dtype).contiguous(), ids.contiguous()
+    weights = weights * routing.scale
+    if routing.expert_scales is not None:
+        weights = weights * routing.expert_scales[ids]
+    return weights.to(args.dtype).contiguous(), ids.contiguous()

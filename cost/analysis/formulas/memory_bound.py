@@ -22,6 +22,7 @@ from tensorcast.ops.rope import QKRopeCacheArgs
     ops.norm.add_norm_quantize,
     ops.activation.gated_activation,
     ops.activation.gated_quantize,
+    ops.post_norm.post_norm,
     ops.rope.rope,
     ops.rope.qk_rope,
     ops.attention.mask_spans,

@@ -114,6 +114,7 @@ def rope_kernel(
     INTERLEAVED: tl.constexpr,
     NORM: tl.constexpr,
     ROUND_FIRST: tl.constexpr,
+    VALUE_NORM: tl.constexpr,
     CONSECUTIVE: tl.constexpr,
     HEADS: tl.constexpr,
     PDL: tl.constexpr,
@@ -122,6 +123,7 @@ def rope_kernel(
 
     With `positions` (the slot mapping), k_out and v_out are a KV cache of `capacity` slots, into which k and v go. If
     CONSECUTIVE, it holds only the first token's slot. With scales, the cache is quantized for each token and head.
+    With VALUE_NORM, the cache gets r(RMSNorm(v)), without a weight.
     """
     BLOCK_D: tl.constexpr = triton.next_power_of_2(D)
     q_blocks = tl.cdiv(q_heads, HEADS)
@@ -177,6 +179,9 @@ def rope_kernel(
         if positions is not None:
             v_cols = tl.arange(0, triton.next_power_of_2(DV))[None, :]
             values = tl.load(v + b * v_b + head * v_h + t * v_t + v_cols, valid & (v_cols < DV), 0.0)
+            if VALUE_NORM:
+                wide = values.to(tl.float32)
+                values = (wide * tl.rsqrt(tl.sum(wide * wide, 1, keep_dims=True) / DV + eps)).to(v.dtype.element_ty)
             slot = tl.load(positions) + t if CONSECUTIVE else tl.load(positions + t)
             in_cache = (slot >= 0) & (slot < capacity)
             tl.device_assert(in_cache, "the KV cache is full")

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tensorcast.kernels.triton.common import await_inputs
+from tensorcast.kernels.triton.common import await_inputs, prefetch_row
 
 TAKEN = tl.constexpr(-(2**31))  # the key of what has been chosen already, and of padding
 
@@ -38,12 +38,14 @@ def _score(x, valid, KIND: tl.constexpr):
 def route_kernel(
     logits,
     bias,
+    expert_scales,
     weights,
     ids,
     stride,
     fill,
     eps,
     scale,
+    logit_scale,
     TOP: tl.constexpr,
     SCORING: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -64,8 +66,10 @@ def route_kernel(
     member = tl.arange(0, triton.next_power_of_2(GROUP_SIZE))[None, :]
     valid = (group < GROUPS) & (member < GROUP_SIZE)
     expert = tl.where(valid, group * GROUP_SIZE + member, -1)
+    if PDL and token == 0:
+        prefetch_row(expert_scales, GROUPS * GROUP_SIZE)
     await_inputs(PDL)
-    scores = _score(tl.load(logits + token * stride + expert, valid, 0.0).to(tl.float32), valid, SCORING)
+    scores = _score(tl.load(logits + token * stride + expert, valid, 0.0).to(tl.float32) * logit_scale, valid, SCORING)
     ranked = scores if bias is None else scores + tl.load(bias + expert, valid, 0.0).to(tl.float32)
     if GROUPS > 1:
         remaining = tl.where(valid, ranked, float("-inf"))
@@ -93,5 +97,8 @@ def route_kernel(
         top_scores = tl.div_rn(top_scores, tl.sum(top_scores) + eps)
     else:
         top_scores = _score(top_scores, choice < TOP, WEIGHING)
-    tl.store(weights + token * TOP + choice, top_scores * scale, choice < TOP)
+    top_scores *= scale
+    if expert_scales is not None:
+        top_scores *= tl.load(expert_scales + top_ids, choice < TOP, 0.0).to(tl.float32)
+    tl.store(weights + token * TOP + choice, top_scores, choice < TOP)
     tl.store(ids + token * TOP + choice, top_ids, choice < TOP)

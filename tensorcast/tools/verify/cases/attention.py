@@ -72,6 +72,8 @@ ATTENTION_CASES = [
     (Context(50, 200, "window"), Heads(4, 2, 64, 48, cache="int8")),
     (Context(0, 20, "none"), Heads(2, 1, 64, 64)),
     (Context(1, 600, "none"), Heads(2, 1, 80, 160)),  # so many splits that several programs combine a row
+    (Context(1, 70, "window"), Heads(8, 1, 512, 512)),
+    (Context(9, 50, "window"), Heads(4, 1, 512, 320)),
 ]
 # These fill a GPU without splitting the keys, and would take too long on a CPU.
 UNSPLIT_CASES = [(Context(600, 700, mask), Heads(16, 2, 128, 128)) for mask in ("window", "holes", "additive", "bias")]
@@ -91,6 +93,8 @@ PAGED_CASES = [
     (PagedStep([9], [(90, 75)], window=100, block_size=32), Heads(4, 2, 64, 48, softcap=5.0, cache="int8")),
     (PagedStep([], window=9), Heads(2, 1, 64, 64)),
     (PagedStep([600]), Heads(2, 1, 80, 160)),
+    (PagedStep([70], [(30, 9)]), Heads(8, 1, 512, 512)),
+    (PagedStep([20], [(5, 9)]), Heads(4, 1, 512, 512, cache="fp8")),
 ]
 PAGED_LATENT_CASES = [
     (PagedStep([150, 3]), LatentHeads(16, 128, 512)),

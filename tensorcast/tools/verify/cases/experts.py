@@ -128,6 +128,7 @@ def _route(draw: Source) -> Iterator[RouteArgs[Tensor]]:
         (5, 128, Routing(8, "softmax", weighing="sum")),
         (4, 60, Routing(6, "sigmoid", bias, 5, kept_groups=2, group_top=2, weighing="sum", eps=1e-20, scale=2.5)),
         (3, 32, Routing(3, "softmax", groups=4, kept_groups=2, fill=0.0, scale=16.0)),
+        (2, 128, Routing(8, "softmax", weighing="sum", expert_scales=draw(128), logit_scale=0.3)),
         (3, 24, Routing(4, weighing="softmax")),
         (1, 16, Routing(1, weighing="sigmoid")),
         (0, 8, Routing(2)),

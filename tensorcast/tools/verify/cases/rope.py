@@ -31,6 +31,7 @@ ROTATIONS = [
     Rotation(3, 1, 80, 48, 24, "gemma"),
     Rotation(1, 3, 64, 32, 32, "none", interleaved=True, scattered=True),
     Rotation(2, 2, 64, 48, 24, "llama", interleaved=True),
+    Rotation(1, 2, 512, 512, 512, "gemma"),
     Rotation(2, 0, 128, 128, 128, "llama"),
 ]
 
@@ -82,5 +83,5 @@ def _qk_rope_cache(draw: Source) -> Iterator[QKRopeCacheArgs[Tensor]]:
             k_cache, k_scales = draw.cache(qdtype, batch, heads, CACHE_SLOTS, size)
             v_cache, v_scales = draw.cache(qdtype, batch, heads, CACHE_SLOTS, VALUE_SIZE)
             v = draw(batch, heads, tokens, VALUE_SIZE)
-            cache_args = v, k_cache, v_cache, positions.to(draw.device), k_scales, v_scales
+            cache_args = v, k_cache, v_cache, positions.to(draw.device), k_scales, v_scales, case.norm == "gemma"
             yield QKRopeCacheArgs.from_flat((*args.flat(), *cache_args))
