@@ -39,7 +39,7 @@ from tensorcast.passes.shard import check_placements, shard_tensors
 # `register_rewrite` is exported from here, because it needs all built-in rewrites to be declared.
 __all__ = ["SWITCHES", "has_stage", "register_rewrite"]
 
-SWITCHES = ("kernels", "inductor", "lone_ranks")  # what `disable` takes besides stages and rewrites
+SWITCHES = ("kernels", "inductor", "lone_ranks", "recurrent_ops")  # what `disable` takes besides stages and rewrites
 
 
 def has_stage(stage: str, options: Options) -> bool:

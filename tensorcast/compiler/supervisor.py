@@ -21,6 +21,7 @@ from tensorcast.compiler.eager.linears import EagerLinears, unnamed_weights
 from tensorcast.compiler.eager.products import QuantizingMode
 from tensorcast.compiler.eager.unestimated import UnestimatedOps
 from tensorcast.compiler.forward_hooks import hooked_modules, user_hooks
+from tensorcast.compiler.recurrent import tracing_recurrent_ops
 from tensorcast.config.options import Options
 from tensorcast.graph.report import Report
 from tensorcast.lowering.warmup import capturing
@@ -181,12 +182,13 @@ class Supervisor:
 
     @contextlib.contextmanager
     def capturing(self, code: CodeType) -> Iterator[None]:
-        """Apply our limit on recompilations while Dynamo captures a frame of this code."""
+        """Apply our limit on recompilations, and bind the recurrent ops, while Dynamo captures a frame of this code."""
         self._graph_counts[code] += 1
         count = self._graph_counts[code]
         if count == MANY_GRAPHS + 1 and self.model is not None and user_hooks(self.model):
             warnings.warn(f"this model keeps compiling, which is many times slower; {HOOK_ADVICE}", stacklevel=1)
-        with dynamo.capture_settings(may_compile=count <= dynamo.graph_limit(MAX_GRAPHS)), capturing():
+        may_compile = count <= dynamo.graph_limit(MAX_GRAPHS)
+        with dynamo.capture_settings(may_compile), capturing(), tracing_recurrent_ops(self.options):
             yield
 
 

@@ -22,6 +22,7 @@ from tensorcast._compat.fake_tensors import (
 from tensorcast._compat.frames import PassesThroughDynamo, compile_afresh, errors_pass_through, specialize_floats
 from tensorcast.compiler.checks import check_effect, check_globs
 from tensorcast.compiler.pass_manager import SHORTENED, PassManager
+from tensorcast.compiler.recurrent import tracing_recurrent_ops
 from tensorcast.config.options import Options, QuantConfig
 from tensorcast.cost.analysis.annotate import annotate
 from tensorcast.cost.analysis.builder import CostGraphBuilder
@@ -75,7 +76,8 @@ class ModelTrace(abc.ABC):
 
     def _trace(self, function: Callable[..., object], *args: object, **kwargs: object) -> None:
         with contextlib.suppress(_Traced), torch.no_grad(), meta_constants_allowed(), without_fake_cache():
-            compile_afresh(function, self._capture, fullgraph=True)(*args, **kwargs)
+            with tracing_recurrent_ops(self.options):
+                compile_afresh(function, self._capture, fullgraph=True)(*args, **kwargs)
 
     def _symbol_names(self, value: object) -> list[str | None]:
         """Return the name of each size of a graph input, or None where the size is not marked as dynamic."""

@@ -57,7 +57,7 @@ RESHAPES = (
 )
 CASTS = aten.to, aten.type_as, aten._to_copy
 MAYBE_NO_OPS = (*RESHAPES, *CASTS, aten.alias, aten.detach, aten.detach_, aten.contiguous, aten.expand, aten.slice)
-SPLITS = aten.split, aten.split_with_sizes, aten.chunk
+SPLITS = aten.split, aten.split_with_sizes, aten.chunk, aten.tensor_split.indices, aten.tensor_split.sections
 TRANSPOSES = aten.t, aten.transpose, aten.permute, aten.numpy_T, aten.mT, aten.matrix_H
 
 
@@ -142,7 +142,8 @@ def _to_slice(node: Node, sizes: Sizes) -> Node | None:
     index = item_index(node) % len(parts)
     edges = [0, *itertools.accumulate(part.shape[dim] for part in parts)]
     start, end = edges[index : index + 2]
-    if not sizes.can_build(start, end):
+    parts_overlap = is_op(split, aten.tensor_split) and not same(edges[-1], shape_of(source)[dim])
+    if parts_overlap or not sizes.can_build(start, end):
         return None
     return emit(node, aten.slice.Tensor, source, dim, sizes.build(start, node), sizes.build(end, node), 1)
 
