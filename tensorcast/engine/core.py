@@ -30,7 +30,13 @@ class EngineCore:
     """Runs checked requests on a model runner. Under tensor parallelism, all ranks must make the same calls."""
 
     def __init__(
-        self, runner: ModelRunner, sampler: Sampler, limits: StepLimits, num_blocks: list[int], prefix_cache: bool
+        self,
+        runner: ModelRunner,
+        sampler: Sampler,
+        limits: StepLimits,
+        num_blocks: list[int],
+        prefix_cache: bool,
+        expects_more_requests: bool = False,
     ) -> None:
         """`limits` and `num_blocks` may be below the runner's own."""
         self.runner = runner
@@ -38,6 +44,7 @@ class EngineCore:
         self.limits = limits
         self.num_blocks = num_blocks
         self.prefix_cache = prefix_cache
+        self.expects_more_requests = expects_more_requests
         self.counters = Counters()
         self.requests: dict[int, Request] = {}  # the unfinished ones, oldest first
         self.outputs: list[Output] = []  # not yet handed out
@@ -52,7 +59,9 @@ class EngineCore:
         It restores the loop after an interrupt at any point: what has reached `outputs` stands, and the rest is undone.
         """
         layout = self.runner.layout
-        kv_cache = KVCacheManager(layout.specs, self.num_blocks, layout.block_size, self.prefix_cache)
+        kv_cache = KVCacheManager(
+            layout.specs, self.num_blocks, layout.block_size, self.prefix_cache, self.expects_more_requests
+        )
         self.scheduler = Scheduler(kv_cache, self.limits, self.counters)
         self._in_flight.clear()
         ended = {output.request for output in self.outputs if output.finish is not None}

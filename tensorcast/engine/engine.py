@@ -33,6 +33,7 @@ from tensorcast.utils.errors import TensorcastError, require_count
 MAX_LENGTH = 2**20  # tokens in one request, whatever the model allows
 MAX_REQUESTS = 2**16  # that run at once
 MIN_LOGITS = 256  # rows of logits in a step, so that a prompt's logprobs come quickly in an engine of any size
+MIN_SNAPSHOTS = 32  # of recurrent states, for which the prefix cache wants room beside a full batch
 
 logger = logging.getLogger(__name__)
 
@@ -47,19 +48,26 @@ class EngineStats:
     preemptions: int
     running: int
     waiting: int
-    free_blocks: int  # over all KV cache groups; a block that only the prefix cache holds counts as free
+    free_blocks: int  # over all KV cache groups and state slots; one that only the prefix cache holds counts as free
     total_blocks: int
 
 
-def _count_blocks(runner: ModelRunner, sampler: Sampler, max_length: int, cache_tokens: int | None) -> list[int]:
+def _count_blocks(
+    runner: ModelRunner, sampler: Sampler, max_length: int, cache_tokens: int | None, prefix_cache: bool
+) -> list[int]:
     """Return the blocks of each KV cache group: `cache_tokens`, or a full batch of full length, if memory allows."""
     layout = runner.layout
     if cache_tokens is None:
         wanted = memory.blocks_to_run_at_once(layout, [max_length] * runner.limits.max_num_reqs, runner.limits, None)
     else:
         wanted = [math.ceil(cache_tokens / layout.block_size)] * len(layout.specs)
+    has_states = layout.specs[-1].recurrent
+    if has_states:
+        max_batch = runner.limits.max_num_reqs
+        wanted[-1] = max_batch + (max(max_batch, MIN_SNAPSHOTS) if prefix_cache else 0)
     budget, block_bytes = memory.cache_budget(runner, wanted, runner.largest_shape, sampler.reserved_bytes())
-    num_blocks = memory.fill_memory(wanted, block_bytes, budget)
+    fill = memory.fill_memory_with_states if has_states else memory.fill_memory
+    num_blocks = fill(wanted, block_bytes, budget)
     if not all(num_blocks):
         raise TensorcastError("no memory is left for the KV cache; lower max_batch or prefill_chunk, or quantize")
     logger.info("the KV cache has %s blocks of %d tokens", num_blocks, layout.block_size)
@@ -110,9 +118,9 @@ class Engine:
             limits = StepLimits(max_batch, prefill_chunk, padded_size(max(max_batch, MIN_LOGITS)))
             runner = ModelRunner(self._prepared, step, limits, self._max_length, padded_shapes(limits))
             sampler = runner.new_sampler(self._intake.settings, max_batch, self._max_length)
-            num_blocks = _count_blocks(runner, sampler, self._max_length, cache_tokens)
+            num_blocks = _count_blocks(runner, sampler, self._max_length, cache_tokens, prefix_cache)
             runner.allocate(num_blocks)
-            self._core = EngineCore(runner, sampler, limits, num_blocks, prefix_cache)
+            self._core = EngineCore(runner, sampler, limits, num_blocks, prefix_cache, expects_more_requests=True)
             self._max_length = self._core.scheduler.longest_request(self._max_length)
             self._warm_up()
 
@@ -124,7 +132,7 @@ class Engine:
     @property
     def stats(self) -> EngineStats:
         core = self._core
-        pools = core.scheduler.kv_cache.pools
+        pools = core.scheduler.kv_cache.all_pools
         num_waiting = len(core.scheduler.waiting)
         return EngineStats(
             **vars(core.counters),

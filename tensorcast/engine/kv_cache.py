@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,42 +11,64 @@ from tensorcast.engine.kv_cache_spec import KVCacheSpec
 from tensorcast.weights.owned import OwnedCache, placeholder_tensor
 from tensorcast.weights.transforms import WeightTransform, apply_transforms
 
-SOURCE_PREFIX = "<kv cache>"  # a graph's input "<kv cache>.3.0" is the keys of layer 3
-HeadShape = tuple[int, int]  # the number of heads and their size
+SOURCE_PREFIX = "<kv cache>"  # a graph's input "<kv cache>.3.keys" is the keys of layer 3
+
+
+def source_of(layer: int, name: str) -> str:
+    return f"{SOURCE_PREFIX}.{layer}.{name}"
+
+
+class CacheTensor(NamedTuple):
+    """One tensor that a layer keeps, as the model sees it.
+
+    Keys and values are [1, heads, slots, head size]. A recurrent state has its slots along the first axis.
+    """
+
+    group: int
+    shape: tuple[int, ...]  # with one slot
+    slot_axis: int
+    dtype: torch.dtype
+
+    def shape_with(self, num_slots: int) -> tuple[int, ...]:
+        return *self.shape[: self.slot_axis], num_slots, *self.shape[self.slot_axis + 1 :]
 
 
 @dataclass(frozen=True)
 class KVCacheLayout:
     """What the model expects of its cache, and what the passes have made of it on this rank.
 
-    The layers of one type form a KV cache group, which has its own blocks and block table. The model sees each
-    layer's keys and values as [1, heads, slots, head size].
+    The attention layers of one type form a KV cache group, which has its own blocks and block table.
     """
 
     specs: list[KVCacheSpec]  # of each group
-    layer_groups: list[int]
-    head_shapes: list[tuple[HeadShape, HeadShape]]  # of each layer's keys and values
-    dtype: torch.dtype
+    layer_types: list[str]  # of each group
+    layers: list[dict[str, CacheTensor]]  # each layer's tensors by name; a layer may have none
     block_size: int
     # How each of those tensors is held, by its source: whole, as this rank's heads, or as codes and scales.
     forms: Mapping[str, Sequence[WeightTransform]] = field(default_factory=dict)
 
-    def _tensors(self, num_blocks: Sequence[int]) -> Iterator[tuple[str, int, tuple[int, ...]]]:
-        """Yield the source, the group and the shape of each tensor. Each group also has the null block."""
-        for layer, (group, pair) in enumerate(zip(self.layer_groups, self.head_shapes, strict=True)):
-            num_slots = (num_blocks[group] + 1) * self.block_size
-            for index, (heads, head_size) in enumerate(pair):
-                yield f"{SOURCE_PREFIX}.{layer}.{index}", group, (1, heads, num_slots, head_size)
+    def tensors(self) -> dict[str, CacheTensor]:
+        """Return all layers' tensors by source."""
+        return {
+            source_of(number, name): tensor
+            for number, layer in enumerate(self.layers)
+            for name, tensor in layer.items()
+        }
+
+    def _shape(self, tensor: CacheTensor, num_blocks: Sequence[int]) -> tuple[int, ...]:
+        """Return a tensor's shape with these blocks, and the null block."""
+        slots_per_block = self.specs[tensor.group].slots_per_block(self.block_size)
+        return tensor.shape_with((num_blocks[tensor.group] + 1) * slots_per_block)
 
     def _held(self, num_blocks: Sequence[int]) -> Iterator[tuple[str, int, list[Tensor]]]:
         """Yield each source with its group, and with meta tensors like those that hold it."""
         known: dict[object, list[Tensor]] = {}
-        for source, group, shape in self._tensors(num_blocks):
+        for source, tensor in self.tensors().items():
             transforms = tuple(self.forms.get(source, ()))
-            if (shape, transforms) not in known:
-                whole = torch.empty(shape, dtype=self.dtype, device="meta")
-                known[shape, transforms] = apply_transforms(whole, transforms)
-            yield source, group, known[shape, transforms]
+            if (tensor, transforms) not in known:
+                whole = torch.empty(self._shape(tensor, num_blocks), dtype=tensor.dtype, device="meta")
+                known[tensor, transforms] = apply_transforms(whole, transforms)
+            yield source, tensor.group, known[tensor, transforms]
 
     def block_bytes(self) -> list[int]:
         """Return the bytes that a block of each group takes on this rank."""
@@ -56,11 +79,13 @@ class KVCacheLayout:
 
     def placeholders(self, num_blocks: Sequence[int], device: torch.device) -> dict[str, Tensor]:
         """Return the tensors that the model sees, by source. They have no memory."""
-        like = torch.empty(0, dtype=self.dtype, device=device)
-        return {
-            source: OwnedCache().attach(placeholder_tensor(shape, like, torch.nan))
-            for source, _, shape in self._tensors(num_blocks)
-        }
+        placeholders = {}
+        for source, tensor in self.tensors().items():
+            like = torch.empty(0, dtype=tensor.dtype, device=device)
+            placeholders[source] = OwnedCache().attach(
+                placeholder_tensor(self._shape(tensor, num_blocks), like, torch.nan)
+            )
+        return placeholders
 
     def allocate(self, num_blocks: Sequence[int], device: torch.device) -> dict[str, Tensor]:
         """Return the placeholders with this rank's memory behind them. A CPU commits a page only when it is used."""

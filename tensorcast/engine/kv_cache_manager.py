@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorcast.engine.block_pool import BlockPool
-from tensorcast.engine.kv_cache_spec import KVCacheSpec
+from tensorcast.engine.kv_cache_spec import NULL_BLOCK, KVCacheSpec
 from tensorcast.engine.request import Request
+from tensorcast.engine.state_manager import StateManager
 
 
 class TableEntry(NamedTuple):
@@ -25,20 +26,38 @@ class KVCacheManager:
     A full block is identified by a SHA-256 hash of all the text up to its end, so no prompt can be made to collide with
     another. It enters the prefix cache as soon as the step that fills it is scheduled. That is safe even for the rest
     of that step, because each layer writes the keys and values of all tokens before it attends.
+
+    With recurrent layers, a prefix is reused only up to a snapshot of their state. A snapshot is taken whenever a
+    request's step starts at the edge of a block, so prefills are cut at those edges that later prompts will need.
     """
 
     def __init__(
-        self, specs: Sequence[KVCacheSpec], num_blocks: Sequence[int], block_size: int, prefix_cache: bool
+        self,
+        specs: Sequence[KVCacheSpec],
+        num_blocks: Sequence[int],
+        block_size: int,
+        prefix_cache: bool,
+        expects_more_requests: bool = False,
     ) -> None:
-        self.specs = specs
-        self.pools = [BlockPool(count) for count in num_blocks]
+        """With `expects_more_requests`, each prompt gets a snapshot near its end, which costs it one more step."""
+        self.specs = [spec for spec in specs if not spec.recurrent]
+        self.pools = [BlockPool(count) for count in num_blocks[: len(self.specs)]]
+        self.states = StateManager(num_blocks[-1]) if specs[-1].recurrent else None
         self.block_size = block_size
         self.prefix_cache = prefix_cache
-        self.new_entries: list[TableEntry] = []  # the scheduler takes them at each step
+        self.expects_more_requests = expects_more_requests
+        self._new_entries: list[TableEntry] = []
+
+    @property
+    def all_pools(self) -> list[BlockPool]:
+        """The pool of each KV cache group, including that of the state slots."""
+        return self.pools if self.states is None else [*self.pools, self.states.pool]
 
     def admit(self, request: Request, req_index: int, prefill_chunk: int, spare_blocks: int) -> bool:
         """Give a request its cached prefix, if the rest of its tokens fit and leave `spare_blocks` in each group."""
-        num_reused = self._count_cached_blocks(request)
+        if self.states is not None and not self.states.has_room():
+            return False
+        num_shared, num_reused = self._count_cached_blocks(request)
         tables = [self._cached_table(request, num_reused, group) for group in range(len(self.pools))]
         num_tokens = min(len(request.token_ids), request.max_computed_tokens)
         for spec, pool, table in zip(self.specs, self.pools, tables, strict=True):
@@ -50,11 +69,44 @@ class KVCacheManager:
         for group, (pool, table) in enumerate(zip(self.pools, tables, strict=True)):
             for number, block in table.items():
                 pool.share(block)
-                self.new_entries.append(TableEntry(group, req_index, number, block))
+                self._new_entries.append(TableEntry(group, req_index, number, block))
         request.block_tables = tables
         request.num_reused_blocks = request.num_offered_blocks = num_reused
         request.num_computed_tokens = num_reused * self.block_size
+        if self.states is not None:
+            self.states.admit(request, self._hash_of_computed(request))
+            stops = [num_shared * self.block_size]  # where this prompt parts from an earlier one
+            if self.expects_more_requests:
+                stops.append((request.num_prompt_tokens - 1) // self.block_size * self.block_size)
+            request.snapshot_stops = sorted(stops)
         return True
+
+    def trim_chunk(self, request: Request, num_tokens: int) -> int:
+        """Shorten a chunk of a prefill, so that it ends where the recurrent state can be kept as a snapshot."""
+        if self.states is None or not self.prefix_cache:
+            return num_tokens
+        start = request.num_computed_tokens
+        stops = list(request.snapshot_stops)
+        if num_tokens < request.num_uncomputed_tokens:
+            stops.append((start + num_tokens) // self.block_size * self.block_size)
+        return min([num_tokens, *(stop - start for stop in stops if stop > start)])
+
+    def state_slots(self, request: Request) -> tuple[int, int]:
+        """Return the state slots that a request's next tokens read and write. At a block's edge, keep a snapshot."""
+        if self.states is None:
+            return NULL_BLOCK, NULL_BLOCK
+        text_hash = self._hash_of_computed(request)
+        if text_hash is not None:
+            self.states.take_snapshot(request, text_hash)
+        return self.states.advance(request)
+
+    def end_step(self) -> list[TableEntry]:
+        """Return the table entries that the step which has just been scheduled needs."""
+        if self.states is not None:
+            self.states.end_step()
+        entries = self._new_entries
+        self._new_entries = []
+        return entries
 
     def allocate(self, request: Request, req_index: int, num_new_tokens: int) -> bool:
         """Extend a request's block tables to cover new tokens, or return False if too few blocks are free."""
@@ -67,7 +119,7 @@ class KVCacheManager:
         for group, (pool, table) in enumerate(zip(self.pools, request.block_tables, strict=True)):
             for number in range(first, stop):
                 table[number] = pool.allocate()
-                self.new_entries.append(TableEntry(group, req_index, number, table[number]))
+                self._new_entries.append(TableEntry(group, req_index, number, table[number]))
         return True
 
     def offer_full_blocks(self, request: Request) -> None:
@@ -97,10 +149,12 @@ class KVCacheManager:
             for block in reversed(table.values()):
                 pool.release(block)
         request.block_tables = []
+        if self.states is not None:
+            self.states.release(request, self._hash_of_computed(request))
 
     def forget(self, request: Request) -> None:
         """Take the text of a request that holds no blocks out of the prefix cache."""
-        for pool in self.pools:
+        for pool in self.all_pools:
             for block_hash in request.block_hashes:
                 pool.forget(block_hash)
 
@@ -112,33 +166,49 @@ class KVCacheManager:
             tokens = array.array("q", request.token_ids[start : start + self.block_size])
             hashes.append(hashlib.sha256(before + tokens.tobytes()).digest())
 
+    def _hash_of_computed(self, request: Request) -> bytes | None:
+        """Return the hash of a request's computed text, if that is cached, is whole blocks, and is on the host."""
+        count, rest = divmod(request.num_computed_tokens, self.block_size)
+        if rest or not count or not self.prefix_cache or request.num_computed_tokens > len(request.token_ids):
+            return None
+        self._hash_blocks(request, count)
+        return request.block_hashes[count - 1]
+
     def _first_block_read(self, group: int, num_blocks: int) -> int:
         """Return the first block that the token after `num_blocks` full blocks attends to."""
         return self.specs[group].first_position(num_blocks * self.block_size) // self.block_size
 
-    def _count_cached_blocks(self, request: Request) -> int:
-        """Return the length of the longest prefix of which each group has the blocks that it would still read."""
+    def _count_cached_blocks(self, request: Request) -> tuple[int, int]:
+        """Return the lengths of two prefixes, in blocks.
+
+        The first is the longest of which each group has the blocks that it would still read. The second is the longest
+        that also has a snapshot of its recurrent state, if the model has one.
+        """
         if not (self.prefix_cache and request.reuses_prefixes):
-            return 0
+            return 0, 0
         first_needed_logits = min(len(request.token_ids), request.max_computed_tokens) - 1
         if request.num_scored_tokens < request.num_tokens_to_score:
             first_needed_logits = request.num_scored_tokens
         count = first_needed_logits // self.block_size
         self._hash_blocks(request, count)
 
-        longest = 0
+        longest = longest_with_state = 0
         last_missing = [-1] * len(self.pools)
         for number, block_hash in enumerate(request.block_hashes[:count]):
             is_usable = True
             for group, pool in enumerate(self.pools):
                 if pool.find(block_hash) is None:
                     if not self.specs[group].window:
-                        return longest
+                        return longest, longest_with_state
                     last_missing[group] = number
                 is_usable &= last_missing[group] < self._first_block_read(group, number + 1)
-            if is_usable and min(last_missing) < number:  # a chunk's first token reads nothing, cached or not
+            has_state = self.states is None or self.states.pool.find(block_hash) is not None
+            # A chunk's first token reads nothing, cached or not.
+            is_cached = min(last_missing) < number if self.pools else has_state
+            if is_usable and is_cached:
                 longest = number + 1
-        return longest
+                longest_with_state = longest if has_state else longest_with_state
+        return longest, longest_with_state
 
     def _cached_table(self, request: Request, num_blocks: int, group: int) -> dict[int, int]:
         table = {}

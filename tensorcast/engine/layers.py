@@ -4,11 +4,23 @@ import functools
 import inspect
 from collections.abc import Callable
 
+import torch
+from torch import Tensor
 from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 
+from tensorcast.engine.kv_cache import CacheTensor, KVCacheLayout
 from tensorcast.engine.kv_cache_spec import KVCacheSpec
 from tensorcast.engine.pageable import Unpageable
-from tensorcast.hf.caches import ATTENTION_LAYERS, CACHE_KEYWORDS, LayerKV, probe_kv_shapes
+from tensorcast.hf.caches import (
+    ATTENTION_LAYERS,
+    CACHE_KEYWORDS,
+    CONV_STATE,
+    KEYS,
+    RECURRENT_LAYERS,
+    VALUES,
+    LayerTensors,
+    probe_kv_shapes,
+)
 from tensorcast.hf.introspection import (
     CHUNKED_ATTENTION,
     FULL_ATTENTION,
@@ -20,7 +32,9 @@ from tensorcast.utils.errors import first_line
 
 PAGEABLE_LAYER_TYPES = {FULL_ATTENTION, SLIDING_ATTENTION, CHUNKED_ATTENTION}
 LENGTH_DEPENDENT_ROPES = "dynamic", "longrope"
-OTHER_STATE = "its layers keep other state than keys and values"
+OTHER_STATE = "its layers keep other state than keys, values and that of the recurrent ops"
+STATE_GROUP = "recurrent states"  # in place of a layer type
+TOKEN_AXIS = 2  # of keys and values
 
 
 def _check_masks(model: PreTrainedModel, layer_types: set[str]) -> None:
@@ -41,18 +55,38 @@ def _check_rope(config: PreTrainedConfig) -> None:
             raise Unpageable(f"its RoPE, of type {part['rope_type']}, changes with the longest text in a step")
 
 
-def _check_kv_shapes(find_kv_shapes: Callable[[], list[LayerKV]], num_layers: int) -> None:
+def _probe(find_kv_shapes: Callable[[], list[LayerTensors]], cache_layers: list[object]) -> list[LayerTensors]:
+    """Return what each layer keeps of one token, if it can be paged."""
     try:
         layers = find_kv_shapes()
     except Unpageable:
         raise
     except Exception as error:  # from the model's own code, which may expect any kind of cache
         raise Unpageable(f"it does not run on a plain cache of keys and values ({first_line(error)})") from error
-    filled = [(keys, values) for keys, values in layers if keys is not None]
-    if not filled or any(tensor is None or tensor.ndim != 4 for pair in filled for tensor in pair):
+    tensors = [pair for layer in layers for pair in layer.items()]
+    if not tensors or any(tensor.ndim != (3 if name.startswith(CONV_STATE) else 4) for name, tensor in tensors):
         raise Unpageable(OTHER_STATE)
-    if not len(filled) == len(layers) == num_layers:
+    if any((KEYS in layer) != (VALUES in layer) for layer in layers):
+        raise Unpageable(OTHER_STATE)
+    pairs = zip(layers, cache_layers, strict=False)
+    if len(layers) != len(cache_layers) or any(type(kind) in ATTENTION_LAYERS and not layer for layer, kind in pairs):
         raise Unpageable("some of its layers keep no keys and values of their own")
+    return layers
+
+
+def _attention_type(cache_layer: object, declared: str | None) -> str:
+    """Return the layer type whose mask a layer's attention takes. One that is also recurrent declares another."""
+    if declared is not None and type(cache_layer) in ATTENTION_LAYERS:
+        return declared
+    return SLIDING_ATTENTION if getattr(cache_layer, "is_sliding", False) else FULL_ATTENTION
+
+
+def _state_tensor(name: str, example: Tensor, group: int, dtype: torch.dtype) -> CacheTensor:
+    """Describe a state as the paged ops take it. transformers keeps one input more than a convolution needs."""
+    if name.startswith(CONV_STATE):
+        _, channels, width = example.shape
+        return CacheTensor(group, (1, width - 1, channels), 0, dtype)
+    return CacheTensor(group, (1, *example.shape[1:]), 0, torch.promote_types(dtype, torch.float32))
 
 
 def cache_argument(model: PreTrainedModel) -> str:
@@ -65,28 +99,42 @@ def cache_argument(model: PreTrainedModel) -> str:
     return next((name for name in names if name in declared), names[0])
 
 
-def find_kv_cache_groups(
-    model: PreTrainedModel, find_kv_shapes: Callable[[], list[LayerKV]] | None = None
-) -> tuple[list[str], dict[str, KVCacheSpec]]:
-    """Return the type of each layer and the `KVCacheSpec` of each type, or raise `Unpageable`.
+def find_cache_layout(
+    model: PreTrainedModel, block_size: int, find_kv_shapes: Callable[[], list[LayerTensors]] | None = None
+) -> KVCacheLayout:
+    """Return the KV cache groups of a model and the tensors of each layer, or raise `Unpageable`.
 
-    `find_kv_shapes` returns each layer's keys and values for one token. The default runs the model on the meta device.
+    `find_kv_shapes` returns what each layer keeps of one token. The default runs the model on the meta device.
     """
     if getattr(model.config, "is_encoder_decoder", False):
         raise Unpageable("it has an encoder")
     cache_argument(model)
     config = model.config.get_text_config(decoder=True)
-    layers = DynamicCache(config=model.config).layers
-    inferred = [SLIDING_ATTENTION if getattr(layer, "is_sliding", False) else FULL_ATTENTION for layer in layers]
-    layer_types = list(getattr(config, "layer_types", None) or inferred)[: len(layers)]
-    has_plain_layers = all(type(layer) in ATTENTION_LAYERS for layer in layers)
-    if not (has_plain_layers and PAGEABLE_LAYER_TYPES.issuperset(layer_types)):
+    cache_layers = DynamicCache(config=model.config).layers
+    declared = getattr(config, "layer_types", None) or [None] * len(cache_layers)
+    attention_types = list(map(_attention_type, cache_layers, declared))
+    has_known_layers = all(type(layer) in ATTENTION_LAYERS | RECURRENT_LAYERS for layer in cache_layers)
+    if not (has_known_layers and PAGEABLE_LAYER_TYPES.issuperset(attention_types)):
         raise Unpageable(OTHER_STATE)
     _check_rope(config)
-    _check_kv_shapes(find_kv_shapes or functools.partial(probe_kv_shapes, model), len(layer_types))
-    _check_masks(model, set(layer_types))
-    specs = {
-        layer_type: KVCacheSpec(getattr(layer, "sliding_window", 0), chunked=layer_type == CHUNKED_ATTENTION)
-        for layer_type, layer in zip(layer_types, layers, strict=True)
-    }
-    return layer_types, specs
+    probed = _probe(find_kv_shapes or functools.partial(probe_kv_shapes, model), cache_layers)
+
+    specs = {}
+    for examples, cache_layer, layer_type in zip(probed, cache_layers, attention_types, strict=True):
+        if KEYS in examples:
+            window = getattr(cache_layer, "sliding_window", 0)
+            specs[layer_type] = KVCacheSpec(window, chunked=layer_type == CHUNKED_ATTENTION)
+    _check_masks(model, set(specs))
+
+    layers: list[dict[str, CacheTensor]] = [{} for _ in probed]
+    for layer, examples, layer_type in zip(layers, probed, attention_types, strict=True):
+        for name, example in examples.items():
+            if name in (KEYS, VALUES):
+                _, heads, _, head_size = example.shape
+                layer[name] = CacheTensor(
+                    list(specs).index(layer_type), (1, heads, 1, head_size), TOKEN_AXIS, model.dtype
+                )
+            else:
+                specs[STATE_GROUP] = KVCacheSpec(recurrent=True)
+                layer[name] = _state_tensor(name, example, len(specs) - 1, model.dtype)
+    return KVCacheLayout(list(specs.values()), list(specs), layers, block_size)

@@ -16,6 +16,8 @@ from tensorcast.engine.scheduler import StepLimits
 
 DEFAULT_CPU_CACHE_BYTES = 2**32  # where the system does not tell its memory
 SMALL_SHARE = 0.25  # a cache that takes less than this of the free memory needs no profile of a step
+STATE_SHARE = 0.5  # of an engine's cache, what the state slots may take if the keys and values want the rest
+REQUESTS_PER_SNAPSHOT = 8  # in a closed list of requests, whose snapshots serve shared prefixes and preemptions
 
 
 def total_bytes(num_blocks: Sequence[int], block_bytes: Sequence[int]) -> int:
@@ -29,6 +31,9 @@ def blocks_to_run_at_once(
     longest = sorted(lengths)[-limits.max_num_reqs :]
     num_blocks = []
     for spec in layout.specs:
+        if spec.recurrent:
+            num_blocks.append(len(longest) + math.ceil(len(longest) / REQUESTS_PER_SNAPSHOT))
+            continue
         count = sum(spec.max_num_blocks(length, limits.prefill_chunk, layout.block_size) + 1 for length in longest)
         num_blocks.append(count if cache_tokens is None else min(count, math.ceil(cache_tokens / layout.block_size)))
     return num_blocks
@@ -60,6 +65,16 @@ def fill_memory(wanted: Sequence[int], block_bytes: Sequence[int], budget: int) 
 
     levels = range(max(wanted) + 1)
     return up_to(max(bisect.bisect(levels, budget, key=lambda level: total_bytes(up_to(level), block_bytes)) - 1, 0))
+
+
+def fill_memory_with_states(wanted: Sequence[int], block_bytes: Sequence[int], budget: int) -> list[int]:
+    """Do as `fill_memory` where the last group holds state slots. One may be as large as hundreds of blocks."""
+    *kv_wanted, slots_wanted = wanted
+    *kv_bytes, slot_bytes = block_bytes
+    state_budget = max(int(STATE_SHARE * budget), budget - total_bytes(kv_wanted, kv_bytes), min(slot_bytes, budget), 0)
+    num_slots = min(slots_wanted, state_budget // slot_bytes)
+    kv_blocks = fill_memory(kv_wanted, kv_bytes, budget - num_slots * slot_bytes) if kv_wanted else []
+    return [*kv_blocks, num_slots]
 
 
 def _cpu_cache_bytes() -> int:

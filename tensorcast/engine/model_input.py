@@ -10,7 +10,14 @@ from torch import Tensor
 
 from tensorcast.config.engine_defaults import MAX_PREFILLS, padded_size
 from tensorcast.engine.kv_cache_spec import NULL_BLOCK, KVCacheSpec
-from tensorcast.engine.paged_forward import FIRST_GROUP_ROW, INPUT_IDS, POSITIONS, REQ_INDICES, num_token_rows
+from tensorcast.engine.paged_forward import (
+    FIRST_GROUP_ROW,
+    INPUT_IDS,
+    IS_PROMPT,
+    POSITIONS,
+    REQ_INDICES,
+    num_token_rows,
+)
 from tensorcast.engine.scheduler import ScheduledRequest, StepLimits
 
 ON_DEVICE = -1  # in place of a token that was sampled and has not reached the host
@@ -86,7 +93,8 @@ def prepare_inputs(
 ) -> ModelInput:
     """Build a step: the decodes, longest context first, and then the prefills. `block_tables` has all groups'.
 
-    Padding repeats the last real token, so it activates no other expert and changes no activation scale.
+    Padding repeats the last real token, so it activates no other expert and changes no activation scale. Only its
+    recurrent state differs, which is the null slot.
     """
     decodes = [part for part in parts if part.stop - part.start == 1]
     decodes.sort(key=operator.attrgetter("start"), reverse=True)
@@ -113,6 +121,9 @@ def prepare_inputs(
     positions = token_data[POSITIONS]
     numbers, offsets = np.divmod(positions, block_size)
     for group, spec in enumerate(specs):
+        if spec.recurrent:
+            _fill_state_rows(token_data[:, :num_tokens], group, ordered)
+            continue
         blocks = block_tables[group, token_data[REQ_INDICES], numbers].astype(np.int64)
         blocks[num_tokens:] = NULL_BLOCK
         token_data[FIRST_GROUP_ROW + 2 * group] = spec.first_position(positions)
@@ -141,3 +152,12 @@ def _fill_tokens(token_data: np.ndarray, decodes: list[ScheduledRequest], prefil
         token_data[POSITIONS, tokens] = np.arange(part.start, part.stop)
         token_data[REQ_INDICES, tokens] = part.req_index
         start = tokens.stop
+
+
+def _fill_state_rows(token_data: np.ndarray, group: int, parts: list[ScheduledRequest]) -> None:
+    """Fill the rows that only recurrent layers read, for the real tokens."""
+    by_part = np.array([(*part.state_slots, part.request.num_prompt_tokens) for part in parts])
+    by_token = by_part.repeat([part.stop - part.start for part in parts], axis=0).T
+    first_row = FIRST_GROUP_ROW + 2 * group
+    token_data[first_row : first_row + 2] = by_token[:2]
+    token_data[IS_PROMPT] = token_data[POSITIONS] < by_token[2]

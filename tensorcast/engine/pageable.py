@@ -7,9 +7,10 @@ from torch.fx import Graph, Node
 from tensorcast._compat.frames import PassesThroughDynamo
 from tensorcast.engine.token_axis import is_cache_length
 from tensorcast.graph.aliasing import root_of, written_by
-from tensorcast.graph.nodes import aten, dtype_of, inputs_of, is_op, is_tensor, named_args, op_name, shape_of
+from tensorcast.graph.nodes import aten, dtype_of, inputs_of, is_op, is_tensor, named_args, node_arg, op_name, shape_of
 from tensorcast.ops.attention import ATTENTIONS
 from tensorcast.ops.paged import PAGED, paged_args, paged_mask
+from tensorcast.ops.recurrent_ops import PAGED_RECURRENT, PLAIN_RECURRENT
 from tensorcast.weights.transforms import is_transform, origin_of
 
 # Ops that combine values along the axes that they are given, or along all if they are given none.
@@ -63,6 +64,11 @@ def _why_unpageable(node: Node, groups: Mapping[Node, int | None]) -> str | None
 
     if is_op(node, paged_mask, *ATTENTIONS, aten.scaled_dot_product_attention):
         return "its attention is not of a form that can follow a block table"
+    if is_op(node, *PLAIN_RECURRENT):
+        return f"{op_name(node.target)} in it does not continue from the state in its cache"
+    if is_op(node, *PAGED_RECURRENT):
+        is_only_user = len(node_arg(node, "state").users) == 1
+        return None if is_only_user else "it advances a recurrent state twice in a step"
     if is_op(node, *PAGED):
         attention = paged_args(node)
         read_groups = set(map(group_of, (*attention.caches, attention.pages.block_tables)))
@@ -92,5 +98,5 @@ def check_graph(graph: Graph, input_groups: Sequence[int | None]) -> None:
             raise Unpageable(reason)
         if _mixes_tokens(node):
             raise Unpageable(f"{op_name(node.target)} in it mixes the tokens of a step", one_at_a_time=True)
-    if not any(is_op(node, *PAGED) for node in graph.nodes):
+    if not any(is_op(node, *PAGED, *PAGED_RECURRENT) for node in graph.nodes):
         raise Unpageable("it has no attention")

@@ -1,6 +1,7 @@
 """The function that the engine compiles: one step of an unmodified model, over a paged KV cache.
 
-The model sees a batch of one, whose row holds the tokens of many requests. Only the mask keeps them apart.
+The model sees a batch of one, whose row holds the tokens of many requests. Only the mask keeps them apart, and in
+recurrent layers the state slots.
 """
 
 import inspect
@@ -13,14 +14,17 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from tensorcast.hf.introspection import attention_implementation
+from tensorcast.engine.kv_cache import KVCacheLayout
+from tensorcast.hf.caches import KEYS
+from tensorcast.hf.introspection import RECURRENT_LAYER_TYPES, attention_implementation
 from tensorcast.hf.paged_cache import PagedCache, StrictPagedCache
 from tensorcast.ops.paged import paged_mask
 
 EXTRA_OUTPUTS = "output_attentions", "output_hidden_states", "output_router_logits"  # a config may turn them on
 
-# The rows of `token_data`. After these, each KV cache group has a row of first positions and a row of slots.
-INPUT_IDS, POSITIONS, REQ_INDICES, FIRST_GROUP_ROW = range(4)
+# The rows of `token_data`. After these, each KV cache group has a row of first positions and a row of slots. The group
+# of recurrent states has the slots that are read and those that are written. IS_PROMPT is filled only with that group.
+INPUT_IDS, POSITIONS, REQ_INDICES, IS_PROMPT, FIRST_GROUP_ROW = range(5)
 
 
 def num_token_rows(num_groups: int) -> int:
@@ -30,7 +34,7 @@ def num_token_rows(num_groups: int) -> int:
 class StepTensors(NamedTuple):
     """The inputs of a step besides the weights. All but the KV cache and the block tables are int64."""
 
-    kv_caches: list[list[Tensor]]  # each layer's keys and values, [1, heads, slots, head size]
+    kv_caches: list[dict[str, Tensor]]  # each layer's tensors: see `KVCacheLayout`
     block_tables: list[Tensor]  # for each KV cache group, [requests, blocks] in int32
     last_token_ids: Tensor  # [requests]; it supplies each input id that is negative
     token_data: Tensor  # [rows, tokens]
@@ -42,8 +46,9 @@ class StepTensors(NamedTuple):
 class PagedForward:
     """Builds the masks and the cache object of a step, and calls a model's `forward` with them."""
 
-    layer_types: Sequence[str]  # of each KV cache group
-    layer_groups: Sequence[int]  # the group of each layer
+    layer_types: Sequence[str]  # of each KV cache group of attention layers
+    layer_groups: Sequence[int | None]  # the group of each layer's keys and values
+    has_states: bool  # whether the group of recurrent states follows those
     block_size: int
     mask_dtype: torch.dtype
     cache_keyword: str
@@ -56,19 +61,20 @@ class PagedForward:
         cls,
         model: PreTrainedModel,
         forward: Callable[..., ModelOutput],
-        types_by_layer: Sequence[str],
+        layout: KVCacheLayout,
         cache_keyword: str,
-        block_size: int,
         is_strict: bool = False,
     ) -> "PagedForward":
-        """Return the step of a model. The layers of one type form a KV cache group, with its own block table."""
+        """Return the step of a model whose cache has this layout."""
         text_config = model.config.get_text_config()
-        layer_types = list(dict.fromkeys(types_by_layer))
         enabled = [name for name in EXTRA_OUTPUTS if getattr(model.config, name, 0) or getattr(text_config, name, 0)]
         return cls(
-            layer_types=layer_types,
-            layer_groups=[layer_types.index(layer_type) for layer_type in types_by_layer],
-            block_size=block_size,
+            layer_types=[
+                name for name, spec in zip(layout.layer_types, layout.specs, strict=True) if not spec.recurrent
+            ],
+            layer_groups=[layer[KEYS].group if KEYS in layer else None for layer in layout.layers],
+            has_states=layout.specs[-1].recurrent,
+            block_size=layout.block_size,
             mask_dtype=model.dtype if attention_implementation(text_config) == "eager" else torch.bool,
             cache_keyword=cache_keyword,
             takes_logits_to_keep="logits_to_keep" in inspect.signature(forward).parameters,
@@ -77,17 +83,17 @@ class PagedForward:
         )
 
     def step(self, forward: Callable[..., ModelOutput], tensors: StepTensors) -> Tensor:
-        """Return the logits [len(logits_indices), vocabulary], and write the step's keys and values to the cache."""
+        """Return the logits [len(logits_indices), vocabulary], and write the step's keys, values and states."""
         token_data = tensors.token_data
         input_ids = token_data[INPUT_IDS]
         positions = token_data[POSITIONS]
         req_indices = token_data[REQ_INDICES]
-        masks = {}
+        masks: dict[str, Tensor | None] = {}
         slot_mappings = []
         for group, layer_type in enumerate(self.layer_types):
             first_positions = token_data[FIRST_GROUP_ROW + 2 * group]
             slot_mappings.append(token_data[FIRST_GROUP_ROW + 2 * group + 1])
-            keys, _ = tensors.kv_caches[self.layer_groups.index(group)]
+            keys = tensors.kv_caches[self.layer_groups.index(group)][KEYS]
             masks[layer_type] = paged_mask(
                 tensors.block_tables[group],
                 req_indices,
@@ -98,15 +104,22 @@ class PagedForward:
                 keys.shape[2],
                 self.mask_dtype,
             )
+        sequences = is_prompt = None
+        if self.has_states:
+            first_row = num_token_rows(len(self.layer_types))
+            sequences = token_data[first_row], token_data[first_row + 1], positions, tensors.query_start_loc
+            is_prompt = token_data[IS_PROMPT]
+            masks.update(dict.fromkeys(RECURRENT_LAYER_TYPES if masks else ()))  # they would mark padding
         cache_class = StrictPagedCache if self.is_strict else PagedCache
-        cache = cache_class(tensors.kv_caches, [slot_mappings[group] for group in self.layer_groups], positions)
+        by_layer = [None if group is None else slot_mappings[group] for group in self.layer_groups]
+        cache = cache_class(tensors.kv_caches, by_layer, positions, sequences, is_prompt)
         keywords: dict[str, object] = {**self.disabled_outputs, self.cache_keyword: cache}
         if self.takes_logits_to_keep:
             keywords["logits_to_keep"] = tensors.logits_indices
         logits = forward(
             input_ids=torch.where(input_ids < 0, tensors.last_token_ids[req_indices], input_ids)[None],
             position_ids=positions[None],
-            attention_mask=masks if len(masks) > 1 else masks[self.layer_types[0]],
+            attention_mask=masks if len(masks) > 1 else next(iter(masks.values()), None),
             use_cache=True,
             return_dict=True,
             **keywords,

@@ -58,6 +58,12 @@ class Request:
     num_offered_blocks: int = 0  # those and the ones that it has put there
     reuses_prefixes: bool = True
 
+    # The state manager's state, in a model with recurrent layers. Slot 0 is the null slot.
+    state_slot: int = 0  # where its steps leave its recurrent state
+    state_source: int = 0  # what its next step starts from: that slot, a snapshot, or the null slot for a zero state
+    snapshot_stops: Sequence[int] = ()  # the positions at which a chunk of its prefill ends for a snapshot, in order
+    last_snapshot: bytes | None = None  # the hash of the generated text whose state it has kept last
+
     def __post_init__(self) -> None:
         assert self.params.max_new_tokens is not None
         self.num_prompt_tokens = len(self.token_ids)

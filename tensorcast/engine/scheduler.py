@@ -34,6 +34,7 @@ class ScheduledRequest(NamedTuple):
     stop: int
     samples: bool  # whether a new token is sampled after the last
     scored: range  # the positions whose logits give a logprob of the prompt
+    state_slots: tuple[int, int]  # of its recurrent state: the one that it starts from, and the one that it writes
 
 
 class ScheduledStep(NamedTuple):
@@ -65,6 +66,8 @@ class Scheduler:
     def check_fits(self, request: Request) -> None:
         """Raise if a request would not fit even in an empty cache."""
         block_size = self.kv_cache.block_size
+        if self.kv_cache.states is not None and not self.kv_cache.states.pool.num_blocks:
+            raise TensorcastError(f"{request.label} can never fit: no memory is left for its recurrent state")
         for spec, pool in zip(self.kv_cache.specs, self.kv_cache.pools, strict=True):
             needed = spec.max_num_blocks(request.max_computed_tokens, self.limits.prefill_chunk, block_size)
             if needed > pool.num_blocks:
@@ -131,6 +134,7 @@ class Scheduler:
             if num_tokens > 1:
                 num_tokens = max(min(num_tokens, budget), 1) if num_prefills < MAX_PREFILLS else 1
                 num_tokens = _limit_to_logits(request, num_tokens, 1 + spare_logits)
+                num_tokens = self.kv_cache.trim_chunk(request, num_tokens)
                 budget = max(budget - num_tokens, 0)
                 num_prefills += num_tokens > 1
             if not self._allocate_or_preempt(request, num_tokens):
@@ -148,9 +152,7 @@ class Scheduler:
                 self._release(part.request)
             elif has_windows:
                 self.kv_cache.release_passed_blocks(part.request)
-        entries = self.kv_cache.new_entries
-        self.kv_cache.new_entries = []
-        return ScheduledStep(parts, admitted, entries)
+        return ScheduledStep(parts, admitted, self.kv_cache.end_step())
 
     def _decode_within_block(self, request: Request) -> ScheduledRequest | None:
         """Do `_advance` quickly for a decode token that needs no new block, as nearly all do. Otherwise return None."""
@@ -165,7 +167,8 @@ class Scheduler:
         request.num_pending_tokens += 1
         if num_known // block_size > request.num_offered_blocks:
             self.kv_cache.offer_full_blocks(request)
-        return ScheduledRequest(request, request.epoch, request.req_index, start, start + 1, True, NOT_SCORED)
+        in_place = request.state_slot, request.state_slot
+        return ScheduledRequest(request, request.epoch, request.req_index, start, start + 1, True, NOT_SCORED, in_place)
 
     def _admit(self) -> bool:
         """Start the first waiting request, if all its tokens fit and leave a block for each running request."""
@@ -192,6 +195,7 @@ class Scheduler:
     def _advance(self, request: Request, num_tokens: int) -> ScheduledRequest:
         """Count a request's next tokens as computed, and describe them for the model runner."""
         assert request.req_index is not None
+        state_slots = self.kv_cache.state_slots(request)
         start = request.num_computed_tokens
         stop = request.num_computed_tokens = start + num_tokens
         samples = stop == len(request.token_ids) + request.num_pending_tokens
@@ -199,7 +203,7 @@ class Scheduler:
         scored = range(request.num_scored_tokens, min(stop, request.num_tokens_to_score))
         request.num_scored_tokens += len(scored)
         self.kv_cache.offer_full_blocks(request)
-        return ScheduledRequest(request, request.epoch, request.req_index, start, stop, samples, scored)
+        return ScheduledRequest(request, request.epoch, request.req_index, start, stop, samples, scored, state_slots)
 
     def _release(self, request: Request) -> None:
         """Take a running request out of the batch, and free its blocks and its row."""

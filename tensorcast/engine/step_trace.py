@@ -1,7 +1,6 @@
 """Traces the engine's step, and checks that it keeps the requests in its row apart."""
 
 import dataclasses
-import functools
 import logging
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,8 +15,8 @@ from tensorcast._compat.fake_tensors import make_dynamic
 from tensorcast._compat.frames import Untraceable
 from tensorcast.compiler.checks import check_effect
 from tensorcast.engine import tracing
-from tensorcast.engine.kv_cache import SOURCE_PREFIX, KVCacheLayout
-from tensorcast.engine.layers import cache_argument, find_kv_cache_groups
+from tensorcast.engine.kv_cache import SOURCE_PREFIX, KVCacheLayout, source_of
+from tensorcast.engine.layers import cache_argument, find_cache_layout
 from tensorcast.engine.pageable import Unpageable, check_graph
 from tensorcast.engine.paged_forward import PagedForward, StepTensors, num_token_rows
 from tensorcast.engine.token_axis import describe_token_mixing
@@ -27,7 +26,7 @@ from tensorcast.graph.program import Program
 from tensorcast.graph.repeat import NotRepeatable
 from tensorcast.graph.report import Report, Skip
 from tensorcast.hf.cache_checks import raise_cache_not_quantized
-from tensorcast.hf.caches import LayerKV, probe_kv_shapes
+from tensorcast.hf.caches import LayerTensors, probe_kv_shapes
 from tensorcast.hf.compiled_forward import Prepared
 from tensorcast.hf.model_trace import DynamoIsOff, ModelTrace, capture_only, trace_model
 from tensorcast.hf.short_model import ShortModel
@@ -53,7 +52,7 @@ class TraceSizes(NamedTuple):
     logits: int = 37
     requests: int = 7
     table_width: int = 12
-    num_blocks: tuple[int, ...] = (17, 19, 23, 29)  # for as many KV cache groups as there can be
+    num_blocks: tuple[int, ...] = (17, 19, 23, 29, 41)  # for as many KV cache groups as there can be
 
 
 class _FoundUserCode(NotRepeatable):
@@ -72,10 +71,10 @@ def _example_inputs(
 
     with torch.inference_mode(False):
         caches = layout.placeholders(sizes.num_blocks, device)
-        for cache in caches.values():
-            make_dynamic(cache, [2])
+        for source, tensor in layout.tensors().items():
+            make_dynamic(caches[source], [tensor.slot_axis])
         tensors = StepTensors(
-            kv_caches=[[caches[f"{SOURCE_PREFIX}.{n}.{i}"] for i in range(2)] for n in range(len(layout.layer_groups))],
+            kv_caches=[{name: caches[source_of(n, name)] for name in layer} for n, layer in enumerate(layout.layers)],
             block_tables=[zeros(sizes.requests, sizes.table_width, dtype=torch.int32) for _ in layout.specs],
             last_token_ids=zeros(sizes.requests),
             token_data=zeros(num_token_rows(len(layout.specs)), sizes.tokens, static_axes=1),
@@ -99,19 +98,14 @@ class _Tracer:
     has_user_code: bool
     block_size: int
     sizes: TraceSizes
+    has_states: bool = False  # known once the cache's layout is
 
     def trace(self) -> tuple[ModelTrace, KVCacheLayout]:
         model: PreTrainedModel = self.prepared.model
-        find_kv_shapes = functools.cache(self._find_kv_shapes)
-        layer_types, specs = find_kv_cache_groups(model, find_kv_shapes)
-        forward = PagedForward.of(
-            model, self.prepared.__wrapped__, layer_types, cache_argument(model), self.block_size, self.has_user_code
-        )
-        head_shapes = [(_head_shape(keys), _head_shape(values)) for keys, values in find_kv_shapes()]
-        layout = KVCacheLayout(
-            list(specs.values()), list(forward.layer_groups), head_shapes, model.dtype, self.block_size
-        )
-        if self.short and [layer_types[number] for number in self.short.layers.traced_as] != layer_types:
+        layout = find_cache_layout(model, self.block_size, self._find_kv_shapes)
+        self.has_states = layout.specs[-1].recurrent
+        forward = PagedForward.of(model, self.prepared.__wrapped__, layout, cache_argument(model), self.has_user_code)
+        if self.short and [layout.layers[number] for number in self.short.layers.traced_as] != layout.layers:
             raise NotRepeatable("layers that are built alike have different KV caches")
 
         tensors, named = _example_inputs(layout, self.sizes, model.device)
@@ -128,21 +122,23 @@ class _Tracer:
         if trace.program is None:
             raise Unpageable(trace.report.skipped[-1].reason)
         flat = trace.program.inlined().graph
-        check_graph(flat, [_group_of(node.meta.get("source", ""), layout) for node in inputs_of(flat)])
+        groups = _groups_by_source(layout)
+        check_graph(flat, [groups.get(node.meta.get("source", "")) for node in inputs_of(flat)])
         if self.has_user_code:
             _check_token_axis(trace.report.programs["recognize"])
             self._compare_with_one_token(forward, layout, outlines[-1])
         check_effect([trace.report], self.prepared.options)
 
         held = {node.meta["source"]: forms for node, forms in held_forms(flat).items() if node.meta["role"] == "cache"}
-        for forms in held.values():
+        for source, forms in held.items():
             is_quantized = any(x.itemsize == 1 for nodes in forms.values() for x in fake_tensors(nodes[0]))
-            if self.prepared.requires_quantized_cache and not is_quantized:
+            is_state = layout.specs[groups[source]].recurrent
+            if self.prepared.requires_quantized_cache and not (is_quantized or is_state):
                 raise_cache_not_quantized(trace.report)
         return trace, dataclasses.replace(layout, forms={source: list(forms) for source, forms in held.items()})
 
-    def _find_kv_shapes(self) -> list[LayerKV]:
-        """Return each layer's keys and values for one token. User code is traced, because a run could change state."""
+    def _find_kv_shapes(self) -> list[LayerTensors]:
+        """Return what each layer keeps of one token. User code is traced, because a run could change state."""
         model = self.prepared.model if self.short is None else self.short.copy(opaque_numbers=False)
         if self.has_user_code:
             forward = self.prepared.__wrapped__ if self.short is None else model.forward
@@ -171,17 +167,10 @@ class _Tracer:
         capture_only(self.prepared, self.short, forward.step, [tensors], compare)
 
 
-def _head_shape(example: Tensor | None) -> tuple[int, int]:
-    assert example is not None
-    return example.shape[1], example.shape[3]
-
-
-def _group_of(source: str, layout: KVCacheLayout) -> int | None:
-    """Return the KV cache group of an input that is a cache or a block table."""
-    kind, _, numbers = source.partition(".")
-    if kind == SOURCE_PREFIX:
-        return layout.layer_groups[int(numbers.partition(".")[0])]
-    return int(numbers) if kind == BLOCK_TABLE else None
+def _groups_by_source(layout: KVCacheLayout) -> dict[str, int]:
+    """Return the KV cache group of each input that is a cache or a block table."""
+    tables = {f"{BLOCK_TABLE}.{group}": group for group in range(len(layout.specs))}
+    return tables | {source: tensor.group for source, tensor in layout.tensors().items()}
 
 
 def _outline(module: GraphModule, inputs: Sequence[object], tensors: StepTensors) -> tracing.Outline:
@@ -208,6 +197,9 @@ def _attempt(tracer: _Tracer) -> tuple[ModelTrace, KVCacheLayout]:
         raise Unpageable("Dynamo is turned off") from error
     except Untraceable as error:
         raised = exception_in_traced_code(error)
+        if tracer.has_states:
+            cause = f"it raises {raised}" if raised else first_line(error)
+            raise Unpageable(f"a step on the engine's recurrent states is not one graph ({cause})") from error
         if raised:
             raise Unpageable(f"its code does not take several sequences in one row (it raises {raised})") from error
         raise Unpageable(f"a step is not one graph ({first_line(error)})") from error

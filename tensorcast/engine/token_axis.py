@@ -1,4 +1,4 @@
-"""Proves from a graph's ops that each token's result depends on no other token of the step, except through attention.
+"""Proves from a graph's ops that each token's result depends on no other token, except through the paged ops.
 
 The token axis is the one whose size is the step's symbolic token count. An op may touch it only if a rule here shows
 that it keeps each token's values in that token's row. So an op without a rule sends the model to transformers' loop.
@@ -36,6 +36,7 @@ from tensorcast.graph.nodes import (
 )
 from tensorcast.ops.attention import ATTENTIONS
 from tensorcast.ops.paged import paged_mask
+from tensorcast.ops.recurrent_ops import PAGED_RECURRENT
 
 # Ops that take a shape, and give every token the same values.
 NEW_TENSORS = aten.zeros, aten.ones, aten.full, aten.new_zeros, aten.new_ones, aten.new_full
@@ -163,6 +164,8 @@ class _TokenAxis:
             return f"{name} in it draws random numbers"
         if getattr(node.target, "namespace", "aten") not in ("aten", "tensorcast"):
             return f"it calls {name}, which may do anything"
+        if is_op(node, *PAGED_RECURRENT):
+            return None if self._axis(node) == 1 else f"{name} in it does not run along the tokens of a step"
         if any(root_of(target).op == "placeholder" for target in written_by(node)):
             self.cache_written = self.cache_written or is_op(node, aten.index_copy_)
             return None if is_op(node, aten.index_copy_) else f"{name} in it writes to state that outlives a step"

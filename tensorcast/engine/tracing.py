@@ -12,10 +12,11 @@ from tensorcast._compat import dynamo
 from tensorcast._compat.fake_tensors import hints
 from tensorcast._compat.frames import compile_afresh, source_name
 from tensorcast._compat.fx import tree_leaves
+from tensorcast.compiler.recurrent import tracing_recurrent_ops
 from tensorcast.engine.pageable import Unpageable
 from tensorcast.graph.capture import readable_path
 from tensorcast.graph.nodes import SCALARS, Size, expression, inputs_of
-from tensorcast.hf.caches import LayerKV
+from tensorcast.hf.caches import LayerTensors, tensors_of_layer
 from tensorcast.hf.compiled_forward import Prepared
 from tensorcast.hf.model_trace import DynamoIsOff
 from tensorcast.hf.short_model import lasting_changes
@@ -78,16 +79,16 @@ def input_node(module: GraphModule, inputs: Sequence[object], tensor: Tensor) ->
     raise Unpageable("its logits are not those that logits_to_keep asks for")
 
 
-def trace_kv_shapes(prepared: Prepared, forward: Callable[..., object], keyword: str) -> list[LayerKV]:
-    """Return each layer's keys and values for one token, as meta tensors, without running the model's code."""
+def trace_kv_shapes(prepared: Prepared, forward: Callable[..., object], keyword: str) -> list[LayerTensors]:
+    """Return what each layer keeps of one token, as meta tensors, without running the model's code."""
     model: PreTrainedModel = prepared.model
 
-    def first_step(forward: Callable[..., object], ids: Tensor) -> list[LayerKV]:
+    def first_step(forward: Callable[..., object], ids: Tensor) -> list[LayerTensors]:
         if not torch.compiler.is_dynamo_compiling():
             raise DynamoIsOff
         cache = DynamicCache(config=model.config)
         forward(input_ids=ids, position_ids=torch.zeros_like(ids), use_cache=True, **{keyword: cache})
-        return [(layer.keys, layer.values) for layer in cache.layers]
+        return [tensors_of_layer(layer) for layer in cache.layers]
 
     def backend(module: GraphModule, inputs: Sequence[object]) -> Callable[..., list[Tensor]]:
         check_side_effects()
@@ -96,5 +97,5 @@ def trace_kv_shapes(prepared: Prepared, forward: Callable[..., object], keyword:
         return lambda *_: [torch.empty(shape, device="meta") for shape in shapes]
 
     ids = torch.zeros((1, 1), dtype=torch.long, device=model.device)
-    with torch.no_grad(), prepared.freed.as_placeholders():
+    with torch.no_grad(), prepared.freed.as_placeholders(), tracing_recurrent_ops(prepared.options):
         return compile_afresh(first_step, backend, fullgraph=True)(forward, ids)

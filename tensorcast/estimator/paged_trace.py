@@ -11,7 +11,8 @@ from tensorcast.cost.analysis.builder import CostGraphBuilder
 from tensorcast.cost.analysis.prefill_chunk import matrix_work
 from tensorcast.cost.analysis.sizes import NO_WINDOW, ONLY_DECODES
 from tensorcast.cost.model.expressions import NUMBER
-from tensorcast.engine.layers import cache_argument, find_kv_cache_groups
+from tensorcast.engine.kv_cache import CacheTensor, KVCacheLayout
+from tensorcast.engine.layers import cache_argument, find_cache_layout
 from tensorcast.engine.pageable import Unpageable, check_graph
 from tensorcast.engine.paged_forward import PagedForward, StepTensors, num_token_rows
 from tensorcast.estimator.estimate import cause_of
@@ -21,12 +22,19 @@ from tensorcast.estimator.trace import ModelTrace
 from tensorcast.estimator.trace_store import CostTrace
 from tensorcast.graph.meta import meta_of
 from tensorcast.graph.nodes import inputs_of
-from tensorcast.hf.caches import probe_kv_shapes
 from tensorcast.hf.configs import position_limit
 from tensorcast.weights.owned import OwnedCache
 
 # The dynamic sizes, by their names in `PagedSizes`. They are traced at primes, which no model's own sizes equal.
-TRACED_SIZES = {"tokens": 1031, "logits": 257, "batch": 263, "query_starts": 37, "table_width": 269, "slots": 4099}
+TRACED_SIZES = {
+    "tokens": 1031,
+    "logits": 257,
+    "batch": 263,
+    "query_starts": 37,
+    "table_width": 269,
+    "slots": 4099,
+    "states": 271,
+}
 
 
 class PagedTrace(ModelTrace):
@@ -35,16 +43,16 @@ class PagedTrace(ModelTrace):
     def __init__(self, spec: ModelSpec, options: Options) -> None:
         super().__init__(spec, options)
         model = self.model
-        layer_types, specs = find_kv_cache_groups(model)
-        paged = PagedForward.of(model, model.forward, layer_types, cache_argument(model), BLOCK_SIZE)
+        layout = find_cache_layout(model, BLOCK_SIZE)
+        paged = PagedForward.of(model, model.forward, layout, cache_argument(model))
         self.axis_names = {}
-        self.tensors = self._step_tensors(len(specs))  # kept alive, because they are known by their ids
+        self.tensors = self._step_tensors(layout)  # kept alive, because they are known by their ids
         tables = self.tensors.block_tables
-        layers = zip(self.tensors.kv_caches, paged.layer_groups, strict=True)
-        cache_groups = {id(tensor): group for tensors, group in layers for tensor in tensors}
+        layers = zip(self.tensors.kv_caches, layout.layers, strict=True)
+        cache_groups = {id(tensors[name]): layer[name].group for tensors, layer in layers for name in layer}
         self.cache_ids = cache_groups.keys()
         self.groups = cache_groups | {id(table): group for group, table in enumerate(tables)}
-        self.windows = {id(table): specs[name].window for table, name in zip(tables, paged.layer_types, strict=True)}
+        self.windows = {id(table): spec.window for table, spec in zip(tables, layout.specs, strict=True)}
         try:
             self._trace(paged.step, model.forward, self.tensors)
         except Untraceable as error:
@@ -59,14 +67,15 @@ class PagedTrace(ModelTrace):
         make_dynamic(tensor, list(names))
         return tensor
 
-    def _step_tensors(self, num_groups: int) -> StepTensors:
-        def cache_like(example: Tensor | None) -> Tensor:
-            assert example is not None
-            _, heads, _, size = example.shape
-            return OwnedCache().attach(self._input(self.model.dtype, 1, heads, "slots", size))
+    def _step_tensors(self, layout: KVCacheLayout) -> StepTensors:
+        def cache_like(tensor: CacheTensor) -> Tensor:
+            shape: list[int | str] = list(tensor.shape)
+            shape[tensor.slot_axis] = "states" if layout.specs[tensor.group].recurrent else "slots"
+            return OwnedCache().attach(self._input(tensor.dtype, *shape))
 
+        num_groups = len(layout.specs)
         return StepTensors(
-            kv_caches=[[cache_like(keys), cache_like(values)] for keys, values in probe_kv_shapes(self.model)],
+            kv_caches=[{name: cache_like(tensor) for name, tensor in layer.items()} for layer in layout.layers],
             block_tables=[self._input(torch.int32, "batch", "table_width") for _ in range(num_groups)],
             last_token_ids=self._input(torch.long, "batch"),
             token_data=self._input(torch.long, num_token_rows(num_groups), "tokens"),

@@ -58,7 +58,7 @@ class PagedSizes(NamedTuple):
     prefill_context: int = 0
 
     def named(self) -> dict[str, float]:
-        return self._asdict() | {"slots": self.batch * self.capacity}
+        return self._asdict() | {"slots": self.batch * self.capacity, "states": self.batch}
 
 
 def check_step(batch: int, tokens: int, context: int) -> None:

@@ -75,9 +75,15 @@ class ModelTrace(abc.ABC):
         """Return the whole model's cost graph, under the parallel layout and the KV cache dtype in `requested`."""
 
     def _trace(self, function: Callable[..., object], *args: object, **kwargs: object) -> None:
-        with contextlib.suppress(_Traced), torch.no_grad(), meta_constants_allowed(), without_fake_cache():
-            with tracing_recurrent_ops(self.options):
-                compile_afresh(function, self._capture, fullgraph=True)(*args, **kwargs)
+        recurrent_ops = tracing_recurrent_ops(self.options)
+        with (
+            contextlib.suppress(_Traced),
+            torch.no_grad(),
+            meta_constants_allowed(),
+            without_fake_cache(),
+            recurrent_ops,
+        ):
+            compile_afresh(function, self._capture, fullgraph=True)(*args, **kwargs)
 
     def _symbol_names(self, value: object) -> list[str | None]:
         """Return the name of each size of a graph input, or None where the size is not marked as dynamic."""

@@ -5,7 +5,7 @@ import weakref
 
 import torch
 from torch import Tensor
-from transformers import Cache, DynamicCache, PreTrainedModel, StaticCache
+from transformers import Cache, DynamicCache, PreTrainedModel, StaticCache, cache_utils
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, StaticLayer, StaticSlidingWindowLayer
 from transformers.utils import ModelOutput
 
@@ -17,10 +17,19 @@ from tensorcast.weights.cache_view import CacheView, placeholder_of
 from tensorcast.weights.owned import OwnedCache, placeholder_tensor
 
 ATTENTION_LAYERS = {DynamicLayer, DynamicSlidingWindowLayer}  # cache layers that hold only keys and values
+# Cache layers that hold recurrent states, alone or beside keys and values. Any of them may stay empty.
+RECURRENT_LAYERS = {
+    cache_utils.LinearAttentionLayer,
+    cache_utils.LinearAttentionAndFullAttentionLayer,
+    cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
+    getattr(cache_utils, "DummyLayer", cache_utils.LinearAttentionLayer),  # transformers 5.17 has none
+}
 CACHE_KEYWORDS = "cache", "past_key_values", "cache_params", "state"
-LayerKV = tuple[Tensor | None, Tensor | None]  # a layer's keys and values, if it has any
+# The names of a layer's tensors. That of a state is followed by its index, because a layer may have several.
+KEYS, VALUES, CONV_STATE, RECURRENT_STATE = "keys", "values", "conv", "recurrent"
+LayerTensors = dict[str, Tensor]
 
-_kv_shapes: weakref.WeakKeyDictionary[PreTrainedModel, tuple[object, list[LayerKV]]] = weakref.WeakKeyDictionary()
+_probed: weakref.WeakKeyDictionary[PreTrainedModel, tuple[object, list[LayerTensors]]] = weakref.WeakKeyDictionary()
 
 
 class OwnedStaticCache(StaticCache):
@@ -74,9 +83,9 @@ def static_cache(model: PreTrainedModel, batch: int, capacity: int, owned: bool 
         if type(layer) is StaticSlidingWindowLayer:  # its subclasses hold more than keys and values
             cache.layers[index] = StaticLayer(max_cache_len=capacity)
     with torch.inference_mode(False):
-        for layer, (keys, values) in zip(cache.layers, probe_kv_shapes(model), strict=False):
-            if isinstance(layer, StaticLayer) and keys is not None and values is not None:
-                _allocate(layer, keys, values, model, batch, owned)
+        for layer, tensors in zip(cache.layers, probe_kv_shapes(model), strict=False):
+            if isinstance(layer, StaticLayer) and KEYS in tensors and VALUES in tensors:
+                _allocate(layer, tensors[KEYS], tensors[VALUES], model, batch, owned)
     cache._tensorcast_grows = True
     return cache
 
@@ -124,8 +133,18 @@ def _with_capacity(tensor: Tensor, capacity: int) -> Tensor:
     return CacheView.of(OwnedCache(list(map(padded, owned.buffers)), owned.transforms).attach(placeholder))
 
 
-def _run_for_kv_shapes(model: PreTrainedModel) -> list[LayerKV]:
-    """Return each layer's keys and values for one token, on the meta device.
+def tensors_of_layer(layer: object) -> LayerTensors:
+    """Return the keys, the values and the recurrent states that a layer of a cache holds, by name."""
+    tensors = {KEYS: getattr(layer, "keys", None), VALUES: getattr(layer, "values", None)}
+    for kind, attribute in (CONV_STATE, "conv_states"), (RECURRENT_STATE, "recurrent_states"):
+        states = getattr(layer, attribute, None)
+        if isinstance(states, dict):
+            tensors.update({f"{kind}{index}": state for index, state in states.items()})
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+
+def _run_for_kv_shapes(model: PreTrainedModel) -> list[LayerTensors]:
+    """Return what each layer keeps of one token, on the meta device.
 
     They come from a run of the model, because the fields of a config can mislead.
     """
@@ -133,26 +152,26 @@ def _run_for_kv_shapes(model: PreTrainedModel) -> list[LayerKV]:
         meta_model, _ = meta_copies(model, ())
         cache = DynamicCache(config=meta_model.config)
         _run_one_token(meta_model, cache, 1)
-        return [(getattr(layer, "keys", None), getattr(layer, "values", None)) for layer in cache.layers]
+        return list(map(tensors_of_layer, cache.layers))
     except (RuntimeError, NotImplementedError):  # the model reads the values of its tensors
         return _kv_shapes_from_config(model)
 
 
-def probe_kv_shapes(model: PreTrainedModel) -> list[LayerKV]:
+def probe_kv_shapes(model: PreTrainedModel) -> list[LayerTensors]:
     """Return what `_run_for_kv_shapes` finds. It runs again if the weights have other shapes, as after pruning."""
     shapes = [parameter.shape for parameter in model.parameters()]
-    if model not in _kv_shapes or _kv_shapes[model][0] != shapes:
-        _kv_shapes[model] = shapes, _run_for_kv_shapes(model)
-    return _kv_shapes[model][1]
+    if model not in _probed or _probed[model][0] != shapes:
+        _probed[model] = shapes, _run_for_kv_shapes(model)
+    return _probed[model][1]
 
 
-def _kv_shapes_from_config(model: PreTrainedModel) -> list[LayerKV]:
+def _kv_shapes_from_config(model: PreTrainedModel) -> list[LayerTensors]:
     """Return the shapes that transformers reads from the config. If it finds none, the first call allocates."""
     num_layers = model.config.get_text_config(decoder=True).num_hidden_layers
     heads_and_sizes = model._get_static_cache_init_shape() or ()
     by_layer = [value if isinstance(value, list) else [value] * num_layers for value in heads_and_sizes]
     examples = [torch.empty(1, heads, 1, size, device="meta") for heads, size in zip(*by_layer, strict=True)]
-    return [(example, example) for example in examples]
+    return [{KEYS: example, VALUES: example} for example in examples]
 
 
 def _run_one_token(meta_model: PreTrainedModel, cache: Cache | None, batch: int) -> ModelOutput:

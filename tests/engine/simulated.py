@@ -1,9 +1,11 @@
 """A stand-in for the model and the sampler, on which the real scheduler and engine loop run without tensors.
 
-Each slot of its cache holds the whole text up to its token. So attention can check that it reads the right slots.
+Each slot of its cache holds the whole text up to its token. So attention can check that it reads the right slots, and
+a recurrent layer that it continues from the right state.
 """
 
 import dataclasses
+import itertools
 import math
 from types import SimpleNamespace
 
@@ -14,6 +16,7 @@ from tensorcast.config.sampling import SamplingParams
 from tensorcast.engine.core import EngineCore
 from tensorcast.engine.kv_cache_spec import NULL_BLOCK
 from tensorcast.engine.model_input import padded_shapes, prepare_inputs
+from tensorcast.engine.paged_forward import FIRST_GROUP_ROW, INPUT_IDS, IS_PROMPT, POSITIONS, REQ_INDICES
 from tensorcast.engine.request import Request
 from tensorcast.engine.sampling import NO_TOKEN, Sampled
 
@@ -62,11 +65,12 @@ class SimulatedModel:
         self.pads_steps = on_gpu
         self.tables = np.zeros((len(specs), limits.max_num_reqs, 128), np.int32)
         self.slots = {}
+        self.states = {}
         self.last_tokens = {}
         self.steps = []
 
-    def core(self, num_blocks, prefix_cache=True):
-        return EngineCore(self, self, self.limits, num_blocks, prefix_cache)
+    def core(self, num_blocks, prefix_cache=True, expects_more_requests=False):
+        return EngineCore(self, self, self.limits, num_blocks, prefix_cache, expects_more_requests)
 
     def _slot(self, group, row, position):
         number, offset = divmod(position, self.layout.block_size)
@@ -85,15 +89,20 @@ class SimulatedModel:
         assert query_start_loc[-1] == inputs.shape.tokens and all(np.diff(query_start_loc) >= 0)
 
         requests = {part.req_index: part.request for part in step.parts}
-        poisoned = {row for token, _, row, *_ in token_data.T.tolist() if token == POISON}
-        tokens = token_data.T.tolist()[: sum(part.stop - part.start for part in step.parts)]
-        assert all(slot < block_size for slot in token_data[4::2, len(tokens) :].flat)  # padding
+        num_tokens = sum(part.stop - part.start for part in step.parts)
+        num_kv_groups = sum(not spec.recurrent for spec in specs)
+        kv_rows = range(FIRST_GROUP_ROW, FIRST_GROUP_ROW + 2 * num_kv_groups)
+        tokens = token_data[[INPUT_IDS, POSITIONS, REQ_INDICES, *kv_rows], :num_tokens].T.tolist()
+        poisoned = {row for token, _, row, *_ in tokens if token == POISON}
+        assert all(slot < block_size for slot in token_data[FIRST_GROUP_ROW + 1 :: 2, num_tokens:].flat)  # padding
         texts = []
         for token, position, row, *by_group in tokens:  # every write comes before every read
             request = requests[row]
             texts.append((*request.token_ids[:position], self.last_tokens[row] if token < 0 else token))
             for group, slot in enumerate(by_group[1::2]):
                 self.slots[group, slot] = Slot(texts[-1], request.cache_salt, row in poisoned)
+        if specs[-1].recurrent:
+            poisoned = self._advance_states(token_data, query_start_loc, texts, requests, poisoned)
         logits = []
         for text, (_, position, row, *by_group) in zip(texts, tokens, strict=True):
             read = []
@@ -102,11 +111,32 @@ class SimulatedModel:
                 for earlier in range(first, position + 1):
                     read.append(self.slots[self._slot(group, row, earlier)])
                     assert (read[-1].text, read[-1].salt) == (text[: earlier + 1], requests[row].cache_salt)
-            is_nan = any(slot.is_nan for slot in read)
-            for group in range(len(specs)):
+            is_nan = row in poisoned or any(slot.is_nan for slot in read)
+            for group in range(num_kv_groups):
                 self.slots[self._slot(group, row, position)].is_nan = is_nan
             logits.append(None if is_nan else text)
         return inputs, [logits[index] for index in logits_indices], sampled_rows
+
+    def _advance_states(self, token_data, query_start_loc, texts, requests, poisoned):
+        """Do what a paged scan does, and return the rows whose state is NaN. A GPU runs its sequences in any order."""
+        _, num_decodes, *prefill_ends = query_start_loc.tolist()
+        sequences = []
+        for start, stop in itertools.pairwise([*range(num_decodes + 1), *prefill_ends]):
+            if start < min(stop, len(texts)):
+                last = start + token_data[POSITIONS, stop - 1] - token_data[POSITIONS, start]
+                sequences.append((start, last, *token_data[[REQ_INDICES, -2, -1], start]))
+        assert sum(last + 1 - start for start, last, *_ in sequences) == len(texts)
+        assert not token_data[-1, len(texts) : num_decodes].any()  # a padding decode writes no state
+        poisoned = set(poisoned)
+        for start, last, row, read, write in sequences:
+            request = requests[row]
+            assert write != NULL_BLOCK and all(write not in other[3:] for other in sequences if other[0] != start)
+            state = Slot((), request.cache_salt) if read == NULL_BLOCK else self.states[read]
+            assert (state.text, state.salt) == (texts[start][:-1], request.cache_salt)
+            assert token_data[IS_PROMPT, last] == (len(texts[last]) <= request.num_prompt_tokens)
+            poisoned.update([row] if state.is_nan else [])
+            self.states[write] = Slot(texts[last], request.cache_salt, row in poisoned)
+        return poisoned
 
     def mark_progress(self):
         return list

@@ -18,12 +18,15 @@ import tensorcast as tc
 from tensorcast.config.engine_defaults import MAX_PREFILLS, padded_size, prefill_budget
 from tensorcast.engine.block_pool import BlockPool
 from tensorcast.engine.kv_cache_spec import KVCacheSpec
-from tensorcast.engine.memory import divide_memory, fill_memory, total_bytes
+from tensorcast.engine.memory import divide_memory, fill_memory, fill_memory_with_states, total_bytes
 from tensorcast.engine.scheduler import StepLimits
 from tests.engine.simulated import POISON, STOP, SimulatedModel, alone, logprob, new_request
 
 FULL = KVCacheSpec()
-SPECS = st.lists(st.just(FULL) | st.builds(KVCacheSpec, st.integers(1, 12), st.booleans()), min_size=1, max_size=2)
+STATES = KVCacheSpec(recurrent=True)
+ATTENTION_SPEC = st.just(FULL) | st.builds(KVCacheSpec, st.integers(1, 12), st.booleans())
+SPECS = st.lists(ATTENTION_SPEC, min_size=1, max_size=2)
+HYBRID_SPECS = st.lists(ATTENTION_SPEC, max_size=2).map(lambda specs: [*specs, STATES])
 STEMS = [[1] * 16, [1] * 7 + [2] * 9, list(range(1, 17))]
 MAX_PROMPT = 20
 MAX_NEW = 12
@@ -34,7 +37,7 @@ class EngineMachine(RuleBasedStateMachine):
     """Adds, aborts and steps in any order, in a cache that holds little more than the longest request."""
 
     @initialize(
-        specs=SPECS,
+        specs=SPECS | HYBRID_SPECS,
         block_size=st.integers(1, 5),
         spare_blocks=st.integers(0, 4),
         max_num_reqs=st.sampled_from([4, 5, 3, 2, 1]),
@@ -42,11 +45,27 @@ class EngineMachine(RuleBasedStateMachine):
         spare_logits=st.integers(0, 3),
         on_gpu=st.booleans(),
         prefix_cache=st.sampled_from([True, True, False]),
+        num_states=st.sampled_from([6, 9, 4, 3, 2, 1]),
+        expects_more=st.booleans(),
     )
-    def start(self, specs, block_size, spare_blocks, max_num_reqs, chunk, spare_logits, on_gpu, prefix_cache):
+    def start(
+        self,
+        specs,
+        block_size,
+        spare_blocks,
+        max_num_reqs,
+        chunk,
+        spare_logits,
+        on_gpu,
+        prefix_cache,
+        num_states,
+        expects_more,
+    ):
         limits = StepLimits(max_num_reqs, chunk, max_num_reqs + spare_logits)
         num_blocks = [spec.max_num_blocks(MAX_PROMPT + MAX_NEW, chunk, block_size) + spare_blocks for spec in specs]
-        self.core = SimulatedModel(specs, block_size, limits, on_gpu).core(num_blocks, prefix_cache)
+        if specs[-1].recurrent:
+            num_blocks[-1] = num_states
+        self.core = SimulatedModel(specs, block_size, limits, on_gpu).core(num_blocks, prefix_cache, expects_more)
         self.requests = []
         self.aborted = set()
         self.outputs = {}
@@ -103,8 +122,12 @@ class EngineMachine(RuleBasedStateMachine):
     @invariant()
     def every_block_is_counted(self):
         scheduler = self.core.scheduler
-        for group, pool in enumerate(scheduler.kv_cache.pools):
-            held = Counter(block for request in scheduler.running for block in request.block_tables[group].values())
+        for group, pool in enumerate(scheduler.kv_cache.all_pools):
+            if group < len(scheduler.kv_cache.pools):
+                held = Counter(block for request in scheduler.running for block in request.block_tables[group].values())
+            else:
+                held = Counter(request.state_slot for request in scheduler.running)
+                assert set(held.values()) <= {1}
             assert held == pool.ref_counts
             unused = range(pool._next_unused, pool.num_blocks + 1)
             assert sorted([*held, *pool._empty, *pool._evictable, *unused]) == list(range(1, pool.num_blocks + 1))
@@ -126,11 +149,13 @@ class EngineMachine(RuleBasedStateMachine):
             if self.core.has_work():
                 self.step()
         assert not self.core.has_work()
-        assert all(pool.num_free == pool.num_blocks for pool in self.core.scheduler.kv_cache.pools)
+        assert all(pool.num_free == pool.num_blocks for pool in self.core.scheduler.kv_cache.all_pools)
         for request in self.requests:
             self.check_outputs(request, self.outputs[request.id])
         counters = self.core.counters
         reached.update(preemption=counters.preemptions > 0, sharing=counters.cached_tokens > 0)
+        if self.core.scheduler.kv_cache.states is not None:
+            reached.update(state_preemption=counters.preemptions > 0, state_sharing=counters.cached_tokens > 0)
 
     def check_outputs(self, request, outputs):
         prompt = request.token_ids[: request.num_prompt_tokens]
@@ -159,8 +184,9 @@ def test_no_block_is_leaked_or_shared_by_mistake_and_no_request_is_lost_or_starv
         return block
 
     monkeypatch.setattr(BlockPool, "allocate", counting_evictions)
-    run_state_machine_as_test(EngineMachine, settings=settings(max_examples=70, stateful_step_count=10))
+    run_state_machine_as_test(EngineMachine, settings=settings(max_examples=120, stateful_step_count=10))
     assert all(reached[event] >= 10 for event in ("preemption", "sharing", "eviction"))
+    assert all(reached[event] >= 5 for event in ("state_preemption", "state_sharing"))
 
 
 def run_all(core, *requests):
@@ -174,9 +200,9 @@ def run_all(core, *requests):
     return steps
 
 
-def new_core(specs, num_blocks, block_size, max_num_reqs=8, chunk=64):
+def new_core(specs, num_blocks, block_size, max_num_reqs=8, chunk=64, **settings):
     limits = StepLimits(max_num_reqs, chunk, max_num_reqs)
-    return SimulatedModel(specs, block_size, limits, on_gpu=False).core(num_blocks)
+    return SimulatedModel(specs, block_size, limits, on_gpu=False).core(num_blocks, **settings)
 
 
 def test_a_full_cache_makes_a_request_wait_and_one_that_can_never_fit_is_an_error():
@@ -252,6 +278,45 @@ def test_generated_text_is_cached_although_the_host_reads_it_a_step_late():
     first = new_request(0, [1, 2, 3], 11, stops=())
     run_all(core, first)
     assert run_all(core, new_request(1, first.token_ids, 1)) == [[(1, 12, 14)]]
+
+
+def test_a_short_prompt_is_reused_from_the_snapshot_at_its_last_full_block():
+    core = new_core([FULL, STATES], [30, 4], 4, expects_more_requests=True)
+    prompt = list(range(1, 11))
+    assert run_all(core, new_request(0, prompt, 1)) == [[(0, 0, 8)], [(0, 8, 10)]]
+    both = [new_request(1, prompt, 1), new_request(2, [*prompt, 5], 1)]
+    assert run_all(core, *both) == [[(1, 8, 10), (2, 8, 11)]]
+
+
+def test_a_prompt_leaves_a_snapshot_where_it_parts_from_an_earlier_one():
+    core = new_core([FULL, STATES], [30, 4], 2)
+    stem = [1, 2, 3, 4, 5]
+    assert run_all(core, new_request(0, [*stem, 6, 6, 6, 6], 1)) == [[(0, 0, 9)]]
+    assert run_all(core, new_request(1, [*stem, 7, 7], 1)) == [[(1, 0, 4)], [(1, 4, 7)]]
+    assert run_all(core, new_request(2, [*stem, 8, 8], 1)) == [[(2, 4, 7)]]
+
+
+def test_only_the_last_snapshot_of_a_generated_text_is_kept():
+    core = SimulatedModel([FULL, STATES], 4, StepLimits(1, 64, 1), on_gpu=True).core([30, 2])
+    first = new_request(0, [1, 2, 3], 12, stops=())
+    run_all(core, first)
+    assert len(core.scheduler.kv_cache.states.pool._block_of) == 1
+    assert run_all(core, new_request(1, first.token_ids, 1)) == [[(1, 12, 15)]]
+
+
+def test_a_request_waits_for_a_state_slot_and_a_model_without_one_is_an_error():
+    core = new_core([STATES], [1], 4)
+    assert run_all(core, new_request(0, [1] * 3, 1), new_request(1, [2] * 3, 1)) == [[(0, 0, 3)], [(1, 0, 3)]]
+    with pytest.raises(tc.TensorcastError, match="no memory is left for its recurrent state"):
+        new_core([STATES], [0], 4).scheduler.check_fits(new_request(7, [1], 1))
+
+
+def test_state_slots_leave_half_of_the_memory_to_keys_and_values_that_want_it():
+    assert fill_memory_with_states([1000, 50], [1, 100], 1000) == [500, 5]
+    assert fill_memory_with_states([100, 50], [1, 100], 1000) == [100, 9]
+    assert fill_memory_with_states([1000, 2], [1, 100], 1000) == [800, 2]
+    assert fill_memory_with_states([1000, 50], [1, 100], 150) == [50, 1]
+    assert fill_memory_with_states([50], [100], 1000) == [10]
 
 
 def test_a_step_has_a_bounded_number_of_prefills():
