@@ -44,7 +44,10 @@ class CostTrace:
     def holds_for(self, step: StepSizes) -> bool:
         if self.started not in (None, step.context > 0):
             return False
-        return bool(self._evaluate_guard(step.traced(self.fixed))[-1])
+        try:
+            return bool(self._evaluate_guard(step.traced(self.fixed))[-1])
+        except ZeroDivisionError:  # in a guard of Dynamo's, at a size that another guard excludes
+            return False
 
     def to_json(self) -> list[Any]:
         return [getattr(self, field.name) for field in fields(self)]

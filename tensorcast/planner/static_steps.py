@@ -29,6 +29,7 @@ from tensorcast.utils.errors import TensorcastError
 OTHERS_PREFILL_CHUNK = 8192  # the default of other engines, with which their overheads are fitted
 TRACED_TOKENS = 64  # for each sequence, in the step that is traced first
 FIRST_STEP = StepSizes(2, TRACED_TOKENS, TRACED_TOKENS)
+LONG_STEP = FIRST_STEP._replace(tokens=OTHERS_PREFILL_CHUNK)
 
 
 class SizedTrace(NamedTuple):
@@ -50,8 +51,11 @@ class StaticSteps:
         self.workload = Workload(scenario.input_len, scenario.output_len, prefill_chunk)
         self._traces = traces
         self.trace = self._trace(FIRST_STEP)
-        # Recurrent layers loop over chunks of the prompt, so their graph holds for one length only.
-        self.has_fixed_length = self.trace.started is not None or "tokens" in self.trace.fixed
+        self.has_states = self.trace.started is not None
+        # A recurrent layer that has no op of ours loops over the prompt, so its graph holds for one length only.
+        self.has_fixed_length = "tokens" in self.trace.fixed or (
+            self.has_states and not self.trace.holds_for(LONG_STEP)
+        )
         self.notes = []
         if self.has_fixed_length:
             self.notes.append(f"A prompt is estimated as a batch of chunks of {TRACED_TOKENS} tokens.")
@@ -70,7 +74,7 @@ class StaticSteps:
 
     def _decode_step(self, batch: float, context: int) -> SizedTrace:
         sizes = StepSizes(max(round(batch), 1), 1, context)
-        has_own_graph = self.has_fixed_length or self.options.parallel.sequence_parallel
+        has_own_graph = self.has_states or self.has_fixed_length or self.options.parallel.sequence_parallel
         trace = self._trace(sizes if has_own_graph else sizes._replace(tokens=2))
         return SizedTrace(trace, trace.evaluator.values(sizes.named()))
 
@@ -83,7 +87,8 @@ class StaticSteps:
             context = max((prompt - TRACED_TOKENS) * share_computed, 1)
         else:
             length = max(round(min(mix.prompt_tokens, prompt)), 2)
-            context = max(prompt - mix.prompt_tokens, 0) * share_computed
+            # With states, a text's first step has a graph of its own, which costs the same.
+            context = max((prompt - mix.prompt_tokens) * share_computed, int(self.has_states))
         tokens = mix.prompt_tokens + max(mix.decodes - 1, 0)
         sequences = max(tokens / length, 1)  # a fraction, so that the time grows smoothly with the batch
         sizes = StepSizes(math.ceil(sequences), length, round(context))

@@ -341,8 +341,8 @@ def test_bad_requests_and_models_are_errors_that_leave_the_engine_as_it_was(shar
         tc.Engine(shared_model, max_batch=0)
     with pytest.raises(tc.TensorcastError, match="block_size may be at most"):
         tc.Engine(shared_model, block_size=10**9)
-    with pytest.raises(tc.TensorcastError, match=r"cannot page this model.*other state than keys and values"):
-        tc.Engine(tiny_model("qwen3_5_moe_text"))
+    with pytest.raises(tc.TensorcastError, match=r"cannot page this model.*other state than keys, values"):
+        tc.Engine(tiny_model("mamba"))
 
     engine.add([3, 4], tc.SamplingParams(max_new_tokens=2))
     hook = shared_model.lm_head.register_forward_hook(lambda *_: None)

@@ -137,7 +137,7 @@ def test_bad_input_is_an_error_before_anything_compiles(prompts, settings, messa
 @pytest.mark.parametrize(
     ("family", "sizes", "reason"),
     [
-        ("qwen3_5_moe_text", {}, "other state than keys and values"),
+        ("mamba", {}, "other state than keys, values"),
         ("bloom", {"n_layer": 1}, "does not take several sequences in one row|not one graph"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
         ("llama", {"sliding_window": 3}, "sliding_attention, for which its code makes no mask"),
@@ -197,9 +197,8 @@ def test_scaled_rope_reaches_past_the_positions_of_training(kind):
         tc.generate(model, prompts, 4)
 
 
-@pytest.mark.filterwarnings("ignore:tensorcast cannot page")
 @pytest.mark.slow
-def test_a_hybrid_model_gets_a_quantized_cache_without_paging():
+def test_a_hybrid_model_gets_a_quantized_kv_cache_beside_its_states():
     model = tc.prepare(tiny_model("qwen3_5_moe_text"), quant=tc.QuantConfig(kv_cache="fp8"))
     tc.generate(model, [[3, 4]], 1)
     assert tc.reports(model)[-1].applied["quantize_cache"]["fp8"] == 1

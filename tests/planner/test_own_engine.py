@@ -100,10 +100,11 @@ def test_each_layer_reads_only_its_own_window():
 
 @pytest.mark.slow
 def test_a_model_that_cannot_be_paged_is_priced_over_a_static_cache_also_from_the_cache_on_disk(tmp_path):
-    tiny_config("qwen3_5_moe_text").save_pretrained(tmp_path / "unpaged")
+    tiny_config("mamba").save_pretrained(tmp_path / "unpaged")
     tiny_config().save_pretrained(tmp_path / "paged")
     found = [tc.estimate_serving(tmp_path / name, **LOAD) for name in ("unpaged", "paged")]
     assert ["cannot be paged, because its layers keep other state" in str(x) for x in found] == [True, False]
+    assert "chunks of 64 tokens" in str(found[0])  # its scan is a loop over the tokens
     code = (
         "import sys, tensorcast as tc\n"
         f"print([tc.estimate_serving(path, **{LOAD}).tpot_s for path in sys.argv[1:]], 'torch' in sys.modules)"

@@ -78,10 +78,12 @@ def test_the_bottleneck_follows_the_load():
 
 
 @pytest.mark.slow
-def test_a_model_with_recurrent_layers_is_served_from_two_traces_at_any_length():
+@pytest.mark.parametrize("engine", ["tensorcast", "vllm"])
+def test_a_model_with_recurrent_ops_is_priced_at_its_prompts_own_length(engine):
     config = tiny_config("qwen3_5_moe_text")
     short, long = (
-        tc.estimate_serving(config, batch=4, input_len=length, output_len=50, hardware="h100")
+        tc.estimate_serving(config, batch=4, input_len=length, output_len=50, hardware="h100", engine=engine)
         for length in (640, 64000)
     )
-    assert long.ttft_s > 5 * short.ttft_s and long.complete and "chunks of 64 tokens" in str(long)
+    assert long.ttft_s > 5 * short.ttft_s and long.complete
+    assert "chunks of 64 tokens" not in str(long) and "cannot be paged" not in str(long)
