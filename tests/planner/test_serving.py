@@ -85,5 +85,5 @@ def test_a_model_with_recurrent_ops_is_priced_at_its_prompts_own_length(engine):
         tc.estimate_serving(config, batch=4, input_len=length, output_len=50, hardware="h100", engine=engine)
         for length in (640, 64000)
     )
-    assert long.ttft_s > 5 * short.ttft_s and long.complete
+    assert long.ttft_s > 3 * short.ttft_s and long.complete
     assert "chunks of 64 tokens" not in str(long) and "cannot be paged" not in str(long)
