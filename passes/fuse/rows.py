@@ -33,7 +33,7 @@ def slice_before_norm(node: Node) -> Node | None:
     return replace(node, norm.target, emit_on(node, first_input(norm), node), *settings)
 
 
-def _codes_and_scales(quantizer: Node) -> list[Node]:
+def codes_and_scales(quantizer: Node) -> list[Node]:
     """Return the nodes that unpack a quantizer's two results, or nothing unless those are its only users."""
     codes, scales = item_of(quantizer, 0), item_of(quantizer, 1)
     return [codes, scales] if codes and scales and len(quantizer.users) == 2 else []
@@ -47,7 +47,7 @@ def fuse_norm_quantize(node: Node) -> Node | None:
         return None
     args = QuantizeArgs[Node].of(node)
     norm = single_use_norm(args.x)
-    results = _codes_and_scales(node)
+    results = codes_and_scales(node)
     if norm is None or not results:
         return None
     return replace(results, norm_quantize, *NormQuantizeArgs(first_input(args.x), norm, args.quantizer).flat())
@@ -66,7 +66,7 @@ def fuse_add_norm(node: Node) -> Node | None:
     x, residual = orders[0]
     if norm := read_norm(node):
         return replace([node, total], add_norm, *AddNormArgs(x, residual, norm).flat())
-    results = _codes_and_scales(node)
+    results = codes_and_scales(node)
     if not results:
         return None
     args = NormQuantizeArgs[Node].of(node)

@@ -314,7 +314,9 @@ def recognize_layer_norm(node: Node) -> Node | None:
         _require_one_axis(node)
         weight, bias = optional_node_arg(node, "weight"), optional_node_arg(node, "bias")
         args = LayerNormArgs(first_input(node), weight, bias, _constant_eps(arg(node, "eps")))
-        return replace(node, layer_norm, *args.flat())
+        norm = replace(node, layer_norm, *args.flat())
+        cast = sole_user(norm)
+        return (_absorb_downcast(cast, args) if is_op(cast, aten.to.dtype) else None) or norm
     found = _statistics(node) if _divides_centered_value(node) else None
     x = _before_centering(found.x) if found else None
     if found is None or x is None:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch.fx import Node
 from torch.fx.node import Argument
 
@@ -15,7 +16,6 @@ from tensorcast.graph.nodes import (
     dtype_of,
     fake_tensor,
     first_input,
-    is_last_axis,
     is_op,
     last_axis_slice,
     ndim_of,
@@ -28,7 +28,16 @@ from tensorcast.graph.nodes import (
 )
 from tensorcast.graph.rewrite import Declined, emit, replace, substitute
 from tensorcast.ops.rope import RopeArgs, rope
-from tensorcast.passes.matchers import both_orders, is_tensor_node, last_axis_parts, pairing, swaps, tensor_orders
+from tensorcast.passes.matchers import (
+    HALF_DTYPES,
+    before_upcast,
+    both_orders,
+    is_tensor_node,
+    last_axis_parts,
+    pairing,
+    swaps,
+    tensor_orders,
+)
 from tensorcast.passes.registry import node_rewrite
 
 
@@ -53,7 +62,23 @@ class _RotatedHalf(NamedTuple):
 def _source_of_pairs(first: Argument, second: Argument, interleaved: bool) -> Node | None:
     """Return x, if these are the first and the second members of its pairs of channels."""
     found = pairing(first, second)
-    return found.source if found and found.kind == ("neighbours" if interleaved else "halves") else None
+    if found is None:
+        return _source_of_unbound(first, second, -1 if interleaved else -2)
+    return found.source if found.kind == ("neighbours" if interleaved else "halves") else None
+
+
+def _source_of_unbound(first: Argument, second: Argument, axis: int) -> Node | None:
+    """Return x, if these come from `x.reshape(..., -1, 2).unbind(-1)` or from `x.reshape(..., 2, -1).unbind(-2)`."""
+    pairs = _pairs_behind(first, 0, axis)
+    if not is_op(pairs, aten.reshape) or pairs is not _pairs_behind(second, 1, axis) or not aliased_input(pairs):
+        return None
+    *outer, rows, columns = shape_of(pairs)
+    source = first_input(pairs)
+    if same_shape(shape_of(source), (*outer, rows * columns)):
+        return source
+    # The reshape into pairs has been merged with the one into heads.
+    heads = [user for user in source.users if is_op(user, aten.reshape) and aliased_input(user)]
+    return next((user for user in heads if same_shape(shape_of(user), (*outer, rows * columns))), None)
 
 
 def _rotated_half(node: Argument) -> _RotatedHalf | None:
@@ -83,7 +108,8 @@ def _is_same(a: Argument, b: Argument) -> bool:
 
 
 def _other_factor(product: Argument, factor: Argument) -> Argument:
-    return next((other for own, other in both_orders(product, aten.mul.Tensor) if _is_same(own, factor)), None)
+    orders = both_orders(product, aten.mul.Tensor)
+    return next((other for own, other in orders if _is_same(own, factor) or _is_same(before_upcast(own), factor)), None)
 
 
 def _emit_once(before: Node, op: OpOverload, source: Node, *rest: Argument) -> Node:
@@ -101,7 +127,7 @@ def _match_sum(node: Node) -> _Rotation | None:
     """Match x * cos + rotate_half(x) * sin."""
     for straight, crossed in both_orders(node, aten.add.Tensor):
         for rotated, sin in both_orders(crossed, aten.mul.Tensor):
-            half = _rotated_half(rotated)
+            half = _rotated_half(before_upcast(rotated))
             cos = _other_factor(straight, half.x) if half else None
             if half is None or cos is None:
                 continue
@@ -137,13 +163,13 @@ def _match_cat(node: Node) -> _Rotation | None:
     return None
 
 
-def _pairs_behind(node: Argument, member: int) -> Node | None:
-    """Return the pairs [..., 2] if the node is `pairs[..., member]`."""
+def _pairs_behind(node: Argument, member: int, axis: int = -1) -> Node | None:
+    """Return the pairs [..., 2] if the node is `pairs[..., member]`, or the same along another axis from the end."""
     if not is_op(node, aten.select.int):
         return None
     pairs = first_input(node)
-    selects_member = is_last_axis(pairs, arg(node, "dim")) and arg(node, "index") in (member, member - 2)
-    return pairs if selects_member and same(shape_of(pairs)[-1], 2) else None
+    selects_member = arg(node, "dim") in (axis, ndim_of(pairs) + axis) and arg(node, "index") in (member, member - 2)
+    return pairs if selects_member and same(shape_of(pairs)[axis], 2) else None
 
 
 def _match_pairs(node: Node, before: Node) -> _Rotation | None:
@@ -177,11 +203,14 @@ def _recognize_pairs(node: Node) -> Node | None:
     if not (are_tables and is_tensor_node(cos) and is_tensor_node(sin)):
         raise Declined("its cosines and sines are not two tables with an entry for each pair")
     dtype = dtype_of(node)
-    if dtype_of(pairs) != dtype or not dtype.is_floating_point:
-        raise Declined("its tables are of a wider type than its input, or it turns integers")
+    is_upcast = dtype == torch.float32 and dtype_of(pairs) in HALF_DTYPES
+    if not (dtype_of(pairs) == dtype or is_upcast) or not dtype.is_floating_point:
+        raise Declined("its tables are fp64 and its input is not, or it turns integers")
     x = first_input(pairs) if is_op(pairs, aten.reshape) and aliased_input(pairs) else pairs
-    if not alike(x, node):
+    if not same_shape(shape_of(x), shape_of(node)):
         x = emit(node, aten.reshape.default, x, arg(node, "shape"))
+    if is_upcast:
+        x = emit(node, aten.to.dtype, x, dtype)
     if dtype_of(cos) != dtype:
         cos, sin = (_emit_once(node, aten.to.dtype, table, dtype) for table in (cos, sin))
     # The op keeps pairs interleaved only if its tables have an entry for each channel.

@@ -228,6 +228,6 @@ def canonicalize(module: GraphModule) -> None:
     eliminate_dead_code(graph)
     copy_by_index(graph, sizes)
     simplify_writes(graph)
-    assemble_by_cat(graph)
+    assemble_by_cat(graph, sizes)
     defer_counters(graph, sizes)
     eliminate_dead_code(graph)

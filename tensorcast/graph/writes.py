@@ -12,6 +12,7 @@ from tensorcast._compat.fx_nodes import OpOverload, base_name, overload_name
 from tensorcast.graph.aliasing import aliased_input, nodes_between, storages, written_by, written_storages
 from tensorcast.graph.meta import meta_of
 from tensorcast.graph.nodes import (
+    LastAxisSlice,
     Size,
     alike,
     arg,
@@ -197,6 +198,7 @@ def simplify_writes(graph: Graph) -> None:
 class _SliceCopy(NamedTuple):
     view: Node
     write: Node  # the `copy_` into the view
+    part: LastAxisSlice
 
 
 def _is_static_slice(view: Node) -> bool:
@@ -207,9 +209,8 @@ def _is_static_slice(view: Node) -> bool:
 
 
 def _slice_copies(buffer: Node) -> list[_SliceCopy]:
-    """Return the copies that fill a new tensor's last axis from left to right before anything reads it, or none."""
+    """Return the copies into slices of a new tensor's last axis, in order, if they all precede its first read."""
     copies: list[_SliceCopy] = []
-    filled = 0
     users = sorted(buffer.users)
     for view in users:
         write = sole_user(view)
@@ -218,11 +219,8 @@ def _slice_copies(buffer: Node) -> list[_SliceCopy]:
         part = last_axis_slice(view)
         if part is None or (copies and write < copies[-1].write):
             return []
-        if part.start != filled or part.step != 1 or not alike(view, arg(write, "src")):
-            return []
-        copies.append(_SliceCopy(view, write))
-        filled += part.length
-    if len(copies) < 2 or filled != shape_of(buffer)[-1]:
+        copies.append(_SliceCopy(view, write, part))
+    if len(copies) < 2:
         return []
     writes = [copy.write for copy in copies]
     is_read_early = any(reader < writes[-1] for reader in users[len(copies) :])
@@ -230,15 +228,49 @@ def _slice_copies(buffer: Node) -> list[_SliceCopy]:
     return [] if is_read_early or has_other_write else copies
 
 
-def assemble_by_cat(graph: Graph) -> None:
-    """Turn `out = empty(...); out[..., :n] = a; out[..., n:] = b` into `cat([a, b], -1)`."""
+def _side_by_side(buffer: Node, copies: list[_SliceCopy]) -> Node | None:
+    """Emit the `cat` of the copies' sources, if they fill the last axis from left to right."""
+    filled = 0
+    for view, write, part in copies:
+        if part.start != filled or part.step != 1 or not alike(view, arg(write, "src")):
+            return None
+        filled += part.length
+    if filled != shape_of(buffer)[-1]:
+        return None
+    return emit(copies[-1].write.next, aten.cat.default, [arg(copy.write, "src") for copy in copies], -1)
+
+
+def _interleaved(buffer: Node, copies: list[_SliceCopy], sizes: Sizes) -> Node | None:
+    """Emit the flattened `stack` of two sources, if they fill the even and then the odd channels."""
+    width = shape_of(buffer)[-1]
+    parts = [(copy.part.start, 2 * copy.part.length, copy.part.step) for copy in copies]
+    if parts != [(0, width, 2), (1, width, 2)] or not sizes.can_build(*shape_of(buffer)):
+        return None
+    even, odd = (arg(copy.write, "src") for copy in copies)
+    if not alike(even, odd) or not same_shape(shape_of(even), shape_of(copies[0].view)):
+        return None
+    if fake_tensor(even).device != fake_tensor(buffer).device:
+        return None
+    position = copies[-1].write.next
+    pairs = emit(position, aten.stack.default, [even, odd], -1)
+    whole = emit(position, aten.reshape.default, pairs, sizes.build_shape(shape_of(buffer), position))
+    if dtype_of(whole) == dtype_of(buffer):
+        return whole
+    return emit(position, aten.to.dtype, whole, dtype_of(buffer), False, False, None)
+
+
+def assemble_by_cat(graph: Graph, sizes: Sizes) -> None:
+    """Turn `out = empty(...); out[..., :n] = a; out[..., n:] = b` into `cat([a, b], -1)`.
+
+    Writes to `out[..., 0::2]` and `out[..., 1::2]` become a `stack`.
+    """
     for buffer in [node for node in graph.nodes if is_op(node, *ALLOCATIONS)]:
         copies = _slice_copies(buffer)
         if not copies:
             continue
-        whole = emit(copies[-1].write.next, aten.cat.default, [arg(copy.write, "src") for copy in copies], -1)
-        if same_layout(fake_tensor(whole), fake_tensor(buffer)):
-            for view, write in copies:
+        whole = _side_by_side(buffer, copies) or _interleaved(buffer, copies, sizes)
+        if whole is not None and same_layout(fake_tensor(whole), fake_tensor(buffer)):
+            for view, write, _ in copies:
                 graph.erase_node(write)
                 graph.erase_node(view)
             substitute(buffer, whole)

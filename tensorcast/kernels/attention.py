@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tensorcast.kernels import launch_settings
+from tensorcast.kernels.cudnn import cudnn_attention, suits_cudnn
 from tensorcast.kernels.gpu import gpu_of
 from tensorcast.kernels.integers import cdiv, next_power_of_2
 from tensorcast.kernels.launch import allocate, contiguous, last_contiguous, launch, leading_strides
@@ -179,4 +180,6 @@ def attend(inputs: AttentionInputs, mask: Tensor | None, spans: Tensor | None, c
 
 @builtin_kernel(ops.attention, "flash")
 def attention(args: ops.AttentionArgs[Tensor]) -> Tensor:
+    if suits_cudnn(args):
+        return cudnn_attention(args)
     return attend(AttentionInputs.of(args), args.mask, args.spans, args.causal)

@@ -2,10 +2,12 @@
 
 from tensorcast.kernels import (
     attention,
+    concat,
     cublas,
     gemm_tma,
     latent,
     linear,
+    modulation,
     moe,
     paged,
     post_norm,
@@ -17,10 +19,12 @@ from tensorcast.kernels import (
 
 __all__ = [
     "attention",
+    "concat",
     "cublas",
     "gemm_tma",
     "latent",
     "linear",
+    "modulation",
     "moe",
     "paged",
     "post_norm",

@@ -45,7 +45,7 @@ def _fold_constants(fold: Fold) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return tuple(sizes[:-1]), tuple(strides)
 
 
-def _split_width(width: int, group: int) -> tuple[int, int]:
+def split_width(width: int, group: int) -> tuple[int, int]:
     """Cover a row with two tiles, each a power of two wide and made of whole groups. The second may be empty."""
     head = max(previous_power_of_2(width), group)
     tail = max(next_power_of_2(width - head), group) if width > head else 0
@@ -74,7 +74,7 @@ def run_rows(
     x = as_rows(x)
     other = None if other is None else as_rows(other)
     rows = x.shape[0]
-    head, tail = _split_width(width, format.group)
+    head, tail = split_width(width, format.group)
     fold_sizes, fold_strides = _fold_constants(fold)
     setting = launch_settings.rows(rows, width, gpu_of(x))
     launch(

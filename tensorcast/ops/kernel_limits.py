@@ -13,7 +13,21 @@ from torch import Tensor
 from tensorcast._compat.fx_nodes import OpOverload
 from tensorcast.config import kernel_choice
 from tensorcast.config.formats import parse_format
-from tensorcast.ops import activation, attention, cache, linear, moe, norm, paged, post_norm, quantize, rope, route
+from tensorcast.ops import (
+    activation,
+    attention,
+    cache,
+    concat,
+    linear,
+    modulation,
+    moe,
+    norm,
+    paged,
+    post_norm,
+    quantize,
+    rope,
+    route,
+)
 from tensorcast.ops.registry import op_spec
 
 Limit = TypeVar("Limit", bound=Callable[..., str | None])
@@ -77,6 +91,21 @@ limits_of(norm.norm_quantize, norm.add_norm_quantize, *quantize.QUANTIZERS)(
 )
 
 
+@limits_of(modulation.gated_add, modulation.modulated_norm)
+def _modulation(args: modulation.GatedAddArgs[Tensor] | modulation.ModulatedNormArgs[Tensor]) -> str | None:
+    if isinstance(args, modulation.ModulatedNormArgs) and args.quantizer.format:
+        return cannot_quantize(args.x, args.quantizer)
+    return too_wide(args.x)
+
+
+@limits_of(concat.activation_quantize)
+def _activation_quantize(args: concat.ActivationQuantizeArgs[Tensor]) -> str | None:
+    format = parse_format(args.quantizer.format)
+    if format.zeros or (args.other is not None and format.group and args.x.shape[-1] % format.group):
+        return "it has zero points, or a group straddles its two parts"
+    return cannot_quantize(concat.like_joined_row(args), args.quantizer)
+
+
 @limits_of(quantize.masked_per_token_quant)
 def _masked_quantize(x: Tensor, counts: Tensor, block_size: int = 128, pow2: bool = False) -> str | None:
     if x.shape[0] > kernel_choice.MAX_GRID or block_size > kernel_choice.MAX_MASKED_BLOCK:
@@ -128,7 +157,7 @@ def _rotated_heads(x: Tensor) -> str | None:
     return f"the head size is above {most}" if x.shape[-1] > most else None
 
 
-limits_of(rope.rope)(lambda args: _rotated_heads(args.x))
+limits_of(rope.rope, concat.joint_heads)(lambda args: _rotated_heads(args.x))
 limits_of(rope.qk_rope)(lambda args: _rotated_heads(args.q))
 
 

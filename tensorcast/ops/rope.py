@@ -63,7 +63,7 @@ class QKRopeCacheArgs(QKRopeArgs[T]):
     normalizes_values: bool = False  # each head of v first gets an RMSNorm with `eps` and no weight
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, rotary: int, interleaved: bool) -> Tensor:
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, rotary: int, interleaved: bool) -> Tensor:
     rotated, kept = x[..., :rotary], x[..., rotary:]
     if cos.shape[-1] != rotary:  # the tables have one entry for each pair
         cos, sin = torch.cat([cos, cos], -1), torch.cat([sin, sin], -1)
@@ -84,12 +84,12 @@ def rope(args: RopeArgs[Tensor]) -> Tensor:
     The tables broadcast against x. They are `rotary` wide, or have one entry for each pair. In that case the result
     holds the first members of all pairs and then the second ones, even if they were neighbours.
     """
-    return _rotate(args.x, args.cos, args.sin, args.rotary, args.interleaved)
+    return rotate(args.x, args.cos, args.sin, args.rotary, args.interleaved)
 
 
 def _normalize_and_rotate(args: QKRopeArgs[Tensor]) -> tuple[Tensor, Tensor]:
     rotation = args.cos, args.sin, args.rotary, args.interleaved
-    return _rotate(normalize(args.q, args.q_norm), *rotation), _rotate(normalize(args.k, args.k_norm), *rotation)
+    return rotate(normalize(args.q, args.q_norm), *rotation), rotate(normalize(args.k, args.k_norm), *rotation)
 
 
 @define(lambda args: (like_first(args.q), like_first(args.k)))

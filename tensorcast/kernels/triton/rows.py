@@ -59,7 +59,7 @@ def _folded_row(row, SIZES: tl.constexpr, STRIDES: tl.constexpr):
 
 
 @triton.jit
-def _gain_and_bias(y, weight, bias, offset, cols, WIDTH: tl.constexpr, ROUND_FIRST: tl.constexpr, dtype: tl.constexpr):
+def gain_and_bias(y, weight, bias, offset, cols, WIDTH: tl.constexpr, ROUND_FIRST: tl.constexpr, dtype: tl.constexpr):
     if weight is not None:
         y = apply_gain(y, tl.load(weight + cols, cols < WIDTH, 0.0), offset, ROUND_FIRST, dtype)
     if bias is not None:
@@ -73,7 +73,7 @@ def _row_max(head, tail):
 
 
 @triton.jit
-def _token_scale(
+def token_scale_of(
     head,
     tail,
     static_scale,
@@ -106,7 +106,7 @@ def _token_scale(
 
 
 @triton.jit
-def _quantize(
+def quantize_tile(
     x,
     token_scale,
     zero,
@@ -218,23 +218,23 @@ def row_kernel(
                 tail = tl.where(tail_mask, tail - mean, 0.0)
         squares = tl.sum(head * head, 1, keep_dims=True) + tl.sum(tail * tail, 1, keep_dims=True)
         inverse_rms = tl.rsqrt(squares / WIDTH + eps)
-        head = _gain_and_bias(head * inverse_rms, weight, bias, offset, head_cols, WIDTH, ROUND_FIRST, dtype)
+        head = gain_and_bias(head * inverse_rms, weight, bias, offset, head_cols, WIDTH, ROUND_FIRST, dtype)
         head = _activate_output(head, other, head_cols, head_mask, dtype, COMBINE, ACT, ROUND_FIRST)
         if TAIL:
-            tail = _gain_and_bias(tail * inverse_rms, weight, bias, offset, tail_cols, WIDTH, ROUND_FIRST, dtype)
+            tail = gain_and_bias(tail * inverse_rms, weight, bias, offset, tail_cols, WIDTH, ROUND_FIRST, dtype)
             tail = _activate_output(tail, other, tail_cols, tail_mask, dtype, COMBINE, ACT, ROUND_FIRST)
 
     if scales is not None:
         out_dtype: tl.constexpr = out.dtype.element_ty
         head = tl.where(head_mask, rounded(head, dtype), 0.0)
         tail = tl.where(tail_mask, rounded(tail, dtype), 0.0)
-        scale, zero = _token_scale(head, tail, static_scale, static_zero, QDTYPE, GROUP, ZEROS, POW2)
+        scale, zero = token_scale_of(head, tail, static_scale, static_zero, QDTYPE, GROUP, ZEROS, POW2)
         scales += row * SCALES
         if not GROUP or out_dtype == dtype:
             tl.store(scales, scale, row < rows)
-        head = _quantize(head, scale, zero, scales, row < rows, out_dtype, 0, WIDTH, QDTYPE, GROUP, POW2)
+        head = quantize_tile(head, scale, zero, scales, row < rows, out_dtype, 0, WIDTH, QDTYPE, GROUP, POW2)
         if TAIL:
-            tail = _quantize(tail, scale, zero, scales, row < rows, out_dtype, HEAD, WIDTH, QDTYPE, GROUP, POW2)
+            tail = quantize_tile(tail, scale, zero, scales, row < rows, out_dtype, HEAD, WIDTH, QDTYPE, GROUP, POW2)
     if len(FOLD_SIZES) > 0:
         row = _folded_row(row.to(tl.uint32), FOLD_SIZES, FOLD_STRIDES).to(tl.int64)
     tl.store(out + row * WIDTH + head_cols, head, head_mask)
