@@ -21,7 +21,7 @@ from torch.utils._triton import get_triton_version, has_triton_package, triton_b
 
 from tensorcast._compat.fake_tensors import FakeTensorMode, fake_mode_of, unset_fake_temporarily
 from tensorcast._compat.fx import tree_leaves
-from tensorcast._compat.shape_env import shape_env_of
+from tensorcast._compat.shape_env import shape_env_of, with_current_expression
 
 FAILURES = InductorError, SkipFrame  # it raises the second for a dtype that the GPU lacks
 TRITON_FOLDER = "TRITON_CACHE_DIR"
@@ -83,6 +83,8 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> tuple[Callable[
     """
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
+    # Inductor defines a size under its original symbol, but uses the one that a guard has replaced it with.
+    inputs = [with_current_expression(value) if isinstance(value, torch.SymInt) else value for value in inputs]
     signature = _signature(module)
     generated = []
 

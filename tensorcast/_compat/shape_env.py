@@ -147,6 +147,16 @@ def scalar_from(kind: type[SymScalar], env: ShapeEnv, expression: sympy.Basic, h
     return kind(SymNode(expression, env, _PLAIN_TYPES[kind], hint))
 
 
+def with_current_expression(value: SymScalar) -> SymScalar:
+    """Return an equal number that was made from its present expression, with the symbols that guards have replaced."""
+    node = value.node
+    return (
+        value
+        if node.expr == original_expression(value)
+        else scalar_from(type(value), node.shape_env, node.expr, node.hint)
+    )
+
+
 def fake_mode_parts(mode: FakeTensorMode) -> tuple[ShapeEnv | None, bool, bool]:
     return mode.shape_env, mode.static_shapes, mode.allow_non_fake_inputs
 

@@ -1,5 +1,7 @@
 """Inductor runs only on a GPU, so here a mock checks what it would be given."""
 
+import shutil
+
 import pytest
 import torch
 
@@ -77,3 +79,25 @@ def test_a_negated_view_keeps_its_sign_and_reaches_no_kernel(subgraphs):
     with pytest.warns(UserWarning, match="negated view"):
         report = assert_matches_eager(lambda x: (x * 2).sin(), x, cuda_graphs=False)
     assert not subgraphs and [choice.kernel for choice in report.kernels] == ["eager"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(shutil.which("g++") is None, reason="Inductor needs a C++ compiler on a CPU")
+@pytest.mark.parametrize("reads_rows", [False, True])
+def test_inductors_code_gets_a_size_under_the_name_that_has_replaced_its_own(reads_rows, monkeypatch):
+    """The add makes two sizes one. No tensor gives the subgraph after the norm that size, so only its input does."""
+
+    def function(x, y):
+        normed = torch.nn.functional.rms_norm((x + y).reshape(-1, 2), (2,))
+        return normed, (normed if reads_rows else torch.arange(x.shape[0])).sin().cos()
+
+    monkeypatch.setattr(lower, "_on_gpu", lambda values: True)
+    backend = tc.get_backend(cuda_graphs=False)
+    compiled = torch.compile(function, backend=backend)
+    for rows in 5, 7:
+        x, y = torch.randn(rows, 6), torch.randn(rows, 6)
+        for tensor in x, y:
+            torch._dynamo.mark_dynamic(tensor, 0)
+        torch.testing.assert_close(compiled(x, y), function(x, y))
+    (report,) = backend.reports
+    assert "inductor" in [choice.kernel for choice in report.kernels]
