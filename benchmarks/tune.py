@@ -25,13 +25,25 @@ import triton
 from benchmarks import tune_calls
 from benchmarks.tune_calls import LAYERS, TimedCall
 from tensorcast import ops
-from tensorcast._compat.fx_nodes import OpOverload
+from tensorcast._compat.fx_nodes import OpOverload, written_parameters
 from tensorcast.config.architectures import TableRow
 from tensorcast.config.kernel_choice import TmaTile
 from tensorcast.kernels import launch_settings
 from tensorcast.kernels.gpu import Gpu, gpu_of, launching_for
 from tensorcast.kernels.integers import cdiv
-from tensorcast.kernels.launch_settings import Attention, ExpertTile, Gemm, Gemv, PagedTile, Rows, Table, Tile
+from tensorcast.kernels.launch_settings import (
+    Attention,
+    ChunkScan,
+    ExpertTile,
+    Gemm,
+    Gemv,
+    Heads,
+    PagedTile,
+    Rows,
+    ScanStep,
+    Table,
+    Tile,
+)
 from tensorcast.kernels.registry import FORMATS, kernels_of
 from tensorcast.ops.registry import op_spec
 from tensorcast.tools.bench.timing import COLD_BYTES, time_in_graph
@@ -40,7 +52,7 @@ from tensorcast.tools.verify.errors import relative_error
 SHOWN = 8  # candidates that are printed for each shape
 
 Shape = tuple[Any, ...]  # the arguments of a family's `make_call`
-Setting = Attention | ExpertTile | Gemm | Gemv | PagedTile | Rows | Tile | TmaTile
+Setting = Attention | ChunkScan | ExpertTile | Gemm | Gemv | Heads | PagedTile | Rows | ScanStep | Tile | TmaTile
 
 
 class Candidate(NamedTuple):
@@ -161,6 +173,40 @@ def paged_latent_candidates(scheme: str) -> Iterator[Candidate]:
     yield from _paged_candidates(shapes, wide_tiles, "paged_latent_prefill")
 
 
+def _scan_candidates(model: str, value_size: int) -> Iterator[Candidate]:
+    """A shape is a model, its decodes, its prefills and their length. Each of the three kernels is varied in turn."""
+    steps = (16, 1), (16, 2), (32, 2), (32, 4), (64, 4), (64, 8), (128, 8)
+    for shape in (model, 1), (model, 32):
+        yield Candidate(shape, ())
+        yield from (_candidate(shape, ScanStep(*step), "scan_step") for step in steps if step[0] <= value_size)
+    shape = model, 0, 1, 2048
+    yield Candidate(shape, ())
+    for chunk, (block_v, warps), stages in itertools.product((32, 64), ((32, 4), (64, 4), (128, 8)), (3, 4)):
+        if block_v <= value_size and (stages == 3 or chunk == 32):
+            yield _candidate(shape, ChunkScan(chunk, block_v, warps, stages), "chunk_scan")
+    for heads, warps in (1, 4), (2, 4), (4, 4), (8, 4):
+        yield _candidate(shape, Heads(heads, warps), "chunk_matrices")
+
+
+def delta_rule_candidates(scheme: str) -> Iterator[Candidate]:
+    for model, heads in tune_calls.DELTA_RULE_MODELS.items():
+        yield from _scan_candidates(model, heads.value_size)
+
+
+def ssd_candidates(scheme: str) -> Iterator[Candidate]:
+    for model, heads in tune_calls.SSD_MODELS.items():
+        yield from _scan_candidates(model, heads.value_size)
+
+
+def conv_candidates(scheme: str) -> Iterator[Candidate]:
+    decode_tiles = [Tile(1, block, warps) for block, warps in ((64, 1), (256, 1), (256, 4), (512, 2), (1024, 4))]
+    prefill_tiles = [Tile(8, 256, 1), Tile(8, 512, 4), Tile(16, 128, 1), Tile(16, 256, 2), Tile(16, 256, 4)]
+    for decodes, tile in itertools.product((1, 32), decode_tiles):
+        yield _candidate(("Qwen3.5-27B", decodes), tile, "conv_step")
+    for tile in prefill_tiles:
+        yield _candidate(("Qwen3.5-27B", 0, 1, 2048), tile, "conv")
+
+
 def rows_candidates(scheme: str) -> Iterator[Candidate]:
     widths = 128, 320, 1024, 4800, 6144
     for width, rows, warps in itertools.product(widths, (1, 2, 4, 8, 16, 32, 64), (1, 2, 4, 8, 16)):
@@ -220,6 +266,11 @@ FAMILIES = {
     "paged_latent": Family(
         ops.paged.paged_latent_attention, "latent", tune_calls.paged_latent_call, paged_latent_candidates
     ),
+    "delta_rule": Family(
+        ops.recurrent_delta.paged_gated_delta_rule, "scan", tune_calls.delta_rule_call, delta_rule_candidates
+    ),
+    "ssd": Family(ops.recurrent_ssd.paged_ssd_scan, "scan", tune_calls.ssd_call, ssd_candidates),
+    "conv": Family(ops.recurrent_conv.paged_causal_conv, "conv", tune_calls.conv_call, conv_candidates),
     "rows": Family(ops.norm.norm_activation, "rows", tune_calls.rows_call, rows_candidates),
     "expert_gemv": Family(ops.moe.moe, "experts", tune_calls.moe_call, expert_gemv_candidates),
     "grouped_gemm": Family(ops.moe.moe, "experts", tune_calls.moe_call, grouped_gemm_candidates),
@@ -291,17 +342,25 @@ def _checked_part(family: str, shape: Shape, result: Any) -> torch.Tensor:
     return result[1][:, : shape[1]] if family == "masked" else result[0]
 
 
+def _with_own_state(op: OpOverload, call: TimedCall) -> TimedCall:
+    """Copy the arguments that an op writes to."""
+    written = written_parameters(op)
+    named = zip(op_spec(op).argument_names, call.args, strict=False)
+    return call._replace(args=tuple(value.clone() if name in written else value for name, value in named))
+
+
 def time_shape(family: str, shape: Shape, candidates: Sequence[Candidate]) -> list[Timing]:
     """Time the candidates for one shape, on more inputs than L2 holds, and print the fastest."""
     op, _, make_call, _ = FAMILIES[family]
     first = make_call(*shape)
     copies = min(max(int(COLD_BYTES / first.moved_bytes), 3), 23)
-    calls = [first, *(make_call(*shape) for _ in range(copies))]
+    calls = [_with_own_state(op, first), *(make_call(*shape) for _ in range(copies))]
     calls *= cdiv(12, len(calls))
-    expected = _checked_part(family, shape, op_spec(op).body(*first.args))
+    expected = _checked_part(family, shape, op_spec(op).body(*_with_own_state(op, first).args))
     timings = []
     for candidate in candidates:
-        error = relative_error(_checked_part(family, shape, _run(family, candidate, [first])), expected, torch.bfloat16)
+        found = _run(family, candidate, [_with_own_state(op, first)])
+        error = relative_error(_checked_part(family, shape, found), expected, torch.bfloat16)
         if error > 2:  # the body rounds too
             print(f"WRONG by {error:.1f} times the allowance: {family} {candidate}", flush=True)
             continue

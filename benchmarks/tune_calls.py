@@ -17,6 +17,8 @@ from tensorcast.ops.linear import FusedLinearArgs, Linear
 from tensorcast.ops.moe import ExpertWeights, Gate, MoEArgs
 from tensorcast.ops.norm import EmbedSumNormArgs, Norm, NormActivationArgs
 from tensorcast.ops.paged import PagedAttentionArgs, PagedLatentAttentionArgs, Pages
+from tensorcast.tools.bench import recurrent_calls
+from tensorcast.tools.bench.recurrent_calls import Heads, Step, moved_bytes
 from tensorcast.tools.bench.samples import draw
 from tensorcast.tools.verify.cases.source import quantized_input
 from tensorcast.weights.quantized import QuantizedWeight, quantize_weight
@@ -180,6 +182,25 @@ def paged_latent_call(model: str, decodes: int, prefill_tokens: int, context: in
     k_rope = draw(1, 1, slots, 64)
     args = PagedLatentAttentionArgs(q, latent, k_rope, pages, 192**-0.5, q_rope, None, None, projection)
     return TimedCall.of(args, 2 * q.nbytes + latent.nbytes + k_rope.nbytes + projection.weight.nbytes)
+
+
+DELTA_RULE_MODELS = {"Qwen3.5-27B": Heads(48, 16, 128, 128), "Qwen3.5-35B": Heads(32, 16, 128, 128)}
+SSD_MODELS = {"Nemotron-3-Nano": Heads(64, 8, 128, 64)}
+
+
+def delta_rule_call(model: str, *step: int) -> TimedCall:
+    args = recurrent_calls.delta_rule_call(draw, Step(*step), DELTA_RULE_MODELS[model])
+    return TimedCall.of(args, moved_bytes(args))
+
+
+def ssd_call(model: str, *step: int) -> TimedCall:
+    args = recurrent_calls.ssd_call(draw, Step(*step), SSD_MODELS[model])
+    return TimedCall.of(args, moved_bytes(args))
+
+
+def conv_call(model: str, *step: int) -> TimedCall:
+    args = recurrent_calls.conv_call(draw, Step(*step), DELTA_RULE_MODELS[model].channels, 4)
+    return TimedCall.of(args, moved_bytes(args))
 
 
 def rows_call(rows: int, width: int) -> TimedCall:

@@ -108,6 +108,18 @@ def _experts(row: Row) -> MeasuredCall:
     return MeasuredCall("experts", format, (tokens, hidden, intermediate / tp_size, top_k, count, 1 / ep_size, skewed))
 
 
+def _delta_rule(row: Row) -> MeasuredCall:
+    """Read a kernel of a delta-rule layer. Its convolution covers the queries, the keys and the values."""
+    columns = "batch_size", "seq_len", "num_v_heads", "num_k_heads", "head_k_dim", "head_v_dim"
+    batch, tokens, heads, key_heads, key_size, value_size = sizes = tuple(row.numbers(*columns))
+    require_choice("phase", row["phase"], ("context", "generation"))
+    is_decode = row["phase"] == "generation"
+    if "conv" not in row["kernel"]:
+        return MeasuredCall("delta_step" if is_decode else "delta_chunks", "bf16", sizes)
+    channels = 2 * key_heads * key_size + heads * value_size
+    return MeasuredCall("conv_step" if is_decode else "conv", "bf16", (batch, tokens, channels, *row.numbers("d_conv")))
+
+
 def _collective(row: Row) -> MeasuredCall | None:
     kind = row.get("op", "all_reduce").replace("alltoall", "all_to_all")
     tensor_bytes, ranks = row.numbers("bytes", "ranks")
@@ -150,6 +162,7 @@ TABLES: dict[str, RowReader] = {
     "mla_prefill_{gpu}": _latent_prefill,
     "moe_{gpu}": _experts,
     "kernels_{gpu}": _any_kernel,
+    "delta_rule": _delta_rule,
     "nccl": _collective,
     "custom_allreduce": _collective,
 }

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorcast.config.hardware import Hardware
-from tensorcast.config.kernel_choice import FEW_TOKENS, GEMV_TOKENS, choose_attention, choose_experts
+from tensorcast.config.kernel_choice import FEW_TOKENS, GEMV_TOKENS, SCAN_CHUNK, choose_attention, choose_experts
 from tensorcast.config.kernel_fits import COLLECTIVE_KINDS, KERNEL_FORMATS
 
 Parameters = Mapping[str, float]
@@ -22,6 +22,7 @@ US = 1e-6  # a microsecond
 TILE_ROWS, TILE_COLUMNS = np.array([(64, 32), (64, 64), (64, 128), (128, 64), (128, 128), (128, 256), (256, 128)]).T
 TILE_AREAS = TILE_ROWS * TILE_COLUMNS
 LARGEST_TILE = 128 * 256
+SCAN_STATE = 128 * 128  # the values of a usual head's state
 
 
 class Rates(NamedTuple):
@@ -182,6 +183,58 @@ def experts(
     return fixed_us * US + extra_values * 2 / gpu.bandwidth + _overlapped(memory, compute, p)
 
 
+def _scan_bytes(
+    gpu: Rates, tokens: Values, heads: Values, key_heads: Values, key_size: Values, value_size: Values
+) -> tuple[Values, Values]:
+    """Return the bytes that one sequence moves: for its fp32 state, and for its queries, keys, values and results."""
+    activations = 2 * tokens * (key_heads * key_size + heads * value_size) * gpu.bytes_per_value
+    return 8 * heads * key_size * value_size, activations
+
+
+def scan_step(
+    p: Parameters,
+    gpu: Rates,
+    sequences: Values,
+    tokens: Values,
+    heads: Values,
+    key_heads: Values,
+    key_size: Values,
+    value_size: Values,
+) -> Values:
+    """Time a scan that takes its tokens one by one. The first token hides behind the state's way to and from memory."""
+    state, activations = _scan_bytes(gpu, tokens, heads, key_heads, key_size, value_size)
+    waves = np.maximum(sequences * heads * key_size * value_size / (SCAN_STATE * gpu.sms), 1)
+    later_tokens_us = p["program_us"] * waves * np.maximum(tokens - 1, 0)
+    return later_tokens_us * US + stream(p, gpu, sequences * (state + activations))
+
+
+def scan_chunks(
+    p: Parameters,
+    gpu: Rates,
+    sequences: Values,
+    tokens: Values,
+    heads: Values,
+    key_heads: Values,
+    key_size: Values,
+    value_size: Values,
+) -> Values:
+    """Time a scan by chunks. A sequence's chunks follow each other, so with few heads their number sets the time."""
+    chunks = np.ceil(tokens / SCAN_CHUNK)
+    state, activations = _scan_bytes(gpu, tokens, heads, key_heads, key_size, value_size)
+    products = 3 * key_size * value_size + 2 * SCAN_CHUNK * (key_size + value_size)
+    compute = _compute_time(2 * sequences * heads * chunks * SCAN_CHUNK * products, p, gpu)
+    serial = p["serial_us"] * US * chunks * np.sqrt(key_size / 128)
+    memory = _memory_time(sequences * (state + p["activations"] * activations), p, gpu)
+    program_us = p["program_us"] * sequences * heads / gpu.sms
+    return program_us * US + _overlapped(p["launch_us"] * US + serial, memory + compute, p)
+
+
+def conv(p: Parameters, gpu: Rates, sequences: Values, tokens: Values, channels: Values, width: Values) -> Values:
+    """Time a short causal convolution. Each sequence also reads and writes its last `width` - 1 inputs."""
+    moved = 2 * sequences * (tokens + p["activations"] * (width - 1)) * channels * gpu.bytes_per_value
+    return p["serial_us"] * US * np.minimum(tokens, 8) + stream(p, gpu, moved)
+
+
 def collective(p: Parameters, gpu: Rates, sent: Values, ranks: Values) -> Values:
     """Time a collective in which a rank sends `sent` bytes over one link.
 
@@ -213,6 +266,12 @@ MODELS: dict[str, Callable[..., Values]] = {
     "latent_prefill": prefill,
     "experts": experts,
     "few_experts": experts,
+    "delta_step": scan_step,
+    "ssd_step": scan_step,
+    "delta_chunks": scan_chunks,
+    "ssd_chunks": scan_chunks,
+    "conv_step": conv,
+    "conv": conv,
     "sustained": sustained,
     **dict.fromkeys(COLLECTIVE_KINDS, collective),
 }

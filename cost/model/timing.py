@@ -19,12 +19,19 @@ from tensorcast.config.kernel_choice import (
 )
 from tensorcast.config.kernel_fits import COLLECTIVE_KINDS
 from tensorcast.cost.model.collectives import algorithms
-from tensorcast.cost.model.fit_selection import OTHER_GPU_ERROR, UNSCORED_ERROR, FitSelector, built_in_namesake
+from tensorcast.cost.model.fit_selection import (
+    OTHER_GPU_ERROR,
+    OTHER_KERNEL_ERROR,
+    UNSCORED_ERROR,
+    FitSelector,
+    built_in_namesake,
+)
 from tensorcast.cost.model.kernels import MODELS, OURS, rates_of, regimes
 from tensorcast.cost.model.work import KernelCall, LinearSizes
 
 MAX_DECODE_TOKENS = 8  # the prefill model is not fitted for so few new tokens, so the decode model times them
 POWER_LIMITED_KINDS = "gemm", "prefill", "experts"
+STAND_INS = {"ssd_step": "delta_step", "ssd_chunks": "delta_chunks"}  # whose fit is carried over if a kind has none
 ACTIVATION_BYTES = 2
 LINEAR_SIZES = len(LinearSizes._fields)
 
@@ -82,7 +89,11 @@ class Timer:
         kinds = regimes(self.engine, kind, sizes)
         if kind == "latent_prefill":
             kinds.append("prefill")
+        if kind in STAND_INS:
+            kinds.append(STAND_INS[kind])
         fit, added_error = self._fits.select(tuple(kinds), format)
+        if fit.kind == STAND_INS.get(kind):
+            added_error = math.hypot(added_error, OTHER_KERNEL_ERROR)
 
         rates = rates_of(self.gpu, format)
         if fit.engine == OURS and fit.kind in POWER_LIMITED_KINDS:

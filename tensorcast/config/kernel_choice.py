@@ -1,4 +1,4 @@
-"""Which kernel runs a linear, a mixture of experts or attention, decided from plain numbers.
+"""Which kernel runs a linear, a mixture of experts, attention or a scan, decided from plain numbers.
 
 The launchers and the cost model both ask this module, so an estimate describes the kernels that would run. It does not
 import torch. It assumes contiguous, aligned operands; a launcher also checks the real tensors.
@@ -16,6 +16,8 @@ GEMV_TOKENS = 1  # up to this many tokens, a linear is a GEMV
 FEW_TOKENS = 64  # up to this many tokens, a linear is our small GEMM
 GEMV_PAIRS = 16  # up to this many (token, expert) pairs, each pair is a GEMV
 DECODE_QUERIES = 32  # up to this many queries for each KV head, attention uses its decode tiles
+SCAN_STEP_TOKENS = 8  # up to this many tokens in a sequence, a scan takes them one by one
+SCAN_CHUNK = 64  # the most tokens in a chunk of a scan
 ABSORBED_TOKENS = 128  # above this many new tokens in a sequence, expanding a latent costs less than absorbing
 ANY_TOKENS = range(2**62)
 
@@ -25,6 +27,8 @@ MAX_ROW_WIDTH = 65536  # a program holds a whole row in registers
 MAX_MASKED_BLOCK = 4096
 MAX_REFINED_LOGITS = 2**22
 MAX_ROUTED_EXPERTS = 4096  # a program holds a token's scores in registers
+MAX_SCAN_KEY_SIZE = 256  # a program holds whole rows of the state in registers
+MAX_CONV_WIDTH = 16  # the loop over a filter is unrolled
 MAX_ROPE_HEAD_SIZE = 1024
 MAX_HEAD_SIZE = 512  # of attention's keys and values, and of a latent
 MAX_LATENT_HEAD_PART = 256
@@ -186,3 +190,12 @@ def choose_attention(queries_per_kv_head: float) -> Literal["decode", "prefill"]
 def choose_latent_attention(tokens: float) -> Literal["absorbed", "expanded"]:
     """Return whether latent attention (MLA) absorbs its weight into the queries, or expands the cached latents."""
     return "absorbed" if tokens <= ABSORBED_TOKENS else "expanded"
+
+
+def choose_scan(tokens: float, is_16_bit: bool, is_ragged: bool = False) -> str:
+    """Return whether a scan goes by "chunks" on tensor cores, or by "steps" of one token.
+
+    A few steps take no longer than reading and writing the state. An engine step's prefills are ragged, and always go
+    by chunks, so that short prompts compile no kernel of their own.
+    """
+    return "chunks" if is_16_bit and (is_ragged or tokens > SCAN_STEP_TOKENS) else "steps"

@@ -46,6 +46,9 @@ _TILED = *_STREAM, "compute", "row_tile"
 _DECODE = *_TILED, "idle_sms", "activations", "serial_us", "split_us", "program_us"
 _PREFILL = *_TILED, "skew", "small_tiles", "activations", "serial_us", "program_us"
 _EXPERTS = *_TILED, "skew", "small_tiles", "idle_sms", "activations", "sorting", "serial_us"
+_SCAN_STEP = *_STREAM, "program_us"
+_SCAN_CHUNKS = *_STREAM, "compute", "activations", "serial_us", "program_us"
+_CONV = *_STREAM, "activations", "serial_us"
 _COLLECTIVE = "launch_us", "link", "step_us", "few_ranks", "serial_us", "eager_kb", "bulk_us", "fill_us"
 # The parameters of each kind of kernel.
 KERNEL_KINDS: dict[str, tuple[str, ...]] = {
@@ -60,6 +63,12 @@ KERNEL_KINDS: dict[str, tuple[str, ...]] = {
     "latent_prefill": _PREFILL,
     "experts": _EXPERTS,
     "few_experts": _EXPERTS,
+    "delta_step": _SCAN_STEP,
+    "ssd_step": _SCAN_STEP,
+    "delta_chunks": _SCAN_CHUNKS,
+    "ssd_chunks": _SCAN_CHUNKS,
+    "conv_step": _CONV,
+    "conv": _CONV,
     "sustained": ("clock",),
     **dict.fromkeys(COLLECTIVE_KINDS, _COLLECTIVE),
 }

@@ -3,6 +3,7 @@
 from tensorcast.kernels import (
     attention,
     concat,
+    conv,
     cublas,
     gemm_tma,
     latent,
@@ -15,11 +16,13 @@ from tensorcast.kernels import (
     rope,
     route,
     rows,
+    scan,
 )
 
 __all__ = [
     "attention",
     "concat",
+    "conv",
     "cublas",
     "gemm_tma",
     "latent",
@@ -32,4 +35,5 @@ __all__ = [
     "rope",
     "route",
     "rows",
+    "scan",
 ]

@@ -77,6 +77,18 @@ class PagedTile(NamedTuple):
     programs_per_sm: int  # the keys are split until the launch has about this many
 
 
+class ScanStep(NamedTuple):
+    block_v: int  # rows of a head's state [V, K]
+    warps: int
+
+
+class ChunkScan(NamedTuple):
+    chunk: int  # tokens
+    block_v: int
+    warps: int
+    stages: int
+
+
 class PagedShape(NamedTuple):
     """One launch of paged attention. The contexts' lengths are on the device, so no setting can depend on them."""
 
@@ -162,6 +174,12 @@ EXPERT_GEMV = Table("expert_gemv", Gemv, ("bits",))
 EXPERT_GEMV_SUMMED = Table("expert_gemv_summed", Gemv, ("bits",))  # `block_k` covers all of a token's experts
 EXPERT_TILE = Table("expert_tile", ExpertTile, ("pairs_per_expert",))
 GROUPED_GEMM = Table("grouped_gemm", Gemm, ("block_m", "bits"))
+CONV_STEP = Table("conv_step", Tile, ("channels",))  # of all sequences
+CONV = Table("conv", Tile, ("length",))
+# In these, `rows` is V times the heads of all sequences. `transposed` is 1 if K is the state's contiguous axis.
+SCAN_STEP = Table("scan_step", ScanStep, ("key_size", "transposed", "rows"))
+CHUNK_SCAN = Table("chunk_scan", ChunkScan, ("key_size", "value_size", "tokens", "rows"))
+CHUNK_MATRICES = Table("chunk_matrices", Heads, ("chunk", "tiles"))  # a tile is one chunk of one head
 
 
 def columns_per_word(format: QuantFormat) -> int:
@@ -355,3 +373,36 @@ def paged_attention(shape: PagedShape, gpu: Gpu) -> Attention:
     found = _paged_latent_tile(shape, gpu) if shape.is_latent else _paged_tile(shape, gpu)
     splits = _split_keys(found.block_m, shape.queries, shape.kv_heads, found.programs_per_sm * gpu.sms, gpu)
     return Attention(found.block_m, found.block_n, found.warps, found.stages, splits)
+
+
+def conv(length: int, sequences: int, channels: int, width: int, gpu: Gpu) -> Tile:
+    """Choose the convolution's tile. It covers a whole sequence, or at least the tokens that read the state."""
+    found = CONV_STEP.look_up(gpu, sequences * channels) if length == 1 else CONV.look_up(gpu, length)
+    rows = 1 if length == 1 else max(found.rows, next_power_of_2(width - 1))
+    return Tile(rows, min(found.block, next_power_of_2(channels)), found.warps)
+
+
+def scan_step(heads: int, key_size: int, value_size: int, is_transposed: bool, gpu: Gpu) -> ScanStep:
+    """Choose the settings of the scan by tokens. `heads` is the total over all sequences."""
+    found = SCAN_STEP.look_up(gpu, key_size, is_transposed, heads * value_size)
+    return found._replace(block_v=min(found.block_v, next_power_of_2(value_size)))
+
+
+def chunk_scan(heads: int, key_size: int, value_size: int, tokens: int, gpu: Gpu) -> ChunkScan:
+    """Choose the settings of the scan by chunks, with as many stages as fit shared memory beside a result's tile."""
+    found = CHUNK_SCAN.look_up(gpu, key_size, value_size, tokens, heads * value_size)
+    block_v = min(found.block_v, max(next_power_of_2(value_size), 16))
+    warps = max(found.warps * block_v // found.block_v, 1)
+
+    def stage_bytes(chunk: int) -> int:
+        return 2 * chunk * (2 * max(next_power_of_2(key_size), 16) + block_v + 2 * chunk + 8)
+
+    room = gpu.shared_memory - 256 * block_v
+    chunk = found.chunk if 2 * stage_bytes(found.chunk) <= room else found.chunk // 2
+    return ChunkScan(chunk, block_v, warps, max(min(found.stages, room // stage_bytes(chunk)), 1))
+
+
+def chunk_matrices(chunk: int, tiles: int, group: int, gpu: Gpu) -> Heads:
+    """Choose how many of the `group` heads that share their keys one program takes."""
+    found = CHUNK_MATRICES.look_up(gpu, chunk, tiles)
+    return found._replace(heads=max(count for count in range(1, found.heads + 1) if group % count == 0))

@@ -25,6 +25,9 @@ from tensorcast.ops import (
     paged,
     post_norm,
     quantize,
+    recurrent_conv,
+    recurrent_delta,
+    recurrent_ssd,
     rope,
     route,
 )
@@ -148,6 +151,27 @@ limits_of(moe.masked_grouped_linear)(lambda args: _expert_input(args.experts))
 def _route(args: route.RouteArgs[Tensor]) -> str | None:
     most = kernel_choice.MAX_ROUTED_EXPERTS
     return f"it takes up to {most} experts" if args.logits.shape[1] > most else None
+
+
+def _scan_keys(keys: Tensor) -> str | None:
+    most = kernel_choice.MAX_SCAN_KEY_SIZE
+    return f"the keys of its state have more than {most} values" if keys.shape[-1] > most else None
+
+
+limits_of(recurrent_delta.gated_delta_rule, recurrent_delta.paged_gated_delta_rule)(
+    lambda args: _scan_keys(args.inputs.k)
+)
+limits_of(recurrent_ssd.ssd_scan, recurrent_ssd.paged_ssd_scan)(lambda args: _scan_keys(args.inputs.b))
+
+
+@limits_of(recurrent_conv.causal_conv, recurrent_conv.paged_causal_conv)
+def _conv(args: recurrent_conv.ConvArgs[Tensor] | recurrent_conv.PagedConvArgs[Tensor]) -> str | None:
+    if isinstance(args, recurrent_conv.PagedConvArgs) and not (
+        args.state.is_contiguous() and args.state.dtype == args.inputs.x.dtype
+    ):
+        return "its state is not contiguous, or has another dtype than its input"
+    most = kernel_choice.MAX_CONV_WIDTH
+    return f"its filters are longer than {most}" if args.inputs.weight.shape[1] > most else None
 
 
 def _rotated_heads(x: Tensor) -> str | None:

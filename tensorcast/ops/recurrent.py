@@ -14,7 +14,6 @@ from torch import Tensor
 
 from tensorcast.ops.arguments import T
 from tensorcast.ops.common import widen
-from tensorcast.ops.registry import InputSource
 
 NULL_SLOT = 0  # reading it gives a zero state, and writing it stores nothing
 BODY_CHUNK = 64  # the tokens that the bodies of the scans take at a time
@@ -104,20 +103,3 @@ def advance_sequences(advance: Advance, state: Tensor, sequences: Sequences[Tens
         is_stored = write_slots != NULL_SLOT
         state[write_slots[is_stored]] = final[is_stored].to(state.dtype)
     return out
-
-
-EXAMPLE_SLOTS = 8
-EXAMPLE_TOKENS = 12
-
-
-def example_sequences(draw: InputSource) -> Sequences[Tensor]:
-    """Return a step of two decodes, a prefill that begins, and a padded one that continues from a snapshot."""
-    read_slots = [3, 1, *[NULL_SLOT] * 2, *[5] * 8]
-    write_slots = [3, 2, *[4] * 2, *[6] * 8]
-    positions = [9, 4, 0, 1, *range(16, 21), *[20] * 3]
-    rows = read_slots, write_slots, positions, [0, 2, 4, EXAMPLE_TOKENS, EXAMPLE_TOKENS]
-    return Sequences._make(torch.tensor(row, device=draw.device) for row in rows)
-
-
-def example_decay(draw: InputSource, batch: int, tokens: int, heads: int) -> Decay[Tensor]:
-    return Decay(draw(batch, tokens, heads), draw(heads) - 2, draw(heads), softplus=True, a_is_log=True)

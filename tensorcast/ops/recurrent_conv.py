@@ -3,7 +3,7 @@
 y_t = activation(bias + sum over j of weight[:, j] * x[t - W + 1 + j])
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
@@ -15,7 +15,7 @@ from tensorcast.ops.activation import ACTIVATIONS
 from tensorcast.ops.arguments import OpArgs, T
 from tensorcast.ops.common import like_first, widen
 from tensorcast.ops.recurrent import Sequences
-from tensorcast.ops.registry import InputSource, Traits, define, memory_bound
+from tensorcast.ops.registry import Traits, define
 
 
 class ConvInputs(NamedTuple, Generic[T]):
@@ -57,21 +57,7 @@ def apply_conv(args: ConvArgs[Tensor]) -> tuple[Tensor, Tensor]:
     return ACTIVATIONS[activation](total).to(x.dtype), history[:, tokens:]
 
 
-def _example_inputs(draw: InputSource, batch: int, tokens: int) -> ConvInputs[Tensor]:
-    return ConvInputs(draw(batch, tokens, 160)[..., 32:128], draw(96, 4), draw(96), "silu")
-
-
-def _plain_inputs(draw: InputSource) -> Iterator[tuple[object, ...]]:
-    yield ConvArgs(_example_inputs(draw, 1, 70), None).flat()
-    yield ConvArgs(_example_inputs(draw, 2, 1), draw(2, 96, 4)[..., 1:].mT).flat()
-
-
-def _paged_inputs(draw: InputSource) -> Iterator[tuple[object, ...]]:
-    inputs = _example_inputs(draw, 1, recurrent.EXAMPLE_TOKENS)
-    yield PagedConvArgs(inputs, draw(recurrent.EXAMPLE_SLOTS, 3, 96), recurrent.example_sequences(draw)).flat()
-
-
-@define(lambda args: like_first(args.inputs.x), cost=memory_bound, test_inputs=_plain_inputs)
+@define(lambda args: like_first(args.inputs.x))
 def causal_conv(args: ConvArgs[Tensor]) -> Tensor:
     """Convolve each channel with its last W inputs, and apply the activation."""
     return apply_conv(args)[0]
@@ -81,8 +67,6 @@ def causal_conv(args: ConvArgs[Tensor]) -> Tensor:
     lambda args: like_first(args.inputs.x),
     mutates=("state",),
     traits=Traits(body_syncs=True),
-    cost=memory_bound,
-    test_inputs=_paged_inputs,
 )
 def paged_causal_conv(args: PagedConvArgs[Tensor]) -> Tensor:
     """Apply `causal_conv` to each sequence in a row of tokens, and update its state slot."""

@@ -5,7 +5,7 @@ S = S + k_t (beta_t * (v_t - S^T k_t))^T
 o_t = S^T q_t
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
@@ -16,7 +16,7 @@ from tensorcast.ops import recurrent
 from tensorcast.ops.arguments import OpArgs, T
 from tensorcast.ops.common import like_first, widen
 from tensorcast.ops.recurrent import Decay, Sequences
-from tensorcast.ops.registry import InputSource, Traits, define, memory_bound
+from tensorcast.ops.registry import Traits, define
 
 L2_NORM_EPS = 1e-6
 
@@ -102,28 +102,9 @@ def apply_delta_rule(args: DeltaRuleArgs[Tensor]) -> tuple[Tensor, Tensor]:
     return out, state.contiguous()
 
 
-def _example_inputs(draw: InputSource, batch: int, tokens: int) -> tuple[DeltaInputs[Tensor], Decay[Tensor]]:
-    q, k, v = draw(batch, tokens, 8, 32).split([2, 2, 4], 2)
-    inputs = DeltaInputs(q, k, v, draw(batch, tokens, 4), 32**-0.5, normalize_qk=True, beta_sigmoid=True)
-    return inputs, recurrent.example_decay(draw, batch, tokens, 4)
-
-
-def _plain_inputs(draw: InputSource) -> Iterator[tuple[object, ...]]:
-    yield DeltaRuleArgs(*_example_inputs(draw, 1, 70), None).flat()
-    yield DeltaRuleArgs(*_example_inputs(draw, 2, 1), draw(2, 4, 32, 32).float()).flat()
-
-
-def _paged_inputs(draw: InputSource) -> Iterator[tuple[object, ...]]:
-    state = draw(recurrent.EXAMPLE_SLOTS, 4, 32, 32).float()
-    inputs, decay = _example_inputs(draw, 1, recurrent.EXAMPLE_TOKENS)
-    yield PagedDeltaRuleArgs(inputs, decay, state, recurrent.example_sequences(draw)).flat()
-
-
 @define(
     lambda args: (like_first(args.inputs.v), _like_state(args.inputs)),
     traits=Traits(category="attention"),
-    cost=memory_bound,
-    test_inputs=_plain_inputs,
 )
 def gated_delta_rule(args: DeltaRuleArgs[Tensor]) -> tuple[Tensor, Tensor]:
     """Return the results [B, T, value heads, V] of the gated delta rule, and the final states in fp32."""
@@ -134,8 +115,6 @@ def gated_delta_rule(args: DeltaRuleArgs[Tensor]) -> tuple[Tensor, Tensor]:
     lambda args: like_first(args.inputs.v),
     mutates=("state",),
     traits=Traits(category="attention", body_syncs=True),
-    cost=memory_bound,
-    test_inputs=_paged_inputs,
 )
 def paged_gated_delta_rule(args: PagedDeltaRuleArgs[Tensor]) -> Tensor:
     """Apply `gated_delta_rule` to each sequence in a row of tokens, and update its state slot."""

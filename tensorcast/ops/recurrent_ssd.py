@@ -4,7 +4,7 @@ S = decay_t * S + step_t * x_t b_t^T
 y_t = S c_t + skip * x_t
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
@@ -15,7 +15,7 @@ from tensorcast.ops import recurrent
 from tensorcast.ops.arguments import OpArgs, T
 from tensorcast.ops.common import like_first
 from tensorcast.ops.recurrent import Decay, Sequences
-from tensorcast.ops.registry import InputSource, Traits, define, memory_bound
+from tensorcast.ops.registry import Traits, define
 
 
 class SSDInputs(NamedTuple, Generic[T]):
@@ -90,28 +90,9 @@ def apply_ssd(args: SSDArgs[Tensor], clamped: Tensor | None = None) -> tuple[Ten
     return out, state.contiguous()
 
 
-def _example_inputs(draw: InputSource, batch: int, tokens: int) -> tuple[SSDInputs[Tensor], Decay[Tensor]]:
-    x, b, c = draw(batch, tokens, 8, 32).split([4, 2, 2], 2)
-    return SSDInputs(x, b, c, draw(4), dt_min=0.3), recurrent.example_decay(draw, batch, tokens, 4)
-
-
-def _plain_inputs(draw: InputSource) -> Iterator[tuple[object, ...]]:
-    yield SSDArgs(*_example_inputs(draw, 1, 70), None).flat()
-    yield SSDArgs(*_example_inputs(draw, 2, 1), draw(2, 4, 32, 32).float()).flat()
-
-
-def _paged_inputs(draw: InputSource) -> Iterator[tuple[object, ...]]:
-    state = draw(recurrent.EXAMPLE_SLOTS, 4, 32, 32).float()
-    inputs, decay = _example_inputs(draw, 1, recurrent.EXAMPLE_TOKENS)
-    clamped = torch.arange(recurrent.EXAMPLE_TOKENS, device=draw.device) % 2
-    yield PagedSSDArgs(inputs, decay, state, recurrent.example_sequences(draw), clamped).flat()
-
-
 @define(
     lambda args: (like_first(args.inputs.x), _like_state(args.inputs)),
     traits=Traits(category="attention"),
-    cost=memory_bound,
-    test_inputs=_plain_inputs,
 )
 def ssd_scan(args: SSDArgs[Tensor]) -> tuple[Tensor, Tensor]:
     """Return the results [B, T, heads, P] of Mamba 2's scan, and the final states in fp32."""
@@ -122,8 +103,6 @@ def ssd_scan(args: SSDArgs[Tensor]) -> tuple[Tensor, Tensor]:
     lambda args: like_first(args.inputs.x),
     mutates=("state",),
     traits=Traits(category="attention", body_syncs=True),
-    cost=memory_bound,
-    test_inputs=_paged_inputs,
 )
 def paged_ssd_scan(args: PagedSSDArgs[Tensor]) -> Tensor:
     """Apply `ssd_scan` to each sequence in a row of tokens, and update its state slot."""

@@ -47,8 +47,15 @@ def _input_files(hardware: str | None, tables: Sequence[str]) -> list[Path]:
     return files
 
 
-def write_profile(path: str, hardware: str | None, tables: Sequence[str], table_path: str | None) -> Hardware:
-    """Fit a profile and write it to `path`. Without `tables`, measure our kernels. `table_path` keeps the samples."""
+def write_profile(
+    path: str, hardware: str | None, tables: Sequence[str], table_path: str | None, kinds: Sequence[str] = ()
+) -> Hardware:
+    """Fit a profile and write it to `path`. Without `tables`, measure our kernels. `table_path` keeps the samples.
+
+    With `kinds`, only those kinds of kernel are measured, and the profile keeps its other fits.
+    """
+    if kinds and tables:
+        raise TensorcastError("--kinds chooses the kernels to measure, so it does not go with --tables")
     check_writable(path, table_path, inputs=_input_files(hardware, tables))
     if tables:
         if not hardware:
@@ -60,7 +67,7 @@ def write_profile(path: str, hardware: str | None, tables: Sequence[str], table_
         gpu = _local_gpu(hardware)
         from tensorcast.tools.bench.samples import measure_kernels  # this imports Triton
 
-        samples = measure_kernels()
+        samples = measure_kernels(kinds)
     if table_path:
         write_text(table_path, as_table(samples))
     profile = calibrated(gpu, samples)

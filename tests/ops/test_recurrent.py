@@ -4,20 +4,47 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tensorcast.ops.recurrent import NULL_SLOT
-from tensorcast.ops.recurrent_conv import ConvArgs, causal_conv, paged_causal_conv
-from tensorcast.ops.recurrent_delta import gated_delta_rule, paged_gated_delta_rule
-from tensorcast.ops.recurrent_ssd import SSDArgs, paged_ssd_scan, ssd_scan
+from tensorcast.ops.recurrent import NULL_SLOT, Decay, Sequences
+from tensorcast.ops.recurrent_conv import ConvArgs, ConvInputs, causal_conv, paged_causal_conv
+from tensorcast.ops.recurrent_delta import DeltaInputs, gated_delta_rule, paged_gated_delta_rule
+from tensorcast.ops.recurrent_ssd import SSDArgs, SSDInputs, paged_ssd_scan, ssd_scan
 from tensorcast.ops.registry import op_spec
-from tests.ops.test_completeness import Draw, assert_body_agrees_with_fake
+from tests.ops.test_completeness import assert_body_agrees_with_fake
 
 PLAIN_OF = {paged_gated_delta_rule: gated_delta_rule, paged_ssd_scan: ssd_scan, paged_causal_conv: causal_conv}
 
 
+def operands(op, batch, tokens):
+    """Return a plain op's inputs, with the decay of a scan."""
+    if op is causal_conv:
+        return [ConvInputs(torch.randn(batch, tokens, 160)[..., 32:128], torch.randn(96, 4), torch.randn(96), "silu")]
+    q, k, v = torch.randn(batch, tokens, 8, 32).split([2, 2, 4], 2)
+    decay = Decay(torch.randn(batch, tokens, 4), torch.randn(4) - 2, torch.randn(4), softplus=True, a_is_log=True)
+    if op is ssd_scan:
+        return [SSDInputs(v, k, q, torch.randn(4), dt_min=0.3), decay]
+    return [DeltaInputs(q, k, v, torch.randn(batch, tokens, 4), 32**-0.5, normalize_qk=True, beta_sigmoid=True), decay]
+
+
+def states(op, count):
+    return torch.randn(count, 3, 96) if op is causal_conv else torch.randn(count, 4, 32, 32)
+
+
 def calls(op):
+    """Return a prefill of more than one chunk, and a decode step."""
     torch.manual_seed(0)
-    spec = op_spec(op)
-    return [spec.args.from_flat(flat) for flat in spec.test_inputs(Draw())]
+    view = op_spec(op).args
+    return [view(*operands(op, 1, 70), None), view(*operands(op, 2, 1), states(op, 2))]
+
+
+def paged_call(op):
+    """Return a step of two decodes, a prefill that begins, and a padded one that continues from a snapshot."""
+    torch.manual_seed(0)
+    read_slots = [3, 1, *[NULL_SLOT] * 2, *[5] * 8]
+    write_slots = [3, 2, *[4] * 2, *[6] * 8]
+    positions = [9, 4, 0, 1, *range(16, 21), *[20] * 3]
+    sequences = Sequences._make(map(torch.tensor, [read_slots, write_slots, positions, [0, 2, 4, 12, 12]]))
+    unclamped = [None] if op is paged_ssd_scan else []
+    return op_spec(op).args(*operands(PLAIN_OF[op], 1, 12), states(PLAIN_OF[op], 8), sequences, *unclamped)
 
 
 @pytest.mark.parametrize("op", [*PLAIN_OF, *PLAIN_OF.values()], ids=str)
@@ -73,9 +100,7 @@ def run_plain(op, args, tokens, initial):
 
 @pytest.mark.parametrize("op", PLAIN_OF, ids=str)
 def test_a_paged_op_advances_each_sequence_from_its_slot_and_ignores_padding(op):
-    (args,) = calls(op)
-    if op is paged_ssd_scan:
-        args = args.replace(clamped=None)
+    args = paged_call(op)
     args.state[NULL_SLOT] = torch.nan
     expected_state = args.state.clone()
     found = op(*args.flat())

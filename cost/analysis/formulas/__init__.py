@@ -3,6 +3,6 @@
 Importing this package attaches them to the op records with `register_cost`.
 """
 
-from tensorcast.cost.analysis.formulas import attention, collectives, experts, linear, matmul, memory_bound
+from tensorcast.cost.analysis.formulas import attention, collectives, experts, linear, matmul, memory_bound, recurrent
 
-__all__ = ["attention", "collectives", "experts", "linear", "matmul", "memory_bound"]
+__all__ = ["attention", "collectives", "experts", "linear", "matmul", "memory_bound", "recurrent"]

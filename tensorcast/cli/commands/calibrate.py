@@ -15,6 +15,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--tables", action="append", metavar="DIR", help="a folder of measurements; may repeat")
     source.add_argument("--save-table", metavar="FILE", help="also write this GPU's measurements")
+    parser.add_argument("--kinds", nargs="+", default=(), metavar="KIND", help="measure only these kinds of kernel")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -22,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
 
     from tensorcast.tools.calibrate import write_profile
 
-    profile = write_profile(args.profile, args.hardware, args.tables or (), args.save_table)
+    profile = write_profile(args.profile, args.hardware, args.tables or (), args.save_table, args.kinds)
     rows = [dict(zip(fit._fields[:-1], fit, strict=False)) for fit in profile.kernels]  # without their parameters
     common.print_result(args, rows, f"{tabulate(rows, 'keys', floatfmt='.1%')}\nWrote {args.profile}")
     return 0

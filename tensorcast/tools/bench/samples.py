@@ -6,8 +6,8 @@ import itertools
 import multiprocessing
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,9 +30,13 @@ from tensorcast.ops.linear import FusedLinearArgs, Linear, fused_linear
 from tensorcast.ops.moe import ExpertWeights, Gate, MoEArgs, moe
 from tensorcast.ops.norm import RMSNormArgs, rms_norm
 from tensorcast.ops.quantize import quantize_rows
+from tensorcast.ops.recurrent_conv import paged_causal_conv
+from tensorcast.ops.recurrent_delta import paged_gated_delta_rule
+from tensorcast.ops.recurrent_ssd import paged_ssd_scan
+from tensorcast.tools.bench.recurrent_calls import Heads, Step, conv_call, delta_rule_call, moved_bytes, ssd_call
 from tensorcast.tools.bench.timing import COLD_BYTES, time_in_graph, time_sustained
 from tensorcast.utils import progress
-from tensorcast.utils.errors import TensorcastError
+from tensorcast.utils.errors import TensorcastError, require_choice
 from tensorcast.weights.quantized import QuantizedWeight, quantize_weight
 
 CALLS = 12  # in a row, so that each kernel starts while the one before ends, as in a model
@@ -60,6 +64,13 @@ MOE_TOKENS = 1, 2, 4, 12, 40, 160, 640, 2560, 8192
 HEAD_SHAPES = [(24, 8, 128), (48, 4, 128), (32, 8, 64)]  # heads, KV heads, head size
 DECODE_STEPS = list(itertools.product((1, 3, 12, 48), (200, 900, 3000, 12000)))  # batch, keys
 PREFILL_STEPS = list(itertools.product((1, 3), (128, 384, 1024, 2560, 4096, 8192)))  # batch, tokens
+SCAN_HEADS = {  # heads, key heads, key size, value size
+    "delta": [(8, 4, 128, 128), (40, 20, 128, 128), (24, 24, 64, 128)],
+    "ssd": [(16, 2, 128, 64), (96, 4, 128, 64), (48, 1, 64, 64)],
+}
+CONV_SHAPES = [(1536, 4), (9216, 4), (4096, 3)]  # channels, width
+RECURRENT_DECODES = [(batch, 1) for batch in (1, 3, 12, 48, 160)]  # sequences, tokens
+RECURRENT_PREFILLS = [(1, 48), (1, 384), (1, 1536), (1, 6144), (3, 1024), (12, 24), (12, 320)]
 
 FORMATS = {"bf16": Scheme(QuantFormat()), **SCHEMES}
 # Schemes with FP4 activations run on the weight-only kernels, and so need no samples of their own.
@@ -185,6 +196,24 @@ def _prefill_calls(format: str, batch: int, tokens: int, seen: float, heads: int
     return Calls(attention, [AttentionArgs(q, k, v, mask=None, spans=None, scale=0.1, causal=True).flat()])
 
 
+def _recurrent_calls(op: OpOverload, build: Callable[[], Any]) -> Calls:
+    first = build()
+    return Calls(op, [first.flat(), *(build().flat() for _ in _copies(moved_bytes(first))[1:])])
+
+
+def _delta_rule_calls(format: str, sequences: int, tokens: int, *heads: int) -> Calls:
+    step = Step.of(sequences, tokens)
+    return _recurrent_calls(paged_gated_delta_rule, lambda: delta_rule_call(draw, step, Heads(*heads)))
+
+
+def _ssd_calls(format: str, sequences: int, tokens: int, *heads: int) -> Calls:
+    return _recurrent_calls(paged_ssd_scan, lambda: ssd_call(draw, Step.of(sequences, tokens), Heads(*heads)))
+
+
+def _conv_calls(format: str, sequences: int, tokens: int, channels: int, width: int) -> Calls:
+    return _recurrent_calls(paged_causal_conv, lambda: conv_call(draw, Step.of(sequences, tokens), channels, width))
+
+
 CALLS_BY_KIND: dict[str, Callable[..., Calls]] = {
     "stream": _stream_calls,
     "gemm": _gemm_calls,
@@ -192,6 +221,9 @@ CALLS_BY_KIND: dict[str, Callable[..., Calls]] = {
     "decode": _decode_calls,
     "latent_decode": _latent_decode_calls,
     "prefill": _prefill_calls,
+    **dict.fromkeys(("delta_step", "delta_chunks"), _delta_rule_calls),
+    **dict.fromkeys(("ssd_step", "ssd_chunks"), _ssd_calls),
+    **dict.fromkeys(("conv_step", "conv"), _conv_calls),
 }
 
 
@@ -208,6 +240,13 @@ def _job_groups() -> Iterator[list[Job]]:
     for heads in 16, 128:
         widths = 2 * LATENT + ROPE, LATENT + ROPE
         yield [Job("latent_decode", "bf16", (*step, heads, 1, *widths)) for step in DECODE_STEPS]
+    for name, shapes in SCAN_HEADS.items():
+        for scan_heads in shapes:
+            yield [Job(f"{name}_step", "bf16", (*step, *scan_heads)) for step in RECURRENT_DECODES]
+            yield [Job(f"{name}_chunks", "bf16", (*step, *scan_heads)) for step in RECURRENT_PREFILLS]
+    for filters in CONV_SHAPES:
+        yield [Job("conv_step", "bf16", (*step, *filters)) for step in RECURRENT_DECODES]
+        yield [Job("conv", "bf16", (*step, *filters)) for step in RECURRENT_PREFILLS]
     for format in GEMM_FORMATS:
         for n, k in GEMM_SHAPES:
             yield [Job("gemm", format, (m, n, k)) for m in GEMM_TOKENS]
@@ -259,9 +298,11 @@ def measure_sustained() -> Samples:
     return samples
 
 
-def measure_kernels() -> Samples:
-    """Compile the kernels of the whole grid in parallel, and then time each job alone."""
-    groups = list(_job_groups())
+def measure_kernels(kinds: Collection[str] = ()) -> Samples:
+    """Compile the kernels of some kinds, or of the whole grid, in parallel. Then time each job alone."""
+    for kind in kinds:
+        require_choice("kind", kind, CALLS_BY_KIND)
+    groups = [jobs for jobs in _job_groups() if not kinds or jobs[0].kind in kinds]
     samples = Samples()
     free_bytes, _ = torch.cuda.mem_get_info()
     workers = min(os.cpu_count() or 1, MAX_COMPILE_WORKERS, max(free_bytes // WORKER_GPU_BYTES, 1))
@@ -274,4 +315,4 @@ def measure_kernels() -> Samples:
                 samples.setdefault(Family(OURS, job.kind, job.format), []).append(Sample(job.sizes, _time(job)))
             torch.cuda.empty_cache()
             progress.show(f"timed {done} of {len(groups)} groups of kernels")
-        return samples | measure_sustained()
+        return samples if kinds else samples | measure_sustained()
