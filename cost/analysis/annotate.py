@@ -7,7 +7,7 @@ import sympy
 from torch.fx import Graph, Node
 
 from tensorcast.config.hardware import Hardware
-from tensorcast.cost.analysis.masks import mark_masks
+from tensorcast.cost.analysis.masks import mark_masks, mark_paged_selections
 from tensorcast.cost.analysis.op_work import LOOKUPS, is_fusible, work_of
 from tensorcast.cost.analysis.sizes import node_bytes
 from tensorcast.cost.model.work import Work, roofline
@@ -101,6 +101,7 @@ def _annotate_fused_kernel(group: set[Node], gpu: Hardware | None) -> None:
 
 def annotate(program: Program, gpu: Hardware | None) -> None:
     """Give every node a `SymbolicCost`. Without a GPU, the times are 0."""
+    mark_paged_selections(program)
     for module, calls in program.modules():
         mark_masks(module.graph, calls)
         for node in module.graph.nodes:

@@ -11,6 +11,7 @@ from tensorcast.graph.nodes import arg, aten, inputs_of, is_op, node_arg, node_i
 from tensorcast.graph.program import Program
 from tensorcast.ops.attention import ATTENTIONS, attention_args
 from tensorcast.ops.paged import PAGED, paged_args
+from tensorcast.ops.sparse import SPARSE, paged_top_keys
 from tensorcast.weights.transforms import origin_of
 
 CONJUNCTIONS = aten.__and__, aten.bitwise_and, aten.logical_and
@@ -117,6 +118,15 @@ def mark_masks(graph: Graph, calls: Sequence[Node | None]) -> None:
             node.meta["window"] = WINDOW if mask in outer and len(masks) == 1 else windows[-1]
         if call is not None:
             call.meta["window"] = min(windows, default=NO_WINDOW)
+
+
+def mark_paged_selections(program: Program) -> None:
+    """Set `meta["paged"]` on sparse attention, whose op is the same in a paged step. Its indexer's op is not."""
+    nodes = program.nodes()
+    is_paged = any(is_op(node, paged_top_keys) for node in nodes)
+    for node in nodes:
+        if is_op(node, *SPARSE):
+            node.meta["paged"] = is_paged
 
 
 def cache_windows(program: Program) -> dict[Node, int]:

@@ -9,8 +9,9 @@ from tensorcast.cost.analysis.masks import attention_operands, is_attention
 from tensorcast.cost.analysis.sizes import node_bytes
 from tensorcast.cost.model.expressions import Term
 from tensorcast.graph.aliasing import aliased_input, is_free, root_of
-from tensorcast.graph.nodes import inputs_of, is_tensor, item_of, ndim_of, node_inputs, outputs_of
+from tensorcast.graph.nodes import inputs_of, is_op, is_tensor, item_of, ndim_of, node_inputs, outputs_of
 from tensorcast.graph.program import Program
+from tensorcast.ops.sparse import SPARSE, sparse_args
 from tensorcast.weights.transforms import WeightTransform, is_transform, transform_results
 
 UNTRANSFORMED: WeightTransform = ()
@@ -65,7 +66,9 @@ def kind_of(source: Node) -> str:
 
 def _keys_and_values(graph: Graph) -> set[Node]:
     attentions = [attention_operands(node) for node in graph.nodes if is_attention(node)]
-    return {root_of(operand) for attention in attentions for operand in (attention.k, attention.v)}
+    caches = [(attention.k, attention.v) for attention in attentions]
+    caches += [sparse_args(node).caches for node in graph.nodes if is_op(node, *SPARSE)]
+    return {root_of(operand) for pair in caches for operand in pair}
 
 
 def allocated_outputs(program: Program) -> set[Node]:

@@ -17,6 +17,7 @@ from tensorcast.graph.nodes import is_op, shape_of, symbols_in
 from tensorcast.graph.program import Program
 from tensorcast.ops.paged import PAGED, paged_args
 from tensorcast.ops.registry import traits_of
+from tensorcast.ops.sparse import SPARSE, sparse_args
 
 MANY_TOKENS = 2**16  # from here on every expert is read, and work grows in proportion to the tokens
 ATEN_LINEARS = aten_ops("linear addmm mm _grouped_mm")
@@ -46,6 +47,7 @@ def _as_line(size: Quantity, token_symbols: Collection[sympy.Symbol]) -> tuple[i
 def matrix_work(program: Program) -> MatrixWork:
     """Sum the cost formulas of the linears and experts in a paged step, whose token count is symbolic."""
     queries = [paged_args(node).q for node in program.nodes() if is_op(node, *PAGED)]
+    queries += [sparse_args(node).q for node in program.nodes() if is_op(node, *SPARSE)]
     token_symbols = {symbol for q in queries for symbol in symbols_in(shape_of(q)[2])}
 
     weight_bytes = 0

@@ -75,8 +75,14 @@ def fuse_latent_attention(node: Node) -> Node | None:
     has_own_heads = uses_all_rows and same(shape_of(args.q)[1], shape_of(heads)[1])
     if not has_own_heads or not same_shape(shape_of(k_rope)[:3], shape_of(latent)[:3]):
         raise Declined("its heads do not each have their own rows of the up-projection, and share the rest of a key")
-    if args.softcap or args.sinks is not None or linear.bias is not None or not is_constant(linear.weight):
-        raise Declined("it has a soft cap or sinks, or its up-projection has a bias or is computed")
+    if (
+        args.softcap
+        or args.sinks is not None
+        or args.key_bias
+        or linear.bias is not None
+        or not is_constant(linear.weight)
+    ):
+        raise Declined("it has a soft cap, sinks or a position bias, or its up-projection has a bias or is computed")
     if is_op(latent, aten.index_select) or len({dtype_of(x) for x in (q_nope, q_rope, latent, k_rope)}) > 1:
         raise Declined("its up-projection's columns are in another order, or its operands differ in type")
     fused = LatentAttentionArgs(

@@ -31,7 +31,7 @@ from tensorcast.graph.rewrite import Declined, emit, replace, substitute
 from tensorcast.ops.attention import AttentionArgs, attention
 from tensorcast.passes.matchers import is_tensor_node, swaps_last_axes
 from tensorcast.passes.recognize.einsums import einsum_readings, reorder_axes
-from tensorcast.passes.recognize.masks import joint_mask, mask_readings
+from tensorcast.passes.recognize.masks import is_key_bias, joint_mask, mask_readings, split_filled_bias
 from tensorcast.passes.recognize.sinks import sinks_as_column, sinks_as_factor
 from tensorcast.passes.registry import node_rewrite
 
@@ -80,7 +80,13 @@ def _constant_scale(scale: object, q: Node) -> float:
 
 
 def _replace_by_attention(
-    node: Node, scores: _Scores, v: Node, mask: Node | None, causal: Argument = False, sinks: Node | None = None
+    node: Node,
+    scores: _Scores,
+    v: Node,
+    mask: Node | None,
+    causal: Argument = False,
+    sinks: Node | None = None,
+    key_bias: Node | None = None,
 ) -> Node:
     q, k = scores.q, scores.k
     if any(ndim_of(x) != 4 or not same(shape_of(x)[0], shape_of(q)[0]) for x in (q, k, v)):
@@ -98,8 +104,12 @@ def _replace_by_attention(
             raise Declined("its mask does not have an entry for each key")
         while ndim_of(mask) < 4:
             mask = emit(node, aten.unsqueeze.default, mask, 0)
+    while key_bias is not None and ndim_of(key_bias) < 4:
+        key_bias = emit(node, aten.unsqueeze.default, key_bias, 0)
     scale = _constant_scale(scores.scale, q)
-    args = AttentionArgs(q, k, v, mask, None, scale, bool(causal), softcap=scores.softcap, sinks=sinks)
+    args = AttentionArgs(
+        q, k, v, mask, None, scale, bool(causal), softcap=scores.softcap, sinks=sinks, key_bias=key_bias
+    )
     return replace(node, attention, *args.flat())
 
 
@@ -211,8 +221,11 @@ def _recognize_written_out(product: Node) -> Node | None:
         dtypes = {dtype_of(x) for x in (scores.q, scores.k, v)}
         if not same_shape(shape_of(masked), shape_of(unmasked)) or len(dtypes) > 1:
             raise Declined("its mask broadcasts the scores, or its operands differ in type")
+        key_bias = None
+        if len(steps) > 1 and steps[0].kind == "add" and is_key_bias(steps[0].operand, scores.q, scores.k):
+            key_bias = steps.pop(0).operand
         mask = joint_mask(steps, dtype_of(v), result)
-        return _replace_by_attention(result, scores, v, mask, sinks=sinks)
+        return _replace_by_attention(result, scores, v, mask, sinks=sinks, key_bias=key_bias)
     raise Declined(_why_no_scores(masked))
 
 
@@ -255,4 +268,7 @@ def recognize_attention(node: Node) -> Node | None:
         raise Declined("it has dropout; call model.eval()")
     scores = _Scores(node_arg(node, "query"), node_arg(node, "key"), fake_value(arg(node, "scale")))
     mask = optional_node_arg(node, "attn_mask")
-    return _replace_by_attention(node, scores, node_arg(node, "value"), mask, arg(node, "is_causal"))
+    key_bias = None
+    if is_op(mask, aten.masked_fill.Scalar) and is_key_bias(first_input(mask), scores.q, scores.k):
+        key_bias, mask = split_filled_bias(mask, node)
+    return _replace_by_attention(node, scores, node_arg(node, "value"), mask, arg(node, "is_causal"), key_bias=key_bias)

@@ -1,4 +1,7 @@
-"""Folds the steps between attention's scores and its softmax, such as a position bias and padding, into one mask."""
+"""Folds the steps between attention's scores and its softmax, such as padding and a window, into one mask.
+
+A bias that is the same for all queries, as ALiBi is, stays apart. The mask then needs no row for each head.
+"""
 
 import math
 from collections.abc import Iterator
@@ -8,7 +11,20 @@ import torch
 from torch.fx import Node
 from torch.fx.node import Argument
 
-from tensorcast.graph.nodes import arg, aten, dtype_of, first_input, has_arg, is_number, is_op, ndim_of, node_arg
+from tensorcast.graph.nodes import (
+    arg,
+    aten,
+    dtype_of,
+    first_input,
+    has_arg,
+    is_number,
+    is_op,
+    ndim_of,
+    node_arg,
+    same,
+    same_shape,
+    shape_of,
+)
 from tensorcast.graph.rewrite import Declined, emit
 from tensorcast.passes.matchers import is_tensor_node, tensor_orders
 
@@ -97,3 +113,22 @@ def joint_mask(steps: list[MaskStep], dtype: torch.dtype, before: Node) -> Node 
             else:
                 mask = emit(before, aten.where.ScalarSelf, step.operand, fill, mask)
     return mask
+
+
+def is_key_bias(bias: Node | None, q: Node, k: Node) -> bool:
+    """Tell whether a value has an entry for each head and each key, and is the same for all queries."""
+    if bias is None or ndim_of(bias) not in (3, 4) or ndim_of(q) != 4 or not dtype_of(bias).is_floating_point:
+        return False
+    heads = shape_of(q)[1]
+    return not same(heads, 1) and same_shape(shape_of(bias)[-3:], (heads, 1, shape_of(k)[-2]))
+
+
+def split_filled_bias(filled: Node, before: Node) -> tuple[Node | None, Node]:
+    """Read bias.masked_fill(hidden, lowest) as that bias and a mask. With any other fill, all of it is the mask."""
+    fill = arg(filled, "value")
+    hidden = node_arg(filled, "mask")
+    has_all_keys = ndim_of(hidden) > 0 and same(shape_of(hidden)[-1], shape_of(filled)[-1])
+    if not (has_all_keys and is_number(fill) and fill <= min(torch.finfo(dtype_of(filled)).min, MAX_FILL)):
+        return None, filled
+    zero = emit(before, aten.new_zeros.default, hidden, [], dtype=dtype_of(filled))
+    return first_input(filled), emit(before, aten.where.ScalarSelf, hidden, fill, zero)

@@ -182,7 +182,11 @@ def _attention(node: Node, split: Split) -> InputSplits | None:
         return None
     group = shape_of(args.q)[HEAD_AXIS] // kv_heads
     kv_split = Split(HEAD_AXIS, tuple(_kv_heads(own, group) for own in split.ranges))
-    found = [(args.k, kv_split), (args.v, kv_split), *_broadcast(node, split, (args.q, args.mask, args.spans))]
+    found = [
+        (args.k, kv_split),
+        (args.v, kv_split),
+        *_broadcast(node, split, (args.q, args.mask, args.spans, args.key_bias)),
+    ]
     if args.sinks is not None:
         found.append((args.sinks, split.on(0)))
     return found

@@ -32,6 +32,7 @@ MAX_CONV_WIDTH = 16  # the loop over a filter is unrolled
 MAX_ROPE_HEAD_SIZE = 1024
 MAX_HEAD_SIZE = 512  # of attention's keys and values, and of a latent
 MAX_LATENT_HEAD_PART = 256
+MAX_INDEXER_SIZE = 128  # of its heads, and their number; a program holds a token's queries
 
 UNQUANTIZED = "none"
 ALL_SCHEMES = (UNQUANTIZED, *SCHEMES)

@@ -62,7 +62,7 @@ class EngineCore:
         kv_cache = KVCacheManager(
             layout.specs, self.num_blocks, layout.block_size, self.prefix_cache, self.expects_more_requests
         )
-        self.scheduler = Scheduler(kv_cache, self.limits, self.counters)
+        self.scheduler = Scheduler(kv_cache, self.limits, self.counters, layout.long_rope)
         self._in_flight.clear()
         ended = {output.request for output in self.outputs if output.finish is not None}
         self.requests = {request.id: request for request in self.requests.values() if request.id not in ended}
@@ -187,6 +187,8 @@ class EngineCore:
         if output.finish is not None:
             del self.requests[request.id]
             self.scheduler.remove(request)
+        elif request.restarts_at is not None:
+            self.scheduler.restart_if_long(request)
 
     def _handle_bad_logits(self, request: Request) -> None:
         """End a request whose logits are not finite, unless another request's blocks may be the cause.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tensorcast.engine.kv_cache_spec import KVCacheSpec
+from tensorcast.hf.long_rope import LongRope
 from tensorcast.weights.owned import OwnedCache, placeholder_tensor
 from tensorcast.weights.transforms import WeightTransform, apply_transforms
 
@@ -46,6 +47,7 @@ class KVCacheLayout:
     block_size: int
     # How each of those tensors is held, by its source: whole, as this rank's heads, or as codes and scales.
     forms: Mapping[str, Sequence[WeightTransform]] = field(default_factory=dict)
+    long_rope: LongRope | None = None  # with it, a key depends on the length of its text
 
     def tensors(self) -> dict[str, CacheTensor]:
         """Return all layers' tensors by source."""

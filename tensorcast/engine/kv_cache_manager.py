@@ -162,7 +162,11 @@ class KVCacheManager:
         hashes = request.block_hashes
         while len(hashes) < count:
             start = len(hashes) * self.block_size
-            before = hashes[-1] if hashes else hashlib.sha256(ascii(request.cache_salt).encode()).digest()
+            before = (
+                hashes[-1]
+                if hashes
+                else hashlib.sha256(ascii((request.cache_salt, request.long_from)).encode()).digest()
+            )
             tokens = array.array("q", request.token_ids[start : start + self.block_size])
             hashes.append(hashlib.sha256(before + tokens.tobytes()).digest())
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
+from transformers import DynamicCache, PreTrainedModel
 
 from tensorcast.engine.kv_cache import CacheTensor, KVCacheLayout
 from tensorcast.engine.kv_cache_spec import KVCacheSpec
@@ -15,6 +15,8 @@ from tensorcast.hf.caches import (
     ATTENTION_LAYERS,
     CACHE_KEYWORDS,
     CONV_STATE,
+    INDEX_KEYS,
+    INDEXED_LAYER,
     KEYS,
     RECURRENT_LAYERS,
     VALUES,
@@ -25,13 +27,15 @@ from tensorcast.hf.introspection import (
     CHUNKED_ATTENTION,
     FULL_ATTENTION,
     SLIDING_ATTENTION,
+    SPARSE_LAYER_TYPES,
     builds_mask_for,
     forward_parameters,
 )
+from tensorcast.hf.long_rope import LONG_ROPE, LongRope, UnknownLongRope, find_long_rope
 from tensorcast.utils.errors import first_line
 
-PAGEABLE_LAYER_TYPES = {FULL_ATTENTION, SLIDING_ATTENTION, CHUNKED_ATTENTION}
-LENGTH_DEPENDENT_ROPES = "dynamic", "longrope"
+PAGEABLE_LAYER_TYPES = {FULL_ATTENTION, SLIDING_ATTENTION, CHUNKED_ATTENTION, *SPARSE_LAYER_TYPES}
+LENGTH_DEPENDENT_ROPES = "dynamic", LONG_ROPE
 OTHER_STATE = "its layers keep other state than keys, values and that of the recurrent ops"
 STATE_GROUP = "recurrent states"  # in place of a layer type
 TOKEN_AXIS = 2  # of keys and values
@@ -48,11 +52,18 @@ def _check_masks(model: PreTrainedModel, layer_types: set[str]) -> None:
             raise Unpageable(f"its config asks for {layer_type}, for which its code makes no mask")
 
 
-def _check_rope(config: PreTrainedConfig) -> None:
-    rope = getattr(config, "rope_parameters", None) or {}
+def _read_rope(model: PreTrainedModel) -> LongRope | None:
+    """Return a model's LongRoPE, if it has one. Any other RoPE must not depend on a text's length."""
+    rope = getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}
+    if rope.get("rope_type") == LONG_ROPE:
+        try:
+            return find_long_rope(model)
+        except UnknownLongRope as cause:
+            raise Unpageable(f"its LongRoPE changes with the longest text in a step, and {cause}") from cause
     for part in rope, *rope.values():  # there may be one for each layer type
         if isinstance(part, dict) and part.get("rope_type") in LENGTH_DEPENDENT_ROPES:
             raise Unpageable(f"its RoPE, of type {part['rope_type']}, changes with the longest text in a step")
+    return None
 
 
 def _probe(find_kv_shapes: Callable[[], list[LayerTensors]], cache_layers: list[object]) -> list[LayerTensors]:
@@ -76,7 +87,7 @@ def _probe(find_kv_shapes: Callable[[], list[LayerTensors]], cache_layers: list[
 
 def _attention_type(cache_layer: object, declared: str | None) -> str:
     """Return the layer type whose mask a layer's attention takes. One that is also recurrent declares another."""
-    if declared is not None and type(cache_layer) in ATTENTION_LAYERS:
+    if declared is not None and type(cache_layer) in (*ATTENTION_LAYERS, INDEXED_LAYER):
         return declared
     return SLIDING_ATTENTION if getattr(cache_layer, "is_sliding", False) else FULL_ATTENTION
 
@@ -113,10 +124,12 @@ def find_cache_layout(
     cache_layers = DynamicCache(config=model.config).layers
     declared = getattr(config, "layer_types", None) or [None] * len(cache_layers)
     attention_types = list(map(_attention_type, cache_layers, declared))
-    has_known_layers = all(type(layer) in ATTENTION_LAYERS | RECURRENT_LAYERS for layer in cache_layers)
+    has_known_layers = all(
+        type(layer) in (*ATTENTION_LAYERS, *RECURRENT_LAYERS, INDEXED_LAYER) for layer in cache_layers
+    )
     if not (has_known_layers and PAGEABLE_LAYER_TYPES.issuperset(attention_types)):
         raise Unpageable(OTHER_STATE)
-    _check_rope(config)
+    long_rope = _read_rope(model)
     probed = _probe(find_kv_shapes or functools.partial(probe_kv_shapes, model), cache_layers)
 
     specs = {}
@@ -129,7 +142,7 @@ def find_cache_layout(
     layers: list[dict[str, CacheTensor]] = [{} for _ in probed]
     for layer, examples, layer_type in zip(layers, probed, attention_types, strict=True):
         for name, example in examples.items():
-            if name in (KEYS, VALUES):
+            if name in (KEYS, VALUES, INDEX_KEYS):
                 _, heads, _, head_size = example.shape
                 layer[name] = CacheTensor(
                     list(specs).index(layer_type), (1, heads, 1, head_size), TOKEN_AXIS, model.dtype
@@ -137,4 +150,4 @@ def find_cache_layout(
             else:
                 specs[STATE_GROUP] = KVCacheSpec(recurrent=True)
                 layer[name] = _state_tensor(name, example, len(specs) - 1, model.dtype)
-    return KVCacheLayout(list(specs.values()), list(specs), layers, block_size)
+    return KVCacheLayout(list(specs.values()), list(specs), layers, block_size, long_rope=long_rope)

@@ -13,6 +13,7 @@ from tensorcast.engine.kv_cache_spec import NULL_BLOCK, KVCacheSpec
 from tensorcast.engine.paged_forward import (
     FIRST_GROUP_ROW,
     INPUT_IDS,
+    IS_LONG,
     IS_PROMPT,
     POSITIONS,
     REQ_INDICES,
@@ -117,6 +118,9 @@ def prepare_inputs(
     token_data, query_start_loc, logits_indices, sampled_rows = shape.unpack(packed, len(specs))
 
     _fill_tokens(token_data, decodes, prefills)
+    if ordered[0].request.long_from is not None:
+        long_from = np.repeat([part.request.long_from or 0 for part in ordered], np.diff([0, *ends]))
+        token_data[IS_LONG, :num_tokens] = token_data[POSITIONS, :num_tokens] >= long_from
     token_data[:FIRST_GROUP_ROW, num_tokens:] = token_data[:FIRST_GROUP_ROW, num_tokens - 1, None]
     positions = token_data[POSITIONS]
     numbers, offsets = np.divmod(positions, block_size)

@@ -7,10 +7,22 @@ from torch.fx import Graph, Node
 from tensorcast._compat.frames import PassesThroughDynamo
 from tensorcast.engine.token_axis import is_cache_length
 from tensorcast.graph.aliasing import root_of, written_by
-from tensorcast.graph.nodes import aten, dtype_of, inputs_of, is_op, is_tensor, named_args, node_arg, op_name, shape_of
+from tensorcast.graph.nodes import (
+    aten,
+    dtype_of,
+    inputs_of,
+    is_op,
+    is_tensor,
+    named_args,
+    node_arg,
+    op_name,
+    operand_of,
+    shape_of,
+)
 from tensorcast.ops.attention import ATTENTIONS
-from tensorcast.ops.paged import PAGED, paged_args, paged_mask
+from tensorcast.ops.paged import PAGED, paged_args, paged_bias, paged_mask
 from tensorcast.ops.recurrent_ops import PAGED_RECURRENT, PLAIN_RECURRENT
+from tensorcast.ops.sparse import SPARSE, PagedTopKeysArgs, distinct_keys, paged_top_keys, sparse_args
 from tensorcast.weights.transforms import is_transform, origin_of
 
 # Ops that combine values along the axes that they are given, or along all if they are given none.
@@ -62,7 +74,7 @@ def _why_unpageable(node: Node, groups: Mapping[Node, int | None]) -> str | None
     def group_of(source: Node) -> int | None:
         return groups.get(origin_of(source))
 
-    if is_op(node, paged_mask, *ATTENTIONS, aten.scaled_dot_product_attention):
+    if is_op(node, paged_mask, paged_bias, *ATTENTIONS, aten.scaled_dot_product_attention):
         return "its attention is not of a form that can follow a block table"
     if is_op(node, *PLAIN_RECURRENT):
         return f"{op_name(node.target)} in it does not continue from the state in its cache"
@@ -75,6 +87,21 @@ def _why_unpageable(node: Node, groups: Mapping[Node, int | None]) -> str | None
         if None in read_groups or len(read_groups) > 1:
             return "its attention reads more than a layer's own cache and mask"
         return None
+    if is_op(node, *SPARSE):
+        selected = sparse_args(node).selected
+        indexer = operand_of(selected, distinct_keys) or selected
+        if not is_op(indexer, paged_top_keys):
+            return "its sparse attention selects keys in a way that cannot follow a block table"
+        indexing = PagedTopKeysArgs[Node].of(indexer)
+        read_groups = set(map(group_of, (*sparse_args(node).caches, indexing.k, indexing.pages.block_tables)))
+        return (
+            "its sparse attention reads more than one kind of cache"
+            if None in read_groups or len(read_groups) > 1
+            else None
+        )
+    if is_op(node, paged_top_keys, distinct_keys):  # they give slots, where the model expects positions
+        is_attended = all(is_op(user, *SPARSE, distinct_keys) for user in node.users)
+        return None if is_attended else "it uses the keys that its indexer selects for more than attention"
     written = written_by(node)
     if any(group_of(target) is None and origin_of(root_of(target)).op == "placeholder" for target in written):
         return "it writes to state besides its KV cache"
@@ -98,5 +125,5 @@ def check_graph(graph: Graph, input_groups: Sequence[int | None]) -> None:
             raise Unpageable(reason)
         if _mixes_tokens(node):
             raise Unpageable(f"{op_name(node.target)} in it mixes the tokens of a step", one_at_a_time=True)
-    if not any(is_op(node, *PAGED, *PAGED_RECURRENT) for node in graph.nodes):
+    if not any(is_op(node, *PAGED, *SPARSE, *PAGED_RECURRENT) for node in graph.nodes):
         raise Unpageable("it has no attention")

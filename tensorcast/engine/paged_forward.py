@@ -16,15 +16,18 @@ from transformers.utils import ModelOutput
 
 from tensorcast.engine.kv_cache import KVCacheLayout
 from tensorcast.hf.caches import KEYS
-from tensorcast.hf.introspection import RECURRENT_LAYER_TYPES, attention_implementation
+from tensorcast.hf.introspection import RECURRENT_LAYER_TYPES, SPARSE_LAYER_TYPES, attention_implementation
+from tensorcast.hf.long_rope import LongRope
 from tensorcast.hf.paged_cache import PagedCache, StrictPagedCache
+from tensorcast.hf.paged_calls import TracedStep, traced_steps
 from tensorcast.ops.paged import paged_mask
 
 EXTRA_OUTPUTS = "output_attentions", "output_hidden_states", "output_router_logits"  # a config may turn them on
 
 # The rows of `token_data`. After these, each KV cache group has a row of first positions and a row of slots. The group
 # of recurrent states has the slots that are read and those that are written. IS_PROMPT is filled only with that group.
-INPUT_IDS, POSITIONS, REQ_INDICES, IS_PROMPT, FIRST_GROUP_ROW = range(5)
+# IS_LONG marks the tokens that LongRoPE rotates as those of a long text.
+INPUT_IDS, POSITIONS, REQ_INDICES, IS_PROMPT, IS_LONG, FIRST_GROUP_ROW = range(6)
 
 
 def num_token_rows(num_groups: int) -> int:
@@ -54,6 +57,7 @@ class PagedForward:
     cache_keyword: str
     takes_logits_to_keep: bool
     disabled_outputs: dict[str, bool]
+    long_rope: LongRope | None
     is_strict: bool  # whether the cache rejects what a user's own code may try with it
 
     @classmethod
@@ -79,6 +83,7 @@ class PagedForward:
             cache_keyword=cache_keyword,
             takes_logits_to_keep="logits_to_keep" in inspect.signature(forward).parameters,
             disabled_outputs=dict.fromkeys(enabled, False),
+            long_rope=layout.long_rope,
             is_strict=is_strict,
         )
 
@@ -94,16 +99,11 @@ class PagedForward:
             first_positions = token_data[FIRST_GROUP_ROW + 2 * group]
             slot_mappings.append(token_data[FIRST_GROUP_ROW + 2 * group + 1])
             keys = tensors.kv_caches[self.layer_groups.index(group)][KEYS]
-            masks[layer_type] = paged_mask(
-                tensors.block_tables[group],
-                req_indices,
-                first_positions,
-                positions,
-                tensors.query_start_loc,
-                self.block_size,
-                keys.shape[2],
-                self.mask_dtype,
-            )
+            rows = req_indices, first_positions, positions, tensors.query_start_loc
+            pages = tensors.block_tables[group], *rows, self.block_size
+            masks[layer_type] = paged_mask(*pages, keys.shape[2], self.mask_dtype)
+            if group == 0:
+                traced_steps.append(TracedStep(pages, keys.shape[2], self.long_rope, token_data[IS_LONG]))
         sequences = is_prompt = None
         if self.has_states:
             first_row = num_token_rows(len(self.layer_types))
@@ -116,12 +116,16 @@ class PagedForward:
         keywords: dict[str, object] = {**self.disabled_outputs, self.cache_keyword: cache}
         if self.takes_logits_to_keep:
             keywords["logits_to_keep"] = tensors.logits_indices
+        takes_dict = len(masks) > 1 or any(layer_type in SPARSE_LAYER_TYPES for layer_type in masks)
         logits = forward(
             input_ids=torch.where(input_ids < 0, tensors.last_token_ids[req_indices], input_ids)[None],
             position_ids=positions[None],
-            attention_mask=masks if len(masks) > 1 else next(iter(masks.values()), None),
+            attention_mask=masks if takes_dict else next(iter(masks.values()), None),
             use_cache=True,
             return_dict=True,
             **keywords,
         ).logits[0]
+        has_rotated = traced_steps.pop().has_rotated if self.layer_types else False
+        if self.long_rope is not None and not has_rotated:
+            raise NotImplementedError("its LongRoPE module is called through a hook or a wrapper")
         return logits if self.takes_logits_to_keep else logits[tensors.logits_indices]

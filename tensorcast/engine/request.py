@@ -50,6 +50,8 @@ class Request:
     num_computed_tokens: int = 0  # those whose keys and values are in the cache once the scheduled steps have run
     num_pending_tokens: int = 0  # sampled on the device, and not yet read by the host
     num_scored_tokens: int = 0  # the prompt's positions whose logprobs are known or scheduled
+    long_from: int | None = None  # under LongRoPE, the position from which its tokens are rotated as a long text's
+    restarts_at: int | None = None  # the computed tokens after which it waits for its next one, and then starts again
 
     # The KV cache manager's state. A block table maps the number of a block in the text to a block of the cache.
     block_tables: list[dict[int, int]] = field(default_factory=list)  # one for each KV cache group

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tensorcast.config.engine_defaults import MAX_PREFILLS
 from tensorcast.engine.kv_cache_manager import KVCacheManager, TableEntry
 from tensorcast.engine.request import Request
+from tensorcast.hf.long_rope import LongRope
 from tensorcast.utils.errors import TensorcastError
 
 NOT_SCORED = range(0)
@@ -54,10 +55,13 @@ class Counters:
 class Scheduler:
     """Schedules decodes and chunked prefills, and allocates blocks as each request grows."""
 
-    def __init__(self, kv_cache: KVCacheManager, limits: StepLimits, counters: Counters) -> None:
+    def __init__(
+        self, kv_cache: KVCacheManager, limits: StepLimits, counters: Counters, long_rope: LongRope | None = None
+    ) -> None:
         self.kv_cache = kv_cache
         self.limits = limits
         self.counters = counters
+        self.long_rope = long_rope
         self.free_req_indices = list(reversed(range(limits.max_num_reqs)))
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # oldest first
@@ -92,10 +96,17 @@ class Scheduler:
         request.num_computed_tokens = 0
         request.num_pending_tokens = 0
         request.num_scored_tokens = len(request.prompt_logprobs)
+        if self.long_rope is not None:
+            _choose_rotation(request, self.long_rope)
         if first:
             self.waiting.appendleft(request)
         else:
             self.waiting.append(request)
+
+    def restart_if_long(self, request: Request) -> None:
+        """Queue a request again once the host has the token with which it has grown past LongRoPE's switch."""
+        if request.num_computed_tokens == request.restarts_at and not request.num_pending_tokens:
+            self.add(request, first=True)
 
     def remove(self, request: Request) -> None:
         """Take a request out, wherever it is, and free its blocks. Later results for it are dropped."""
@@ -148,7 +159,7 @@ class Scheduler:
 
         has_windows = any(spec.window for spec in self.kv_cache.specs)
         for part in parts:  # steps run in order, so the next one may reuse what this one is the last to read
-            if part.stop == part.request.max_computed_tokens:
+            if part.stop in (part.request.max_computed_tokens, part.request.restarts_at):
                 self._release(part.request)
             elif has_windows:
                 self.kv_cache.release_passed_blocks(part.request)
@@ -212,6 +223,16 @@ class Scheduler:
         self.free_req_indices.append(request.req_index)
         self.running.remove(request)
         request.req_index = None
+
+
+def _choose_rotation(request: Request, long_rope: LongRope) -> None:
+    """Decide how LongRoPE rotates a request's tokens, as transformers would for that request alone."""
+    length = len(request.token_ids) if long_rope.recomputes else request.num_prompt_tokens
+    long_from = 0 if length > long_rope.switch else long_rope.switch
+    if long_from != request.long_from:
+        request.block_hashes = []
+    request.long_from = long_from
+    request.restarts_at = long_from if long_rope.recomputes and long_from else None
 
 
 def _limit_to_logits(request: Request, num_tokens: int, num_logits: int) -> int:

@@ -26,9 +26,10 @@ from tensorcast.graph.program import Program
 from tensorcast.graph.repeat import NotRepeatable
 from tensorcast.graph.report import Report, Skip
 from tensorcast.hf.cache_checks import raise_cache_not_quantized
-from tensorcast.hf.caches import LayerTensors, probe_kv_shapes
+from tensorcast.hf.caches import INDEX_KEYS, LayerTensors, probe_kv_shapes
 from tensorcast.hf.compiled_forward import Prepared
 from tensorcast.hf.model_trace import DynamoIsOff, ModelTrace, capture_only, trace_model
+from tensorcast.hf.paged_calls import tracing_paged_calls
 from tensorcast.hf.short_model import ShortModel
 from tensorcast.lowering.binding import held_forms
 from tensorcast.utils.errors import first_line
@@ -132,8 +133,8 @@ class _Tracer:
         held = {node.meta["source"]: forms for node, forms in held_forms(flat).items() if node.meta["role"] == "cache"}
         for source, forms in held.items():
             is_quantized = any(x.itemsize == 1 for nodes in forms.values() for x in fake_tensors(nodes[0]))
-            is_state = layout.specs[groups[source]].recurrent
-            if self.prepared.requires_quantized_cache and not (is_quantized or is_state):
+            stays_wide = layout.specs[groups[source]].recurrent or source.endswith(INDEX_KEYS)
+            if self.prepared.requires_quantized_cache and not (is_quantized or stays_wide):
                 raise_cache_not_quantized(trace.report)
         return trace, dataclasses.replace(layout, forms={source: list(forms) for source, forms in held.items()})
 
@@ -189,7 +190,8 @@ def _check_token_axis(recognized: Program) -> None:
 def _attempt(tracer: _Tracer) -> tuple[ModelTrace, KVCacheLayout]:
     """Trace, and turn whatever keeps Dynamo from tracing into `Unpageable`."""
     try:
-        return tracer.trace()
+        with tracing_paged_calls(tracer.prepared.model):
+            return tracer.trace()
     except _FoundUserCode:
         tracer.has_user_code = True
         return _attempt(tracer)

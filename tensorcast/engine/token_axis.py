@@ -35,12 +35,13 @@ from tensorcast.graph.nodes import (
     tensors_in,
 )
 from tensorcast.ops.attention import ATTENTIONS
-from tensorcast.ops.paged import paged_mask
+from tensorcast.ops.paged import paged_bias, paged_mask
 from tensorcast.ops.recurrent_ops import PAGED_RECURRENT
+from tensorcast.ops.sparse import index_scores, selection_mask, top_keys
 
 # Ops that take a shape, and give every token the same values.
 NEW_TENSORS = aten.zeros, aten.ones, aten.full, aten.new_zeros, aten.new_ones, aten.new_full
-TAKE_SIZES = *NEW_TENSORS, aten.reshape, aten.expand, aten.repeat, paged_mask
+TAKE_SIZES = *NEW_TENSORS, aten.reshape, aten.expand, aten.repeat, paged_mask, paged_bias, selection_mask
 # Ops that keep tokens apart whenever their result has exactly one token axis.
 KEEP_ROWS = (
     *(aten.transpose, aten.permute, aten.t, aten.mT, aten.movedim, aten.unsqueeze, aten.stack, aten.expand),
@@ -91,7 +92,8 @@ class _TokenAxis:
             ((aten.index_select,), self._selects_within_rows),
             ((aten.index,), self._indexes_within_rows),
             ((aten.pad, aten.constant_pad_nd), self._pads_later_axes),
-            ((paged_mask, *ATTENTIONS), lambda node: True),  # `check_graph` sees that it follows the block table
+            # `check_graph` sees that these follow the block table.
+            ((paged_mask, paged_bias, index_scores, top_keys, selection_mask, *ATTENTIONS), lambda node: True),
         ]
 
     def _token_sizes(self, tensor: Tensor) -> dict[int, sympy.Expr]:

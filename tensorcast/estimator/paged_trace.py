@@ -23,6 +23,7 @@ from tensorcast.estimator.trace_store import CostTrace
 from tensorcast.graph.meta import meta_of
 from tensorcast.graph.nodes import inputs_of
 from tensorcast.hf.configs import position_limit
+from tensorcast.hf.paged_calls import tracing_paged_calls
 from tensorcast.weights.owned import OwnedCache
 
 # The dynamic sizes, by their names in `PagedSizes`. They are traced at primes, which no model's own sizes equal.
@@ -54,7 +55,8 @@ class PagedTrace(ModelTrace):
         self.groups = cache_groups | {id(table): group for group, table in enumerate(tables)}
         self.windows = {id(table): spec.window for table, spec in zip(tables, layout.specs, strict=True)}
         try:
-            self._trace(paged.step, model.forward, self.tensors)
+            with tracing_paged_calls(model):
+                self._trace(paged.step, model.forward, self.tensors)
         except Untraceable as error:
             raise Unpageable(f"a step is not one graph ({cause_of(error)})") from error
 

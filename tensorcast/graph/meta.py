@@ -52,6 +52,7 @@ class NodeMeta(TypedDict, total=False):
     # Cost analysis
     cost: object  # FLOPs, bytes and time: see cost/analysis/annotate.py
     eager_work: object  # only in the copy of an uncaptured graph: see graph/viewer/uncaptured.py
+    paged: bool  # sparse attention is in a paged step
     causal: bool  # the mask of an attention op is causal
     window: int | sympy.Expr  # the sliding window of an attention op, a call of a block, or an input of block tables
 

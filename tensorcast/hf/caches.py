@@ -24,9 +24,14 @@ RECURRENT_LAYERS = {
     cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
     getattr(cache_utils, "DummyLayer", cache_utils.LinearAttentionLayer),  # transformers 5.17 has none
 }
+# The cache layer that also holds the keys of sparse attention's indexer. transformers 5.17 has the second name.
+INDEXED_LAYER = getattr(cache_utils, "DynamicCompressedLayer", None) or getattr(
+    cache_utils, "DynamicIndexedLayer", None
+)
 CACHE_KEYWORDS = "cache", "past_key_values", "cache_params", "state"
 # The names of a layer's tensors. That of a state is followed by its index, because a layer may have several.
 KEYS, VALUES, CONV_STATE, RECURRENT_STATE = "keys", "values", "conv", "recurrent"
+INDEX_KEYS = "index"
 LayerTensors = dict[str, Tensor]
 
 _probed: weakref.WeakKeyDictionary[PreTrainedModel, tuple[object, list[LayerTensors]]] = weakref.WeakKeyDictionary()
@@ -136,6 +141,8 @@ def _with_capacity(tensor: Tensor, capacity: int) -> Tensor:
 def tensors_of_layer(layer: object) -> LayerTensors:
     """Return the keys, the values and the recurrent states that a layer of a cache holds, by name."""
     tensors = {KEYS: getattr(layer, "keys", None), VALUES: getattr(layer, "values", None)}
+    index_keys = getattr(layer, "compressed_states", {}).get("indexer", getattr(layer, "indexer_keys", None))
+    tensors[INDEX_KEYS] = None if index_keys is None else index_keys[:, None]
     for kind, attribute in (CONV_STATE, "conv_states"), (RECURRENT_STATE, "recurrent_states"):
         states = getattr(layer, attribute, None)
         if isinstance(states, dict):

@@ -10,6 +10,7 @@ from transformers.masking_utils import create_chunked_causal_mask, create_slidin
 FULL_ATTENTION = "full_attention"
 SLIDING_ATTENTION = "sliding_attention"
 CHUNKED_ATTENTION = "chunked_attention"
+SPARSE_LAYER_TYPES = "indexed_attention", "deepseek_sparse_attention"  # the second is that of transformers 5.17
 RECURRENT_LAYER_TYPES = "linear_attention", "conv"  # the keys under which models look up recurrent layers' masks
 MASK_FUNCTIONS = {SLIDING_ATTENTION: create_sliding_window_causal_mask, CHUNKED_ATTENTION: create_chunked_causal_mask}
 # `generate` and every method that it may call, public or private.

@@ -7,7 +7,8 @@ from torch import Tensor
 from transformers import Cache
 
 from tensorcast.compiler.recurrent.substitutes import ContinuedInput, StateSlots
-from tensorcast.hf.caches import CONV_STATE, KEYS, RECURRENT_STATE, VALUES
+from tensorcast.hf.caches import CONV_STATE, INDEX_KEYS, KEYS, RECURRENT_STATE, VALUES
+from tensorcast.hf.paged_calls import traced_steps
 
 
 class LayerNumber:
@@ -80,6 +81,21 @@ class PagedCache(Cache):
         value_cache.index_copy_(2, slot_mapping, values)
         return key_cache, value_cache
 
+    def update_indexer(self, keys: Tensor, layer_idx: int | LayerNumber) -> Tensor:
+        """Write the keys [1, T, D] of sparse attention's indexer, and return their whole cache [1, slots, D]."""
+        number = _number(layer_idx)
+        cache = self.kv_caches[number][INDEX_KEYS]
+        slot_mapping = self.slot_mappings[number]
+        assert slot_mapping is not None
+        cache.index_copy_(2, slot_mapping, keys[:, None])
+        return cache[:, 0]
+
+    def update_compressed_states(
+        self, states: Tensor, layer_idx: int | LayerNumber, attention_mask: Tensor, query_length: int
+    ) -> Tensor:
+        """Do as `update_indexer`. A model that compresses groups of tokens passes more arguments, and so fails."""
+        return self.update_indexer(states, layer_idx)
+
     def state_slots(self, number: int, kind: str) -> dict[int, StateSlots]:
         """Return a layer's states of one kind, by their index."""
         assert self.sequences is not None and self.is_prompt is not None
@@ -121,8 +137,13 @@ class PagedCache(Cache):
     def increase_count(self, layer_idx: int | LayerNumber, state_idx: int) -> None:
         """Do nothing, because the scheduler counts the tokens."""
 
-    def get_seq_length(self, layer_idx: int = 0) -> Tensor:
-        """Return what a model must add to 0, 1, 2... to get its tokens' positions."""
+    def get_seq_length(self, layer_idx: int = 0) -> Tensor | int:
+        """Return what a model must add to 0, 1, 2... to get its tokens' positions.
+
+        A model that has built its ALiBi needs no positions. It uses a number here to slice that bias's one row.
+        """
+        if traced_steps and traced_steps[-1].has_alibi:
+            return 0
         return self.positions - torch.arange(len(self.positions), device=self.positions.device)
 
 

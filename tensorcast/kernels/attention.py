@@ -14,6 +14,7 @@ from tensorcast.kernels.registry import COMPUTE_DTYPES, builtin_kernel
 from tensorcast.kernels.triton.attention import attention_kernel, combine_splits_kernel, mask_spans_kernel
 from tensorcast.ops import attention as ops
 from tensorcast.ops.paged import PagedAttentionArgs
+from tensorcast.ops.sparse import SparseAttentionArgs
 
 
 class AttentionInputs(NamedTuple):
@@ -30,9 +31,12 @@ class AttentionInputs(NamedTuple):
     v_scales: Tensor | None = None
     rope_scales: Tensor | None = None
     sinks: Tensor | None = None
+    key_bias: Tensor | None = None
 
     @classmethod
-    def of(cls, args: ops.AttentionArgs[Tensor] | PagedAttentionArgs[Tensor]) -> "AttentionInputs":
+    def of(
+        cls, args: ops.AttentionArgs[Tensor] | PagedAttentionArgs[Tensor] | SparseAttentionArgs[Tensor]
+    ) -> "AttentionInputs":
         return cls(
             args.q,
             args.k,
@@ -42,6 +46,7 @@ class AttentionInputs(NamedTuple):
             k_scales=args.k_scales,
             v_scales=args.v_scales,
             sinks=args.sinks,
+            key_bias=None if isinstance(args, SparseAttentionArgs) else last_contiguous(args.key_bias),
         )
 
     @property
@@ -79,7 +84,7 @@ class AttentionInputs(NamedTuple):
             "BLOCK_M": setting.block_m,
             "BLOCK_N": setting.block_n,
             "SPLITS": setting.splits,
-            "INTERIOR": setting.splits == 1 and self.v is not None,
+            "INTERIOR": setting.splits == 1 and self.v is not None and self.key_bias is None,
         }
 
 
@@ -133,6 +138,7 @@ def attend(inputs: AttentionInputs, mask: Tensor | None, spans: Tensor | None, c
     k_rope = None if inputs.k_rope is None else inputs.k_rope.expand(-1, kv_heads, -1, -1)
     operands = [last_contiguous(x) for x in (inputs.q, inputs.k, inputs.v, inputs.q_rope, k_rope)]
     strides = [stride for x in operands for stride in leading_strides(x)]
+    strides += (0, 0) if inputs.key_bias is None else inputs.key_bias.expand(batch, heads, 1, -1).stride()[:2]
 
     if mask is None:
         mask_kind = "causal" if causal else "none"
@@ -157,6 +163,7 @@ def attend(inputs: AttentionInputs, mask: Tensor | None, spans: Tensor | None, c
         (total_heads * cdiv(queries, setting.block_m), setting.splits),
         *operands,
         *inputs.tables(),
+        inputs.key_bias,
         mask,
         spans,
         out,

@@ -17,6 +17,7 @@ from tensorcast.kernels import (
     route,
     rows,
     scan,
+    sparse,
 )
 
 __all__ = [
@@ -36,4 +37,5 @@ __all__ = [
     "route",
     "rows",
     "scan",
+    "sparse",
 ]

@@ -14,8 +14,9 @@ from tensorcast.kernels.triton.latent import absorb_kernel
 from tensorcast.kernels.weights import KernelWeight, dequantize, kernel_weight, layout_constants
 from tensorcast.ops.attention import LatentAttentionArgs, LatentProjection, latent_attention, latent_value_size
 from tensorcast.ops.paged import PagedLatentAttentionArgs, paged_latent_attention
+from tensorcast.ops.sparse import SparseLatentAttentionArgs
 
-LatentArgs = LatentAttentionArgs[Tensor] | PagedLatentAttentionArgs[Tensor]
+LatentArgs = LatentAttentionArgs[Tensor] | PagedLatentAttentionArgs[Tensor] | SparseLatentAttentionArgs[Tensor]
 
 
 def _weight_of(projection: LatentProjection[Tensor]) -> KernelWeight:
@@ -23,7 +24,7 @@ def _weight_of(projection: LatentProjection[Tensor]) -> KernelWeight:
     return kernel_weight(format, projection.weight, projection.weight_scale, projection.zero, projection.global_scale)
 
 
-def _absorb(x: Tensor, args: LatentArgs, values: bool) -> Tensor:
+def absorb(x: Tensor, args: LatentArgs, values: bool) -> Tensor:
     """Project the queries into the latent's space, or with `values`, attention's result out of it."""
     x = last_contiguous(x)
     batch, heads, tokens, _ = x.shape
@@ -63,10 +64,10 @@ def _absorb(x: Tensor, args: LatentArgs, values: bool) -> Tensor:
     return out.transpose(1, 2)
 
 
-def _absorbed_inputs(args: LatentArgs) -> AttentionInputs:
+def absorbed_inputs(args: LatentArgs) -> AttentionInputs:
     """Return the inputs of attention in the latent's space, where the latent is both the keys and the values."""
     return AttentionInputs(
-        q=_absorb(args.q, args, values=False),
+        q=absorb(args.q, args, values=False),
         k=args.latent,
         v=None,
         scale=args.scale,
@@ -97,9 +98,9 @@ def _expanded_inputs(args: LatentAttentionArgs[Tensor]) -> AttentionInputs:
 def latent(args: LatentAttentionArgs[Tensor]) -> Tensor:
     if choose_latent_attention(args.q.shape[2]) == "expanded":
         return attend(_expanded_inputs(args), args.mask, args.spans, args.causal)
-    return _absorb(attend(_absorbed_inputs(args), args.mask, args.spans, args.causal), args, values=True)
+    return absorb(attend(absorbed_inputs(args), args.mask, args.spans, args.causal), args, values=True)
 
 
 @builtin_kernel(paged_latent_attention, "latent", formats=WEIGHT_ONLY_SCHEMES)
 def paged_latent(args: PagedLatentAttentionArgs[Tensor]) -> Tensor:
-    return _absorb(attend_paged(_absorbed_inputs(args), args.pages), args, values=True)
+    return absorb(attend_paged(absorbed_inputs(args), args.pages), args, values=True)

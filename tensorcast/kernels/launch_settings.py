@@ -89,6 +89,18 @@ class ChunkScan(NamedTuple):
     stages: int
 
 
+class IndexTile(NamedTuple):
+    block_n: int
+    warps: int
+    stages: int
+    programs_per_sm: int  # each token's keys are split until the launch has about this many
+
+
+class Block(NamedTuple):
+    block: int
+    warps: int
+
+
 class PagedShape(NamedTuple):
     """One launch of paged attention. The contexts' lengths are on the device, so no setting can depend on them."""
 
@@ -170,6 +182,8 @@ PAGED_DECODE = Table("paged_decode", PagedTile, ("row_bytes", "cache_itemsize", 
 PAGED_PREFILL = Table("paged_prefill", PagedTile, ("row_bytes", "cache_itemsize"))
 PAGED_LATENT_DECODE = Table("paged_latent_decode", PagedTile, ("row_bytes", "queries", "kv_heads"))
 PAGED_LATENT_PREFILL = Table("paged_latent_prefill", PagedTile, ("row_bytes",))
+INDEX_SCORES = Table("index_scores", IndexTile, ("key_bytes",))
+TOP_KEYS = Table("top_keys", Block)
 EXPERT_GEMV = Table("expert_gemv", Gemv, ("bits",))
 EXPERT_GEMV_SUMMED = Table("expert_gemv_summed", Gemv, ("bits",))  # `block_k` covers all of a token's experts
 EXPERT_TILE = Table("expert_tile", ExpertTile, ("pairs_per_expert",))
@@ -197,6 +211,12 @@ def rows(count: int, width: int, gpu: Gpu) -> Rows:
     if gpu.is_interpreter:
         return Rows(INTERPRETER_ROWS, found.warps)
     return found if count >= found.rows * gpu.sms else Rows(1, found.warps)
+
+
+def rope(tokens: int, head_size: int, gpu: Gpu) -> Heads:
+    """Choose RoPE's settings. The table is for heads of up to 128 values, and wider ones get more warps."""
+    found = ROPE.look_up(gpu, tokens)
+    return found._replace(warps=found.warps * max(next_power_of_2(head_size) // 128, 1))
 
 
 def gemv(channels: int, k: int, itemsize: int, format: QuantFormat, gpu: Gpu) -> Gemv:

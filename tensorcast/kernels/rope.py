@@ -39,7 +39,7 @@ def _run_rope(
         cos, sin = cos.contiguous(), sin.contiguous()
     table_strides = leading_strides(cos.expand(batch, q_heads, tokens, cos.shape[-1]))
     k_heads, capacity = (0, 0) if k_out is None else k_out.shape[1:3]
-    setting = launch_settings.ROPE.look_up(gpu_of(q), batch * tokens)
+    setting = launch_settings.rope(batch * tokens, size, gpu_of(q))
     launch(
         rope_kernel,
         (batch * tokens * (cdiv(q_heads, setting.heads) + cdiv(k_heads, setting.heads)),),

@@ -19,6 +19,7 @@ from tensorcast.ops import (
     recurrent_ssd,
     rope,
     route,
+    sparse,
 )
 
 __all__ = [
@@ -40,4 +41,5 @@ __all__ = [
     "recurrent_ssd",
     "rope",
     "route",
+    "sparse",
 ]

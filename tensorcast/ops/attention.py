@@ -33,6 +33,7 @@ class AttentionArgs(OpArgs, Generic[T]):
     k_scales: T | None = None  # with scales, k and v are a quantized KV cache
     v_scales: T | None = None
     sinks: T | None = None  # [H]: one more score for each head, whose value is zero
+    key_bias: T | None = None  # [B or 1, H, 1, S]: added to every query's scores before the mask, as ALiBi is
 
     @property
     def caches(self) -> tuple[T, T]:
@@ -137,11 +138,13 @@ def attend(args: AttentionArgs[Tensor]) -> Tensor:
         return out
     group = q.shape[1] // args.k.shape[1]
     k, v = (x[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2) for x in _dequantize_caches(args))
-    if not args.softcap and args.sinks is None:
+    if not args.softcap and args.sinks is None and args.key_bias is None:
         return out.copy_(F.scaled_dot_product_attention(q, k, v, mask, is_causal=args.causal, scale=args.scale))
     scores = widen(q) @ widen(k).mT * args.scale
     if args.softcap:
         scores = torch.tanh(scores / args.softcap) * args.softcap
+    if args.key_bias is not None:
+        scores = scores + args.key_bias.to(scores.dtype)
     if args.causal:
         mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril()
     if mask is not None:
@@ -167,9 +170,13 @@ def attend_to_latent(args: LatentAttentionArgs[Tensor]) -> Tensor:
     return torch.einsum("bhtr,hdr->bthd", mixed, to_values).contiguous().transpose(1, 2)
 
 
-@define(lambda args: like_attention(args.q, args.v.shape[-1]), traits=Traits(category="attention"))
+@define(
+    lambda args: like_attention(args.q, args.v.shape[-1]),
+    defaults={"key_bias": None},
+    traits=Traits(category="attention"),
+)
 def attention(args: AttentionArgs[Tensor]) -> Tensor:
-    """Compute softmax(cap(q k^T * scale) + mask) v."""
+    """Compute softmax(cap(q k^T * scale) + key_bias + mask) v."""
     return attend(args)
 
 

@@ -30,6 +30,7 @@ from tensorcast.ops import (
     recurrent_ssd,
     rope,
     route,
+    sparse,
 )
 from tensorcast.ops.registry import op_spec
 
@@ -192,14 +193,25 @@ def _rope_and_cache(args: rope.QKRopeCacheArgs[Tensor]) -> str | None:
     return _rotated_heads(args.q)
 
 
-@limits_of(attention.attention, paged.paged_attention)
-def _attention(args: attention.AttentionArgs[Tensor] | paged.PagedAttentionArgs[Tensor]) -> str | None:
+@limits_of(sparse.index_scores, sparse.paged_top_keys)
+def _indexer(args: sparse.IndexScoresArgs[Tensor] | sparse.PagedTopKeysArgs[Tensor]) -> str | None:
+    *_, heads, size = args.q.shape
+    most = kernel_choice.MAX_INDEXER_SIZE
+    return f"it takes up to {most} heads of up to {most} values" if heads > most or size > most else None
+
+
+@limits_of(attention.attention, paged.paged_attention, sparse.sparse_attention)
+def _attention(
+    args: attention.AttentionArgs[Tensor] | paged.PagedAttentionArgs[Tensor] | sparse.SparseAttentionArgs[Tensor],
+) -> str | None:
     return kernel_choice.why_no_flash_attention(args.k.shape[-1], args.v.shape[-1], args.scale)
 
 
-@limits_of(attention.latent_attention, paged.paged_latent_attention)
+@limits_of(attention.latent_attention, paged.paged_latent_attention, sparse.sparse_latent_attention)
 def _latent_attention(
-    args: attention.LatentAttentionArgs[Tensor] | paged.PagedLatentAttentionArgs[Tensor],
+    args: attention.LatentAttentionArgs[Tensor]
+    | paged.PagedLatentAttentionArgs[Tensor]
+    | sparse.SparseLatentAttentionArgs[Tensor],
 ) -> str | None:
     if args.projection.weight.stride(1) != 1:
         return "the weight is transposed"

@@ -55,6 +55,15 @@ class PagedMaskArgs(OpArgs, Generic[T]):
 
 
 @dataclass(slots=True)
+class PagedBiasArgs(OpArgs, Generic[T]):
+    """The arguments of `paged_bias`."""
+
+    table: T  # [..., positions], with an entry for each position that the block tables have room for
+    pages: Pages[T]
+    slots: int
+
+
+@dataclass(slots=True)
 class PagedAttentionArgs(OpArgs, Generic[T]):
     """The arguments of `paged_attention`: those of `attention`, with pages in place of a mask."""
 
@@ -67,6 +76,7 @@ class PagedAttentionArgs(OpArgs, Generic[T]):
     k_scales: T | None = None
     v_scales: T | None = None
     sinks: T | None = None
+    key_bias: T | None = None  # [1, H, 1, positions]: by a key's position, and not by its slot
 
     @property
     def caches(self) -> tuple[T, T]:
@@ -100,7 +110,7 @@ class PagedLatentAttentionArgs(OpArgs, Generic[T]):
         return self.latent_scales, self.rope_scales
 
 
-def _segments(pages: Pages[Tensor]) -> Iterator[tuple[slice, Tensor, Tensor]]:
+def segments(pages: Pages[Tensor]) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Yield, for each decode and each prefill: its tokens, the slots that they read, and its mask over those slots."""
     _, decodes, *prefill_ends = pages.query_start_loc.tolist()
     if prefill_ends and decodes > len(pages.block_tables):  # the kernel's grid would not cover them
@@ -132,19 +142,44 @@ def _like_mask(args: PagedMaskArgs[Tensor]) -> Tensor:
     return args.pages.block_tables.new_empty((1, 1, args.pages.req_indices.shape[0], args.slots), dtype=args.dtype)
 
 
-def _mask_inputs(draw: InputSource) -> Iterator[tuple[object, ...]]:
-    """Yield a step with one decode, which has a sliding window, and one prefill of three tokens."""
+def _example_pages(draw: InputSource) -> Pages[Tensor]:
+    """Return a step with one decode, which has a sliding window, and one prefill of three tokens."""
     rows = [[2, 0], [1, 3]], [0, 1, 1, 1], [2, 0, 0, 0], [5, 2, 3, 4], [0, 1, 4]
-    pages = Pages._make([*(torch.tensor(row, device=draw.device) for row in rows), 4])
+    return Pages._make([*(torch.tensor(row, device=draw.device) for row in rows), 4])
+
+
+def _mask_inputs(draw: InputSource) -> Iterator[tuple[object, ...]]:
     for dtype in torch.bool, draw.dtype:
-        yield PagedMaskArgs(pages, 16, dtype).flat()
+        yield PagedMaskArgs(_example_pages(draw), 16, dtype).flat()
+
+
+def _bias_inputs(draw: InputSource) -> Iterator[tuple[object, ...]]:
+    yield PagedBiasArgs(draw(3, 1, 8), _example_pages(draw), 16).flat()
+
+
+def _like_bias(args: PagedBiasArgs[Tensor]) -> Tensor:
+    return args.table.new_empty((*args.table.shape[:-1], args.slots))
+
+
+def _by_position(table: Tensor, pages: Pages[Tensor], tokens: slice, count: int) -> Tensor:
+    """Return a table's entries for the `count` keys of a segment."""
+    return table.narrow(-1, int(pages.first_positions[tokens].min()), count)
+
+
+@define(_like_bias, traits=Traits(body_syncs=True), test_inputs=_bias_inputs)
+def paged_bias(args: PagedBiasArgs[Tensor]) -> Tensor:
+    """Lay a bias by key position out by slot, [..., slots], for attention over a whole cache. Other slots get 0."""
+    out = _like_bias(args).zero_()
+    for tokens, slots, _ in segments(args.pages):
+        out[..., slots] = _by_position(args.table, args.pages, tokens, len(slots))
+    return out
 
 
 @define(_like_mask, traits=Traits(body_syncs=True), test_inputs=_mask_inputs)
 def paged_mask(args: PagedMaskArgs[Tensor]) -> Tensor:
     """Build the mask [1, 1, T, slots], boolean or additive, with which attention over a whole cache reads the pages."""
     is_live = torch.zeros_like(_like_mask(args), dtype=torch.bool)
-    for tokens, slots, mask in _segments(args.pages):
+    for tokens, slots, mask in segments(args.pages):
         is_live[:, :, tokens, slots] = mask
     if args.dtype == torch.bool:
         return is_live
@@ -155,7 +190,8 @@ def paged_mask(args: PagedMaskArgs[Tensor]) -> Tensor:
 def paged_attention(args: PagedAttentionArgs[Tensor]) -> Tensor:
     """Compute `attention` under a `paged_mask`, and read only the slots that each request holds."""
     out = like_attention(args.q, args.v.shape[-1])
-    for tokens, slots, mask in _segments(args.pages):
+    bias = args.key_bias
+    for tokens, slots, mask in segments(args.pages):
         segment = AttentionArgs(
             q=args.q[:, :, tokens],
             k=_gather(args.k, slots),
@@ -168,6 +204,7 @@ def paged_attention(args: PagedAttentionArgs[Tensor]) -> Tensor:
             k_scales=_gather_scales(args.k_scales, slots),
             v_scales=_gather_scales(args.v_scales, slots),
             sinks=args.sinks,
+            key_bias=None if bias is None else _by_position(bias, args.pages, tokens, len(slots)),
         )
         out[:, :, tokens] = attend(segment)
     return out
@@ -180,7 +217,7 @@ def paged_attention(args: PagedAttentionArgs[Tensor]) -> Tensor:
 def paged_latent_attention(args: PagedLatentAttentionArgs[Tensor]) -> Tensor:
     """Compute `latent_attention` under a `paged_mask`, and read only the slots that each request holds."""
     out = like_latent(args.q, args.projection)
-    for tokens, slots, mask in _segments(args.pages):
+    for tokens, slots, mask in segments(args.pages):
         segment = LatentAttentionArgs(
             q=args.q[:, :, tokens],
             latent=_gather(args.latent, slots),

@@ -59,7 +59,7 @@ class SimulatedModel:
     parallel = ParallelConfig()
 
     def __init__(self, specs, block_size, limits, on_gpu):
-        self.layout = SimpleNamespace(specs=specs, block_size=block_size)
+        self.layout = SimpleNamespace(specs=specs, block_size=block_size, long_rope=None)
         self.limits = limits
         self.device = SimpleNamespace(type="cuda" if on_gpu else "cpu")
         self.pads_steps = on_gpu

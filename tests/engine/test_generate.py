@@ -138,7 +138,6 @@ def test_bad_input_is_an_error_before_anything_compiles(prompts, settings, messa
     ("family", "sizes", "reason"),
     [
         ("mamba", {}, "other state than keys, values"),
-        ("bloom", {"n_layer": 1}, "does not take several sequences in one row|not one graph"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
         ("llama", {"sliding_window": 3}, "sliding_attention, for which its code makes no mask"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "RoPE, of type dyn"),

@@ -25,6 +25,7 @@ def gemma_4(features):
     return model
 
 
+@pytest.mark.slow
 def test_a_layer_with_experts_beside_an_mlp_is_only_fused_ops(device):
     report = check_engine(gemma_4(MIXTURE).to(device))
     counts = {name: report.count(f"tensorcast.{name}") for name in ("qk_rope_cache", "post_norm", "route", "rms_norm")}
@@ -43,4 +44,4 @@ def test_layers_share_a_cache_and_have_embeddings_of_their_own(device):
 @pytest.mark.parametrize("features", [MIXTURE, SHARING], ids=["mixture", "sharing"])
 def test_two_ranks_split_the_heads(features):
     report = check_two_ranks(gemma_4(features))
-    assert report.count("tensorcast.all_gather") <= 1  # of the logits
+    assert report.count("tensorcast.paged_attention") == 4 and report.count("tensorcast.all_reduce") >= 8

@@ -17,17 +17,21 @@ def paged_report(model):
     return report
 
 
-def assert_like_generate(result, reference, prompt, count):
-    ids = torch.tensor([prompt], device=reference.device)
-    settings = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    expected = reference.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, **settings)
-    assert result.tokens == expected.sequences[0, len(prompt) :].tolist()
-    best = torch.cat(expected.logits).log_softmax(-1).amax(-1).cpu()
-    found = torch.tensor([logprobs[token] for token, logprobs in zip(result.tokens, result.logprobs, strict=True)])
-    torch.testing.assert_close(found, best, rtol=1e-3, atol=1e-3)
+def reference_logits(model, prompt, count, next_logits):
+    """Return the logits of each greedy token: those of `generate`, or those that `next_logits` gives for a text."""
+    if next_logits is None:
+        ids = torch.tensor([prompt], device=model.device)
+        settings = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+        return torch.cat(
+            model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, **settings).logits
+        )
+    rows = []
+    for _ in range(count):
+        rows.append(next_logits(model, prompt + [int(row.argmax()) for row in rows]))
+    return torch.stack(rows)
 
 
-def check_engine(model, count=8):
+def check_engine(model, count=8, next_logits=None):
     """Run requests alone and together, in chunks, from cached prefixes and through preemption. Return the report."""
     reference = copy.deepcopy(model)
     engine = tc.Engine(model, max_batch=4, prefill_chunk=7, cache_tokens=48, block_size=4)
@@ -35,12 +39,20 @@ def check_engine(model, count=8):
     (text,) = random_prompts(30)
     results = Results(engine)
     prompts = {}
-    for batch in [text], [text[:13], text[:1]], [text[:22], text[:9], *random_prompts(17, 14, 3, 12, 19, 15)]:
+    for batch in (
+        [text],
+        [text[:13], text[:1]],
+        [text[:22], text[:9], text[:16], *random_prompts(17, 14, 3, 12, 19, 15)],
+    ):
         prompts |= {engine.add(prompt, params): prompt for prompt in batch}
         results.drain()
     assert engine.stats.cached_tokens and engine.stats.preemptions
     for request, prompt in prompts.items():
-        assert_like_generate(results[request], reference, prompt, count)
+        best = reference_logits(reference, prompt, count, next_logits).log_softmax(-1).cpu().max(-1)
+        result = results[request]
+        assert result.tokens == best.indices.tolist()
+        found = [logprobs[token] for token, logprobs in zip(result.tokens, result.logprobs, strict=True)]
+        torch.testing.assert_close(torch.tensor(found), best.values, rtol=1e-3, atol=1e-3)
     return paged_report(model)
 
 

@@ -6,7 +6,7 @@ import torch
 import tensorcast.cost.analysis.formulas
 import tensorcast.tools.verify.cases  # noqa: F401
 from tensorcast.config.formats import QUANT_DTYPES
-from tensorcast.ops import collectives, dispatch, paged
+from tensorcast.ops import collectives, dispatch, paged, sparse
 from tensorcast.ops.registry import op_spec, our_specs
 from tensorcast.testing import run_ranks
 from tests.helpers import ROOT
@@ -38,7 +38,20 @@ def test_every_op_has_a_cost_and_test_inputs():
     assert [spec.op for spec in our_specs() if spec.test_inputs is None] == []
 
 
-@pytest.mark.parametrize("op", [paged.paged_mask, dispatch.pack_rows, dispatch.dispatch, dispatch.combine], ids=str)
+@pytest.mark.parametrize(
+    "op",
+    [
+        paged.paged_mask,
+        paged.paged_bias,
+        sparse.top_keys,
+        sparse.distinct_keys,
+        sparse.selection_mask,
+        dispatch.pack_rows,
+        dispatch.dispatch,
+        dispatch.combine,
+    ],
+    ids=str,
+)
 def test_an_op_without_a_kernel_agrees_with_its_fake(op):
     assert_body_agrees_with_fake(op)
 

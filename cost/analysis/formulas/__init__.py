@@ -3,6 +3,15 @@
 Importing this package attaches them to the op records with `register_cost`.
 """
 
-from tensorcast.cost.analysis.formulas import attention, collectives, experts, linear, matmul, memory_bound, recurrent
+from tensorcast.cost.analysis.formulas import (
+    attention,
+    collectives,
+    experts,
+    linear,
+    matmul,
+    memory_bound,
+    recurrent,
+    sparse,
+)
 
-__all__ = ["attention", "collectives", "experts", "linear", "matmul", "memory_bound", "recurrent"]
+__all__ = ["attention", "collectives", "experts", "linear", "matmul", "memory_bound", "recurrent", "sparse"]

@@ -38,15 +38,15 @@ class Keys(NamedTuple):
     read_share: sympy.Expr  # of the whole cache
 
 
-def _cache_format(cache: Node) -> str:
+def cache_format(cache: Node) -> str:
     return CACHE_FORMATS.get(dtype_of(cache).itemsize, "fp32")
 
 
-def _is_static_cache(node: Node) -> bool:
+def is_static_cache(node: Node) -> bool:
     return bool(origin_of(root_of(node)).meta.get("written"))
 
 
-def _causal_keys(
+def causal_keys(
     tokens: sympy.Expr, live: sympy.Expr, window: sympy.Expr | int, evaluate: bool
 ) -> tuple[sympy.Expr, sympy.Expr]:
     """Return the keys that the last `tokens` of `live` tokens see on average, and those that any of them sees."""
@@ -64,22 +64,22 @@ def _keys(node: Node) -> Keys:
     capacity = expression(shape_of(operands.k)[-2])
     is_causal = operands.causal or node.meta.get("causal")
     live = capacity
-    if operands.mask is not None and _is_static_cache(operands.k):
+    if operands.mask is not None and is_static_cache(operands.k):
         live = sympy.Min(CONTEXT + tokens, capacity)
         is_causal = True
 
     visible = read = live
     if is_causal and tokens != 0:
-        visible, read = _causal_keys(tokens, live, node.meta.get("window", live), evaluate=True)
+        visible, read = causal_keys(tokens, live, node.meta.get("window", live), evaluate=True)
     return Keys(visible, read, read / capacity if capacity != 0 else 0)
 
 
-def _attention(node: Node, cache_scales: tuple[Node | None, ...], sinks: Node | None) -> Work:
+def _attention(node: Node, key_tables: tuple[Node | None, ...], sinks: Node | None) -> Work:
     q, k, v, _, _ = attention_operands(node)
     keys = _keys(node)
     queries = product(*shape_of(q)[:-1])
     width = product(shape_of(q)[-1] + shape_of(v)[-1])
-    moved = node_bytes(q, node, sinks) + node_bytes(k, v, *cache_scales) * keys.read_share
+    moved = node_bytes(q, node, sinks) + node_bytes(k, v, *key_tables) * keys.read_share
     work = Work(moved, 2 * queries * keys.visible * width, tensor_core_of(dtype_of(q)))
     if queries * product(shape_of(k)[-2]) == 0:
         return work
@@ -88,7 +88,7 @@ def _attention(node: Node, cache_scales: tuple[Node | None, ...], sinks: Node | 
     heads = product(*shape_of(q)[-3:-2])
     kv_heads = product(*shape_of(k)[-3:-2])
     sizes = batch, product(shape_of(q)[-2]), keys.visible, keys.read, heads, kv_heads, width
-    return work._replace(calls=(KernelCall("attention", _cache_format(k), sizes),))
+    return work._replace(calls=(KernelCall("attention", cache_format(k), sizes),))
 
 
 @cost_of(aten.scaled_dot_product_attention)
@@ -99,7 +99,7 @@ def sdpa(node: Node) -> Work:
 @cost_of(ops.attention.attention)
 def attention(node: Node) -> Work:
     args = AttentionArgs.of(node)
-    return _attention(node, (args.k_scales, args.v_scales), args.sinks)
+    return _attention(node, (args.k_scales, args.v_scales, args.key_bias), args.sinks)
 
 
 def _projection_bytes(projection: LatentProjection[Node]) -> sympy.Expr:
@@ -135,7 +135,7 @@ def latent_attention(node: Node) -> Work:
     expanded_batch = either(0, batch)
     decode_sizes = absorbed_batch, keys.read, heads * tokens, 1, absorbed_width, rank + rope
     calls = (
-        KernelCall("latent_decode", _cache_format(args.latent), decode_sizes),
+        KernelCall("latent_decode", cache_format(args.latent), decode_sizes),
         KernelCall("gemm", "bf16", (expanded_batch * capacity, projected, rank)),
         KernelCall("latent_prefill", "bf16", (expanded_batch, tokens, keys.visible, heads, heads, expanded_width)),
     )
@@ -158,13 +158,14 @@ class PagedPart(NamedTuple):
     read: sympy.Expr  # the keys of a sequence that any query sees
 
 
-def _paged_parts(node: Node, q: Node) -> tuple[PagedPart, PagedPart]:
-    window = node.meta.get("window", NO_WINDOW)
+def paged_parts(q: Node, token_axis: int, window: sympy.Expr | int) -> tuple[PagedPart, PagedPart]:
     # Sympy would take long to compare these symbols, and would find nothing to simplify.
     decode_keys = sympy.Min(CONTEXT + 1, window, evaluate=False)
-    decodes = PagedPart(expression(shape_of(q)[2]) - PREFILL_TOKENS, sympy.Integer(1), decode_keys, decode_keys)
+    decodes = PagedPart(
+        expression(shape_of(q)[token_axis]) - PREFILL_TOKENS, sympy.Integer(1), decode_keys, decode_keys
+    )
     tokens = sympy.Max(PREFILL_TOKENS / sympy.Max(PREFILLS, 1, evaluate=False), 1, evaluate=False)
-    return decodes, PagedPart(PREFILLS, tokens, *_causal_keys(tokens, PREFILL_CONTEXT + tokens, window, evaluate=False))
+    return decodes, PagedPart(PREFILLS, tokens, *causal_keys(tokens, PREFILL_CONTEXT + tokens, window, evaluate=False))
 
 
 def _paged_work(node: Node, parts: Sequence[PagedPart], width: sympy.Expr, calls: Sequence[KernelCall]) -> Work:
@@ -183,11 +184,11 @@ def _paged_work(node: Node, parts: Sequence[PagedPart], width: sympy.Expr, calls
 @cost_of(ops.paged.paged_attention)
 def paged_attention(node: Node) -> Work:
     args = PagedAttentionArgs.of(node)
-    parts = _paged_parts(node, args.q)
+    parts = paged_parts(args.q, 2, node.meta.get("window", NO_WINDOW))
     heads = expression(shape_of(args.q)[1])
     kv_heads = expression(shape_of(args.k)[1])
     width = product(shape_of(args.k)[-1] + shape_of(args.v)[-1])
-    calls = [KernelCall("attention", _cache_format(args.k), (*part, heads, kv_heads, width)) for part in parts]
+    calls = [KernelCall("attention", cache_format(args.k), (*part, heads, kv_heads, width)) for part in parts]
     return _paged_work(node, parts, width, calls)
 
 
@@ -195,21 +196,25 @@ def paged_attention(node: Node) -> Work:
 def paged_latent_attention(node: Node) -> Work:
     """Prefills absorb the projection too, so each tile of their queries is timed as one decoding sequence."""
     args = PagedLatentAttentionArgs.of(node)
-    decodes, prefills = parts = _paged_parts(node, args.q)
-    heads, tokens = map(expression, shape_of(args.q)[1:3])
+    decodes, prefills = parts = paged_parts(args.q, 2, node.meta.get("window", NO_WINDOW))
+    heads = expression(shape_of(args.q)[1])
     rank = expression(shape_of(args.latent)[-1])
     cached_width = rank + expression(shape_of(args.k_rope)[-1])
     width = rank + cached_width
     tile = sympy.Max(heads, LATENT_TILE_QUERIES)
     launches = [(decodes.sequences, decodes.read, heads), (PREFILL_TOKENS * heads / tile, prefills.visible, tile)]
-    format = _cache_format(args.latent)
+    format = cache_format(args.latent)
     calls = [KernelCall("latent_decode", format, (*sizes, 1, width, cached_width)) for sizes in launches]
-    work = _paged_work(node, parts, width, calls)
+    return with_absorption(_paged_work(node, parts, width, calls), args.q, args.q_rope, args.projection, rank)
 
-    projection = args.projection
-    scratch = 2 * tokens * heads * rank * dtype_of(args.q).itemsize  # the absorbed queries and their results
+
+def with_absorption(work: Work, q: Node, q_rope: Node, projection: LatentProjection[Node], rank: sympy.Expr) -> Work:
+    """Add to attention over latents the work of absorbing their projection into its queries and its result."""
+    batch, heads, length = map(expression, shape_of(q)[:3])
+    tokens = batch * length
+    scratch = 2 * tokens * heads * rank * dtype_of(q).itemsize  # the absorbed queries and their results
     return work._replace(
-        bytes=work.bytes + node_bytes(args.q_rope) + _projection_bytes(projection),
+        bytes=work.bytes + node_bytes(q_rope) + _projection_bytes(projection),
         flops=work.flops + 2 * tokens * expression(shape_of(projection.weight)[0]) * rank,
         side_bytes=2 * scratch,
         scratch=scratch,

@@ -54,7 +54,7 @@ def mask_spans_kernel(
     tl.store(spans + row * 3 + 2, (tl.sum(unbiased_counts) != end - first).to(tl.int32))
 
 
-@triton.jit(do_not_specialize=["tokens", "keys", "total_heads", "spans_b", "spans_h", "spans_t"])
+@triton.jit(do_not_specialize=["tokens", "keys", "total_heads", "bias_b", "bias_h", "spans_b", "spans_h", "spans_t"])
 def attention_kernel(
     q,
     k,
@@ -65,6 +65,7 @@ def attention_kernel(
     v_scales,
     rope_scales,
     sinks,
+    key_bias,
     mask,
     spans,
     out,
@@ -85,6 +86,8 @@ def attention_kernel(
     k_rope_b,
     k_rope_h,
     k_rope_s,
+    bias_b,
+    bias_h,
     mask_b,
     mask_h,
     mask_t,
@@ -109,7 +112,7 @@ def attention_kernel(
     INTERIOR: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    """Compute out [B, T, heads, DV] = r(softmax((q @ k^T + q_rope @ k_rope^T) * scale + mask)) @ v.
+    """Compute out [B, T, heads, DV] = r(softmax((q @ k^T + q_rope @ k_rope^T) * scale + key_bias + mask)) @ v.
 
     q is [B, heads, T, D] and k is [B, KV_HEADS, keys, D]; `total_heads` is B * KV_HEADS. A program's BLOCK_M rows are
     (token, query head) pairs of one KV head, so each key is read once for its GROUP of query heads (GQA).
@@ -138,7 +141,9 @@ def attention_kernel(
     if k_scales is not None:
         k_scales += flat_head * keys
         v_scales += flat_head * keys
-    cache = CacheHead(k, v, k_rope, k_scales, v_scales, rope_scales, k_s, v_s, k_rope_s, None)
+    if key_bias is not None:
+        key_bias += b * bias_b + head * bias_h
+    cache = CacheHead(k, v, k_rope, k_scales, v_scales, rope_scales, k_s, v_s, k_rope_s, None, key_bias)
     q_cols = columns(D)
     await_inputs(PDL)
 

@@ -28,6 +28,7 @@ class CacheHead(NamedTuple):
     v_stride: tl.tensor
     rope_stride: tl.tensor
     block_table: tl.tensor | None  # of a paged cache; without it, a key's slot is its position
+    key_bias: tl.tensor | None  # for each row of queries, a pointer to its head's bias by position
 
 
 @triton.jit
@@ -37,12 +38,12 @@ def columns(WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _load_tile(base, stride, start, stop, slot, BLOCK_N: tl.constexpr, WIDTH: tl.constexpr, EDGE: tl.constexpr):
+def _load_tile(base, stride, start, is_live, slot, BLOCK_N: tl.constexpr, WIDTH: tl.constexpr, EDGE: tl.constexpr):
     lane = tl.arange(0, BLOCK_N)[:, None]
     cols = columns(WIDTH)
     mask = cols < WIDTH
     if EDGE:
-        mask &= start + lane < stop
+        mask &= is_live[:, None]
     if slot is None:
         pointers = base + tl.cast(start, tl.int64) * stride + (lane * stride + cols)
     else:
@@ -51,10 +52,10 @@ def _load_tile(base, stride, start, stop, slot, BLOCK_N: tl.constexpr, WIDTH: tl
 
 
 @triton.jit
-def _scores(query, keys, scales, scale_index, position, stop):
+def _scores(query, keys, scales, scale_index, is_live):
     scores = tl.dot(query, tl.trans(keys if scales is None else decode(keys).to(query.dtype)), input_precision="ieee")
     if scales is not None:
-        scores *= tl.load(scales + scale_index, position < stop, 0.0)[None, :]
+        scores *= tl.load(scales + scale_index, is_live, 0.0)[None, :]
     return scores
 
 
@@ -82,24 +83,30 @@ def _attend_tile(
     EDGE: tl.constexpr,
     PAGE: tl.constexpr,
 ):
-    """Fold the keys [start, start + BLOCK_N) into the online softmax. Unless EDGE, every row sees all of them."""
+    """Fold the keys [start, start + BLOCK_N) into the online softmax. Unless EDGE, every row sees all of them.
+
+    With blocks of one key, a negative block is no key at all. Sparse attention has those, and only edge tiles.
+    """
     position = start + tl.arange(0, BLOCK_N)
+    is_live = position < stop
     slot = None
     scale_index = position
     if cache.block_table is not None:  # the slot mapping of a paged cache, whose blocks hold PAGE tokens
         unsigned = position.to(tl.uint32)
-        block = tl.load(cache.block_table + unsigned // PAGE, position < stop, 0)
+        block = tl.load(cache.block_table + unsigned // PAGE, is_live, 0)
+        if PAGE == 1:
+            is_live &= block >= 0
         slot = (block * PAGE + unsigned % PAGE).to(tl.int32)
         scale_index = slot
-    keys = _load_tile(cache.k, cache.k_stride, start, stop, slot, BLOCK_N, D, EDGE)
-    values = keys if cache.v is None else _load_tile(cache.v, cache.v_stride, start, stop, slot, BLOCK_N, DV, EDGE)
-    scores = _scores(query, keys, cache.k_scales, scale_index, position, stop)
+    keys = _load_tile(cache.k, cache.k_stride, start, is_live, slot, BLOCK_N, D, EDGE)
+    values = keys if cache.v is None else _load_tile(cache.v, cache.v_stride, start, is_live, slot, BLOCK_N, DV, EDGE)
+    scores = _scores(query, keys, cache.k_scales, scale_index, is_live)
     if cache.k_rope is not None:
-        rope_keys = _load_tile(cache.k_rope, cache.rope_stride, start, stop, slot, BLOCK_N, DR, EDGE)
-        scores += _scores(rope_query, rope_keys, cache.rope_scales, scale_index, position, stop)
+        rope_keys = _load_tile(cache.k_rope, cache.rope_stride, start, is_live, slot, BLOCK_N, DR, EDGE)
+        scores += _scores(rope_query, rope_keys, cache.rope_scales, scale_index, is_live)
     if cache.v_scales is not None:
         values = decode(values).to(tl.float32)
-        values = (values * tl.load(cache.v_scales + scale_index, position < stop, 0.0)[:, None]).to(query.dtype)
+        values = (values * tl.load(cache.v_scales + scale_index, is_live, 0.0)[:, None]).to(query.dtype)
     unit = scale * LOG2E
     if CAPPED:  # softcap * tanh(scores * scale / softcap)
         scores = 1.0 - 2.0 / (1.0 + tl.exp2(scores * (2.0 * unit / softcap)))
@@ -107,6 +114,12 @@ def _attend_tile(
     if EDGE:
         scores *= unit
         visible = (position[None, :] >= first[:, None]) & (position[None, :] < end[:, None])
+        if PAGE == 1:
+            visible &= is_live[None, :]
+        if cache.key_bias is not None:  # which has only edge tiles too
+            key_bias = tl.load(cache.key_bias[:, None] + position[None, :], is_live[None, :], 0.0).to(tl.float32)
+            visible &= key_bias != NEG_INF
+            scores += tl.where(key_bias < -3e37, -3e37, key_bias) * LOG2E
         if MASK == "bool":
             visible &= tl.load(mask[:, None] + tl.minimum(position, stop - 1)[None, :]) != 0
         elif MASK == "add":

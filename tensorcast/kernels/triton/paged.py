@@ -27,7 +27,7 @@ def _find_prefill(query_start_loc, prefills, tile, GROUP: tl.constexpr, BLOCK_M:
     return begin, length, tl.sum(tl.where(is_own, ends - 1 - tile, 0))
 
 
-@triton.jit(do_not_specialize=[*INDEX_TENSORS, "prefills", "slots", "table_width"])
+@triton.jit(do_not_specialize=[*INDEX_TENSORS, "bias_h", "prefills", "slots", "table_width"])
 def paged_attention_kernel(
     q,
     k,
@@ -38,6 +38,7 @@ def paged_attention_kernel(
     v_scales,
     rope_scales,
     sinks,
+    key_bias,
     block_tables,
     req_indices,
     first_positions,
@@ -56,6 +57,7 @@ def paged_attention_kernel(
     q_rope_t,
     k_rope_h,
     k_rope_s,
+    bias_h,
     prefills,
     slots,
     table_width,
@@ -111,7 +113,9 @@ def paged_attention_kernel(
     first = tl.load(first_positions + t).to(tl.int32)
     end = tl.load(positions + t).to(tl.int32) + 1
     block_table = block_tables + tl.load(req_indices + begin) * table_width
-    cache = CacheHead(k, v, k_rope, k_scales, v_scales, rope_scales, k_s, v_s, k_rope_s, block_table)
+    if key_bias is not None:
+        key_bias += head * bias_h
+    cache = CacheHead(k, v, k_rope, k_scales, v_scales, rope_scales, k_s, v_s, k_rope_s, block_table, key_bias)
     query = tl.load(q + (head * q_h + t * q_t)[:, None] + columns(D), columns(D) < D, 0.0)
     rope_query = None
     if q_rope is not None:

@@ -9,7 +9,7 @@ TAKEN = tl.constexpr(-(2**31))  # the key of what has been chosen already, and o
 
 
 @triton.jit
-def _sort_keys(x, valid):
+def sort_keys(x, valid):
     """Map floats to integers of the same order, which a warp reduces in one instruction.
 
     NaN ranks highest, as it does for `torch.topk`.
@@ -78,12 +78,12 @@ def route_kernel(
             highest, place = tl.max(remaining, 1, return_indices=True, keep_dims=True)
             remaining = tl.where(member == place, float("-inf"), remaining)
             group_score += highest
-        group_keys = _sort_keys(group_score, group < GROUPS)
+        group_keys = sort_keys(group_score, group < GROUPS)
         for _ in tl.static_range(KEPT_GROUPS):
             group_keys = tl.where(group == _argmax(group_keys, group), TAKEN, group_keys)
         ranked = tl.where(group_keys == TAKEN, ranked, fill)
 
-    keys = _sort_keys(ranked, valid)
+    keys = sort_keys(ranked, valid)
     choice = tl.arange(0, triton.next_power_of_2(TOP))
     top_ids = tl.zeros_like(choice)
     top_scores = tl.zeros(choice.shape, tl.float32)

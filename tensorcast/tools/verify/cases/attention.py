@@ -37,6 +37,7 @@ class Heads(NamedTuple):
     value_size: int
     softcap: float = 0.0
     cache: str = ""  # the dtype of a quantized KV cache
+    has_key_bias: bool = False
 
 
 class LatentHeads(NamedTuple):
@@ -70,6 +71,8 @@ ATTENTION_CASES = [
     (Context(40, 100, "bias"), Heads(2, 1, 8, 8)),
     (Context(1, 300, "window"), Heads(8, 2, 128, 128, cache="fp8")),
     (Context(50, 200, "window"), Heads(4, 2, 64, 48, cache="int8")),
+    (Context(1, 300, "window"), Heads(6, 6, 64, 64, has_key_bias=True)),
+    (Context(70, 230, "additive"), Heads(4, 2, 32, 32, has_key_bias=True)),
     (Context(0, 20, "none"), Heads(2, 1, 64, 64)),
     (Context(1, 600, "none"), Heads(2, 1, 80, 160)),  # so many splits that several programs combine a row
     (Context(1, 70, "window"), Heads(8, 1, 512, 512)),
@@ -91,6 +94,8 @@ PAGED_CASES = [
     (PagedStep([33, 140], [(0, 70), (150, 37), (5, 2)]), Heads(6, 2, 128, 128)),
     (PagedStep([], [(200, 3)], window=170, block_size=5), Heads(2, 1, 64, 64)),
     (PagedStep([9], [(90, 75)], window=100, block_size=32), Heads(4, 2, 64, 48, softcap=5.0, cache="int8")),
+    (PagedStep([33, 140], [(0, 40), (70, 9)], window=99), Heads(4, 2, 64, 64, has_key_bias=True)),
+    (PagedStep([40], [(3, 5)], block_size=1), Heads(2, 1, 32, 32)),
     (PagedStep([], window=9), Heads(2, 1, 64, 64)),
     (PagedStep([600]), Heads(2, 1, 80, 160)),
     (PagedStep([70], [(30, 9)]), Heads(8, 1, 512, 512)),
@@ -135,15 +140,17 @@ def _attention(draw: Source) -> Iterator[AttentionArgs[Tensor]]:
         mask = _masks(draw, context.tokens, context.keys).get(context.mask)
         sinks = draw(shape.heads) + 3 if shape.kv_heads == 2 and not shape.cache else None
         causal = context.mask == "causal"
-        yield AttentionArgs(q, k, v, mask, None, shape.size**-0.5, causal, shape.softcap, k_scales, v_scales, sinks)
+        bias = draw(2, shape.heads, 1, context.keys) if shape.has_key_bias else None
+        scale = shape.size**-0.5
+        yield AttentionArgs(q, k, v, mask, None, scale, causal, shape.softcap, k_scales, v_scales, sinks, bias)
 
 
-def _latent_queries(draw: Source, batch: int, tokens: int, shape: LatentHeads) -> Sequence[Tensor]:
+def draw_latent_queries(draw: Source, batch: int, tokens: int, shape: LatentHeads) -> Sequence[Tensor]:
     """Draw the plain and the rotated part of the queries, as views of one tensor."""
     return draw(batch, tokens, shape.heads, shape.size + shape.size // 2).transpose(1, 2).split(shape.size, -1)
 
 
-def _projection(draw: Source, shape: LatentHeads) -> LatentProjection[Tensor]:
+def draw_projection(draw: Source, shape: LatentHeads) -> LatentProjection[Tensor]:
     record = draw.weight(draw.scheme, shape.heads * (shape.size + LATENT_VALUE_SIZE), shape.rank)
     return LatentProjection(record.qweight, record.scales, record.zeros, record.global_scale, str(draw.scheme.weights))
 
@@ -152,7 +159,7 @@ def _projection(draw: Source, shape: LatentHeads) -> LatentProjection[Tensor]:
 def _latent_attention(draw: Source) -> Iterator[LatentAttentionArgs[Tensor]]:
     """A quantized projection takes only the second case."""
     for context, shape in LATENT_CASES if draw.format == UNQUANTIZED else LATENT_CASES[1:2]:
-        q, q_rope = _latent_queries(draw, 2, context.tokens, shape)
+        q, q_rope = draw_latent_queries(draw, 2, context.tokens, shape)
         latent, latent_scales = draw.cache(shape.cache, 2, 1, context.keys, shape.rank)
         k_rope, rope_scales = draw.cache(shape.cache, 2, 1, context.keys, shape.size // 2)
         yield LatentAttentionArgs(
@@ -166,11 +173,11 @@ def _latent_attention(draw: Source) -> Iterator[LatentAttentionArgs[Tensor]]:
             q_rope=q_rope,
             latent_scales=latent_scales,
             rope_scales=rope_scales,
-            projection=_projection(draw, shape),
+            projection=draw_projection(draw, shape),
         )
 
 
-def _pages(draw: Source, step: PagedStep) -> Pages[Tensor]:
+def draw_pages(draw: Source, step: PagedStep) -> Pages[Tensor]:
     """Lay a step out with shuffled blocks. Requests take the block table's rows backwards, and row 0 is unused."""
     requests = [*((position, 1) for position in step.decodes), *step.prefills]
     table_width = max((first + length for first, length in requests), default=0) // step.block_size + 1
@@ -195,7 +202,7 @@ def _pages(draw: Source, step: PagedStep) -> Pages[Tensor]:
     )
 
 
-def _paged_cache(
+def draw_paged_cache(
     draw: Source, pages: Pages[Tensor], qdtype: str, heads: int, size: int
 ) -> tuple[Tensor, Tensor | None]:
     """Draw a cache in which every slot that the step must not read holds NaN, as a freed block may."""
@@ -211,22 +218,24 @@ def _paged_cache(
 @cases_for(paged_attention)
 def _paged_attention(draw: Source) -> Iterator[PagedAttentionArgs[Tensor]]:
     for step, shape in PAGED_CASES:
-        pages = _pages(draw, step)
+        pages = draw_pages(draw, step)
         q = draw(1, len(pages.positions), shape.heads, shape.size).transpose(1, 2)
         sinks = draw(shape.heads) + 3 if shape.kv_heads == 2 else None
-        k, k_scales = _paged_cache(draw, pages, shape.cache, shape.kv_heads, shape.size)
-        v, v_scales = _paged_cache(draw, pages, shape.cache, shape.kv_heads, shape.value_size)
-        yield PagedAttentionArgs(q, k, v, pages, shape.size**-0.5, shape.softcap, k_scales, v_scales, sinks)
+        k, k_scales = draw_paged_cache(draw, pages, shape.cache, shape.kv_heads, shape.size)
+        v, v_scales = draw_paged_cache(draw, pages, shape.cache, shape.kv_heads, shape.value_size)
+        positions = pages.block_tables.shape[1] * pages.block_size
+        bias = draw(1, shape.heads, 1, positions) if shape.has_key_bias else None
+        yield PagedAttentionArgs(q, k, v, pages, shape.size**-0.5, shape.softcap, k_scales, v_scales, sinks, bias)
 
 
 @cases_for(paged_latent_attention)
 def _paged_latent_attention(draw: Source) -> Iterator[PagedLatentAttentionArgs[Tensor]]:
     """A quantized projection takes only the second case."""
     for step, shape in PAGED_LATENT_CASES if draw.format == UNQUANTIZED else PAGED_LATENT_CASES[1:2]:
-        pages = _pages(draw, step)
-        q, q_rope = _latent_queries(draw, 1, len(pages.positions), shape)
-        latent, latent_scales = _paged_cache(draw, pages, shape.cache, 1, shape.rank)
-        k_rope, rope_scales = _paged_cache(draw, pages, shape.cache, 1, shape.size // 2)
+        pages = draw_pages(draw, step)
+        q, q_rope = draw_latent_queries(draw, 1, len(pages.positions), shape)
+        latent, latent_scales = draw_paged_cache(draw, pages, shape.cache, 1, shape.rank)
+        k_rope, rope_scales = draw_paged_cache(draw, pages, shape.cache, 1, shape.size // 2)
         scale = (1.5 * shape.size) ** -0.5
-        projection = _projection(draw, shape)
+        projection = draw_projection(draw, shape)
         yield PagedLatentAttentionArgs(q, latent, k_rope, pages, scale, q_rope, latent_scales, rope_scales, projection)
