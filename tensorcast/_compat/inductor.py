@@ -126,10 +126,11 @@ def state() -> str | None:
 
 
 @contextlib.contextmanager
-def revealing_code(key: str) -> Iterator[None]:
-    """Make `compile_graph` return the code also on a hit in Inductor's own cache. One in AOTAutograd's would hide it.
+def caching_under(key: str) -> Iterator[None]:
+    """Add `key` to Inductor's keys, or a hit would bring along the guards of whichever program came first.
 
-    `key` is added to Inductor's keys. A hit would otherwise bring along the guards of whichever program came first.
+    Code must be loaded under the key that it was compiled under, to find the results of its kernels' autotuning.
+    AOTAutograd's cache is off meanwhile, because a hit there would hide the code from `compile_graph`.
     """
     tagged = torch.compiler.config.patch(cache_key_tag=key)  # type: ignore[attr-defined]
     with compile_lock, tagged, functorch_config.patch(enable_autograd_cache=False):

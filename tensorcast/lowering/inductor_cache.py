@@ -125,8 +125,7 @@ def _load(variant: Variant) -> Callable[..., object] | None:
 def _compile(module: GraphModule, inputs: Sequence[object], key: str) -> Callable[..., object]:
     env = shape_env_of(inputs)
     earlier_guards = len(guards_of(env)) if env else 0
-    with inductor.revealing_code(key):
-        compiled, code = inductor.compile_graph(module, inputs)
+    compiled, code = inductor.compile_graph(module, inputs)
     source = None if code is None else _standalone(code.source)
     if code is None or source is None:
         return compiled
@@ -147,7 +146,8 @@ def compile_or_load(module: GraphModule, inputs: Sequence[object]) -> Callable[.
     if key is None:
         return inductor.compile_graph(module, inputs)[0]
     env = shape_env_of(inputs)
-    for variant in _stored_variants(key):
-        if not variant.guards or (env and add_guards(env, variant.guards)):
-            return _load(variant) or _compile(module, inputs, key)
-    return _compile(module, inputs, key)
+    with inductor.caching_under(key):
+        for variant in _stored_variants(key):
+            if not variant.guards or (env and add_guards(env, variant.guards)):
+                return _load(variant) or _compile(module, inputs, key)
+        return _compile(module, inputs, key)
