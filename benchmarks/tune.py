@@ -147,7 +147,7 @@ def paged_candidates(scheme: str) -> Iterator[Candidate]:
 
     shapes = [(model, *step) for model in loads for step in ((0, 1024, 0), (32, 992, 1100), (0, 1024, 3072))]
     steps = (64, 32, 4, 3), (64, 64, 4, 2), (64, 64, 4, 3), (128, 64, 8, 2), (128, 64, 8, 3), (128, 128, 8, 2)
-    tiles = [PagedTile(*step, 2) for step in steps]
+    tiles = [PagedTile(*step, programs_per_sm=128 // step[0]) for step in steps]
     yield from _paged_candidates([*shapes, ("Llama-8B", 0, 1024, 31000)], tiles, "paged_prefill")
 
 

@@ -179,7 +179,7 @@ WIDE_HEAD_PREFILL = Table("wide_head_prefill", Attention, ("shared_memory",))  #
 LATENT_ATTENTION = Table("latent_attention", Attention, ("queries",))  # the queries that share a latent
 NARROW_LATENT_ATTENTION = Table("narrow_latent_attention", Attention)
 PAGED_DECODE = Table("paged_decode", PagedTile, ("row_bytes", "cache_itemsize", "kv_heads"))
-PAGED_PREFILL = Table("paged_prefill", PagedTile, ("row_bytes", "cache_itemsize"))
+PAGED_PREFILL = Table("paged_prefill", PagedTile, ("row_bytes", "cache_itemsize", "queries"))  # of all heads
 PAGED_LATENT_DECODE = Table("paged_latent_decode", PagedTile, ("row_bytes", "queries", "kv_heads"))
 PAGED_LATENT_PREFILL = Table("paged_latent_prefill", PagedTile, ("row_bytes",))
 INDEX_SCORES = Table("index_scores", IndexTile, ("key_bytes",))
@@ -374,7 +374,7 @@ def _paged_tile(shape: PagedShape, gpu: Gpu) -> PagedTile:
     elif shape.wide_heads:
         found = _as_paged(WIDE_HEAD_PREFILL.look_up(gpu, gpu.shared_memory))
     else:
-        found = PAGED_PREFILL.look_up(gpu, shape.row_bytes, shape.cache_itemsize)
+        found = PAGED_PREFILL.look_up(gpu, shape.row_bytes, shape.cache_itemsize, shape.queries * shape.kv_heads)
     return _fit_keys(found, shape.row_bytes, gpu)
 
 
