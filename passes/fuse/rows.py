@@ -3,7 +3,7 @@
 from torch.fx import Node
 
 from tensorcast.graph.meta import meta_of
-from tensorcast.graph.nodes import alike, arg, aten, first_input, is_last_axis, is_op, item_of
+from tensorcast.graph.nodes import alike, aten, first_input, is_op, item_of, selects_rows
 from tensorcast.graph.rewrite import emit_on, replace
 from tensorcast.ops.norm import (
     AddNormArgs,
@@ -23,8 +23,8 @@ from tensorcast.passes.registry import node_rewrite
 # It moves a norm next to its real user, so it precedes every rewrite that fuses a norm.
 @node_rewrite("slice_before_norm", stage="fuse", before=("embed_sum_norm", "norm_activation", "qk_rope"))
 def slice_before_norm(node: Node) -> Node | None:
-    """Turn norm(x)[:, -1:] into norm(x[:, -1:]). Prefill keeps only the last token's logits."""
-    if not is_op(node, aten.slice) or is_last_axis(node, arg(node, "dim")):
+    """Turn norm(x)[:, -1:] into norm(x[:, -1:]), and likewise for a list of rows. Prefill keeps few tokens' logits."""
+    if not selects_rows(node):
         return None
     norm = first_input(node)
     if not single_use_norm(norm) or "pinned" in meta_of(norm):

@@ -298,6 +298,17 @@ def is_last_axis(node: object, dim: object) -> bool:
     return dim in (-1, ndim_of(node) - 1)
 
 
+def selects_rows(node: Node) -> bool:
+    """Tell whether a node keeps some whole rows of a tensor, by a slice or by a list of indices along another axis."""
+    if is_op(node, aten.slice):
+        return not is_last_axis(first_input(node), arg(node, "dim"))
+    if not is_op(node, aten.index):
+        return False
+    *leading, indices = arg(node, "indices")
+    is_list = indices is not None and ndim_of(indices) == 1 and dtype_of(indices) in (torch.int32, torch.int64)
+    return is_list and not any(leading) and not is_last_axis(first_input(node), len(leading))
+
+
 class LastAxisSlice(NamedTuple):
     source: Node
     start: int

@@ -83,17 +83,20 @@ def test_the_kernels_that_are_compiled_ahead_are_those_that_each_shape_launches(
     sizes = {"hidden_size": 256, "intermediate_size": 512, "moe_intermediate_size": 256, "head_dim": 128}
     model = tiny_model(family, **sizes, vocab_size=1024, max_position_embeddings=4096).bfloat16()
     launches = []
+    all_ahead = set()
     with launching_for(example_gpu(90), launches.append):
         engine = tc.Engine(tc.prepare(model, quant=quant), prefill_chunk=512, cache_tokens=4096)
         runner = engine._core.runner
         (bound,) = runner._steps
-        for shape in padded_shapes(runner.limits):
+        for shape in reversed(padded_shapes(runner.limits)):
             values = bound._size_values(runner._shaped(shape).varying)
             ahead = warmup.first_launches(runner.step.program, runner.prepared.options, [values])
             bound.drop_cuda_graphs()
             launches.clear()
             runner.run_dummy(shape)
-            assert launches and {binary_of(launch) for _, launch in ahead} == set(map(binary_of, launches)), shape
+            ahead = {binary_of(launch) for _, launch in ahead}
+            all_ahead |= ahead  # the last layer keeps only the rows of the logits, and so runs as in a smaller step
+            assert launches and ahead <= set(map(binary_of, launches)) <= all_ahead, shape
 
 
 @pytest.mark.slow
