@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 
 from tensorcast._compat.tensors import current_stream, tensor_at
+from tensorcast.utils.lru import LRUCache
 
 MIN_BUFFER_BYTES = 4096
+MAX_VIEWS = 8  # that a buffer remembers, because making one takes the host about as long as a launch
 NUMPY_TYPES = {torch.int32: np.int32, torch.int64: np.int64, torch.float32: np.float32, torch.float64: np.float64}
 TORCH_TYPES = {np.dtype(numpy_type): torch_type for torch_type, numpy_type in NUMPY_TYPES.items()}
 
@@ -26,10 +28,15 @@ class _PinnedBuffer(NamedTuple):
     on_host: np.ndarray  # bytes
     on_device: Tensor  # the same bytes, as the GPU addresses them
     used: torch.cuda.Event  # recorded after the last kernel that reads or writes them
+    recent_views: LRUCache[tuple[torch.dtype, tuple[int, ...]], tuple[np.ndarray, Tensor]]
 
     def views(self, size: int, dtype: torch.dtype, shape: tuple[int, ...]) -> tuple[np.ndarray, Tensor]:
-        on_host = self.on_host[:size].view(NUMPY_TYPES[dtype]).reshape(shape)
-        return on_host, self.on_device[:size].view(dtype).view(shape)
+        found = self.recent_views.get((dtype, shape))
+        if found is None:
+            on_host = self.on_host[:size].view(NUMPY_TYPES[dtype]).reshape(shape)
+            with torch.inference_mode(False):
+                found = self.recent_views[dtype, shape] = on_host, self.on_device[:size].view(dtype).view(shape)
+        return found
 
 
 def _wait_for_all(buffers: list[_PinnedBuffer]) -> None:
@@ -66,7 +73,7 @@ class Transfers:
         on_host, on_device = buffer.views(values.nbytes, dtype, values.shape)
         on_host[...] = values
         torch.add(on_device, 0, out=out)
-        buffer.used.record(torch.cuda.current_stream(self.device))
+        self._record_use(buffer)
         self._released[len(buffer.on_host)].append(buffer)
         return out
 
@@ -78,7 +85,7 @@ class Transfers:
         buffer = self._take(tensor.nbytes)
         on_host, on_device = buffer.views(tensor.nbytes, tensor.dtype, tuple(tensor.shape))
         torch.add(tensor, 0, out=on_device)
-        buffer.used.record(torch.cuda.current_stream(self.device))
+        self._record_use(buffer)
 
         def finish() -> np.ndarray:
             buffer.used.synchronize()
@@ -86,6 +93,10 @@ class Transfers:
 
         weakref.finalize(finish, self._released[len(buffer.on_host)].append, buffer)
         return finish
+
+    def _record_use(self, buffer: _PinnedBuffer) -> None:
+        self.follow_stream()  # which is quicker than asking torch for a stream object
+        buffer.used.record(self._stream)
 
     def _take(self, size: int) -> _PinnedBuffer:
         """Return a buffer of at least this many bytes, which no kernel is using."""
@@ -96,5 +107,5 @@ class Transfers:
         with torch.inference_mode(False):
             pinned = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
             on_device = tensor_at(pinned.data_ptr(), size, self.device)
-        self._buffers.append(_PinnedBuffer(pinned.numpy(), on_device, torch.cuda.Event()))
+        self._buffers.append(_PinnedBuffer(pinned.numpy(), on_device, torch.cuda.Event(), LRUCache(MAX_VIEWS)))
         return self._buffers[-1]

@@ -296,6 +296,18 @@ def test_other_threads_add_while_one_steps(shared_model):
     assert [results[requests[index]].tokens for index in range(12)] == each_alone(shared_model, prompts, 3)
 
 
+def test_resetting_the_prefix_cache_forgets_every_prefix_and_loses_no_request():
+    model, (prompt,) = varied_model(), random_prompts(40)
+    engine = tc.Engine(model, **SMALL)
+    (expected,) = tokens_of(engine, [prompt], 6)
+    request, results = engine.add(prompt, tc.SamplingParams(max_new_tokens=6)), Results(engine)
+    assert results.step()[request].tokens == expected[:1] and engine.stats.cached_tokens == 32
+    engine.reset_prefix_cache()
+    assert results.drain()[request].tokens == expected
+    engine.reset_prefix_cache()
+    assert tokens_of(engine, [prompt], 6) == [expected] and engine.stats.cached_tokens == 32
+
+
 def test_no_prefix_outlives_a_change_of_the_weights(as_on_gpu):
     model, prompts = varied_model().to(as_on_gpu), random_prompts(40)
     engine = tc.Engine(model, **SMALL)
