@@ -7,7 +7,7 @@ import sympy
 import torch
 from torch.fx import Node
 
-from tensorcast.config.engine_defaults import PREFILL_CHUNK, MatrixWork, choose_prefill_chunk
+from tensorcast.config.engine_defaults import SMALLEST_CHUNKS, MatrixWork, PrefillChunks, choose_prefill_chunks
 from tensorcast.config.hardware import nearest_profile
 from tensorcast.cost.analysis.formulas.common import aten_ops
 from tensorcast.cost.analysis.op_work import built_in_formula
@@ -69,14 +69,12 @@ def matrix_work(program: Program) -> MatrixWork:
     return MatrixWork(weight_bytes, weight_bytes + 2 * dequantized_bytes, dict(+flops), working_bytes)
 
 
-def prefill_chunk_on(device: torch.device, work: MatrixWork) -> int:
-    """Return the default prefill chunk on a device. `work` is plain data, which may be stored with a compiled step."""
-    if device.type != "cuda":
-        return PREFILL_CHUNK
+def prefill_chunks_on(device: torch.device, work: MatrixWork) -> PrefillChunks:
+    """Return the default prefill chunks on a GPU."""
     card = torch.cuda.get_device_properties(device)
-    return choose_prefill_chunk(work, nearest_profile(card.name, card.major * 10 + card.minor, card.total_memory))
+    return choose_prefill_chunks(work, nearest_profile(card.name, card.major * 10 + card.minor, card.total_memory))
 
 
-def default_prefill_chunk(program: Program, device: torch.device) -> int:
-    """Return the default prefill chunk of a paged step. Unevenly sharded ranks may differ, and must use rank 0's."""
-    return prefill_chunk_on(device, matrix_work(program)) if device.type == "cuda" else PREFILL_CHUNK
+def default_prefill_chunks(program: Program, device: torch.device) -> PrefillChunks:
+    """Return the default prefill chunks of a paged step. Unevenly sharded ranks may differ, and must use rank 0's."""
+    return prefill_chunks_on(device, matrix_work(program)) if device.type == "cuda" else SMALLEST_CHUNKS

@@ -16,7 +16,8 @@ MAX_PREFILL_CHUNK = 4096  # the most that is chosen, because every decoding requ
 MAX_BATCH = 256  # the most requests that run at once
 MAX_PREFILLS = 32  # the most prompts that have tokens in one step
 GPU_MEMORY_UTILIZATION = 0.95  # the share of the free memory that the KV cache and the steps' working memory take
-MATH_PER_WEIGHT_READ = 2  # a full chunk's matrix products take at least this many times as long as reading the weights
+MATH_PER_WEIGHT_READ = 4  # a full chunk's matrix products take at least this many times as long as reading the weights
+MIN_DEMAND_MET = 5 / 6  # a chunk that falls this little short of the load is faster than one of twice the size
 WORKING_MEMORY_SHARE = 0.1  # of the memory beside the weights, the most that a chosen chunk takes from the KV cache
 
 
@@ -29,27 +30,50 @@ class MatrixWork(NamedTuple):
     working_bytes_per_token: int  # of the op that needs most
 
 
-def choose_prefill_chunk(work: MatrixWork, gpu: Hardware) -> int:
-    """Return the default for the most prefill tokens in a step, which is a power of two.
+class PrefillChunks(NamedTuple):
+    """The range of the most prefill tokens in a step. A chunk that the user gives is both ends."""
+
+    least: int
+    most: int
+
+    def for_load(self, tokens_per_step: float) -> int:
+        """Return the chunk beside decodes, for a load whose mean step must have this many tokens to keep up.
+
+        A step reads the weights anyway, so its first few hundred tokens are nearly free. The smallest chunk that keeps
+        up spreads the prompts over the most steps. It also stalls the decoding requests least.
+        """
+        chunk = self.least
+        while chunk < min(MIN_DEMAND_MET * tokens_per_step, self.most):
+            chunk *= 2
+        return min(chunk, self.most)
+
+
+SMALLEST_CHUNKS = PrefillChunks(PREFILL_CHUNK, PREFILL_CHUNK)
+
+
+def choose_prefill_chunks(work: MatrixWork, gpu: Hardware) -> PrefillChunks:
+    """Return the default range of prefill chunks, whose ends are powers of two.
 
     Each step reads all weights, so a chunk must have enough tokens to pay for that. A mixture of experts needs more of
-    them, because a token uses few of the weights. A larger chunk than that gains little: it stalls the decoding
-    requests for longer, and fewer of their steps share the reading of the weights with a prefill.
+    them, because a token uses few of the weights. The largest chunk leaves little of a step's time to that reading.
     """
     token_s = sum(flops / gpu.peak_flops(tensor_core) for tensor_core, flops in work.flops_per_token.items())
     if not token_s:
-        return PREFILL_CHUNK
+        return SMALLEST_CHUNKS
     break_even_tokens = work.bytes_per_step / gpu.bandwidth / token_s
-    wanted = MATH_PER_WEIGHT_READ * break_even_tokens + MAX_BATCH  # `prefill_budget` may give decodes part of a chunk
 
     # The working memory is held twice: by eager steps, and by the pool of the CUDA graphs.
     room = WORKING_MEMORY_SHARE * (gpu.memory - work.weight_bytes)
     affordable = room / (2 * work.working_bytes_per_token) - MAX_BATCH
 
-    chunk = PREFILL_CHUNK
-    while chunk < wanted and 2 * chunk <= min(affordable, MAX_PREFILL_CHUNK):
-        chunk *= 2
-    return chunk
+    def chunk_of(wanted: float) -> int:
+        chunk = PREFILL_CHUNK
+        while chunk < wanted and 2 * chunk <= min(affordable, MAX_PREFILL_CHUNK):
+            chunk *= 2
+        return chunk
+
+    # `prefill_budget` may give decodes part of a chunk.
+    return PrefillChunks(chunk_of(break_even_tokens), chunk_of(MATH_PER_WEIGHT_READ * break_even_tokens + MAX_BATCH))
 
 
 def _size_step(num_tokens: int) -> int:

@@ -101,7 +101,8 @@ class EngineCore:
         while len(self._in_flight) < self._max_in_flight and self.requests:
             budget = self.limits.prefill_chunk
             if self.runner.pads_steps and self.scheduler.has_prompts_to_compute:
-                budget = prefill_budget(self.scheduler.count_decodes(), budget)
+                num_decodes = self.scheduler.count_decodes()
+                budget = prefill_budget(num_decodes, self.scheduler.choose_chunk(num_decodes))
             step = self.scheduler.schedule(budget)
             if not step.parts:
                 break
@@ -187,6 +188,7 @@ class EngineCore:
         if output.finish is not None:
             del self.requests[request.id]
             self.scheduler.remove(request)
+            self.scheduler.output_lengths.append(request.num_delivered_tokens)
         elif request.restarts_at is not None:
             self.scheduler.restart_if_long(request)
 

@@ -112,10 +112,9 @@ class Engine:
         with self._prepared.lock, torch.inference_mode(False), torch.no_grad():
             kept_state(self._prepared).runner = None  # free the KV cache of an earlier `generate`
             step = self._find_step()
-            prefill_chunk = min(
-                prefill_chunk or step.default_prefill_chunk(self._prepared), self._max_length * max_batch
-            )
-            limits = StepLimits(max_batch, prefill_chunk, padded_size(max(max_batch, MIN_LOGITS)))
+            chunks = step.prefill_chunks(self._prepared, prefill_chunk)
+            prefill_chunk = min(chunks.most, self._max_length * max_batch)
+            limits = StepLimits(max_batch, prefill_chunk, padded_size(max(max_batch, MIN_LOGITS)), chunks.least)
             runner = ModelRunner(self._prepared, step, limits, self._max_length, padded_shapes(limits))
             sampler = runner.new_sampler(self._intake.settings, max_batch, self._max_length)
             num_blocks = _count_blocks(runner, sampler, self._max_length, cache_tokens, prefix_cache)

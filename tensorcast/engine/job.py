@@ -55,10 +55,12 @@ def _check_same_on_all_ranks(job: Job, num_ranks: int) -> None:
 def _limits_of(prepared: Prepared, step: PagedStep, job: Job) -> StepLimits:
     max_num_reqs = max(min(job.max_batch, len(job.requests)), 1)
     num_scored = min(sum(request.num_tokens_to_score for request in job.requests), MAX_SCORED_LOGITS // step.vocab_size)
-    prefill_chunk = job.prefill_chunk or step.default_prefill_chunk(prepared)
+    chunks = step.prefill_chunks(prepared, job.prefill_chunk)
     all_tokens = sum(request.max_computed_tokens for request in job.requests)
-    prefill_chunk = min(prefill_chunk, max(all_tokens, MAX_PREFILL_CHUNK))  # the static inputs are as large as a chunk
-    return StepLimits(max_num_reqs, prefill_chunk, padded_size(max(max_num_reqs, num_scored)))
+    prefill_chunk = min(chunks.most, max(all_tokens, MAX_PREFILL_CHUNK))  # the static inputs are as large as a chunk
+    # If all requests run at once, the call ends with the last prompt's decodes, so that prompt should start early.
+    least_chunk = chunks.least if len(job.requests) > max_num_reqs else None
+    return StepLimits(max_num_reqs, prefill_chunk, padded_size(max(max_num_reqs, num_scored)), least_chunk)
 
 
 def _likely_shapes(job: Job, limits: StepLimits, runner_limits: StepLimits) -> list[StepShape]:
@@ -76,12 +78,7 @@ def _take_runner(prepared: Prepared, step: PagedStep, job: Job, limits: StepLimi
     kept = kept_state(prepared)
     runner = kept.runner
     kept.runner = None  # so that an error frees it, and a call from `on_token` gets another
-    if (
-        runner
-        and runner.step is step
-        and runner.max_length >= max_length
-        and all(map(int.__ge__, runner.limits, limits))
-    ):
+    if runner and runner.step is step and runner.max_length >= max_length and runner.limits.covers(limits):
         return runner
     del runner
     return ModelRunner(prepared, step, limits, max_length, _likely_shapes(job, limits, limits))

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tensorcast.compiler.report_costs import new_report
-from tensorcast.cost.analysis.prefill_chunk import default_prefill_chunk
+from tensorcast.config.engine_defaults import PrefillChunks
+from tensorcast.cost.analysis.prefill_chunk import default_prefill_chunks
 from tensorcast.distributed.groups import gather_numbers
 from tensorcast.engine.kv_cache import KVCacheLayout
 from tensorcast.engine.step_trace import TraceSizes, trace_step
@@ -59,13 +60,16 @@ class PagedStep:
         return [tensors[source] for source in self._sources if source in tensors]
 
     @functools.cached_property
-    def _own_prefill_chunk(self) -> int:
-        return default_prefill_chunk(self.program, self.device)
+    def _own_prefill_chunks(self) -> PrefillChunks:
+        return default_prefill_chunks(self.program, self.device)
 
-    def default_prefill_chunk(self, prepared: Prepared) -> int:
-        """Return the chunk that suits this model and GPU. Unevenly sharded ranks take their first rank's."""
+    def prefill_chunks(self, prepared: Prepared, given: int | None) -> PrefillChunks:
+        """Return the user's chunk, or those that suit this model and GPU. A TP group takes its first rank's."""
+        if given is not None:
+            return PrefillChunks(given, given)
+        chunks = self._own_prefill_chunks
         num_ranks = prepared.options.parallel.tensor_parallel_size
-        return gather_numbers([self._own_prefill_chunk], num_ranks)[0][0] if num_ranks > 1 else self._own_prefill_chunk
+        return PrefillChunks(*gather_numbers(list(chunks), num_ranks)[0]) if num_ranks > 1 else chunks
 
     def with_checks(self, prepared: Prepared) -> Callable[..., object]:
         """Return the lowered step inside the checks that `torch.compile` makes at each call."""

@@ -4,17 +4,20 @@ Requests are served first come, first served, with chunked prefill. When the cac
 preempted. It is recomputed later, from whatever the prefix cache still has of it.
 """
 
+import itertools
+import math
 from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tensorcast.config.engine_defaults import MAX_PREFILLS
+from tensorcast.config.engine_defaults import MAX_PREFILLS, PrefillChunks
 from tensorcast.engine.kv_cache_manager import KVCacheManager, TableEntry
 from tensorcast.engine.request import Request
 from tensorcast.hf.long_rope import LongRope
 from tensorcast.utils.errors import TensorcastError
 
 NOT_SCORED = range(0)
+REMEMBERED_OUTPUTS = 32  # the lengths of this many finished outputs predict those of the running ones
 
 
 class StepLimits(NamedTuple):
@@ -23,6 +26,12 @@ class StepLimits(NamedTuple):
     max_num_reqs: int
     prefill_chunk: int  # the most prefill tokens; decode tokens are not counted
     max_logits: int  # rows of logits: one for each request that samples, and the rest for prompts' logprobs
+    least_chunk: int | None = None  # beside decodes, a light load may get a chunk down to this size
+
+    def covers(self, other: "StepLimits") -> bool:
+        """Tell whether each step within the other limits is within these."""
+        has_rows = self.max_num_reqs >= other.max_num_reqs and self.max_logits >= other.max_logits
+        return has_rows and self.prefill_chunk >= other.prefill_chunk
 
 
 class ScheduledRequest(NamedTuple):
@@ -65,6 +74,7 @@ class Scheduler:
         self.free_req_indices = list(reversed(range(limits.max_num_reqs)))
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # oldest first
+        self.output_lengths: deque[int] = deque(maxlen=REMEMBERED_OUTPUTS)
         self._has_unfinished_prefills = False
 
     def check_fits(self, request: Request) -> None:
@@ -122,6 +132,19 @@ class Scheduler:
 
     def count_decodes(self) -> int:
         return sum(request.num_uncomputed_tokens == 1 for request in self.running)
+
+    def choose_chunk(self, num_decodes: int) -> int:
+        """Return the prefill chunk for the next step. Without decodes to share the step with, it is the largest."""
+        least, most = self.limits.least_chunk, self.limits.prefill_chunk
+        if least is None or least >= most or not num_decodes:
+            return most
+        # To keep a request's place filled, each of its decode steps must bring that share of a prompt like its own.
+        usual_output = sum(self.output_lengths) / len(self.output_lengths) if self.output_lengths else math.inf
+        requests = itertools.chain(self.running, itertools.islice(self.waiting, len(self.free_req_indices)))
+        tokens_per_step = sum(
+            1 + request.num_prompt_tokens / max(min(request.max_new_tokens, usual_output), 1) for request in requests
+        )
+        return PrefillChunks(least, most).for_load(tokens_per_step)
 
     def schedule(self, prefill_budget: int) -> ScheduledStep:
         """Schedule one step: one token for each decoding request, plus up to `prefill_budget` prefill tokens."""

@@ -7,7 +7,8 @@ from tensorcast.config.engine_defaults import (
     GPU_MEMORY_UTILIZATION,
     MAX_BATCH,
     MAX_PREFILLS,
-    choose_prefill_chunk,
+    PrefillChunks,
+    choose_prefill_chunks,
     padded_size,
     prefill_budget,
 )
@@ -41,8 +42,9 @@ class PagedSteps:
         self.timer = timer_for(self.gpu, OURS)
         self.uses_cuda_graphs = options.cuda_graphs
         self.max_batch = scenario.max_batch or MAX_BATCH
-        prefill_chunk = scenario.prefill_chunk or choose_prefill_chunk(trace.matrix_work, self.gpu)
-        self.workload = Workload(scenario.input_len, scenario.output_len, prefill_chunk)
+        given = scenario.prefill_chunk
+        self.chunks = PrefillChunks(given, given) if given else choose_prefill_chunks(trace.matrix_work, self.gpu)
+        self.workload = Workload(scenario.input_len, scenario.output_len, self.chunks.most)
         self.length = scenario.input_len + scenario.output_len
         self.notes: list[str] = []
 
@@ -83,15 +85,21 @@ class PagedSteps:
         sampling = BlockEvents([self._sampling(round(values[self.trace.graph.outputs]))], runs=1)
         return step._replace(blocks=[*step.blocks, sampling], calls=[*step.calls, BlockCall(len(step.blocks), [""])])
 
-    def _budget(self, batch: int) -> int:
+    def _chunk(self, batch: int) -> int:
+        """Return the prefill chunk that the scheduler chooses for this load. A lone request gets the largest."""
+        if batch == 1 or not self.uses_cuda_graphs:
+            return self.chunks.most
+        return self.chunks.for_load(batch * self.length / self.workload.output_len)
+
+    def _budget(self, batch: int, chunk: int) -> int:
         """Return the prompt tokens that the scheduler allows in a step."""
 
         def is_allowed(budget: int) -> bool:
             """A smaller budget lets fewer requests decode, which leaves more of a step to the prompts."""
             mix = batch_mix(batch, self.workload._replace(prefill_chunk=budget))
-            return budget <= prefill_budget(_decodes_beside_prefill(mix, batch), self.workload.prefill_chunk)
+            return budget <= prefill_budget(_decodes_beside_prefill(mix, batch), chunk)
 
-        most = min(self.workload.prefill_chunk, MAX_PREFILLS * self.workload.input_len)
+        most = min(chunk, MAX_PREFILLS * self.workload.input_len)
         return (largest(is_allowed, 1, most + 1) or 1) if self.uses_cuda_graphs else most
 
     def _mixed_step_seconds(self, batch: int, mix: BatchMix[float], budget: int) -> float:
@@ -118,7 +126,8 @@ class PagedSteps:
         return full_share * seconds(budget, seen - budget / 2) + (1 - full_share) * seconds(last, prompt - last)
 
     def timed(self, batch: int) -> TimedSteps:
-        budget = self._budget(batch)
+        chunk = self._chunk(batch)
+        budget = self._budget(batch, chunk)
         mix = batch_mix(batch, self.workload._replace(prefill_chunk=budget))
         decode = self.cost(self._sizes(batch, min(round(mix.decodes) + 1, batch)))
         times = StepTimes[float](
@@ -128,7 +137,7 @@ class PagedSteps:
             decode_attention=0.0,  # the mixed step has it
             attention_layers=sum(count for _, count in events_of(decode, "attention")),
         )
-        return TimedSteps(mix, times, decode)
+        return TimedSteps(mix, times, decode, chunk)
 
     def _cache_padding(self, batch: int, cache: int, whole_cache: int) -> int:
         """Return what the blocks hold beyond `cache`. `whole_cache` gives every layer the whole length."""

@@ -19,7 +19,7 @@ class ServingEstimate:
     requests_per_s_per_gpu: float
     batch: int
     max_batch: int  # the largest batch that fits in memory
-    prefill_chunk: int  # as given, or else the engine's default
+    prefill_chunk: int  # as given, or else the engine's default at this load
     memory: Memory  # of one rank
     bottleneck: str  # what takes most of the time per output token
     complete: bool

@@ -117,7 +117,7 @@ class ServingModel:
     def _estimate(self, batch: int) -> ServingEstimate:
         running = self.num_running(batch)
         output_len = self.workload.output_len
-        mix, times, decode = self.steps.timed(running)
+        mix, times, decode, prefill_chunk = self.steps.timed(running)
         mean = latency(running, output_len, mix, times, overheads_of(self.options.engine, self.experts_format))
         requests_per_s = running / float(mean.end_to_end(output_len))
         requests_per_s_per_gpu = requests_per_s / self.options.parallel.tensor_parallel_size
@@ -128,7 +128,7 @@ class ServingModel:
             requests_per_s_per_gpu=requests_per_s_per_gpu,
             batch=batch,
             max_batch=self.max_batch,
-            prefill_chunk=self.workload.prefill_chunk,
+            prefill_chunk=prefill_chunk,
             memory=self.memory(batch),
             bottleneck=self._bottleneck(decode, mean),
             complete=self.trace.quant_understood

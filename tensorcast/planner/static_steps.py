@@ -133,7 +133,7 @@ class StaticSteps:
             decode_attention=total_seconds(attention + recurrent) * (batch - 1) / batch,
             attention_layers=sum(count for _, count in attention),
         )
-        return TimedSteps(mix, times, decode)
+        return TimedSteps(mix, times, decode, self.workload.prefill_chunk)
 
     def _cost(self, step: SizedTrace) -> StepCost:
         return step.trace.evaluator.step(step.values, self.timer)

@@ -21,6 +21,7 @@ class TimedSteps(NamedTuple):
     mix: BatchMix[float]
     times: StepTimes[float]
     decode: StepCost  # at the mean of the growing context
+    prefill_chunk: int
 
 
 class Steps(Protocol):

@@ -319,6 +319,18 @@ def test_state_slots_leave_half_of_the_memory_to_keys_and_values_that_want_it():
     assert fill_memory_with_states([50], [100], 1000) == [10]
 
 
+@pytest.mark.parametrize(("max_new_tokens", "earlier_output", "chunk"), [(50, 0, 8), (4, 0, 16), (50, 2, 32)])
+def test_beside_decodes_the_chunk_follows_the_load(max_new_tokens, earlier_output, chunk):
+    """Outputs that end early predict a heavier load."""
+    core = SimulatedModel([FULL], 4, StepLimits(2, 32, 2, least_chunk=8), on_gpu=True).core([99], prefix_cache=False)
+    if earlier_output:
+        run_all(core, new_request(0, [1], earlier_output, stops=()))
+    first, second = new_request(1, [2] * 32, 50, stops=()), new_request(2, [3] * 60, max_new_tokens, stops=())
+    steps = run_all(core, first, second)
+    assert steps[:2] == [[(1, 0, 32)], [(1, 32, 33), (2, 0, chunk)]]
+    assert second.output_token_ids == alone(second)
+
+
 def test_a_step_has_a_bounded_number_of_prefills():
     requests = [new_request(number, [number + 1, 1], 1) for number in range(40)]
     steps = run_all(new_core([FULL], [99], 2, max_num_reqs=40, chunk=99), *requests)

@@ -54,8 +54,8 @@ def test_the_priced_graph_has_the_ops_and_the_matrix_work_of_the_graph_that_gene
 
 def test_the_defaults_are_each_engines_own():
     ours, theirs = (tc.estimate_serving(MODEL, batch=300, engine=name, **LOAD) for name in ("tensorcast", "vllm"))
-    assert (ours.prefill_chunk, theirs.prefill_chunk, MAX_PREFILLS) == (2048, 8192, PREFILL_MULTIPLE)
-    assert ours.tpot_s == tc.estimate_serving(MODEL, batch=MAX_BATCH, prefill_chunk=2048, **LOAD).tpot_s
+    assert (ours.prefill_chunk, theirs.prefill_chunk, MAX_PREFILLS) == (1024, 8192, PREFILL_MULTIPLE)
+    assert ours.tpot_s == tc.estimate_serving(MODEL, batch=MAX_BATCH, prefill_chunk=1024, **LOAD).tpot_s
     assert "max_batch allows 256 requests" in str(ours) and "queue" not in str(theirs)
     assert tc.estimate_serving(MODEL, batch=300, max_batch=300, **LOAD).tpot_s > ours.tpot_s
     with pytest.raises(tc.TensorcastError, match="max_batch"):
