@@ -14,6 +14,7 @@ from tensorcast.ops.arguments import T
 
 CHUNKS = 32  # a weight is rounded in this many parts, so that fp32 temporaries stay smaller than it is
 MIN_CHUNK = 2**19  # elements
+MIN_GPU_CHUNK = 2**24  # the host takes about as long to launch the kernels for this many as a GPU takes to run them
 REMAINDER_FIELDS = "remainder_codes", "remainder_scales"  # also their names in saved models
 
 
@@ -89,9 +90,9 @@ def empty_quantized(like: Tensor, scheme: Scheme) -> QuantizedWeight:
     return record._replace(remainder_codes=remainder.qweight, remainder_scales=remainder.scales)
 
 
-def row_chunks(rows: int, width: int, unit: int = 1) -> Iterator[slice]:
+def row_chunks(rows: int, width: int, unit: int = 1, min_chunk: int = MIN_CHUNK) -> Iterator[slice]:
     """Cut a weight's rows into chunks that are handled one at a time. Each is a multiple of `unit` rows."""
-    step = -(-max(rows // CHUNKS, MIN_CHUNK // width, 1) // unit) * unit
+    step = -(-max(rows // CHUNKS, min_chunk // width, 1) // unit) * unit
     return (slice(start, start + step) for start in range(0, rows, step))
 
 
@@ -182,7 +183,7 @@ def quantize_weight(weight: Tensor, scheme: Scheme, shared_amax: Tensor | None =
         whole = whole._replace(high=torch.maximum(whole.high, shared_amax.to(weight.device)))
     if weight.ndim == 2:
         unit = max(scheme.weights.rows, 1)
-        for rows in row_chunks(len(weight), weight.shape[1], unit):
+        for rows in row_chunks(len(weight), weight.shape[1], unit, MIN_GPU_CHUNK if weight.is_cuda else MIN_CHUNK):
             _round_into(rows_of(out, rows, unit), weight[rows], scheme, whole)
     else:
         _round_stack_into(out, weight, scheme, whole)
