@@ -1,6 +1,8 @@
 """The blocks of one KV cache group, with their reference counts and the prefix cache's index."""
 
+import itertools
 from collections import OrderedDict
+from collections.abc import Iterable
 
 from tensorcast.engine.kv_cache_spec import NULL_BLOCK
 
@@ -52,6 +54,11 @@ class BlockPool:
 
     def find(self, block_hash: bytes) -> int | None:
         return self._block_of.get(block_hash)
+
+    def find_leading(self, block_hashes: Iterable[bytes]) -> list[int]:
+        """Return the cached blocks of these hashes, up to the first that is missing."""
+        blocks = map(self._block_of.get, block_hashes, itertools.repeat(NULL_BLOCK))
+        return list(itertools.takewhile(NULL_BLOCK.__ne__, blocks))
 
     def remember(self, block: int, block_hash: bytes) -> None:
         """Put a full block into the prefix cache, unless another has the same text."""

@@ -3,21 +3,15 @@
 import array
 import hashlib
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from tensorcast.engine.block_pool import BlockPool
 from tensorcast.engine.kv_cache_spec import NULL_BLOCK, KVCacheSpec
 from tensorcast.engine.request import Request
 from tensorcast.engine.state_manager import StateManager
 
-
-class TableEntry(NamedTuple):
-    """An entry of the block tables that must be written before the next step."""
-
-    group: int
-    req_index: int
-    number: int  # of the block in the request's text
-    block: int
+# An entry of the block tables that must be written before the next step: its group, its `req_index`, the number of the
+# block in the request's text, and the block. It is a plain tuple, because a cached prefix has hundreds.
+TableEntry = tuple[int, int, int, int]
 
 
 class KVCacheManager:
@@ -69,7 +63,7 @@ class KVCacheManager:
         for group, (pool, table) in enumerate(zip(self.pools, tables, strict=True)):
             for number, block in table.items():
                 pool.share(block)
-                self._new_entries.append(TableEntry(group, req_index, number, block))
+                self._new_entries.append((group, req_index, number, block))
         request.block_tables = tables
         request.num_reused_blocks = request.num_offered_blocks = num_reused
         request.num_computed_tokens = num_reused * self.block_size
@@ -119,7 +113,7 @@ class KVCacheManager:
         for group, (pool, table) in enumerate(zip(self.pools, request.block_tables, strict=True)):
             for number in range(first, stop):
                 table[number] = pool.allocate()
-                self._new_entries.append(TableEntry(group, req_index, number, table[number]))
+                self._new_entries.append((group, req_index, number, table[number]))
         return True
 
     def offer_full_blocks(self, request: Request) -> None:
@@ -160,15 +154,17 @@ class KVCacheManager:
 
     def _hash_blocks(self, request: Request, count: int) -> None:
         hashes = request.block_hashes
-        while len(hashes) < count:
-            start = len(hashes) * self.block_size
-            before = (
-                hashes[-1]
-                if hashes
-                else hashlib.sha256(ascii((request.cache_salt, request.long_from)).encode()).digest()
-            )
-            tokens = array.array("q", request.token_ids[start : start + self.block_size])
-            hashes.append(hashlib.sha256(before + tokens.tobytes()).digest())
+        if len(hashes) >= count:
+            return
+        tokens = array.array("q", request.token_ids[len(hashes) * self.block_size : count * self.block_size])
+        text = tokens.tobytes()
+        block_bytes = self.block_size * tokens.itemsize
+        last = (
+            hashes[-1] if hashes else hashlib.sha256(ascii((request.cache_salt, request.long_from)).encode()).digest()
+        )
+        for start in range(0, len(text), block_bytes):
+            last = hashlib.sha256(last + text[start : start + block_bytes]).digest()
+            hashes.append(last)
 
     def _hash_of_computed(self, request: Request) -> bytes | None:
         """Return the hash of a request's computed text, if that is cached, is whole blocks, and is on the host."""
@@ -195,6 +191,9 @@ class KVCacheManager:
             first_needed_logits = request.num_scored_tokens
         count = first_needed_logits // self.block_size
         self._hash_blocks(request, count)
+        if self.states is None and not any(spec.window for spec in self.specs):  # the usual case, and a quick one
+            longest = min(len(pool.find_leading(request.block_hashes[:count])) for pool in self.pools)
+            return longest, longest
 
         longest = longest_with_state = 0
         last_missing = [-1] * len(self.pools)
@@ -215,9 +214,6 @@ class KVCacheManager:
         return longest, longest_with_state
 
     def _cached_table(self, request: Request, num_blocks: int, group: int) -> dict[int, int]:
-        table = {}
-        for number in range(self._first_block_read(group, num_blocks), num_blocks):
-            block = self.pools[group].find(request.block_hashes[number])
-            assert block is not None
-            table[number] = block
-        return table
+        first = self._first_block_read(group, num_blocks)
+        blocks = self.pools[group].find_leading(request.block_hashes[first:num_blocks])
+        return dict(zip(range(first, num_blocks), blocks, strict=True))

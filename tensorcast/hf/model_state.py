@@ -5,6 +5,7 @@ import operator
 import weakref
 from collections.abc import Callable, Collection
 
+import numpy as np
 from torch import Tensor, nn
 
 from tensorcast._compat.dynamo import function_modes, global_modes
@@ -78,14 +79,15 @@ class ModelState:
         return self.has_same_tensors() and self._objects == self._identify(self._values())
 
     def _values(self) -> list[object]:
-        values = list(itertools.chain.from_iterable(self._views))
+        values = list(itertools.chain.from_iterable(filter(len, self._views)))  # most are empty
         values += [getattr(owner, key, None) for owner, key in self._attributes]
         values += [scope.get(key) for scope, key in self._items]
         return values
 
     def _identify(self, values: list[object]) -> tuple[object, ...]:
         classes = map(type, itertools.chain(self._freed, map(operator.call, self._modules)))
-        return list(map(id, values)), list(map(len, self._views)), list(classes)
+        ids = np.fromiter(values, object, len(values)).tobytes()  # many times faster than calling `id`
+        return ids, list(map(len, self._views)), list(classes)
 
     def _tensor_layouts(self) -> tuple[object, ...]:
         """Return what `Module.to` may change in a parameter that stays the same object."""
