@@ -11,7 +11,8 @@ BILLIONS = {
     "Qwen3-0.6B": 0.60, "Qwen3-8B": 8.19, "Qwen3-32B": 32.76, "Qwen3-30B-A3B": 30.53, "Qwen3-235B-A22B": 235.09,
     "Qwen2.5-7B": 7.62, "meta-llama/Meta-Llama-3.1-8B-Instruct": 8.03, "llama-3.1-70b": 70.55, "Llama-3.1-405B": 405.85,
     "Mistral-7B-Instruct-v0.3": 7.25, "Mixtral-8x7B-v0.1": 46.70, "Phi-4": 14.66, "DeepSeek-V3.1": 671.03,
-    "Kimi-K2": 1026.41, "GLM-4.5": 352.80, "gpt-oss-20b": 20.91,
+    "Kimi-K2": 1026.41, "GLM-4.5": 352.80, "gpt-oss-20b": 20.91, "Qwen3.5-27B": 26.90, "Qwen3.5-35B-A3B": 34.66,
+    "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": 31.58, "gemma-4-26B-A4B": 25.23,
 }  # fmt: skip
 
 
