@@ -154,8 +154,9 @@ def _round_into(out: QuantizedWeight, part: Tensor, scheme: Scheme, whole: _Rang
 
 def _round_stack_into(out: QuantizedWeight[Tensor], stack: Tensor, scheme: Scheme, whole: _Range) -> None:
     """Round several experts at a time as one tall matrix, unless a tile would then span two of them."""
-    experts, height, _ = stack.shape
-    step = 1 if height % max(scheme.weights.rows, 1) else max(experts // CHUNKS, 1)
+    experts, height, width = stack.shape
+    fewest = max(MIN_GPU_CHUNK // (height * width), 1) if stack.is_cuda else 1
+    step = 1 if height % max(scheme.weights.rows, 1) else max(experts // CHUNKS, fewest)
     for start in range(0, experts, step):
         some = slice(start, start + step)
         fields = out.qweight, out.scales, out.zeros, out.global_scale
