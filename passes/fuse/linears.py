@@ -8,6 +8,7 @@ from torch.fx import Node
 from tensorcast.config.formats import parse_format
 from tensorcast.graph.aliasing import is_constant
 from tensorcast.graph.nodes import (
+    arg,
     aten,
     dtype_of,
     fake_tensors,
@@ -98,8 +99,18 @@ def fuse_activation(node: Node) -> Node | None:
     return _replace([node], args.replace(activation=activation.name))
 
 
+@node_rewrite("linear_relu2", stage="fuse", after="linear_activation")
+def fuse_squared_relu(node: Node) -> Node | None:
+    """Fuse a linear whose activation is a ReLU with the square of its result."""
+    is_square = is_op(node, aten.square) or (is_op(node, aten.pow.Tensor_Scalar) and arg(node, "exponent") == 2)
+    args = _producer(first_input(node)) if is_square and sole_user(first_input(node)) else None
+    if args is None or args.activation != "relu" or args.gated or args.residual is not None:
+        return None
+    return _replace([node], args.replace(activation="relu2"))
+
+
 # The residual is the last step of the epilogue. The sum of routed and shared experts belongs to the MoE.
-@node_rewrite("linear_residual", stage="fuse", after=("linear_gate", "linear_activation", "moe_residual"))
+@node_rewrite("linear_residual", stage="fuse", after=("linear_gate", "linear_relu2", "moe_residual"))
 def fuse_residual(node: Node) -> Node | None:
     """Fuse a linear with the residual add of its result."""
     for branch, stream in residual_terms(node):

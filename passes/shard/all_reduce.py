@@ -13,6 +13,7 @@ from tensorcast.graph.nodes import (
     arg,
     aten,
     first_input,
+    has_arg,
     is_op,
     is_tensor,
     item_of,
@@ -108,7 +109,8 @@ def _is_partial(value: object) -> bool:
 
 def _is_linear_in(user: Node, partial: Node) -> bool:
     if is_op(user, fused_linear, moe):
-        return arg(user, "residual") is partial and arg(user, "x") is not partial
+        addends = [arg(user, name) for name in ("residual", "stream") if has_arg(user, name)]
+        return partial in addends and arg(user, "x") is not partial
     if is_op(user, aten.add.Tensor, aten.mul.Tensor):
         both_partial = _is_partial(arg(user, "self")) and _is_partial(arg(user, "other"))
         return both_partial == is_op(user, aten.add.Tensor)

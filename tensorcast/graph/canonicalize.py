@@ -148,6 +148,12 @@ def _to_slice(node: Node, sizes: Sizes) -> Node | None:
     return emit(node, aten.slice.Tensor, source, dim, sizes.build(start, node), sizes.build(end, node), 1)
 
 
+def _is_temporary(node: Node) -> bool:
+    """Tell whether the graph has computed a value, and only the value's one user can reach its memory."""
+    source = aliased_input(node)
+    return node.op == "call_function" and sole_user(node) is not None and (source is None or _is_temporary(source))
+
+
 def _to_cat(node: Node, sizes: Sizes) -> Node | None:
     """Drop the empty parts of a concatenation, such as the empty tensor that a growing KV cache starts from."""
     if not is_op(node, aten.cat.default, aten.concat.default, aten.concatenate.default):
@@ -159,8 +165,7 @@ def _to_cat(node: Node, sizes: Sizes) -> Node | None:
         new = emit(node, aten.cat.default, parts, arg(node, "dim"))
     else:
         (part,) = parts
-        is_temporary = part.op == "call_function" and sole_user(part) and not aliased_input(part)
-        if is_temporary and same_layout(fake_tensor(part), fake_tensor(node)):
+        if _is_temporary(part) and same_layout(fake_tensor(part), fake_tensor(node)):
             return part
         new = emit(node, aten.clone.default, part, memory_format=torch.contiguous_format)
     # Even an empty part helps to decide whether the result is channels-last.

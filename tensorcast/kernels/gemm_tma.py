@@ -93,12 +93,14 @@ def gemm_tma(problem: LinearProblem) -> list[Tensor]:
     out_descriptor = None
     if problem.gated:
         gate, up = operands.weights[:2]
+        assert gate is not None and up is not None
         up_first = up.data_ptr() < gate.data_ptr()
-        weights = [_describe_both(up, gate, tile) if up_first else _describe_both(gate, up, tile), None, None]
+        weights = [_describe_both(up, gate, tile) if up_first else _describe_both(gate, up, tile), None, None, None]
         if problem.residual is None and _is_aligned(outputs[0]):
             out_descriptor = TensorDescriptor.from_tensor(outputs[0], [tile.block_m, tile.block_n])
     else:
-        weights = [TensorDescriptor.from_tensor(weight, [tile.block_n, tile.block_k]) for weight in operands.weights]
+        box = [tile.block_n, tile.block_k]
+        weights = [None if weight is None else TensorDescriptor.from_tensor(weight, box) for weight in operands.weights]
     tokens, k = x.shape
     blocks = count_blocks(outputs, tile.block_n)
     launch(

@@ -59,7 +59,8 @@ def gemv(problem: LinearProblem) -> list[Tensor]:
     if dp4a:
         x = x.view(-1).view(torch.int32)
     if dp4a or format.is_4bit:
-        weights = [weight.view(torch.int32) for weight in weights]
+        weights = [None if weight is None else weight.view(torch.int32) for weight in weights]
+    assert weights[0] is not None
     launch(
         gemv_kernel,
         (count_blocks(outputs, setting.block_n),),

@@ -5,7 +5,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -27,6 +27,8 @@ from tensorcast.ops.linear import (
     output_widths,
 )
 from tensorcast.ops.norm import Norm
+
+Value = TypeVar("Value")
 
 
 class LinearProblem(NamedTuple):
@@ -87,29 +89,34 @@ class LinearProblem(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """The operands of a launch as `triton.epilogue` describes them. Each field has an entry for three projections."""
+    """The operands of a launch as `triton.epilogue` describes them. Each field has an entry for four projections."""
 
-    weights: Sequence[Tensor]
+    weights: Sequence[Tensor | None]
     group_scales: Sequence[Tensor | None]
     zeros: Sequence[Tensor | None]
     channel_scales: Sequence[Tensor | None]
     biases: Sequence[Tensor | None]
-    outputs: Sequence[Tensor]
-    widths: Sequence[int]
+    outputs: Sequence[Tensor | None]
+    widths: Sequence[int | None]
 
     @classmethod
     def of(cls, problem: LinearProblem, outputs: list[Tensor]) -> "Operands":
         projections = problem.projections
         if problem.gated and len(projections) == 1:
             projections = _split_gate_and_up(projections[0])
-        projections = projections + projections[:1] * (MAX_WEIGHTS - len(projections))
-        outputs = outputs + outputs[:1] * (MAX_WEIGHTS - len(outputs))
-        return cls._make((*zip(*projections, strict=True), outputs, [out.shape[1] for out in outputs]))
+        fields = *zip(*projections, strict=True), outputs, [out.shape[1] for out in outputs]
+        return cls._make(map(_for_all_projections, fields))
 
     @property
     def epilogue(self) -> tuple[object, ...]:
-        """Return the kernels' arguments from s0 to n2."""
+        """Return the kernels' arguments from s0 to n3."""
         return *self.channel_scales, *self.biases, *self.outputs, *self.widths
+
+
+def _for_all_projections(values: Sequence[Value]) -> list[Value | None]:
+    """Fill in the unused projections. Without a fourth, the kernels have no code for it."""
+    repeated: list[Value | None] = [*values, *[values[0]] * (MAX_WEIGHTS - 1 - len(values))]
+    return repeated if len(repeated) == MAX_WEIGHTS else [*repeated, None]
 
 
 def _split_gate_and_up(merged: KernelWeight) -> list[KernelWeight]:

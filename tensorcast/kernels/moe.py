@@ -20,10 +20,19 @@ from tensorcast.kernels.triton.expert_permute import scatter_pairs_kernel, sort_
 from tensorcast.kernels.triton.experts import expert_gemv_kernel, grouped_gemm_kernel
 from tensorcast.kernels.weights import dequantize_input, input_group, kernel_weight, layout_constants, uses_8bit_mma
 from tensorcast.ops.dispatch import dequantize_rows
-from tensorcast.ops.moe import ExpertWeights, Gate, MaskedGroupedLinearArgs, MoEArgs, masked_grouped_linear, moe
+from tensorcast.ops.moe import (
+    ExpertWeights,
+    Gate,
+    MaskedGroupedLinearArgs,
+    MoEArgs,
+    add_residuals,
+    masked_grouped_linear,
+    moe,
+)
 from tensorcast.ops.quantize import Quantizer
 
 NO_GATE = Gate("none", "none")
+Residuals = tuple[Tensor | None, Tensor | None, Tensor | None]  # `residual`, `residual_gate` and `stream`
 
 
 class Input(NamedTuple):
@@ -85,7 +94,7 @@ def _expert_gemv(
     router_weights: Tensor | None,
     *,
     sums_pairs: bool,
-    residual: Tensor | None = None,
+    residuals: Residuals = (None, None, None),
 ) -> Tensor:
     """Run one projection. The result has a row for each pair, or if it `sums_pairs`, for each token."""
     inputs = _quantize_for(stack, x)
@@ -107,7 +116,7 @@ def _expert_gemv(
         out,
         ids,
         router_weights,
-        residual,
+        *residuals,
         inputs.x.stride(0),
         *weight.stride()[:2],
         EXPERTS=experts,
@@ -184,6 +193,10 @@ def _grouped_gemm(
     )
 
 
+def _residuals(args: MoEArgs[Tensor]) -> Residuals:
+    return contiguous(args.residual), contiguous(args.residual_gate), contiguous(args.stream)
+
+
 def _sum_pairs(args: MoEArgs[Tensor], y: Tensor, pair_rows: Tensor | None) -> Tensor:
     """Sum each token's results, and add the residual."""
     experts, width, _ = args.down.weight.shape
@@ -198,7 +211,7 @@ def _sum_pairs(args: MoEArgs[Tensor], y: Tensor, pair_rows: Tensor | None) -> Te
         args.ids,
         pair_rows,
         router_weights,
-        args.residual,
+        *_residuals(args),
         out,
         EXPERTS=experts,
         TOP=top,
@@ -212,7 +225,7 @@ def _run_gemv(args: MoEArgs[Tensor]) -> Tensor:
     up_weights = args.weights if args.weigh_input else None
     down_weights = None if args.weigh_input else args.weights
     hidden = _expert_gemv(args.x, args.up, args.gate, args.ids, up_weights, sums_pairs=False)
-    return _expert_gemv(hidden, args.down, NO_GATE, args.ids, down_weights, sums_pairs=True, residual=args.residual)
+    return _expert_gemv(hidden, args.down, NO_GATE, args.ids, down_weights, sums_pairs=True, residuals=_residuals(args))
 
 
 def _sort_pairs(ids: Tensor, experts: int, block_m: int) -> Tiles:
@@ -305,12 +318,11 @@ def _run_masked(args: MoEArgs[Tensor]) -> Tensor:
 def fused_moe(args: MoEArgs[Tensor]) -> Tensor:
     shape = args.x.shape
     if args.ids.numel() == 0:
-        return args.x.new_zeros(shape) if args.residual is None else args.residual.clone().contiguous()
+        return add_residuals(args.x.new_zeros(shape), args)
     # The view was made for this call alone, so it may be changed.
     args.x = as_rows(args.x)
     args.ids = args.ids.contiguous()
     args.weights = args.weights.contiguous()
-    args.residual = contiguous(args.residual)
     choice = choose_experts(args.ids.numel(), args.share, dispatched=bool(args.capacity) and not args.weigh_input)
     if choice == "masked":
         return _run_masked(args).view(shape)

@@ -21,7 +21,7 @@ from tensorcast.ops.common import like_first, widen
 from tensorcast.ops.norm import Norm, normalize
 from tensorcast.ops.registry import Traits, define
 
-MAX_WEIGHTS = 3  # in one `fused_linear`, which is enough for q, k and v
+MAX_WEIGHTS = 4  # in one `fused_linear`: enough for q, k and v, or for the projections of a Gated DeltaNet
 LINEAR_TRAITS = Traits(category="linear", fresh_output=True, weight_format_arg="format", input_format_arg="x_format")
 
 
@@ -159,7 +159,7 @@ def _like_fused_linear(args: FusedLinearArgs[Tensor]) -> list[Tensor]:
 
 @define(_like_fused_linear, traits=LINEAR_TRAITS)
 def fused_linear(args: FusedLinearArgs[Tensor]) -> list[Tensor]:
-    """Compute up to three linears of one input, with a norm before them and an epilogue after.
+    """Compute up to four linears of one input, with a norm before them and an epilogue after.
 
     It returns one result for each weight. When gated it returns only activation(gate) * up, from two weights or from
     the halves of one. An activation or a residual needs a single result. 16-bit operands may give an fp32 result.

@@ -65,7 +65,7 @@ class Gate(NamedTuple):
 
 @dataclass(slots=True)
 class MoEArgs(OpArgs, Generic[T]):
-    """The arguments of `moe`. The last two are hints for a rank that holds only some of the experts."""
+    """The arguments of `moe`. `share` and `capacity` are hints for a rank that holds only some of the experts."""
 
     x: T  # [..., H]
     ids: T  # [tokens, k]: the top-k experts of each token
@@ -74,9 +74,11 @@ class MoEArgs(OpArgs, Generic[T]):
     down: Annotated[ExpertWeights[T], Prefix("down_")]
     gate: Gate
     weigh_input: bool = False  # the routing weight multiplies an expert's input, and not its result
-    residual: T | None = None
+    residual: T | None = None  # the residual stream, or the result of the shared experts
     share: float = 1.0  # about this share of the ids name one of the experts here
     capacity: int = 0  # unless it is 0, no expert is named more often than this; in a graph it may be a node
+    residual_gate: T | None = None  # [..., 1]: its sigmoid multiplies the residual
+    stream: T | None = None  # added after the residual, where that is the result of the shared experts
 
 
 @dataclass(slots=True)
@@ -127,6 +129,15 @@ def _project(stack: ExpertWeights[Tensor], expert: int, x: Tensor) -> Tensor:
     return _apply_expert(stack, expert, codes, scales, x.dtype)
 
 
+def add_residuals(result: Tensor, args: MoEArgs[Tensor]) -> Tensor:
+    """Add what `moe` adds to the sum over its routed experts."""
+    if args.residual is not None:
+        result = result + (
+            args.residual if args.residual_gate is None else args.residual_gate.sigmoid() * args.residual
+        )
+    return (result if args.stream is None else result + args.stream).contiguous()
+
+
 @define(
     like_input,
     traits=Traits(
@@ -151,8 +162,7 @@ def moe(args: MoEArgs[Tensor]) -> Tensor:
         hidden = args.gate.apply(_project(args.up, expert, inputs))
         y = _project(args.down, expert, hidden).to(total.dtype)
         total.index_add_(0, token, y if args.weigh_input else y * weight)
-    result = total.to(x.dtype).view(x.shape)
-    return result if args.residual is None else (result + args.residual).contiguous()
+    return add_residuals(total.to(x.dtype).view(x.shape), args)
 
 
 def _like_grouped(args: MaskedGroupedLinearArgs[Tensor]) -> Tensor:

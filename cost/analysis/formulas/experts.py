@@ -41,7 +41,8 @@ def moe(node: Node) -> Work:
     gated_intermediate = (up_rows + intermediate) / 3
     sizes = tokens, hidden, gated_intermediate, top_k, experts / sympy.Float(args.share), args.share, 0
     return Work(
-        bytes=weight_bytes + node_bytes(args.x, args.ids, args.weights, args.residual, node),
+        bytes=weight_bytes
+        + node_bytes(args.x, args.ids, args.weights, args.residual, args.residual_gate, args.stream, node),
         flops=2 * pairs * hidden * (up_rows + intermediate),
         tensor_core=quantized_tensor_core(args.up.format, args.up.x_format, dtype),
         side_bytes=2 * scratch,

@@ -69,6 +69,8 @@ def activate(x, ACT: tl.constexpr, dtype: tl.constexpr):
     """Apply an activation to fp32 x. The result is not rounded; `dtype` only says how exact it must be."""
     if ACT == "silu":
         x = _times_sigmoid(x, x * -LOG2E)
+    elif ACT == "sigmoid":
+        x = tl.sigmoid(x)
     elif ACT == "relu":
         x = tl.where(x < 0, 0.0, x)
     elif ACT == "relu2":

@@ -1,7 +1,7 @@
 """What the GEMV and the GEMMs of a linear share: how a program finds its weight, and the epilogue.
 
-A launch takes up to three *projections* of one input, such as q, k and v. PROJECTIONS counts them, and the arguments of
-an unused one repeat the first's. Projection i has these arguments:
+A launch takes up to four *projections* of one input, such as q, k and v. PROJECTIONS counts them. The arguments of an
+unused second or third repeat the first's, and those of an unused fourth are None. Projection i has these arguments:
 
 - `wi`: the weight [N, WORDS], whose words `codes` describes
 - `gi`, `zi`: the scale and the zero point of each tile of ROWS channels by GROUP columns
@@ -22,12 +22,15 @@ from tensorcast.kernels.triton.common import activate, rounded, rounded_before_a
 
 @triton.jit
 def select(projection, choices):
-    """Return the one of three values that belongs to a projection."""
-    return tl.where(projection == 0, choices[0], tl.where(projection == 1, choices[1], choices[2]))
+    """Return the one of four values that belongs to a projection."""
+    chosen = tl.where(projection == 0, choices[0], tl.where(projection == 1, choices[1], choices[2]))
+    if choices[3] is not None:
+        chosen = tl.where(projection == 3, choices[3], chosen)
+    return chosen
 
 
 @triton.jit
-def locate_block(block, n0, n1, n2, BLOCK_N: tl.constexpr, PROJECTIONS: tl.constexpr):
+def locate_block(block, n0, n1, n2, n3, BLOCK_N: tl.constexpr, PROJECTIONS: tl.constexpr):
     """Return the projection that a block of output channels belongs to, its first channel there, and that N."""
     projection = 0
     width = n0
@@ -35,15 +38,20 @@ def locate_block(block, n0, n1, n2, BLOCK_N: tl.constexpr, PROJECTIONS: tl.const
         end0 = tl.cdiv(n0, BLOCK_N)
         end1 = end0 + tl.cdiv(n1, BLOCK_N)
         projection = (block >= end0).to(tl.int32) + (block >= end1).to(tl.int32)
-        block -= select(projection, (0, end0, end1))
-        width = select(projection, (n0, n1, n2))
+        if PROJECTIONS > 3:
+            end2 = end1 + tl.cdiv(n2, BLOCK_N)
+            projection += (block >= end2).to(tl.int32)
+            block -= select(projection, (0, end0, end1, end2))
+        else:
+            block -= select(projection, (0, end0, end1, None))
+        width = select(projection, (n0, n1, n2, n3))
     return projection, block * BLOCK_N, width
 
 
 @triton.jit
-def locate_channels(block, n0, n1, n2, BLOCK_N: tl.constexpr, PROJECTIONS: tl.constexpr):
+def locate_channels(block, n0, n1, n2, n3, BLOCK_N: tl.constexpr, PROJECTIONS: tl.constexpr):
     """Do as `locate_block`, but return all of the block's channels."""
-    projection, start, width = locate_block(block, n0, n1, n2, BLOCK_N, PROJECTIONS)
+    projection, start, width = locate_block(block, n0, n1, n2, n3, BLOCK_N, PROJECTIONS)
     return projection, start + tl.arange(0, BLOCK_N), width
 
 
@@ -72,7 +80,7 @@ def apply_epilogue(
     ACT: tl.constexpr,
     GATED: tl.constexpr,
 ):
-    """Turn fp32 sums into y, by the formula above. `scales` and `biases` hold the pointers of all three projections."""
+    """Turn fp32 sums into y, by the formula above. `scales` and `biases` hold the pointers of all projections."""
     y = _scale_and_bias(total, projection, channels, channels < width, scales, biases)
     y = rounded(activate(rounded_before_activation(y, ACT, dtype), ACT, dtype), dtype)
     if GATED:

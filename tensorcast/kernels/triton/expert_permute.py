@@ -99,12 +99,28 @@ def scatter_pairs_kernel(
 
 
 @triton.jit
+def add_residuals(total, residual, residual_gate, stream, token, channel, N: tl.constexpr, dtype: tl.constexpr):
+    """Compute r(r(total) + r(r(sigmoid(residual_gate)) * residual)) + stream, with those of the three that exist."""
+    if residual is not None:
+        addend = tl.load(residual + token * N + channel, channel < N).to(tl.float32)
+        if residual_gate is not None:
+            factor = rounded(tl.sigmoid(tl.load(residual_gate + token).to(tl.float32)), dtype)
+            addend = rounded(factor * addend, dtype)
+        total = rounded(total, dtype) + addend
+    if stream is not None:
+        total = rounded(total, dtype) + tl.load(stream + token * N + channel, channel < N).to(tl.float32)
+    return total
+
+
+@triton.jit
 def sum_pairs_kernel(
     y,
     ids,
     pair_rows,
     router_weights,
     residual,
+    residual_gate,
+    stream,
     out,
     EXPERTS: tl.constexpr,
     TOP: tl.constexpr,
@@ -112,7 +128,7 @@ def sum_pairs_kernel(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    """Compute out[token] = r(sum of router_weight * y[row]) + residual. A pair's row is itself, or in `pair_rows`."""
+    """Compute out[token] = add_residuals(sum of router_weight * y[row]). A pair's row is itself, or in `pair_rows`."""
     BLOCKS: tl.constexpr = triton.cdiv(N, BLOCK)
     token = (tl.program_id(0) // BLOCKS).to(tl.int64)
     channel = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
@@ -126,6 +142,5 @@ def sum_pairs_kernel(
         if router_weights is not None:
             value *= tl.load(router_weights + pair).to(tl.float32)
         total += tl.where((expert >= 0) & (expert < EXPERTS), value, 0.0)
-    if residual is not None:
-        total = rounded(total, out.dtype.element_ty) + tl.load(residual + token * N + channel, channel < N)
+    total = add_residuals(total, residual, residual_gate, stream, token, channel, N, out.dtype.element_ty)
     tl.store(out + token * N + channel, total, channel < N)

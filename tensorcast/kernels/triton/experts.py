@@ -13,6 +13,7 @@ import triton.language as tl
 
 from tensorcast.kernels.triton.codes import decode, has_global_scale, input_lift, product_unit
 from tensorcast.kernels.triton.common import activate, await_inputs, load_streaming, rounded
+from tensorcast.kernels.triton.expert_permute import add_residuals
 from tensorcast.kernels.triton.gemm_mainloop import INT4_AS_INT8_UNIT, accumulate_tile, input_tile
 from tensorcast.kernels.triton.gemv_mainloop import accumulate, load_per_vector, load_step, vector_groups, vector_starts
 
@@ -117,6 +118,8 @@ def expert_gemv_kernel(
     ids,
     router_weights,
     residual,
+    residual_gate,
+    stream,
     x_stride,
     w_e,
     w_n,
@@ -149,7 +152,7 @@ def expert_gemv_kernel(
 
     For the down projection SUMMED is TOP, rounded up to a power of two. A program takes a token's pairs side by side:
 
-        out[token] = r(sum of router_weight * r(w @ x[pair] + bias)) + residual
+        out[token] = add_residuals(sum of router_weight * r(w @ x[pair] + bias))
     """
     dtype: tl.constexpr = out.dtype.element_ty
     HEIGHT: tl.constexpr = N if PAIRING == "none" else 2 * N
@@ -206,8 +209,7 @@ def expert_gemv_kernel(
     else:
         y = _apply_gate(y, dtype, 1, PAIRING, ACT, ALPHA, LIMIT, CLAMP_LATE, OFFSET)
     channel = tl.program_id(0) * y.shape[0] + tl.arange(0, y.shape[0])[:, None]
-    if residual is not None:
-        y = rounded(y, dtype) + tl.load(residual + tl.program_id(1) * N + channel, channel < N).to(tl.float32)
+    y = add_residuals(y, residual, residual_gate, stream, tl.program_id(1), channel, N, dtype)
     tl.store(out + tl.program_id(1) * N + channel, y, channel < N)
 
 

@@ -49,24 +49,31 @@ def gemm_kernel(
     w0,
     w1,
     w2,
+    w3,
     g0,
     g1,
     g2,
+    g3,
     z0,
     z1,
     z2,
+    z3,
     s0,
     s1,
     s2,
+    s3,
     b0,
     b1,
     b2,
+    b3,
     o0,
     o1,
     o2,
+    o3,
     n0,
     n1,
     n2,
+    n3,
     w_stride,
     residual,
     partial,
@@ -101,17 +108,19 @@ def gemm_kernel(
     PLANES: tl.constexpr = 4 if PLANE else 1
     STEP_WORDS: tl.constexpr = BLOCK_K // PLANES
     token_blocks = tl.cdiv(tokens, BLOCK_M)
-    projection, channels, width = locate_channels(tl.program_id(0) // token_blocks, n0, n1, n2, BLOCK_N, PROJECTIONS)
+    projection, channels, width = locate_channels(
+        tl.program_id(0) // token_blocks, n0, n1, n2, n3, BLOCK_N, PROJECTIONS
+    )
     token = (tl.program_id(0) % token_blocks * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[None, :]
     token_mask = token < tokens
     rows = tl.minimum(channels, width - 1)[:, None]
     scale_row = rows // ROWS * triton.cdiv(K, GROUP)
     row_offsets = rows.to(tl.int64) * w_stride
-    weights = select(projection, (w0, w1, w2)) + row_offsets
+    weights = select(projection, (w0, w1, w2, w3)) + row_offsets
     if g0 is not None:
-        g0 = select(projection, (g0, g1, g2))
+        g0 = select(projection, (g0, g1, g2, g3))
     if z0 is not None:
-        z0 = select(projection, (z0, z1, z2))
+        z0 = select(projection, (z0, z1, z2, z3))
     STEPS: tl.constexpr = triton.cdiv(K, BLOCK_K * SPLITS)
     first_word = tl.program_id(1) * (STEPS * STEP_WORDS)
     if PDL and K < 4096:  # longer rows gain nothing from a prefetch
@@ -154,9 +163,9 @@ def gemm_kernel(
         total *= INT4_AS_INT8_UNIT
         up *= INT4_AS_INT8_UNIT
     if SPLITS == 1:
-        scales = s0, s1, s2
-        biases = b0, b1, b2
-        outputs = o0, o1, o2
+        scales = s0, s1, s2, s3
+        biases = b0, b1, b2, b3
+        outputs = o0, o1, o2, o3
         _store_outputs(
             total,
             up,
@@ -185,15 +194,19 @@ def split_k_reduce_kernel(
     s0,
     s1,
     s2,
+    s3,
     b0,
     b1,
     b2,
+    b3,
     o0,
     o1,
     o2,
+    o3,
     n0,
     n1,
     n2,
+    n3,
     residual,
     tokens,
     PROJECTIONS: tl.constexpr,
@@ -205,7 +218,7 @@ def split_k_reduce_kernel(
     PDL: tl.constexpr,
 ):
     """Add `gemm_kernel`'s partial sums and apply the epilogue. Unlike atomics, a fixed order is deterministic."""
-    projection, channels, width = locate_channels(tl.program_id(0), n0, n1, n2, BLOCK_N, PROJECTIONS)
+    projection, channels, width = locate_channels(tl.program_id(0), n0, n1, n2, n3, BLOCK_N, PROJECTIONS)
     token = tl.arange(0, BLOCK_M)[None, :]
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     up = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
@@ -215,9 +228,9 @@ def split_k_reduce_kernel(
         total += tl.load(tile, token < tokens, 0.0)
         if GATED:
             up += tl.load(tile + BLOCK_M * BLOCK_N, token < tokens, 0.0)
-    scales = s0, s1, s2
-    biases = b0, b1, b2
-    outputs = o0, o1, o2
+    scales = s0, s1, s2, s3
+    biases = b0, b1, b2, b3
+    outputs = o0, o1, o2, o3
     _store_outputs(
         total,
         up,

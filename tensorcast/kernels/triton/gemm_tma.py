@@ -23,17 +23,21 @@ def gemm_tma_kernel(
     o0,
     o1,
     o2,
+    o3,
     n0,
     n1,
     n2,
+    n3,
     b0,
     b1,
     b2,
+    b3,
     residual,
     x,
     w0,
     w1,
     w2,
+    w3,
     out_descriptor,
     tokens,
     channel_blocks,
@@ -59,13 +63,16 @@ def gemm_tma_kernel(
     await_inputs(PDL)
     for tile in tl.range(tl.program_id(0), token_blocks * channel_blocks, tl.num_programs(0), flatten=True):
         m, n = _swizzle(tile, token_blocks, channel_blocks)
-        projection, start, width = locate_block(n, n0, n1, n2, BLOCK_N, PROJECTIONS)
+        projection, start, width = locate_block(n, n0, n1, n2, n3, BLOCK_N, PROJECTIONS)
         weights = w0
         if PROJECTIONS > 1:
             if projection == 1:
                 weights = w1
             elif projection == 2:
                 weights = w2
+        if PROJECTIONS > 3:  # noqa: SIM102 (only the outer condition is known when the kernel is compiled)
+            if projection == 3:
+                weights = w3
         total = tl.zeros((BLOCK_M, BLOCK_N * (2 if GATED else 1)), tl.float32)
         for k in range(0, K, BLOCK_K):
             w = weights.load([0, start, k]).reshape(2 * BLOCK_N, BLOCK_K) if GATED else weights.load([start, k])
@@ -73,7 +80,7 @@ def gemm_tma_kernel(
 
         epilogue_tile += tl.num_programs(0)
         m, n = _swizzle(epilogue_tile, token_blocks, channel_blocks)
-        projection, start, width = locate_block(n, n0, n1, n2, BLOCK_N, PROJECTIONS)
+        projection, start, width = locate_block(n, n0, n1, n2, n3, BLOCK_N, PROJECTIONS)
         token = (m * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]).to(tl.int64)
         channels = start + tl.arange(0, BLOCK_N)[None, :]
         sums = total
@@ -82,12 +89,12 @@ def gemm_tma_kernel(
             first, second = tl.split(tl.permute(tl.reshape(total, (BLOCK_M, 2, BLOCK_N)), (0, 2, 1)))
             sums = tl.where(up_first != 0, second, first)
             up = tl.where(up_first != 0, first, second)
-        biases = b0, b1, b2
+        biases = b0, b1, b2, b3
         y = apply_epilogue(
             sums, up, projection, channels, width, token, token < tokens, (None,), biases, residual, dtype, ACT, GATED
         )
         if out_descriptor is None:
-            out = select(projection, (o0, o1, o2))
+            out = select(projection, (o0, o1, o2, o3))
             tl.store(out + token * width + channels, y, (channels < width) & (token < tokens))
         else:
             out_descriptor.store([m * BLOCK_M, start], y)

@@ -23,24 +23,31 @@ def gemv_kernel(
     w0,
     w1,
     w2,
+    w3,
     g0,
     g1,
     g2,
+    g3,
     z0,
     z1,
     z2,
+    z3,
     s0,
     s1,
     s2,
+    s3,
     b0,
     b1,
     b2,
+    b3,
     o0,
     o1,
     o2,
+    o3,
     n0,
     n1,
     n2,
+    n3,
     w_stride,
     residual,
     norm_weight,
@@ -70,15 +77,15 @@ def gemv_kernel(
     RMSNorm's 1/rms multiplies the finished sum. A quantized x has one scale, or one for each X_GROUP columns. If x is
     int32, it and the weights hold four INT8 codes an element.
     """
-    projection, channels, width = locate_channels(tl.program_id(0), n0, n1, n2, BLOCK_N, PROJECTIONS)
+    projection, channels, width = locate_channels(tl.program_id(0), n0, n1, n2, n3, BLOCK_N, PROJECTIONS)
     rows = tl.minimum(channels, width - 1)[:, None]
     scale_row = (tl.min(rows, 0, keep_dims=True) if ROWS % BLOCK_N == 0 else rows) // ROWS * triton.cdiv(K, GROUP)
     row_offsets = rows.to(tl.int64) * w_stride
-    weights = select(projection, (w0, w1, w2)) + row_offsets
+    weights = select(projection, (w0, w1, w2, w3)) + row_offsets
     if g0 is not None:
-        g0 = select(projection, (g0, g1, g2))
+        g0 = select(projection, (g0, g1, g2, g3))
     if z0 is not None:
-        z0 = select(projection, (z0, z1, z2))
+        z0 = select(projection, (z0, z1, z2, z3))
     step = load_step(weights, g0, z0, scale_row, 0, K, WORDS, BLOCK, BLOCK, PLANE, GROUP)
     up_step = step
     if GATED:
@@ -87,7 +94,7 @@ def gemv_kernel(
         if tl.program_id(0) == 0:
             prefetch_row(norm_weight, K)
         if s0 is not None:
-            prefetch(select(projection, (s0, s1, s2)) + tl.min(channels))
+            prefetch(select(projection, (s0, s1, s2, s3)) + tl.min(channels))
     await_inputs(PDL)
 
     addend = None
@@ -168,8 +175,8 @@ def gemv_kernel(
     up = tl.sum(up, 1) * factor
     dtype: tl.constexpr = o0.dtype.element_ty
     y = apply_epilogue(
-        total, up, projection, channels, width, 0, True, (s0, s1, s2), (b0, b1, b2), None, dtype, ACT, GATED
+        total, up, projection, channels, width, 0, True, (s0, s1, s2, s3), (b0, b1, b2, b3), None, dtype, ACT, GATED
     )
     if addend is not None:
         y = y.to(tl.float32) + addend.to(tl.float32)
-    tl.store(select(projection, (o0, o1, o2)) + channels, y, channels < width)
+    tl.store(select(projection, (o0, o1, o2, o3)) + channels, y, channels < width)

@@ -29,16 +29,17 @@ class Mixture(NamedTuple):
     bias: bool = False
     weigh_input: bool = False
     residual: bool = False
+    gated_shared: bool = False  # the residual has a gate, and the residual stream follows it
     group: int | None = None  # a group size and zero points, for the schemes that allow others
     zeros: bool = False
     also_dispatched: bool = False  # run it in the masked layout too
 
 
 MIXTURES = [
-    Mixture(1, 3, 256, 192, Gate("silu"), residual=True),
+    Mixture(1, 3, 256, 192, Gate("silu"), residual=True, gated_shared=True),
     Mixture(2, 4, 72, 40, CLAMPED_SWIGLU, bias=True, group=32, zeros=True, also_dispatched=True),
     Mixture(23, 2, 256, 128, CLAMPED_GEGLU, weigh_input=True, residual=True, also_dispatched=True),
-    Mixture(70, 3, 88, 52, CLAMPED_SWIGLU, bias=True, group=32, zeros=True),
+    Mixture(70, 3, 88, 52, CLAMPED_SWIGLU, bias=True, residual=True, gated_shared=True, group=32, zeros=True),
     Mixture(9, 1, 64, 64, Gate("relu2", "none"), weigh_input=True, group=0),
 ]
 EMPTY_MIXTURE = Mixture(0, 2, 64, 64, Gate("silu"))
@@ -96,7 +97,10 @@ def _draw_mixture(draw: Source, mixture: Mixture) -> MoEArgs[Tensor]:
     x = _on_grid(draw(1, tokens, hidden), scheme)
     residual = draw(1, tokens, hidden) if mixture.residual else None
     weigh_input = mixture.weigh_input and not scheme.activations.qdtype
-    return MoEArgs(x, ids, weights, up, down, mixture.gate, weigh_input, residual)
+    args = MoEArgs(x, ids, weights, up, down, mixture.gate, weigh_input, residual)
+    if mixture.gated_shared:
+        args = args.replace(residual_gate=draw(1, tokens, 1), stream=draw(1, tokens, hidden))
+    return args
 
 
 @cases_for(moe)

@@ -40,6 +40,7 @@ LAYERS = [
     Layer((256,), 173, "layer", "gelu_tanh", bias=True, gated=True, residual=True, group=64, zeros=True),
     Layer((48,), 2688, "none", residual=True),  # five splits of K, the last nearly empty
     Layer((32, 32), 1088, "unweighted", "gelu", bias=True, gated=True, group=32),
+    Layer((144, 48, 16, 16), 1536, "gemma", bias=True),
 ]
 INT4_MMA_LAYERS = [  # these have the whole tiles that the GEMV needs for its tensor-core mainloop
     Layer((40, 24, 17), 1152, "gemma", bias=True, group=128, zeros=True),

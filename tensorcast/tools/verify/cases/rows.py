@@ -53,7 +53,7 @@ QUANTIZATIONS = [
     Quantization("fp8 0x0", static=True),
     Quantization("int8 0x0 zeros wide", static=True),
 ]
-ACTIVATIONS = [name for name in activation.ACTIVATIONS if name != "none"]
+ACTIVATIONS = [name for name in activation.ACTIVATIONS if name not in ("none", "sigmoid")]
 
 
 def _rows(draw: Source) -> Iterator[Rows]:
@@ -129,6 +129,7 @@ def _add_norm_quantize(draw: Source) -> Iterator[norm.AddNormQuantizeArgs[Tensor
 def _gated_activation(draw: Source) -> Iterator[activation.GatedArgs[Tensor]]:
     for rows, name in zip(_rows(draw), ACTIVATIONS, strict=True):
         yield activation.GatedArgs(rows.x, rows.other, name)
+    yield activation.GatedArgs(draw(1, 5, 3, 128)[..., 64:], draw(1, 5, 3, 64), "sigmoid")  # attention's output gate
 
 
 @cases_for(activation.gated_quantize)
