@@ -20,22 +20,14 @@ from tensorcast.graph.rewrite import Replacement, erase_dead, nodes_in
 from tensorcast.ops.recurrent import Decay
 from tensorcast.ops.recurrent_delta import (
     DeltaInputs,
-    DeltaRuleArgs,
-    PagedDeltaRuleArgs,
     gated_delta_rule,
     paged_gated_delta_rule,
 )
-from tensorcast.ops.recurrent_ssd import PagedSSDArgs, SSDArgs, paged_ssd_scan, ssd_scan
+from tensorcast.ops.recurrent_ops import recurrent_args
+from tensorcast.ops.recurrent_ssd import paged_ssd_scan, ssd_scan
 from tensorcast.passes.matchers import before_upcast, tensor_orders, with_constant
 from tensorcast.passes.registry import node_rewrite
 
-ScanArgs = DeltaRuleArgs[Node] | PagedDeltaRuleArgs[Node] | SSDArgs[Node] | PagedSSDArgs[Node]
-SCAN_VIEWS: dict[object, type[ScanArgs]] = {
-    gated_delta_rule: DeltaRuleArgs,
-    paged_gated_delta_rule: PagedDeltaRuleArgs,
-    ssd_scan: SSDArgs,
-    paged_ssd_scan: PagedSSDArgs,
-}
 HEAD_AXIS = 2
 SOFTPLUS_DEFAULTS = 1, 20  # its beta and its threshold
 
@@ -110,11 +102,10 @@ def _with_grouped_heads(inputs: DeltaInputs[Node]) -> DeltaInputs[Node]:
 @node_rewrite("scan_gates", stage="recognize")
 def absorb_scan_gates(node: Node) -> Node | None:
     """Give a scan the raw projections of its gates, so that no kernel runs between them and it."""
-    view = SCAN_VIEWS.get(node.target)
-    if view is None:
+    if not is_op(node, gated_delta_rule, paged_gated_delta_rule, ssd_scan, paged_ssd_scan):
         return None
-    args = view.of(node)
-    if isinstance(args, DeltaRuleArgs | PagedDeltaRuleArgs):
+    args = recurrent_args(node)
+    if isinstance(args.inputs, DeltaInputs):
         args = args.replace(inputs=_with_grouped_heads(_with_beta_gate(args.inputs)), decay=_with_gate(args.decay))
     flat = args.replace(decay=_with_log_rates(args.decay)).flat()
     if flat == node.args:

@@ -19,6 +19,7 @@ from tensorcast.graph.nodes import (
     int_arg,
     is_op,
     is_ours,
+    is_tensor,
     list_arg,
     ndim_of,
     op_name,
@@ -70,7 +71,7 @@ class LocalGraph:
         self.plan = plan
         self.context = context
         self._all_gathers: dict[Node, Node] = {}
-        self._unsharded = {node: fake_tensor(node) for node in plan.splits}
+        self._unsharded = {node: fake_tensors(node)[0] for node in plan.splits}
         # The caller can observe the strides of these values, which their all-gather must restore.
         self._observed = {node for node in plan.splits if "pinned" in root_of(node).meta}
 
@@ -117,6 +118,8 @@ class LocalGraph:
     def slice_of(self, x: Node, wanted: Split | None, before: Node) -> Node:
         """Return this rank's slice of a value, or the whole if `wanted` is None. It all-gathers only if it must."""
         held = self.plan.splits.get(x)
+        if held and not is_tensor(x):  # a scan, whose users take its results as they are split
+            return x
         if held and wanted and (wanted.dim, wanted.ranks) == (held.dim, held.ranks):
             positions = [locate(want, have) for want, have in zip(wanted.ranges, held.ranges, strict=True)]
             if None not in positions:  # on every rank, since all must agree on whether there is a collective
@@ -154,7 +157,7 @@ class LocalGraph:
         _evaluate_slice(node, split.dim, size)
 
     def split_cache(self, cache: Node, before: Node) -> None:
-        """Replace a KV cache input by this rank's heads of it."""
+        """Replace a KV cache input, or a recurrent state, by this rank's heads of it."""
         split = self.plan.splits.pop(cache)
         local = emit(before, take, cache, split.dim, split.ranges[self.own_index(split)])
         cache.replace_all_uses_with(local, lambda user: user is not local)
@@ -223,14 +226,14 @@ def _resize_arguments(node: Node, split: Split, size: int) -> None:
 
 def _evaluate_slice(node: Node, dim: int, size: int) -> None:
     """Recompute a node's fake value from its sliced inputs, and check the result, which catches many wrong rules."""
-    expected = list(shape_of(node))
+    expected = list(fake_tensors(node)[0].shape)
     expected[dim] = size
     problem = f"the sharding rule of {op_name(node.target)} is wrong for axis {dim}"
     try:
         evaluate(node)
     except (RuntimeError, ValueError, AssertionError) as error:
         raise TensorcastError(f"{problem}: the op fails on the slices of its inputs: {first_line(error)}") from error
-    found = shape_of(node)
+    found = fake_tensors(node)[0].shape
     # The other axes are not compared, because they may now count the tokens of several DP ranks.
     if len(found) != len(expected) or not same(found[dim], size):
         raise TensorcastError(f"{problem}: the slices of its inputs give shape {list(found)}, not {expected}")

@@ -13,12 +13,13 @@ from tensorcast.config.options import Options
 from tensorcast.config.parallel import divisors
 from tensorcast.graph.aliasing import is_free, root_of, written_by, written_storages
 from tensorcast.graph.meta import meta_of, module_of
-from tensorcast.graph.nodes import aten, first_input, is_op, ndim_of, shape_of
+from tensorcast.graph.nodes import aten, fake_tensors, first_input, is_op, ndim_of, shape_of
 from tensorcast.ops.attention import ATTENTIONS
 from tensorcast.ops.linear import Linear
 from tensorcast.ops.moe import MoEArgs, moe
 from tensorcast.ops.norm import layer_norm, rms_norm
 from tensorcast.ops.quantize import QUANTIZERS
+from tensorcast.ops.recurrent_ops import PAGED_RECURRENT, PLAIN_RECURRENT
 from tensorcast.passes.linears import read_linear, unquantized_input
 from tensorcast.passes.shard.placement import Misaligned, Split
 from tensorcast.passes.shard.regions import (
@@ -111,7 +112,7 @@ class _Planner:
 
     def _group_size(self, part: str, node: Node) -> int:
         """Return how many ranks run a node. Without a token axis, or with its own bias, it stays in its TP group."""
-        can_move = ndim_of(node) > 1 and not has_rank_specific_bias(node)
+        can_move = fake_tensors(node)[0].ndim > 1 and not has_rank_specific_bias(node)
         return getattr(self.config, part if can_move else ATTENTION)
 
     def _keep_local(self, part: str) -> None:
@@ -184,7 +185,7 @@ class _Planner:
     def _plan_attention(self, last: Node, linear: Linear[Node], whole_region: Region) -> None:
         """Plan a region that mixes tokens. It stays in its TP group, and only its last linear may have another size."""
         split, region = self._region(last, linear, ATTENTION)
-        if not any(is_op(node, *ATTENTIONS, aten.matmul) for node in region.splits):
+        if not any(is_op(node, *ATTENTIONS, *PLAIN_RECURRENT, *PAGED_RECURRENT, aten.matmul) for node in region.splits):
             self._keep_local(self._mlp_part(whole_region))  # it is an MLP that reads its own DP rank's values
         elif has_rank_specific_bias(last):
             self._keep_local(O_PROJ)

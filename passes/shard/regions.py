@@ -17,6 +17,7 @@ from tensorcast.graph.nodes import (
     alike,
     arg,
     aten,
+    fake_tensors,
     first_input,
     int_arg,
     is_op,
@@ -30,9 +31,11 @@ from tensorcast.graph.rewrite import has_effect
 from tensorcast.ops.attention import attention
 from tensorcast.ops.linear import Linear
 from tensorcast.ops.quantize import QUANTIZERS
+from tensorcast.ops.recurrent_conv import causal_conv
+from tensorcast.ops.recurrent_ops import PAGED_RECURRENT
 from tensorcast.passes.linears import read_linear, unquantized_input
 from tensorcast.passes.shard.placement import Split, locate, union
-from tensorcast.passes.shard.rules import HEAD_AXIS, input_splits, rule_of
+from tensorcast.passes.shard.rules import HEAD_AXIS, final_state_split, input_splits, rule_of
 from tensorcast.passes.shard.token_exchange import is_token_reshape
 
 
@@ -73,14 +76,18 @@ def _is_cache_slice(node: Node) -> bool:
 
 
 def _is_splittable_cache(node: Node, split: Split) -> bool:
-    """Tell whether a node is a KV cache that tensorcast owns, of which each rank can keep just its own heads."""
-    if meta_of(node).get("role") != "cache" or split.dim != HEAD_AXIS:
+    """Tell whether a node is a cache that tensorcast owns, of which each rank can keep just its own heads."""
+    if meta_of(node).get("role") != "cache":
+        return False
+    if all(is_op(user, *PAGED_RECURRENT) for user in node.users):
+        return True
+    if split.dim != HEAD_AXIS:
         return False
     return all(is_op(user, aten.index_copy_, attention) or _is_cache_slice(user) for user in node.users)
 
 
 def _covers_axis(node: Node, split: Split) -> bool:
-    return locate(((0, shape_of(node)[split.dim]),), split.gathered) is not None
+    return locate(((0, fake_tensors(node)[0].shape[split.dim]),), split.gathered) is not None
 
 
 def find_region(start: Node, start_split: Split, reader: Node, taken: Collection[Node], written: set[int]) -> Region:
@@ -112,6 +119,8 @@ def find_region(start: Node, start_split: Split, reader: Node, taken: Collection
         caller_sees = storages(node) & written or (escapes and is_op(node, aten.cat))
         if _is_splittable_cache(cache, split) or not caller_sees:
             region.add(node, split, inputs)
+            if final := final_state_split(node, split):
+                region.add(*final, {node: split})
         elif not (is_op(node, aten.cat, aten.index_copy_) or _is_cache_slice(node)):
             continue
         if read_linear(node):
@@ -125,11 +134,15 @@ def find_region(start: Node, start_split: Split, reader: Node, taken: Collection
 
 
 def _downstream_of_linears(region: Region) -> Region:
-    """Keep the nodes that follow from a split linear or cache. It is cheaper to compute the rest whole and slice it."""
+    """Keep the nodes that follow from a split linear or cache. It is cheaper to compute the rest whole and slice it.
+
+    A convolution is split even where its input comes whole from a cache, so that all graphs split its weight alike.
+    """
     kept = Region()
     for node in sorted(region.splits):
         inputs = region.input_splits[node]
-        if read_linear(node) or node.op == "placeholder" or any(source in kept.splits for source in inputs):
+        is_start = read_linear(node) or node.op == "placeholder" or is_op(node, causal_conv)
+        if is_start or any(source in kept.splits for source in inputs):
             kept.add(node, region.splits[node], inputs)
     return kept if any(map(read_linear, kept.splits)) else Region()
 

@@ -9,7 +9,8 @@
   from argument names to the axis of each that is split likewise, or None if the op cannot be split along `axis`.
 - A `RangeRule`, for built-in ops such as `reshape`, whose inputs are split at other indices than their result.
 
-An input that a rule does not name is needed whole.
+An input that a rule does not name is needed whole. The split of a scan, which also returns its final state, is that of
+its first result.
 """
 
 import itertools
@@ -26,11 +27,15 @@ from tensorcast.graph.nodes import (
     arg,
     aten,
     axis_order,
+    fake_tensors,
     fake_value,
     first_input,
     int_arg,
+    is_op,
     is_pointwise,
     is_tensor,
+    item_of,
+    item_source,
     keyword_defaults,
     list_arg,
     ndim_of,
@@ -44,6 +49,11 @@ from tensorcast.ops.activation import gated_activation
 from tensorcast.ops.attention import AttentionArgs, attention
 from tensorcast.ops.linear import QUANTIZED_LINEARS
 from tensorcast.ops.norm import layer_norm, rms_norm
+from tensorcast.ops.recurrent import Decay
+from tensorcast.ops.recurrent_conv import ConvInputs, causal_conv, paged_causal_conv
+from tensorcast.ops.recurrent_delta import DeltaInputs, gated_delta_rule, paged_gated_delta_rule
+from tensorcast.ops.recurrent_ops import recurrent_args, state_of
+from tensorcast.ops.recurrent_ssd import SSDInputs, paged_ssd_scan, ssd_scan
 from tensorcast.ops.registry import find_spec, register_sharding
 from tensorcast.ops.rope import rope
 from tensorcast.ops.spec import ShardingRule
@@ -53,6 +63,9 @@ from tensorcast.utils.errors import TensorcastError, first_line
 
 InputSplits = list[tuple[Node, Split]]
 HEAD_AXIS = 1  # of queries, keys and values: [batch, heads, tokens, head size]
+SCAN_HEAD_AXIS = 2  # of a scan's inputs and result: [batch, tokens, heads, head size], and of a convolution's channels
+STATE_HEAD_AXIS = 1
+PLAIN_SCANS = gated_delta_rule, ssd_scan
 
 
 @dataclass(frozen=True)
@@ -95,6 +108,11 @@ def _pointwise(node: Node, split: Split) -> InputSplits:
 @_rule_for(aten.cat.default, aten.softmax.int)
 def _along_other_axes(node: Node, split: Split) -> InputSplits | None:
     return None if int_arg(node, "dim") % ndim_of(node) == split.dim else _pointwise(node, split)
+
+
+@_rule_for(aten.pad.default)
+def _along_unpadded_axes(node: Node, split: Split) -> InputSplits | None:
+    return _pointwise(node, split) if split.dim < ndim_of(node) - len(list_arg(node, "pad")) // 2 else None
 
 
 @_rule_for(aten.matmul.default)
@@ -192,6 +210,56 @@ def _attention(node: Node, split: Split) -> InputSplits | None:
     return found
 
 
+def _on_axes(split: Split, *operands: tuple[Node | None, int]) -> InputSplits:
+    return [(operand, split.on(axis)) for operand, axis in operands if operand is not None]
+
+
+@_rule_for(causal_conv, paged_causal_conv)
+def _convolution(node: Node, split: Split) -> InputSplits | None:
+    args = recurrent_args(node)
+    inputs: ConvInputs[Node] = args.inputs
+    if split.dim != SCAN_HEAD_AXIS:
+        return None
+    return _on_axes(split, (inputs.x, 2), (inputs.weight, 0), (inputs.bias, 0), (state_of(args), 2))
+
+
+def _scan_heads(
+    node: Node, split: Split, grouped: tuple[Node, Node], *others: tuple[Node | None, int]
+) -> InputSplits | None:
+    """Split a scan by head. Each head of the `grouped` inputs serves several, as a KV head does."""
+    args = recurrent_args(node)
+    decay: Decay[Node] = args.decay
+    heads, groups = shape_of(decay.dt)[SCAN_HEAD_AXIS], shape_of(grouped[0])[SCAN_HEAD_AXIS]
+    if split.dim != SCAN_HEAD_AXIS or not isinstance(groups, int):
+        return None
+    by_group = Split(SCAN_HEAD_AXIS, tuple(_kv_heads(own, heads // groups) for own in split.ranges))
+    by_head = _on_axes(
+        split, *others, (decay.dt, 2), (decay.a, 0), (decay.dt_bias, 0), (state_of(args), STATE_HEAD_AXIS)
+    )
+    return [*by_head, *((operand, by_group) for operand in grouped)]
+
+
+@_rule_for(gated_delta_rule, paged_gated_delta_rule)
+def _delta_rule(node: Node, split: Split) -> InputSplits | None:
+    inputs: DeltaInputs[Node] = recurrent_args(node).inputs
+    return _scan_heads(node, split, (inputs.q, inputs.k), (inputs.v, 2), (inputs.beta, 2))
+
+
+@_rule_for(ssd_scan, paged_ssd_scan)
+def _ssd(node: Node, split: Split) -> InputSplits | None:
+    inputs: SSDInputs[Node] = recurrent_args(node).inputs
+    return _scan_heads(node, split, (inputs.b, inputs.c), (inputs.x, 2), (inputs.skip, 0))
+
+
+def final_state_split(node: Node, split: Split) -> tuple[Node, Split] | None:
+    """If a node is a scan whose final state is used, return that state with the split that the scan's gives it."""
+    final = item_of(node, 1) if is_op(node, *PLAIN_SCANS) else None
+    return None if final is None else (final, split.on(STATE_HEAD_AXIS))
+
+
+_FIRST_RESULT = RangeRule(lambda node, split: [(first_input(node), split)])
+
+
 @_rule_for(aten.index_copy_.default)
 def _cache_write(node: Node, split: Split) -> InputSplits | None:
     if int_arg(node, "dim") % ndim_of(node) == split.dim:
@@ -257,6 +325,8 @@ def _apply_function(rule: Callable[..., object], node: Node, split: Split) -> In
 
 def rule_of(node: Node) -> ShardingRule | None:
     """Return the rule of a node's op. An op that torch tags as pointwise needs no registered one."""
+    if item_source(node, 0, *PLAIN_SCANS):
+        return _FIRST_RESULT
     spec = find_spec(node.target)
     if spec is not None and spec.sharding is not None:
         return spec.sharding
@@ -270,16 +340,16 @@ def why_no_rule_applies(node: Node) -> str | None:
         return "it has no sharding rule"
     if rule == "replicated":
         return "its sharding rule is 'replicated'"
-    if not is_tensor(node):
+    if not (is_tensor(node) or is_op(node, *PLAIN_SCANS)):
         return "sharding rules apply only to ops with one result"
-    if written_parameters(op_of(node)) and not isinstance(rule, RangeRule):
+    if not isinstance(rule, RangeRule) and written_parameters(op_of(node)):
         return "sharding rules do not apply to ops that write to an argument"
     return None
 
 
 def input_splits(node: Node, split: Split) -> dict[Node, Split] | None:
     """Return the input splits from which a node computes this split of its result, or None if it cannot."""
-    if why_no_rule_applies(node) or not isinstance(shape_of(node)[split.dim], int):
+    if why_no_rule_applies(node) or not isinstance(fake_tensors(node)[0].shape[split.dim], int):
         return None
     rule = rule_of(node)
     if isinstance(rule, RangeRule):
