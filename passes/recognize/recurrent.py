@@ -107,6 +107,9 @@ def absorb_scan_gates(node: Node) -> Node | None:
     args = recurrent_args(node)
     if isinstance(args.inputs, DeltaInputs):
         args = args.replace(inputs=_with_grouped_heads(_with_beta_gate(args.inputs)), decay=_with_gate(args.decay))
+    else:  # a decode step expands these, and every graph must read and shard the parameters in the same way
+        args.inputs = args.inputs._replace(skip=args.inputs.skip and _before_round_trip(args.inputs.skip))
+        args.decay = args.decay._replace(dt_bias=args.decay.dt_bias and _before_round_trip(args.decay.dt_bias))
     flat = args.replace(decay=_with_log_rates(args.decay)).flat()
     if flat == node.args:
         return None

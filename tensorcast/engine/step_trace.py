@@ -201,7 +201,7 @@ def _attempt(tracer: _Tracer) -> tuple[ModelTrace, KVCacheLayout]:
         raised = exception_in_traced_code(error)
         if tracer.has_states:
             cause = f"it raises {raised}" if raised else first_line(error)
-            raise Unpageable(f"a step on the engine's recurrent states is not one graph ({cause})") from error
+            raise Unpageable(f"its recurrent layers do not run on the paged ops in one graph ({cause})") from error
         if raised:
             raise Unpageable(f"its code does not take several sequences in one row (it raises {raised})") from error
         raise Unpageable(f"a step is not one graph ({first_line(error)})") from error

@@ -1,5 +1,6 @@
 """Learns what the Python code of a user's model does from Dynamo's traces, in which none of it takes effect."""
 
+import re
 from collections.abc import Callable, Sequence
 
 import torch
@@ -14,12 +15,14 @@ from tensorcast._compat.frames import compile_afresh, source_name
 from tensorcast._compat.fx import tree_leaves
 from tensorcast.compiler.recurrent import tracing_recurrent_ops
 from tensorcast.engine.pageable import Unpageable
-from tensorcast.graph.capture import readable_path
+from tensorcast.graph.capture import innermost_module, readable_path
 from tensorcast.graph.nodes import SCALARS, Size, expression, inputs_of
 from tensorcast.hf.caches import LayerTensors, tensors_of_layer
 from tensorcast.hf.compiled_forward import Prepared
 from tensorcast.hf.model_trace import DynamoIsOff
 from tensorcast.hf.short_model import lasting_changes
+from tensorcast.ops.recurrent_ops import PAGED_RECURRENT
+from tensorcast.utils.libraries import is_library_file, is_library_module
 
 Outline = list[tuple[object, str]]  # each op of a graph, and its arguments
 BRANCHES = "its code branches on the number of tokens in a step or in the cache"
@@ -40,11 +43,24 @@ def check_capture() -> None:
         raise Unpageable(BRANCHES)
 
 
+def _library_module(node: Node) -> str | None:
+    """Return the path of the innermost module that runs a node, unless the node comes from a user's code."""
+    path = innermost_module(node)
+    if not path:
+        return None
+    module_class = next(
+        kind for name, kind in reversed(node.meta["nn_module_stack"].values()) if readable_path(name) == path
+    )
+    innermost_file = re.findall(r'^ *File "(.+)", line \d+', node.meta.get("stack_trace") or "", re.MULTILINE)[-1:]
+    return path if is_library_module(module_class.__module__) and all(map(is_library_file, innermost_file)) else None
+
+
 def outline_for_one_token(module: GraphModule, counts: Sequence[Size]) -> Outline:
     """List the ops of Dynamo's graph with their arguments, as they are if these token counts are 1.
 
     Dynamo takes a dynamic size to be at least 2, so `if tokens == 1` leaves no guard. It shows only as a difference
-    between the outlines of the graph for many tokens and the graph for one.
+    between the outlines of the graph for many tokens and the graph for one. transformers' own recurrent layers have
+    such a branch, both sides of which call the same paged op, so their ops are left out.
     """
     ones = {expression(count): 1 for count in counts}
 
@@ -54,6 +70,7 @@ def outline_for_one_token(module: GraphModule, counts: Sequence[Size]) -> Outlin
 
     names: dict[Node, object] = {}
     outline: Outline = []
+    recurrent_layers = {_library_module(node) for node in module.graph.nodes if node.target in PAGED_RECURRENT} - {None}
     for node in module.graph.nodes:
         value = node.meta.get("example_value")
         if isinstance(value, torch.SymInt):
@@ -64,6 +81,8 @@ def outline_for_one_token(module: GraphModule, counts: Sequence[Size]) -> Outlin
             names[node] = value
         elif node.op == "placeholder":
             names[node] = source_name(node)
+        elif _library_module(node) in recurrent_layers:
+            names[node] = _library_module(node)
         else:
             names[node] = f"%{len(outline)}"
             arguments = map_arg((node.args, node.kwargs), names.__getitem__)  # type: ignore[arg-type]

@@ -1,5 +1,6 @@
 """Estimates one layout of a model under steady load, from the costs of its prefill and decode steps."""
 
+import contextlib
 import functools
 import math
 from collections import defaultdict
@@ -12,6 +13,7 @@ from tensorcast.cost.model.memory import Memory
 from tensorcast.estimator.model_spec import ModelSpec
 from tensorcast.estimator.sizes import MAX_TOKENS, NO_CACHE, StepSizes, largest
 from tensorcast.estimator.trace_cache import NotOneGraph, NotPaged, TraceCache
+from tensorcast.planner.hybrid_steps import HybridSteps
 from tensorcast.planner.paged_steps import PagedSteps
 from tensorcast.planner.serving_estimate import ServingEstimate
 from tensorcast.planner.static_steps import StaticSteps
@@ -37,7 +39,11 @@ def _time_category(event: Event) -> str:
 def _steps_of(spec: ModelSpec, options: Options, scenario: Scenario) -> Steps:
     traces = TraceCache(spec, options)
     if options.engine != OURS:
-        return StaticSteps(traces, options, scenario)
+        steps = StaticSteps(traces, options, scenario)
+        if steps.has_states and not steps.has_fixed_length:
+            with contextlib.suppress(NotPaged, NotOneGraph):
+                return HybridSteps(steps, traces.paged())
+        return steps
     try:
         return PagedSteps(traces.paged(), options, scenario)
     except NotPaged as cause:

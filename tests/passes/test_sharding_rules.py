@@ -9,13 +9,15 @@ from torch import Tensor, nn
 from torch.fx import Graph
 
 import tensorcast as tc
-from tensorcast.graph.nodes import aten
+from tensorcast.graph.nodes import aten, fake_tensors
 from tensorcast.ops.attention import AttentionArgs
+from tensorcast.ops.recurrent_ops import PAGED_RECURRENT, PLAIN_RECURRENT, recurrent_args, state_of
 from tensorcast.ops.registry import all_specs, register_sharding
 from tensorcast.passes.shard.placement import Misaligned, Split, indices
 from tensorcast.passes.shard.rules import input_splits
 from tensorcast.testing import assert_matches_eager, assert_op_counts, compile_and_report, run_ranks
 from tests.helpers import CLOSE, ROOT, layout, randomize
+from tests.ops.test_recurrent import calls, paged_call
 
 ours = torch.ops.tensorcast
 
@@ -36,6 +38,7 @@ def rule_cases():
         aten.slice.Tensor: ((x, 1, 2, 6, 1), {0, 1, 2, 3}),
         aten.select.int: ((x, 1, 4), {0, 1, 2}),
         aten.cat.default: (([x, x + 1], -2), {0, 1, 3}),
+        aten.pad.default: ((x, [1, 0], "constant", None), {0, 1, 2}),
         aten.softmax.int: ((x, 1), {0, 2, 3}),
         aten.matmul.default: ((x, torch.randn(6, 4, 2)), {0, 1}),
         aten.index_copy_.default: ((x.clone(), 2, torch.tensor([1]), torch.randn(2, 6, 1, 4)), {0, 1, 3}),
@@ -100,7 +103,29 @@ def test_every_built_in_rule_gives_slices_of_the_whole_result():
         assert axes == expected_axes, op
     # test_layouts.py checks the quantized linears, in every scheme.
     with_rules = {spec.op for spec in all_specs() if spec.sharding and spec.traits.category != "linear"}
-    assert with_rules <= cases.keys()
+    assert with_rules <= {*cases, *PLAIN_RECURRENT, *PAGED_RECURRENT}
+
+
+@pytest.mark.parametrize("op", [*PLAIN_RECURRENT, *PAGED_RECURRENT], ids=str)
+def test_a_recurrent_op_is_split_by_head_with_its_state(op):
+    """Three ranks share four heads, so two of them need the same group."""
+    is_paged = op in PAGED_RECURRENT
+    args = paged_call(op) if is_paged else calls(op)[1]
+    before = state_of(args).clone()
+    node = as_node(op, args.flat())
+    state = state_of(recurrent_args(node))
+    after, state.meta["val"] = state.meta["val"], before
+    whole = fake_tensors(node)[0]
+    split = Split.even(2, whole.shape[2], 3)
+    splits = input_splits(node, split)
+    for rank in range(split.ranks):
+        local = {
+            x: take(x.meta["val"], splits[x], rank) if x in splits else x.meta["val"] for x in node.all_input_nodes
+        }
+        result = op(*torch.fx.map_arg(node.args, local.__getitem__))
+        torch.testing.assert_close(result[0] if isinstance(result, tuple) else result, take(whole, split, rank))
+        torch.testing.assert_close(local[state], take(after, splits[state], rank))
+    assert input_splits(node, Split.even(1, whole.shape[1], 1)) is None
 
 
 @torch.library.custom_op("rules_test::gate", mutates_args=())

@@ -11,6 +11,7 @@ from tensorcast.planner import serving_model
 from tensorcast.planner.batches import SLACK
 from tensorcast.planner.steady_state import NO_OVERHEADS, StepTimes, Workload, batch_mix, latency
 from tests.helpers import layout, tiny_config
+from tests.hybrids import hybrid_config
 
 MODEL = {"model": "Qwen3-0.6B", "hardware": "h100"}
 
@@ -87,3 +88,15 @@ def test_a_model_with_recurrent_ops_is_priced_at_its_prompts_own_length(engine):
     )
     assert long.ttft_s > 3 * short.ttft_s and long.complete
     assert "chunks of 64 tokens" not in str(long) and "cannot be paged" not in str(long)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["tensorcast", "vllm"])
+def test_a_server_holds_each_ranks_heads_of_one_fp32_state_for_each_request(engine):
+    config = hybrid_config(layer_types=["linear_attention", "full_attention"], dtype="bfloat16")
+    load = {"batch": 4, "input_len": 60, "output_len": 4, "hardware": "h100", "engine": engine}
+    state = 4 * 16 * 8 * 4 + 3 * (2 * 2 * 16 + 4 * 8) * 2  # of the scan and of the convolution
+    keys_and_values = 64 * 2 * 2 * 16 * 2
+    for ranks in 1, 2:
+        found = tc.estimate_serving(config, parallel=layout(ranks, ranks), **load)
+        assert found.memory.kv_cache == 4 * (state + keys_and_values) // ranks

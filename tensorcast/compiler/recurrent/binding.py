@@ -111,9 +111,8 @@ def _run_sample(function: Function, binding: _Binding) -> list[Tensor]:
     return [*tensors_in(function(**arguments)), *tensors_in(list(arguments.values()))]
 
 
-@functools.lru_cache(maxsize=64)
-def _agrees_on_sample(function: Function, helpers: tuple[object, ...]) -> bool:
-    """Tell whether a function computes what its substitute does. `helpers` only keys the cache."""
+def _agrees_on_sample(function: Function) -> bool:
+    """Tell whether a function computes what its substitute does."""
     binding = BINDINGS[function.__name__]
     with torch.no_grad(), torch.device("cpu"):
         expected = _run_sample(binding.substitute, binding)
@@ -132,7 +131,9 @@ def _model_function(function: Function) -> Function | None:
     return function if str(function.__globals__.get("__name__")).startswith(MODELS) else None
 
 
-def _find_substitute(function: Function, read_arguments: ReadArguments, *, runs: bool) -> Function | None:
+def _find_substitute(
+    function: Function, read_arguments: ReadArguments, *, runs: bool, agrees: Callable[[Function], bool]
+) -> Function | None:
     binding = BINDINGS.get(getattr(function, "__name__", ""))
     original = _model_function(function) if binding is not None and inspect.isfunction(function) else None
     if binding is None or original is None or any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
@@ -148,12 +149,12 @@ def _find_substitute(function: Function, read_arguments: ReadArguments, *, runs:
     arguments = dict(zip(names, args, strict=True)) | kwargs
     if any(arguments.get(name, value) is not value for name, value in UNSUPPORTED.items()):
         return None
-    helpers = tuple(filter(inspect.isfunction, map(original.__globals__.get, original.__code__.co_names)))
-    return binding.substitute if binding.takes(arguments) and _agrees_on_sample(original, helpers) else None
+    return binding.substitute if binding.takes(arguments) and agrees(original) else None
 
 
 def tracing_recurrent_ops(options: Options) -> contextlib.AbstractContextManager[None]:
     """Return the context in which Dynamo traces the substitutes, unless the options turn that off."""
     if SWITCH in options.disable:
         return contextlib.nullcontext()
-    return substituting(functools.partial(_find_substitute, runs=options.target == "triton"))
+    agrees = functools.cache(_agrees_on_sample)  # for this capture only, as what a function calls may be patched later
+    return substituting(functools.partial(_find_substitute, runs=options.target == "triton", agrees=agrees))

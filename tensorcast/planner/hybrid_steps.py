@@ -1,0 +1,55 @@
+"""Estimates another engine's steps for a model with recurrent layers."""
+
+import math
+
+from tensorcast.config.engine_defaults import BLOCK_SIZE, MAX_PREFILLS
+from tensorcast.estimator.sizes import PagedSizes
+from tensorcast.estimator.trace_store import CostTrace
+from tensorcast.planner.static_steps import SizedTrace, StaticSteps
+from tensorcast.planner.steady_state import BatchMix
+from tensorcast.planner.steps import TimedSteps
+
+
+class HybridSteps(StaticSteps):
+    """Takes the graph of our paged step, with the other engine's kernels and memory rules.
+
+    Servers keep each rank's heads of a state in place. transformers' cache holds them all, so a static graph would copy
+    and gather them at every step.
+    """
+
+    def __init__(self, static: StaticSteps, paged: CostTrace) -> None:
+        vars(self).update(vars(static))
+        self.trace = paged
+
+    def has_cache(self) -> bool:
+        return True
+
+    def _step(self, decodes: int, context: int, prefill_tokens: int = 0, prefill_context: int = 0) -> SizedTrace:
+        prefills = max(prefill_tokens / self.workload.input_len, 1) if prefill_tokens else 0
+        batch = decodes + math.ceil(prefills)
+        sizes = PagedSizes(
+            tokens=decodes + prefill_tokens,
+            logits=batch,
+            batch=batch,
+            capacity=context + 1,
+            table_width=math.ceil((context + 1) / BLOCK_SIZE),
+            query_starts=2 + MAX_PREFILLS if prefill_tokens else 2,
+            context=context,
+            prefills=prefills,
+            prefill_tokens=prefill_tokens,
+            prefill_context=prefill_context,
+        )
+        return SizedTrace(self.trace, self.trace.evaluator.values(sizes.named()))
+
+    def _decode_step(self, batch: float, context: int) -> SizedTrace:
+        return self._step(max(round(batch), 1), context)
+
+    def _mixed_step(self, mix: BatchMix[float], last_chunk: bool = False) -> SizedTrace:
+        computed = max(self.workload.input_len - mix.prompt_tokens, 0) * (1 if last_chunk else 0.5)
+        return self._step(
+            round(mix.decodes), self.workload.mean_context, max(round(mix.prompt_tokens), 1), round(computed)
+        )
+
+    def timed(self, batch: int) -> TimedSteps:
+        steps = super().timed(batch)
+        return steps._replace(times=steps.times._replace(decode_attention=0.0))  # the mixed step has it

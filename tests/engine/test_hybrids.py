@@ -1,0 +1,148 @@
+"""Models with recurrent layers on the engine, against transformers."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+
+import tensorcast as tc
+from tensorcast.testing import assert_op_counts, run_ranks
+from tests.engine.test_engine import run, tokens_of
+from tests.helpers import CLOSE, each_alone, greedy, layout, padded_batch, random_prompts, round_weights
+from tests.hybrids import HYBRIDS, hybrid_model
+
+pytestmark = pytest.mark.filterwarnings("error:tensorcast cannot page")
+CHUNKED = {"prefill_chunk": 7, "block_size": 4}
+LOGITS = {"output_logits": True, "return_dict_in_generate": True}
+
+
+def logprobs_alone(model, prompt, count):
+    """Return the log probability of each token that transformers' own loop chooses."""
+    logits = greedy(model, torch.tensor([prompt], device=model.device), tokens=count, **LOGITS).logits
+    return torch.cat(logits).log_softmax(-1).amax(-1).tolist()
+
+
+def assert_as_alone(results, model, prompts, count):
+    assert [result.tokens for result in results] == each_alone(model, prompts, count)
+    for result, prompt in zip(results, prompts, strict=True):
+        found = [logprobs[token] for token, logprobs in zip(result.tokens, result.logprobs, strict=True)]
+        assert found == pytest.approx(logprobs_alone(model, prompt, count), abs=CLOSE["atol"])
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", pytest.param("nemotron_h", marks=pytest.mark.slow)])
+def test_a_state_survives_chunks_padding_preemption_and_prefix_hits(family, as_on_gpu):
+    eager = hybrid_model(family).to(as_on_gpu)
+    engine = tc.Engine(copy.deepcopy(eager), max_batch=3, cache_tokens=36, **CHUNKED)
+    prompts = random_prompts(14, 1, 2, 9)
+    results = run(engine, prompts, 10, logprobs=0)
+    assert_as_alone(results, eager, prompts, 10)
+    assert engine.stats.preemptions
+
+    (prompt,) = random_prompts(10)
+    (answer,) = tokens_of(engine, [prompt], 8)
+    for text, num_cached in (prompt, 8), ([*prompt, *answer, 5], 16):
+        cached_before = engine.stats.cached_tokens
+        assert_as_alone(run(engine, [text], 3, logprobs=0), eager, [text], 3)
+        assert engine.stats.cached_tokens - cached_before == num_cached
+    assert engine.stats.free_blocks == engine.stats.total_blocks
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_a_hybrid_generates_and_scores_as_transformers_does(family, device):
+    eager = hybrid_model(family).to(device)
+    model = copy.deepcopy(eager)
+    prompts = random_prompts(75, 1, 9, 2)
+    assert tc.generate(model, prompts, 5, prefill_chunk=70, block_size=4) == each_alone(eager, prompts, 5)
+    ids = torch.tensor(prompts[:1], device=device)
+    expected = eager(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
+    assert tc.score(model, prompts[:1], **CHUNKED)[0] == pytest.approx(expected.tolist(), abs=CLOSE["atol"])
+
+
+@pytest.mark.slow
+def test_only_the_prompts_time_steps_are_clamped_as_in_transformers():
+    eager = hybrid_model("mamba2", num_hidden_layers=1, time_step_limit=(0.0, 0.3))
+    engine = tc.Engine(copy.deepcopy(eager), max_batch=2, cache_tokens=64, **CHUNKED)
+    prompts = random_prompts(9, 5)
+    assert_as_alone(run(engine, prompts, 4, logprobs=0), eager, prompts, 4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "changes", "scan", "counts"),
+    [
+        ("qwen3_5_moe_text", {}, "paged_gated_delta_rule", {"fused_linear": 11, "gated_activation": 1, "moe": 2}),
+        ("nemotron_h", {}, "paged_ssd_scan", {"fused_linear": 10, "moe": 1}),
+    ],
+)
+def test_only_our_ops_run_in_the_layers_of_a_hybrid(family, changes, scan, counts):
+    model = tc.prepare(hybrid_model(family, **changes).bfloat16())
+    tc.generate(model, [[3, 4]], 1)
+    (report,) = tc.reports(model)
+    counts = counts | {scan: 1, "paged_causal_conv": 1, "norm_activation": 1}
+    leftovers = dict.fromkeys(["aten.sigmoid", "aten.softplus", "aten.exp", "aten.add", "aten.square", "aten.clone"], 0)
+    assert_op_counts(report, {f"tensorcast.{name}": count for name, count in counts.items()} | leftovers)
+
+
+@pytest.mark.slow
+def test_a_deep_hybrid_is_traced_as_one_layer_of_each_kind_and_then_loaded_from_disk(monkeypatch):
+    eager = hybrid_model(
+        num_hidden_layers=6, layer_types=["linear_attention", "linear_attention", "full_attention"] * 2
+    )
+    prompts = random_prompts(9, 3)
+    expected = each_alone(eager, prompts, 4)
+    model = tc.prepare(copy.deepcopy(eager))
+    assert tc.generate(model, prompts, 4, **CHUNKED) == expected
+    assert tc.reports(model)[-1].applied["capture"]["repeat_layers"] == 3
+    monkeypatch.setattr("tensorcast.engine.paged_step.trace_step", None)
+    assert tc.generate(copy.deepcopy(eager), prompts, 4, **CHUNKED) == expected
+
+
+@pytest.mark.slow
+def test_the_projections_of_a_recurrent_layer_are_quantized():
+    eager = hybrid_model()
+    model = tc.prepare(copy.deepcopy(eager), quant="fp8_w8a16")
+    prompts = random_prompts(9, 3)
+    assert tc.generate(model, prompts, 4, **CHUNKED) == each_alone(round_weights(eager), prompts, 4)
+    assert tc.reports(model)[-1].count("tensorcast.fp8_linear", after="quantize") == 15
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "ranks"), [("qwen3_5_text", 2), ("qwen3_5_text", 3), ("nemotron_h", 2)])
+def test_ranks_split_the_states_by_head_and_also_run_transformers_loop(family, ranks):
+    eager = hybrid_model(family)
+    prompts = random_prompts(11, 1, 5)
+    ids, mask = padded_batch()
+    expected = each_alone(eager, prompts, 4)
+    expected_logits = greedy(eager, ids, mask, 2, **LOGITS).logits
+
+    def rank(_):
+        model = tc.prepare(copy.deepcopy(eager), parallel=layout(ranks, ranks))
+        assert tc.generate(model, prompts, 4, **CHUNKED) == expected
+        assert tc.reports(model)[-1].count("tensorcast.all_gather") == 1  # of the logits
+        torch.testing.assert_close(greedy(model, ids, mask, 2, **LOGITS).logits, expected_logits, **CLOSE)
+
+    run_ranks(ranks, rank)
+
+
+@pytest.mark.slow
+def test_a_hybrid_with_code_of_the_users_is_paged():
+    class Doubled(torch.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    eager = hybrid_model()
+    eager.model.layers[0].linear_attn.in_proj_z.__class__ = Doubled
+    prompts = random_prompts(9, 3)
+    assert tc.generate(copy.deepcopy(eager), prompts, 4, **CHUNKED) == each_alone(eager, prompts, 4)
+
+
+@pytest.mark.slow
+def test_without_the_recurrent_ops_a_hybrid_runs_in_transformers_loop():
+    eager = hybrid_model("lfm2")
+    model = tc.prepare(copy.deepcopy(eager), disable="recurrent_ops")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert tc.generate(model, [[3, 4, 5]], 1) == each_alone(eager, [[3, 4, 5]], 1)
+    assert any("its recurrent layers do not run on the paged ops" in str(warning.message) for warning in caught)
