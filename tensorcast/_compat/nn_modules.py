@@ -2,6 +2,7 @@
 
 import types
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -19,6 +20,15 @@ PATCHED_BY_DYNAMO = "__init__", "__setstate__", "___needs_generation_tag_patch" 
 def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
     """Return a module's own table of its children."""
     return module._modules
+
+
+def shallow_copy(module: nn.Module, own_parameters: bool = False) -> Any:
+    """Copy a module's attributes and its table of children. By default it shares the tables of tensors and hooks."""
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module), **{SUBMODULE_TABLE: dict(children_of(module))})
+    if own_parameters:
+        vars(copy)["_parameters"] = dict(module._parameters)
+    return copy
 
 
 def all_modules(root: nn.Module) -> list[nn.Module]:

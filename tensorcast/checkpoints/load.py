@@ -30,7 +30,7 @@ from tensorcast.config.formats import Scheme
 from tensorcast.config.options import Options, overrides_declared
 from tensorcast.distributed.groups import own_device
 from tensorcast.hf.compiled_forward import Prepared
-from tensorcast.hf.configs import parse_config
+from tensorcast.hf.configs import has_causal_class, parse_config, takes_images
 from tensorcast.hf.fields import read_fields
 from tensorcast.hf.hub import CONFIG, is_local, pinned, split_revision
 from tensorcast.hf.prepared import check_options, install, prepare
@@ -73,6 +73,20 @@ class _Checkpoint:
     declaration: Declaration | None
     section: Section | None  # what `save` adds to the config
     adapter: Adapter | None
+
+
+def _config_to_build(whole: PreTrainedConfig, text: PreTrainedConfig, images: bool | None) -> PreTrainedConfig:
+    """Return the config of the language model alone, or with `images` the whole one.
+
+    By default it is the whole one only where transformers has no class for the language model alone.
+    """
+    if not isinstance(images, bool | None):
+        raise TensorcastError(f"images must be True, False or None, not {images!r}")
+    if images and not takes_images(whole):
+        raise TensorcastError(f"images=True needs a checkpoint with a vision tower, and this is a {whole.model_type}")
+    if images or (images is None and takes_images(whole) and not has_causal_class(text)):
+        return whole
+    return text
 
 
 def _open(sources: Sources, fields: Config, dtype: torch.dtype | str | None) -> tuple[_Checkpoint, PreTrainedConfig]:
@@ -186,13 +200,14 @@ def load(
     dtype: torch.dtype | str | None = None,
     device: torch.device | str | int | None = None,
     revision: str | None = None,
+    images: bool | None = None,
     **options: Any,
 ) -> PreTrainedModel:
     """Return a prepared causal language model from a Hub id or a folder of safetensors. Takes the backend's options.
 
     16-bit weights are quantized as `quant` says while they are read, and a quantized checkpoint keeps its codes. A LoRA
     adapter is applied. The defaults are the checkpoint's dtype, and the GPU if there is one: under torchrun, this
-    rank's. `revision` is a Hub model's branch, tag or commit.
+    rank's. `revision` is a Hub model's branch, tag or commit. With `images`, a multimodal model keeps its vision tower.
     """
     settings = check_options(options)
     asked_for_cache = bool(settings.kv_cache)
@@ -207,7 +222,7 @@ def load(
     fields = read_fields(sources.weights)
     generation = read_generation_settings(sources, fields)
     checkpoint, config = _open(sources, fields, dtype)
-    built = placeholder_model(config, device)
+    built = placeholder_model(_config_to_build(checkpoint.whole, config, images), device)
     dequantize = overrides_declared(options.get("quant"))
     stacks = stacks_of(built)
     cause = None

@@ -15,7 +15,9 @@ from tensorcast.utils.errors import TensorcastError, first_line
 def load_whole(empty: PreTrainedModel, whole: PreTrainedConfig, tensors: Tensors, cause: str) -> PreTrainedModel:
     """Return the model that `from_pretrained` gives, on the CPU. `empty` is its language model, without weights."""
     warnings.warn(f"{cause}, so transformers loads it whole first", stacklevel=3)
-    kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(whole), type(empty))
+    kind = type(empty)
+    if empty.config is not whole:
+        kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(whole), kind)
     config = whole if kind.config_class is type(whole) else empty.config
     for name, entry in tensors.entries.items():
         if name.endswith(".weight") and entry.dtype not in FLOAT_TYPES:

@@ -21,9 +21,11 @@ from tensorcast.checkpoints.section import Section
 from tensorcast.checkpoints.sources import check_not_source
 from tensorcast.checkpoints.tensors import EXTRA
 from tensorcast.config.formats import Scheme
+from tensorcast.hf.configs import takes_images
 from tensorcast.hf.hub import CONFIG, HubError, source_of, split_revision
 from tensorcast.hf.loading import commit_of
 from tensorcast.hf.prepared import example_inputs_of
+from tensorcast.hf.processor import copy_processor
 from tensorcast.hf.tokenizer import has_tokenizer, load_tokenizer
 from tensorcast.utils.errors import TensorcastError, first_line
 from tensorcast.utils.files import check_writable
@@ -108,6 +110,8 @@ def _write_tokenizer(model: PreTrainedModel, folder: Path) -> PreTrainedTokenize
         warnings.warn(f"the model is saved without the tokenizer of {source}: {first_line(error)[:240]}", stacklevel=4)
         return None
     tokenizer.save_pretrained(folder)
+    if takes_images(model.config):
+        copy_processor(source, folder)
     return tokenizer
 
 

@@ -4,14 +4,15 @@ import contextlib
 import json
 import os
 import sys
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import TextStreamer
 
 from tensorcast.checkpoints.load import load
 from tensorcast.cli.chat import encode_prompt
+from tensorcast.cli.images import encode_with_images
 from tensorcast.cli.prompts import Prompt
 from tensorcast.config.options import QuantConfig
 from tensorcast.config.parallel import ParallelConfig
@@ -20,9 +21,13 @@ from tensorcast.distributed.groups import check_world, own_device
 from tensorcast.engine.generate import generate
 from tensorcast.engine.intake import Intake
 from tensorcast.hf.configs import find_config
+from tensorcast.hf.processor import load_processor
 from tensorcast.tools.text import compute_dtype, tokenizer_of
 from tensorcast.utils import progress
 from tensorcast.utils.errors import Interrupted
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 
 @contextlib.contextmanager
@@ -67,6 +72,7 @@ class TextGenerator:
         name: str,
         prompts: Sequence[Prompt],
         *,
+        images: Sequence["Image"] = (),
         chat: bool,
         quant: QuantConfig | str | None,
         parallel: ParallelConfig,
@@ -78,8 +84,14 @@ class TextGenerator:
         self.parallel = parallel
         self.rank = int(os.environ.get("RANK", 0))
         self.tokenizer = tokenizer_of(name)
-        self.prompts = [encode_prompt(self.tokenizer, prompt, index, chat) for index, prompt in enumerate(prompts)]
-        self.model = load(name, dtype=compute_dtype(device), device=device, quant=quant, parallel=parallel)
+        self.prompts: list[Sequence[int] | Mapping[str, object]]
+        if images:
+            processor = load_processor(name)
+            self.prompts = [encode_with_images(processor, str(prompt), images, chat) for prompt in prompts]
+        else:
+            self.prompts = [encode_prompt(self.tokenizer, prompt, index, chat) for index, prompt in enumerate(prompts)]
+        options: dict[str, Any] = {"quant": quant, "parallel": parallel}
+        self.model = load(name, dtype=compute_dtype(device), device=device, images=bool(images) or None, **options)
         self.settings = settings | {"tokenizer": self.tokenizer}
         given = SamplingParams(stop_tokens=settings["stop_tokens"], stop_strings=settings["stop_strings"])
         params = Intake(self.model, self.tokenizer).resolve(given, config_sampling=False)

@@ -5,10 +5,11 @@ import itertools
 import logging
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tensorcast.config.engine_defaults import BLOCK_SIZE, MAX_BATCH, check_engine_sizes, padded_size
@@ -28,12 +29,14 @@ from tensorcast.engine.request import Output
 from tensorcast.engine.sampling import Sampler
 from tensorcast.engine.scheduler import StepLimits
 from tensorcast.engine.weight_watch import WeightWatch
+from tensorcast.hf.vision import tower_weights
 from tensorcast.utils.errors import TensorcastError, require_count
 
 MAX_LENGTH = 2**20  # tokens in one request, whatever the model allows
 MAX_REQUESTS = 2**16  # that run at once
 MIN_LOGITS = 256  # rows of logits in a step, so that a prompt's logprobs come quickly in an engine of any size
 MIN_SNAPSHOTS = 32  # of recurrent states, for which the prefix cache wants room beside a full batch
+GENERATE_ADVICE = "tensorcast.generate runs it more slowly"
 
 logger = logging.getLogger(__name__)
 
@@ -111,6 +114,7 @@ class Engine:
 
         with self._prepared.lock, torch.inference_mode(False), torch.no_grad():
             kept_state(self._prepared).runner = None  # free the KV cache of an earlier `generate`
+            self._why_no_images = self._try_step_with_images()
             step = self._find_step()
             chunks = step.prefill_chunks(self._prepared, prefill_chunk)
             prefill_chunk = min(chunks.most, self._max_length * max_batch)
@@ -141,16 +145,26 @@ class Engine:
             total_blocks=sum(pool.num_blocks for pool in pools),
         )
 
-    def add(self, prompt: Sequence[int], params: SamplingParams | None = None, *, cache_salt: str = "") -> int:
+    def add(
+        self,
+        prompt: Sequence[int] | Mapping[str, object],
+        params: SamplingParams | None = None,
+        *,
+        cache_salt: str = "",
+    ) -> int:
         """Queue a prompt and return the request's id, or raise if it is invalid or can never fit.
 
+        A prompt is a list of token ids, or the output of the model's processor for one text with its images.
         Requests share cached prefixes only with those that have the same `cache_salt`.
         """
         if not isinstance(params, SamplingParams | None):
             raise TensorcastError(f"params must be a tensorcast.SamplingParams, not a {type(params).__name__}")
         if not isinstance(cache_salt, str):
             raise TensorcastError(f"cache_salt must be a string, not a {type(cache_salt).__name__}")
-        token_ids = self._intake.token_ids(prompt, "the prompt")
+        token_ids, images = self._intake.prompt(prompt, "the prompt")
+        refusal = images and (self._why_no_images or images.why_unpageable)
+        if refusal:
+            raise TensorcastError(f"the engine cannot page this prompt's images, because {refusal}; {GENERATE_ADVICE}")
         params = self._intake.resolve(params or SamplingParams(), config_sampling=True)
         if params.max_new_tokens is None:
             params = dataclasses.replace(params, max_new_tokens=max(self._max_length - len(token_ids), 1))
@@ -158,7 +172,7 @@ class Engine:
             seed = int(torch.randint(2**62, (), device="cpu")) if params.temperature else 0
             params = dataclasses.replace(params, seed=seed)
 
-        request = self._intake.request(-1, LABEL, token_ids, params, cache_salt=cache_salt)
+        request = self._intake.request(-1, LABEL, token_ids, params, cache_salt=cache_salt, images=images)
         self._core.scheduler.check_fits(request)
         if request.max_computed_tokens >= MAX_LENGTH:
             raise TensorcastError(f"the request can never fit: the engine takes at most {MAX_LENGTH} tokens in one")
@@ -209,16 +223,30 @@ class Engine:
             self._needs_model_check = True
             self._core.add(command)
 
+    def _try_step_with_images(self) -> str | None:
+        """Compile a step that takes images, or return why the model has none. Its text may still be paged."""
+        reason = self._intake.images.why_no_image_step()
+        if reason is not None:
+            return reason
+        try:
+            paged_step(self._model, self._prepared, self._block_size, takes_images=True)
+        except Unpageable as error:
+            return error.reason
+        return None
+
+    def _watched_weights(self, step: PagedStep) -> list[Tensor]:
+        return step.weights() + (tower_weights(self._prepared.model) if step.takes_images else [])
+
     def _find_step(self) -> PagedStep:
         if prepared_for(self._model) is not self._prepared:
             raise TensorcastError("the model has been prepared again, or has another forward; make a new Engine")
         try:
             if self._intake.settings.unpageable_field:
                 raise Unpageable(f"its generation config sets {self._intake.settings.unpageable_field}")
-            return paged_step(self._model, self._prepared, self._block_size)
+            return paged_step(self._model, self._prepared, self._block_size, self._why_no_images is None)
         except Unpageable as error:
             raise TensorcastError(
-                f"the engine cannot page this model, because {error.reason}; tensorcast.generate runs it more slowly"
+                f"the engine cannot page this model, because {error.reason}; {GENERATE_ADVICE}"
             ) from None
 
     def _warm_up(self) -> None:
@@ -226,7 +254,7 @@ class Engine:
         core = self._core
         runner = core.runner
         runner.bind(keeps_memory=True)
-        self._weights = WeightWatch(runner.step.weights(), self._prepared.store)
+        self._weights = WeightWatch(self._watched_weights(runner.step), self._prepared.store)
         if runner.pads_steps:
             runner.capture(padded_shapes(core.limits))
         core.sampler.warm_up(runner.run_dummy(StepShape.padded(1, False, core.limits)))
@@ -245,7 +273,9 @@ class Engine:
             self._core.launch()
         with self._prepared.lock:
             step = self._find_step()
-        is_same = self._is_warm and step is self._core.runner.step and self._weights.matches(step.weights())
+        is_same = (
+            self._is_warm and step is self._core.runner.step and self._weights.matches(self._watched_weights(step))
+        )
         if self._on_any_rank(has_other_values() or not is_same):
             self._follow_model(step)
         self._core.launch()

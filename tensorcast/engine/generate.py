@@ -32,7 +32,7 @@ class Completion(list[int]):
 
 def generate(
     model: PreTrainedModel,
-    prompts: Iterable[Sequence[int]],
+    prompts: Iterable[Sequence[int] | Mapping[str, object]],
     max_new_tokens: int | Sequence[int] = 64,
     *,
     min_new_tokens: int | None = None,
@@ -59,6 +59,7 @@ def generate(
 ) -> list[list[int]]:
     """Return each prompt's new token ids, up to and including its first stop token.
 
+    A prompt is a list of token ids, or the output of the model's processor for one text with its images.
     The sampling settings are those of `SamplingParams`. The penalties, bans and stop strings of the model's generation
     config apply, but it is greedy unless it is given a temperature. With `logprobs` or `prompt_logprobs`, each list has
     those as attributes. `tokenizer` adds its end token and matches the stop strings; a model from `load` needs none.
@@ -152,7 +153,9 @@ def _run(model: PreTrainedModel, prepared: Prepared, job: Job, block_size: int, 
         try:
             if job.settings.unpageable_field:
                 raise Unpageable(f"its generation config sets {job.settings.unpageable_field}", one_at_a_time=True)
-            step = paged_step(model, prepared, block_size)
+            if job.why_images_are_unpageable:
+                raise Unpageable(f"it has images, and {job.why_images_are_unpageable}")
+            step = paged_step(model, prepared, block_size, job.has_images)
         except Unpageable as error:
             cause, one_at_a_time = error.reason, error.one_at_a_time
         else:
@@ -179,9 +182,11 @@ def _run_on_last_step(model: PreTrainedModel, prepared: Prepared, job: Job, bloc
     if kept.runner is None or job.settings.unpageable_field or prepared.options.parallel.replica_size > 1:
         return False
     step = kept.runner.step
+    if step.takes_images != job.has_images or job.why_images_are_unpageable:
+        return False
 
     def is_unchanged() -> bool:
-        kept.was_unchanged = unchanged_step(model, prepared, block_size) is step
+        kept.was_unchanged = unchanged_step(model, prepared, block_size, step.takes_images) is step
         return kept.was_unchanged
 
     if not kept.was_unchanged:  # a model that changes before each call would waste a step each time
@@ -218,7 +223,8 @@ def _requests_of(
         require_count(f"max_new_tokens of {label}", count, 0)
         if count not in by_count:
             by_count[count] = dataclasses.replace(params, max_new_tokens=count)
-        requests.append(intake.request(index, label, intake.token_ids(prompt, label), by_count[count], stream=index))
+        token_ids, images = intake.prompt(prompt, label)
+        requests.append(intake.request(index, label, token_ids, by_count[count], stream=index, images=images))
     return requests
 
 

@@ -1,10 +1,13 @@
 """Collects the requests and aborts that arrive between steps, from any thread, and sends them to the other ranks."""
 
+import base64
 import json
 import threading
 from collections import deque
 from collections.abc import Callable
 from typing import Any
+
+import safetensors.torch
 
 from tensorcast.config.sampling import SamplingParams
 from tensorcast.distributed import groups
@@ -66,13 +69,17 @@ class Inbox:
     def _decode(self, entry: Any) -> Command:
         if isinstance(entry, int):
             return entry
-        request_id, token_ids, params, cache_salt = entry
+        request_id, token_ids, params, cache_salt, pixels = entry
+        images = None
+        if pixels is not None:
+            images = self._intake.images.read(token_ids, safetensors.torch.load(base64.b64decode(pixels)), LABEL)
         return self._intake.request(
-            request_id, LABEL, token_ids, SamplingParams.from_json(params), cache_salt=cache_salt
+            request_id, LABEL, token_ids, SamplingParams.from_json(params), cache_salt=cache_salt, images=images
         )
 
 
 def _encode(command: Command) -> object:
     if isinstance(command, int):
         return command
-    return command.id, command.token_ids, command.params.to_json(), command.cache_salt
+    pixels = command.images and base64.b64encode(safetensors.torch.save(dict(command.images.inputs))).decode()
+    return command.id, command.token_ids, command.params.to_json(), command.cache_salt, pixels

@@ -2,12 +2,14 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tensorcast.config.sampling import SamplingParams
+from tensorcast.engine.image_intake import ImageIntake, read_mapping
+from tensorcast.engine.images import PromptImages
 from tensorcast.engine.request import Request
 from tensorcast.engine.settings import GenerationSettings, read_settings, resolve
 from tensorcast.engine.stops import StopStrings, TimeLimit, end_tokens
@@ -73,6 +75,21 @@ class Intake:
             )
         return params
 
+    @functools.cached_property
+    def images(self) -> ImageIntake:
+        return ImageIntake(self._model)
+
+    def prompt(self, prompt: object, label: str) -> tuple[list[int], PromptImages | None]:
+        """Return the tokens and the images of a list of token ids, or of a tokenizer's or a processor's output."""
+        if not isinstance(prompt, Mapping):
+            return self.token_ids(prompt, label), None
+        token_ids, inputs = read_mapping(prompt, label)
+        if not inputs:
+            return self.token_ids(token_ids, label), None
+        placeholder = self.images.token_id  # it may lie past the vocabulary
+        self.token_ids([0 if token == placeholder else token for token in token_ids], label)
+        return token_ids, self.images.read(token_ids, inputs, label)
+
     def token_ids(self, prompt: object, label: str) -> list[int]:
         """Return a copy of a prompt, or raise if it is no list of the model's tokens."""
         try:
@@ -100,7 +117,10 @@ class Intake:
             checks.append(StopStrings(params.stop_strings, self._tokenizer, not self._has_encoder))
         if self.settings.max_time is not None:
             checks.append(TimeLimit(self.settings.max_time))
-        return Request(number, label, token_ids, params, stop_checks=checks, **more)
+        request = Request(number, label, token_ids, params, stop_checks=checks, **more)
+        if request.num_tokens_to_score and (request.min_chunk or max(token_ids) >= self.vocab_size):
+            raise TensorcastError(f"this model does not predict the tokens of an image, so {label} has no logprobs")
+        return request
 
 
 def check_time_limit(settings: GenerationSettings, tensor_parallel_size: int) -> None:

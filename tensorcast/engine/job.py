@@ -36,6 +36,15 @@ class Job:
     prefix_cache: bool
     on_token: Callable[[int, int, bool], object] | None = None
 
+    @property
+    def has_images(self) -> bool:
+        return any(request.images for request in self.requests)
+
+    @property
+    def why_images_are_unpageable(self) -> str | None:
+        reasons = (request.images.why_unpageable for request in self.requests if request.images)
+        return next(filter(None, reasons), None)
+
     def deliver(self, output: Output) -> None:
         """Pass a request's new token to the caller's `on_token`, or raise its error."""
         if output.error is not None:
@@ -46,8 +55,9 @@ class Job:
 
 def _check_same_on_all_ranks(job: Job, num_ranks: int) -> None:
     described = [(request.token_ids, vars(request.params)) for request in job.requests]
+    images = [image.digest for request in job.requests if request.images for image in request.images.images]
     settings = job.prefill_chunk, job.max_batch, job.cache_tokens, job.prefix_cache
-    checksums = gather_numbers([zlib.crc32(ascii((described, settings)).encode())], num_ranks)
+    checksums = gather_numbers([zlib.crc32(ascii((described, images, settings)).encode())], num_ranks)
     if any(checksum != checksums[0] for checksum in checksums):
         raise TensorcastError(f"the {num_ranks} ranks of a TP group must pass the same prompts and settings")
 
@@ -58,6 +68,7 @@ def _limits_of(prepared: Prepared, step: PagedStep, job: Job) -> StepLimits:
     chunks = step.prefill_chunks(prepared, job.prefill_chunk)
     all_tokens = sum(request.max_computed_tokens for request in job.requests)
     prefill_chunk = min(chunks.most, max(all_tokens, MAX_PREFILL_CHUNK))  # the static inputs are as large as a chunk
+    prefill_chunk = max([prefill_chunk, *(request.min_chunk for request in job.requests)])
     # If all requests run at once, the call ends with the last prompt's decodes, so that prompt should start early.
     least_chunk = chunks.least if len(job.requests) > max_num_reqs else None
     return StepLimits(max_num_reqs, prefill_chunk, padded_size(max(max_num_reqs, num_scored)), least_chunk)

@@ -163,6 +163,8 @@ class KVCacheManager:
             hashes[-1] if hashes else hashlib.sha256(ascii((request.cache_salt, request.long_from)).encode()).digest()
         )
         for start in range(0, len(text), block_bytes):
+            if request.images is not None:
+                last += request.images.block_salt(len(hashes) * self.block_size, (len(hashes) + 1) * self.block_size)
             last = hashlib.sha256(last + text[start : start + block_bytes]).digest()
             hashes.append(last)
 

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from tensorcast.engine import step_trace
 from tensorcast.engine.bound_step import BoundStep
+from tensorcast.engine.image_runner import ImageRunner
 from tensorcast.engine.kept import kept_state
 from tensorcast.engine.kv_cache_manager import TableEntry
 from tensorcast.engine.model_input import ModelInput, StepShape, dummy_input, prepare_inputs
 from tensorcast.engine.paged_step import PagedStep, find_step
 from tensorcast.engine.sampling import Sampled, Sampler
-from tensorcast.engine.scheduler import ScheduledStep, StepLimits
+from tensorcast.engine.scheduler import ScheduledRequest, ScheduledStep, StepLimits
 from tensorcast.engine.settings import GenerationSettings
 from tensorcast.engine.transfer import Transfers
 from tensorcast.hf.compiled_forward import Prepared
@@ -67,6 +68,11 @@ class ModelRunner:
 
         self._fixed = {f"{step_trace.BLOCK_TABLE}.{group}": table for group, table in enumerate(self._tables)}
         self._fixed[step_trace.LAST_TOKEN_IDS] = self.last_token_ids
+        self._images = None
+        if step.takes_images:
+            sizes = self.largest_shape.tokens, limits.max_num_reqs
+            self._images = ImageRunner(prepared, self.layout, *sizes, self.transfers)
+            self._fixed |= self._images.fixed
         self._shapes: LRUCache[StepShape, _Shaped] = LRUCache(MAX_SHAPES)
         self.num_blocks = [1] * self._num_groups
         self._fixed |= self.layout.allocate(self.num_blocks, self.device)
@@ -115,6 +121,8 @@ class ModelRunner:
     def bind(self, keeps_memory: bool = False) -> None:
         """Look up the model's weights. See `BoundStep.bind`."""
         self._keeps_memory = keeps_memory
+        if self._images is not None:
+            self._images.forget()
         if not all(bound.step.state.is_current() for bound in self._steps[1:]):
             del self._steps[1:]  # the graphs for other sizes are looked up again
             self._shapes.clear()
@@ -123,6 +131,8 @@ class ModelRunner:
             bound.bind(varying, keeps_memory)
 
     def unbind(self) -> None:
+        if self._images is not None:
+            self._images.forget()
         for bound in self._steps:
             bound.unbind()
 
@@ -134,7 +144,9 @@ class ModelRunner:
         model_input = prepare_inputs(
             step.parts, self._host_tables, self.layout.specs, self.layout.block_size, pad_within
         )
-        return model_input, *self._run(model_input)
+        if self._images is not None:
+            self._images.admit(step.admitted)
+        return model_input, *self._run(model_input, step.parts)
 
     def run_dummy(self, shape: StepShape) -> Tensor:
         """Launch a step that touches no request's blocks, and return its logits."""
@@ -175,8 +187,11 @@ class ModelRunner:
         on_device = self.transfers.upload(np.stack([positions, blocks]))
         self._tables.view(-1).index_copy_(0, on_device[0], on_device[1].int())
 
-    def _run(self, model_input: ModelInput) -> tuple[Tensor, Tensor]:
+    def _run(self, model_input: ModelInput, parts: Sequence[ScheduledRequest] = ()) -> tuple[Tensor, Tensor]:
         shaped = self._shaped(model_input.shape)
+        if self._images is not None:
+            token_data, *_ = model_input.shape.unpack(model_input.packed, self._num_groups)
+            self._images.fill(token_data, parts)
         self.transfers.upload(model_input.packed, shaped.packed)
         return shaped.step(model_input.shape, shaped.varying), shaped.sampled_rows
 
@@ -188,6 +203,8 @@ class ModelRunner:
             step_trace.QUERY_START_LOC: query_start_loc,
             step_trace.LOGITS_INDICES: logits_indices,
         }
+        if self._images is not None:
+            varying |= self._images.varying(shape.tokens)
         return packed, varying, sampled_rows
 
     def _shaped(self, shape: StepShape) -> _Shaped:
@@ -206,7 +223,8 @@ class ModelRunner:
         wanted = step_trace.TraceSizes._make([*(max(size, 2) for size in sizes), tuple(self.num_blocks)])
         if len(self._steps) < MAX_GRAPHS:
             with self.prepared.lock:
-                step = find_step(self.prepared, kept_state(self.prepared).steps, self.layout.block_size, wanted)
+                steps = kept_state(self.prepared).steps
+                step = find_step(self.prepared, steps, self.layout.block_size, wanted, self.step.takes_images)
                 bound = BoundStep(self.prepared, step, self._fixed, [varying])
                 bound.bind(varying, self._keeps_memory)
             if bound.holds_for(varying):

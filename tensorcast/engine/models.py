@@ -53,17 +53,19 @@ def prepared_for(model: PreTrainedModel) -> Prepared:
     return model._tensorcast_for_generate
 
 
-def unchanged_step(model: PreTrainedModel, prepared: Prepared, block_size: int) -> PagedStep | None:
+def unchanged_step(
+    model: PreTrainedModel, prepared: Prepared, block_size: int, takes_images: bool = False
+) -> PagedStep | None:
     """Return the model's step if nothing has changed since it was last found. This takes about a millisecond."""
     if dynamo.is_forced_eager() or describe_wrapper(model) or overridden_generation_method(prepared.model):
         return None
-    return current_step(kept_state(prepared).steps, block_size)
+    return current_step(kept_state(prepared).steps, block_size, takes_images)
 
 
-def paged_step(model: PreTrainedModel, prepared: Prepared, block_size: int) -> PagedStep:
+def paged_step(model: PreTrainedModel, prepared: Prepared, block_size: int, takes_images: bool = False) -> PagedStep:
     """Return the step of a model as it is now, or raise `Unpageable`. The caller holds the model's lock."""
     prepared.finish_plan()
-    step = unchanged_step(model, prepared, block_size)
+    step = unchanged_step(model, prepared, block_size, takes_images)
     if step is not None:
         return step
     scan = scan_model(prepared.model)
@@ -75,13 +77,13 @@ def paged_step(model: PreTrainedModel, prepared: Prepared, block_size: int) -> P
         raise Unpageable("Dynamo is turned off", one_at_a_time=bool(scan.user_forwards))
 
     kept = kept_state(prepared)
-    key = None if kept.unpageable is None else _refusal_key(prepared.model, scan)
+    key = None if kept.unpageable is None else (takes_images, *_refusal_key(prepared.model, scan))
     if kept.unpageable is None or kept.unpageable[0] != key:
         try:
-            step = find_step(prepared, kept.steps, block_size)
+            step = find_step(prepared, kept.steps, block_size, takes_images=takes_images)
         except Unpageable as error:
             refusal = Unpageable(error.reason, error.one_at_a_time)  # without the traceback, which holds the trace
-            kept.unpageable = _refusal_key(prepared.model, scan), refusal
+            kept.unpageable = (takes_images, *_refusal_key(prepared.model, scan)), refusal
         else:
             kept.unpageable = None
             return step

@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
+from tensorcast.engine.image_step import ImageLayout, ImageTensors, last_visible_positions
 from tensorcast.engine.kv_cache import KVCacheLayout
 from tensorcast.hf.caches import KEYS
 from tensorcast.hf.introspection import RECURRENT_LAYER_TYPES, SPARSE_LAYER_TYPES, attention_implementation
@@ -43,6 +44,7 @@ class StepTensors(NamedTuple):
     token_data: Tensor  # [rows, tokens]
     query_start_loc: Tensor  # see `Pages`
     logits_indices: Tensor  # the tokens whose logits are returned
+    images: ImageTensors | None = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class PagedForward:
     disabled_outputs: dict[str, bool]
     long_rope: LongRope | None
     is_strict: bool  # whether the cache rejects what a user's own code may try with it
+    images: ImageLayout | None = None  # if the step takes images
 
     @classmethod
     def of(
@@ -99,7 +102,8 @@ class PagedForward:
             first_positions = token_data[FIRST_GROUP_ROW + 2 * group]
             slot_mappings.append(token_data[FIRST_GROUP_ROW + 2 * group + 1])
             keys = tensors.kv_caches[self.layer_groups.index(group)][KEYS]
-            rows = req_indices, first_positions, positions, tensors.query_start_loc
+            last_positions = positions if tensors.images is None else last_visible_positions(tensors.images, group)
+            rows = req_indices, first_positions, last_positions, tensors.query_start_loc
             pages = tensors.block_tables[group], *rows, self.block_size
             masks[layer_type] = paged_mask(*pages, keys.shape[2], self.mask_dtype)
             if group == 0:
@@ -114,12 +118,14 @@ class PagedForward:
         by_layer = [None if group is None else slot_mappings[group] for group in self.layer_groups]
         cache = cache_class(tensors.kv_caches, by_layer, positions, sequences, is_prompt)
         keywords: dict[str, object] = {**self.disabled_outputs, self.cache_keyword: cache}
+        keywords["position_ids"] = positions[None]
+        if self.images is not None and tensors.images is not None:
+            keywords |= self.images.keywords(tensors.images)
         if self.takes_logits_to_keep:
             keywords["logits_to_keep"] = tensors.logits_indices
         takes_dict = len(masks) > 1 or any(layer_type in SPARSE_LAYER_TYPES for layer_type in masks)
         logits = forward(
             input_ids=torch.where(input_ids < 0, tensors.last_token_ids[req_indices], input_ids)[None],
-            position_ids=positions[None],
             attention_mask=masks if takes_dict else next(iter(masks.values()), None),
             use_cache=True,
             return_dict=True,

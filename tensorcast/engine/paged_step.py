@@ -10,6 +10,7 @@ from tensorcast.compiler.report_costs import new_report
 from tensorcast.config.engine_defaults import PrefillChunks
 from tensorcast.cost.analysis.prefill_chunk import default_prefill_chunks
 from tensorcast.distributed.groups import gather_numbers
+from tensorcast.engine.image_step import IMAGE_DATA
 from tensorcast.engine.kv_cache import KVCacheLayout
 from tensorcast.engine.step_trace import TraceSizes, trace_step
 from tensorcast.graph.nodes import fake_tensor, inputs_of, outputs_of
@@ -52,6 +53,7 @@ class PagedStep:
         self.logits_dtype = logits.dtype
         self.device = logits.device
         self._sources = [node.meta.get("source") for node in inputs_of(self.program.top.graph)]
+        self.takes_images = IMAGE_DATA in self._sources
         self._with_checks: Callable[..., object] | None = None
 
     def weights(self) -> list[Tensor]:
@@ -95,13 +97,15 @@ def _from_memory(prepared: Prepared, steps: list[PagedStep], key: str) -> PagedS
     return None
 
 
-def _load_or_trace(prepared: Prepared, stored: StoredTraces, block_size: int, sizes: TraceSizes | None) -> PagedStep:
+def _load_or_trace(
+    prepared: Prepared, stored: StoredTraces, block_size: int, sizes: TraceSizes | None, takes_images: bool
+) -> PagedStep:
     start_triton_early()
     with progress.shown("looking for the compiled step"):
         found = stored.load()
     unnamed: dict[str, Tensor] = {}
     if found is None:
-        trace, layout = trace_step(prepared, block_size, sizes)
+        trace, layout = trace_step(prepared, block_size, sizes, takes_images)
         assert trace.program is not None
         artifact = StepArtifact(trace.program, trace.report, layout)
         unnamed = trace.unnamed
@@ -113,24 +117,30 @@ def _load_or_trace(prepared: Prepared, stored: StoredTraces, block_size: int, si
     return PagedStep(artifact, stored.key, sizes, state, unnamed)
 
 
-def current_step(steps: list[PagedStep], block_size: int, sizes: TraceSizes | None = None) -> PagedStep | None:
+def current_step(steps: list[PagedStep], block_size: int, takes_images: bool = False) -> PagedStep | None:
     """Return the step for a model in which nothing has changed since it was last used. This is quick."""
     for step in steps:
-        if (step.layout.block_size, step.sizes) == (block_size, sizes):
+        if (step.layout.block_size, step.sizes, step.takes_images) == (block_size, None, takes_images):
             return step if step.state.is_current() else None
     return None
 
 
 @gc_paused()
 def find_step(
-    prepared: Prepared, steps: list[PagedStep], block_size: int, sizes: TraceSizes | None = None
+    prepared: Prepared,
+    steps: list[PagedStep],
+    block_size: int,
+    sizes: TraceSizes | None = None,
+    takes_images: bool = False,
 ) -> PagedStep:
     """Return the step of a model as it is now, or raise `Unpageable`. `steps` are those in memory, latest first.
 
     `sizes` asks for a graph that holds for these sizes, where the usual one does not.
     """
-    stored = StoredTraces(prepared, "paged step", block_size, sizes, prepared.requires_quantized_cache)
-    step = _from_memory(prepared, steps, stored.key) or _load_or_trace(prepared, stored, block_size, sizes)
+    stored = StoredTraces(prepared, "paged step", block_size, sizes, takes_images, prepared.requires_quantized_cache)
+    step = _from_memory(prepared, steps, stored.key) or _load_or_trace(
+        prepared, stored, block_size, sizes, takes_images
+    )
     step.state.watch()
     steps[:] = [step, *(other for other in steps if other is not step)][:MAX_KEPT_STEPS]
     return step

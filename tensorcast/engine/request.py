@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tensorcast.config.sampling import SamplingParams
+from tensorcast.engine.images import PromptImages
 
 Finish = Literal["stop", "length", "abort", "error"]
 Logprobs = dict[int, float]  # by token: first the one that is in the text, and then the most likely in order
@@ -34,6 +35,7 @@ class Request:
     stream: int = 0  # requests with the same seed draw different numbers in different streams
     cache_salt: str = ""  # requests share cached prefixes only if they have the same
     stop_checks: Sequence[Callable[["Request"], bool]] = ()  # what may end it besides stop tokens and its length
+    images: PromptImages | None = None
     finish: Finish | None = None
     error: str | None = None
     logprobs: list[Logprobs] = field(default_factory=list)
@@ -87,6 +89,11 @@ class Request:
         num_tokens = len(self.token_ids) + self.num_pending_tokens
         return min(num_tokens, self.max_computed_tokens) - self.num_computed_tokens
 
+    @property
+    def min_chunk(self) -> int:
+        """The most tokens of its prompt that must be computed within one step, or 0."""
+        return 0 if self.images is None else self.images.min_chunk
+
     def append_output(self, token: int, logprobs: Logprobs | None) -> Output:
         """Add a sampled token, and finish the request if that token ends it."""
         self.token_ids.append(token)
@@ -119,6 +126,8 @@ class Request:
         self.finish = self.error = None
 
     def end_for_bad_logits(self) -> Output:
+        if self.images is not None and self.images.error is not None:
+            return self.end("error", f"the vision tower fails on an image of {self.label}: {self.images.error}")
         return self.end(
             "error",
             f"the logits of {self.label} are not finite after {len(self.output_token_ids)} new tokens, or its settings "

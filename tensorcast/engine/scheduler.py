@@ -79,6 +79,11 @@ class Scheduler:
 
     def check_fits(self, request: Request) -> None:
         """Raise if a request would not fit even in an empty cache."""
+        if request.min_chunk > self.limits.prefill_chunk:
+            raise TensorcastError(
+                f"{request.label} has an image of {request.min_chunk} tokens that all attend to each other, so "
+                f"prefill_chunk must be at least that, and it is {self.limits.prefill_chunk}"
+            )
         block_size = self.kv_cache.block_size
         if self.kv_cache.states is not None and not self.kv_cache.states.pool.num_blocks:
             raise TensorcastError(f"{request.label} can never fit: no memory is left for its recurrent state")
@@ -153,23 +158,34 @@ class Scheduler:
         budget = min(prefill_budget, self.limits.prefill_chunk)
         spare_logits = self.limits.max_logits - len(self.running)
         num_prefills = 0
+        room = self.limits.prefill_chunk  # an image that cannot be divided may exceed the budget, but not this
+        num_stalled = 0  # the running requests that wait for such room
         self._has_unfinished_prefills = False
         while True:
-            is_new = len(parts) == len(self.running)
-            part = None if is_new else self._decode_within_block(self.running[len(parts)])
+            index = len(parts) + num_stalled
+            is_new = index == len(self.running)
+            part = None if is_new else self._decode_within_block(self.running[index])
             if part is not None:
                 parts.append(part)
                 continue
-            if is_new and not (budget and spare_logits and num_prefills < MAX_PREFILLS and self._admit()):
+            if is_new and not (budget and spare_logits and num_prefills < MAX_PREFILLS and self._admit(room)):
                 break
-            request = self.running[len(parts)]
+            request = self.running[index]
             spare_logits -= is_new
             num_tokens = request.num_uncomputed_tokens
             if num_tokens > 1:
                 num_tokens = max(min(num_tokens, budget), 1) if num_prefills < MAX_PREFILLS else 1
                 num_tokens = _limit_to_logits(request, num_tokens, 1 + spare_logits)
                 num_tokens = self.kv_cache.trim_chunk(request, num_tokens)
+                if request.images is not None:
+                    usable = room if num_prefills < MAX_PREFILLS else 0
+                    num_tokens = request.images.fit_chunk(request.num_computed_tokens, num_tokens, usable)
+                if not num_tokens:
+                    num_stalled += 1
+                    self._has_unfinished_prefills = True
+                    continue
                 budget = max(budget - num_tokens, 0)
+                room -= num_tokens
                 num_prefills += num_tokens > 1
             if not self._allocate_or_preempt(request, num_tokens):
                 break
@@ -204,9 +220,12 @@ class Scheduler:
         in_place = request.state_slot, request.state_slot
         return ScheduledRequest(request, request.epoch, request.req_index, start, start + 1, True, NOT_SCORED, in_place)
 
-    def _admit(self) -> bool:
-        """Start the first waiting request, if all its tokens fit and leave a block for each running request."""
-        if not (self.waiting and self.free_req_indices):
+    def _admit(self, room: int) -> bool:
+        """Start the first waiting request, if all its tokens fit and leave a block for each running request.
+
+        It must get tokens in this step, so the step needs `room` for any image that cannot be divided.
+        """
+        if not (self.waiting and self.free_req_indices) or self.waiting[0].min_chunk > room:
             return False
         request = self.waiting[0]
         if not self.kv_cache.admit(request, self.free_req_indices[-1], self.limits.prefill_chunk, len(self.running)):

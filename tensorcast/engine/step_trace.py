@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from tensorcast._compat.fake_tensors import make_dynamic
 from tensorcast._compat.frames import Untraceable
 from tensorcast.compiler.checks import check_effect
 from tensorcast.engine import tracing
+from tensorcast.engine.image_step import IMAGE_DATA, IMAGE_FEATURES, ImageLayout
 from tensorcast.engine.kv_cache import SOURCE_PREFIX, KVCacheLayout, source_of
 from tensorcast.engine.layers import cache_argument, find_cache_layout
 from tensorcast.engine.pageable import Unpageable, check_graph
@@ -28,9 +29,11 @@ from tensorcast.graph.report import Report, Skip
 from tensorcast.hf.cache_checks import raise_cache_not_quantized
 from tensorcast.hf.caches import INDEX_KEYS, LayerTensors, probe_kv_shapes
 from tensorcast.hf.compiled_forward import Prepared
+from tensorcast.hf.image_view import image_view
 from tensorcast.hf.model_trace import DynamoIsOff, ModelTrace, capture_only, trace_model
 from tensorcast.hf.paged_calls import tracing_paged_calls
 from tensorcast.hf.short_model import ShortModel
+from tensorcast.hf.vision import UnknownImageInputs
 from tensorcast.lowering.binding import held_forms
 from tensorcast.utils.errors import first_line
 from tensorcast.utils.libraries import traces_user_code
@@ -99,6 +102,7 @@ class _Tracer:
     has_user_code: bool
     block_size: int
     sizes: TraceSizes
+    image_forward: Callable[..., object] | None  # that of an `image_view`, for a step that takes images
     has_states: bool = False  # known once the cache's layout is
 
     def trace(self) -> tuple[ModelTrace, KVCacheLayout]:
@@ -110,6 +114,14 @@ class _Tracer:
             raise NotRepeatable("layers that are built alike have different KV caches")
 
         tensors, named = _example_inputs(layout, self.sizes, model.device)
+        if self.image_forward is not None:
+            if self.has_user_code:
+                raise Unpageable("it has images and runs code that is not transformers' own")
+            image_layout = ImageLayout.of(model)
+            images = image_layout.example(len(layout.specs), self.sizes.tokens, model.device)
+            forward = dataclasses.replace(forward, images=image_layout)
+            tensors = tensors._replace(images=images)
+            named |= {IMAGE_FEATURES: images.features, IMAGE_DATA: images.data}
         outlines = []
 
         def inspect(module: GraphModule, inputs: Sequence[object]) -> None:
@@ -119,7 +131,7 @@ class _Tracer:
                 tracing.check_capture()
                 outlines.append(_outline(module, inputs, tensors))
 
-        trace = trace_model(self.prepared, self.short, forward.step, [tensors], named, inspect)
+        trace = trace_model(self.prepared, self.short, forward.step, [tensors], named, inspect, self.image_forward)
         if trace.program is None:
             raise Unpageable(trace.report.skipped[-1].reason)
         flat = trace.program.inlined().graph
@@ -211,10 +223,29 @@ def _note_whole_trace(report: Report, reason: str) -> None:
     report.skipped.append(Skip("capture", "", "", f"repeat_layers: every layer was traced, because {reason}"))
 
 
-def trace_step(prepared: Prepared, block_size: int, sizes: TraceSizes | None) -> tuple[ModelTrace, KVCacheLayout]:
+def _model_to_trace(prepared: Prepared, takes_images: bool) -> tuple[torch.nn.Module, Callable[..., object]]:
+    """Return the model and its `forward`, or for a step that takes images, those of its `image_view`."""
+    if not takes_images:
+        return prepared.model, prepared.__wrapped__
+    if getattr(prepared.__wrapped__, "__func__", None) is not type(prepared.model).forward:
+        raise Unpageable("it has images, and its forward has been replaced")
+    try:
+        view = image_view(prepared.model)
+    except UnknownImageInputs as error:
+        raise Unpageable(f"it has images, and {error}") from error
+    return view, view.forward
+
+
+def trace_step(
+    prepared: Prepared, block_size: int, sizes: TraceSizes | None, takes_images: bool = False
+) -> tuple[ModelTrace, KVCacheLayout]:
     """Return a model's step after all passes, and the layout of its KV cache, or raise `Unpageable`."""
-    short = ShortModel.of(prepared.model, prepared.__wrapped__, prepared.options, [SOURCE_PREFIX])
-    tracer = _Tracer(prepared, short, bool(scan_model(prepared.model).user_forwards), block_size, sizes or TraceSizes())
+    model, forward = _model_to_trace(prepared, takes_images)
+    short = ShortModel.of(model, forward, prepared.options, [SOURCE_PREFIX])
+    has_user_code = bool(scan_model(prepared.model).user_forwards)
+    tracer = _Tracer(
+        prepared, short, has_user_code, block_size, sizes or TraceSizes(), forward if takes_images else None
+    )
     reason = None
     if short is not None:
         try:

@@ -98,9 +98,14 @@ class _SamplingProcessor:
         return torch.full_like(scores, -torch.inf).scatter_(1, chosen[:, None], 0.0)
 
 
+def _image_keywords(model: PreTrainedModel, request: Request) -> dict[str, Tensor]:
+    inputs = {} if request.images is None else request.images.inputs
+    return {name: x.to(model.device, model.dtype if x.is_floating_point() else None) for name, x in inputs.items()}
+
+
 def _call_generate(model: PreTrainedModel, batch: list[Request], keywords: dict[str, object]) -> object:
     ids = torch.tensor([request.token_ids for request in batch], device=model.device)
-    keywords = keywords | {"attention_mask": torch.ones_like(ids)}
+    keywords = keywords | {"attention_mask": torch.ones_like(ids)} | _image_keywords(model, batch[0])
     keywords["max_new_tokens"] = max(request.max_new_tokens for request in batch)
     if base_model(model) is not model:
         return model.generate(input_ids=ids, **keywords)  # some of peft's classes take only keywords
@@ -168,7 +173,9 @@ def _score_prompt(model: PreTrainedModel, request: Request) -> None:
     if getattr(model.config, "is_encoder_decoder", False):
         raise TensorcastError("a model with an encoder does not predict its prompt, so that has no logprobs")
     ids = torch.tensor([request.token_ids], device=model.device)
-    logits = model(input_ids=ids, use_cache=False).logits[0, -len(request.token_ids) : -1]
+    logits = model(input_ids=ids, use_cache=False, **_image_keywords(model, request)).logits[
+        0, -len(request.token_ids) : -1
+    ]
     request.prompt_logprobs = _logprobs_of(logits, request.token_ids[1:], request.params.prompt_logprobs or 0)
     if any(math.isnan(logprob) for row in request.prompt_logprobs for logprob in row.values()):
         raise TensorcastError(request.end_for_bad_logits().error)
@@ -176,7 +183,7 @@ def _score_prompt(model: PreTrainedModel, request: Request) -> None:
 
 def _batches(requests: list[Request], job: Job, max_batch: int) -> list[list[Request]]:
     """Group prompts of one length, because padding reaches the state of some models that cannot be paged."""
-    if max_batch == 1:
+    if max_batch == 1 or job.has_images:
         return [[request] for request in requests]
 
     def batch_key(request: Request) -> tuple[int, int]:

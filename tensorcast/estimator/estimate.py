@@ -13,6 +13,8 @@ from tensorcast.config.options import cost_options
 from tensorcast.cost.analysis.resident import count_resident_memory
 from tensorcast.cost.model.estimate import Estimate
 from tensorcast.cost.model.runtime import Runtime
+from tensorcast.estimator import vision_tower
+from tensorcast.estimator.known_values import RecordedCall
 from tensorcast.estimator.notes import skipped_weight_notes
 from tensorcast.hf.meta import MetaOperands, meta_copies
 from tensorcast.ops.registry import find_spec
@@ -62,13 +64,19 @@ def estimate_meta_call(
     kwargs: Mapping[str, object],
     backend: Backend,
     context: int | None,
+    tower: RecordedCall | None = None,
 ) -> Estimate:
-    """Compile and run a call whose tensors are all on the meta device, and return its estimate."""
+    """Compile and run a call whose tensors are all on the meta device, and return its estimate.
+
+    `tower` is the work of a vision tower that precedes the call.
+    """
     if isinstance(function, torch.nn.Module):
         check_globs(function, backend.options)
         backend.owner = function
     with Runtime(context=context) as estimate, torch.no_grad():
         try:
+            if tower is not None:
+                compile_afresh(tower.graph, backend)(*tower.inputs)
             result = compile_afresh(function, backend)(*args, **kwargs)
         except (TensorcastError, BackendCompilerFailed):
             raise
@@ -79,7 +87,9 @@ def estimate_meta_call(
     reports = backend.reports
     check_effect(reports, backend.options)
     estimate.hardware = backend.options.hardware
-    if len(reports) > 1:
+    if tower is not None:
+        estimate.notes.append(vision_tower.NOTE)
+    if len(reports) > 1 + (tower is not None):
         estimate.notes.append(f"It breaks into {len(reports)} graphs, and nothing is fused across them.")
     skips = [skip for report in reports for skip in report.skipped]
     estimate.notes += skipped_weight_notes(skips, sum(report.weight_bytes for report in reports))
@@ -109,11 +119,16 @@ def estimate(
         )
     if find_spec(function) is not None:
         function = _as_function(function)
+    function = uncompiled(function)
+    image_call = vision_tower.split_image_call(function, args, kwargs or {})
+    if image_call is not None:
+        args, kwargs = (), image_call.text
 
     def attempt() -> Estimate:
         backend = Backend(settings)
-        meta_function, (meta_args, meta_kwargs) = meta_copies(uncompiled(function), (args, dict(kwargs or {})))
-        return estimate_meta_call(meta_function, meta_args, meta_kwargs, backend, context)
+        meta_function, (meta_args, meta_kwargs) = meta_copies(function, (args, dict(kwargs or {})))
+        tower = None if image_call is None else vision_tower.record_tower(meta_function, image_call.tower)
+        return estimate_meta_call(meta_function, meta_args, meta_kwargs, backend, context, tower)
 
     try:
         return attempt()

@@ -158,6 +158,17 @@ def _unlisted_causal_class(config: PreTrainedConfig) -> type[PreTrainedModel] | 
     return next((kind for kind in classes if getattr(kind, "config_class", None) is type(config)), None)
 
 
+def has_causal_class(config: PreTrainedConfig) -> bool:
+    """Tell whether transformers has a class that generates text for a language model's config."""
+    return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or _unlisted_causal_class(config) is not None
+
+
+def takes_images(config: PreTrainedConfig) -> bool:
+    """Tell whether a config is that of a model with a vision tower, which generates text."""
+    has_tower = getattr(config, "vision_config", None) is not None
+    return has_tower and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
 def build_model(
     config: PreTrainedConfig,
     device: str | torch.device,

@@ -6,12 +6,12 @@ from typing import Protocol
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, WeightRenaming, revert_weight_conversion
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
-from tensorcast.hf.configs import build_model
+from tensorcast.hf.configs import build_model, takes_images
 
 # The operations, with their axes, by which transformers stacks experts' linears and then joins gate and up.
 STACKING_OPERATIONS = [("MergeModulelist", 0), ("Concatenate", 1)]
@@ -86,7 +86,7 @@ def commit_of(config: PreTrainedConfig) -> str | None:
 
 def build_with_buffers(config: PreTrainedConfig, device: torch.device) -> PreTrainedModel:
     """Build a model with its parameters on the meta device and real buffers, such as RoPE's frequencies."""
-    model = build_model(config, "meta")
+    model = build_model(config, "meta", AutoModelForImageTextToText if takes_images(config) else AutoModelForCausalLM)
     for glob, dtype in model._get_dtype_plan(config.dtype).items():  # such as a router's bias, which stays fp32
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
             if re.search(glob.replace("*", ".*"), name):

@@ -79,8 +79,12 @@ def capture_only(
     function: Callable[..., object],
     args: Sequence[object],
     inspect: Inspect,
+    forward: Callable[..., object] | None = None,
 ) -> None:
-    """Let Dynamo capture `function(forward, *args)`, and show its graph to `inspect`. None of it takes effect."""
+    """Let Dynamo capture `function(forward, *args)`, and show its graph to `inspect`. None of it takes effect.
+
+    `forward` is the model's by default, and may be that of a shallow copy.
+    """
     inspectors = [inspect]  # Dynamo keeps a backend for good, and must not keep the model with it
 
     def backend(module: GraphModule, inputs: Sequence[object]) -> None:
@@ -88,7 +92,8 @@ def capture_only(
             inspectors[0](module, inputs)
         raise _Captured
 
-    forward = prepared.__wrapped__ if short is None else short.forward_like(prepared.__wrapped__)
+    forward = forward or prepared.__wrapped__
+    forward = forward if short is None else short.forward_like(forward)
     compiled = compile_afresh(_call_if_tracing, backend, fullgraph=True)
     try:
         with torch.no_grad(), prepared.supervisor.calling(), prepared.freed.as_placeholders():
@@ -112,6 +117,7 @@ def trace_model(
     args: Sequence[object],
     named: Mapping[str, Tensor],
     inspect: Inspect | None = None,
+    forward: Callable[..., object] | None = None,
 ) -> ModelTrace:
     """Trace `function(forward, *args)`, and run the model's passes on it. `named` has the tensors among `args`.
 
@@ -140,7 +146,7 @@ def trace_model(
         sources = Sources([names.get(id(value)) for value in inputs], None if short is None else short.layers)
         results.append((prepared.backend.rewrite(module, inputs, report, sources), reads))
 
-    capture_only(prepared, short, function, args, rewrite)
+    capture_only(prepared, short, function, args, rewrite, forward)
     gc.collect()  # Dynamo's frames form a cycle, and hold the original weights and the callers' KV caches
     program, reads = results.pop()
     return ModelTrace(program, report, prepared.state(reads), unnamed)

@@ -29,6 +29,7 @@ from tensorcast._compat.nn_modules import (
     all_modules,
     bypass_hooks,
     children_of,
+    shallow_copy,
 )
 from tensorcast.compiler.forward_hooks import user_hooks
 from tensorcast.config.options import Options
@@ -159,15 +160,8 @@ def _path_of_layers(model: Any, count: int) -> str | None:
     return f"{prefix}.{path}" if prefix and path else path or layer_list_path(model, count)
 
 
-def _shallow_copy(module: nn.Module) -> Any:
-    """Copy a module's attributes and its table of children. It shares the tables of tensors and hooks."""
-    copy = object.__new__(type(module))
-    vars(copy).update(vars(module), **{SUBMODULE_TABLE: dict(children_of(module))})
-    return copy
-
-
 def _with_opaque_numbers(module: nn.Module, numbers: Collection[str]) -> Any:
-    copy = _shallow_copy(module)
+    copy = shallow_copy(module)
     attributes = vars(copy)
     attributes.update({key: LayerNumber(attributes[key]) for key in numbers if type(attributes.get(key)) is int})
     children = children_of(copy)
@@ -219,19 +213,19 @@ class ShortModel:
                 layer = _with_opaque_numbers(layer, self.number_attributes if opaque_numbers and number else ())
                 vars(layer)["forward"] = types.MethodType(_traced_forward(number, learned[number]), layer)
             else:
-                layer = _shallow_copy(layer)
+                layer = shallow_copy(layer)
                 vars(layer).update({table: {} for table in (SUBMODULE_TABLE, *TENSOR_TABLES)})
                 vars(layer)["forward"] = _skipped_forward(number, learned[traced_as])
                 bypass_hooks(layer)
             layers.append(layer)
 
-        root = parent = _shallow_copy(self.model)
+        root = parent = shallow_copy(self.model)
         patches = vars(root).get("_tensorcast_patches", ())
         for name in [name for name in vars(root) if name in patches or name.startswith("_tensorcast")]:
             del vars(root)[name]
         *parents, list_name = self.layers.path.split(".")
         for name in parents:
-            child = children_of(parent)[name] = _shallow_copy(getattr(parent, name))
+            child = children_of(parent)[name] = shallow_copy(getattr(parent, name))
             parent = child
         del children_of(parent)[list_name]
         vars(parent)[list_name] = layers  # Dynamo is slow to slice a ModuleList

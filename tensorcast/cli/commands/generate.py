@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from tensorcast.cli import common
+from tensorcast.cli.images import read_image
 from tensorcast.cli.prompts import Prompt, check_text, read_prompts
 from tensorcast.config.engine_defaults import MAX_BATCH
 from tensorcast.config.sampling import SamplingParams
@@ -24,6 +25,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     prompt = add("prompt", metavar="PROMPT", help="the text to answer; leave it out with --prompts")
     prompt.required = False  # with nargs="?", it could not follow a flag
     add("--prompts", metavar="FILE", help="a file with one prompt on each line, or a .jsonl or .json file")
+    add("--image", dest="images", action="append", metavar="FILE", help="an image that PROMPT is about; may repeat")
     add("--raw", action="store_true", help="continue the prompt, without the model's chat template")
     add(
         "--batch",
@@ -91,6 +93,8 @@ def _read_prompts(args: argparse.Namespace, ranks: int) -> list[Prompt]:
         raise TensorcastError("give either a PROMPT or --prompts FILE")
     if args.prompts is None:
         return [check_text(args.prompt, "the prompt")]
+    if args.images:
+        raise TensorcastError("--image goes with a PROMPT, not with --prompts")
     prompts = read_prompts(Path(args.prompts))
     if ranks > 1 and not Path(args.prompts).expanduser().is_file():
         raise TensorcastError(f"every rank reads the prompts, so {args.prompts} must be a file, not a pipe")
@@ -102,6 +106,7 @@ def run(args: argparse.Namespace) -> int:
     parallel = common.read_parallelism(args)
     _check_settings(args)
     prompts = _read_prompts(args, parallel.world_size)
+    images = list(map(read_image, args.images or ()))
     find_fields(args.model, built_in=False)  # reports a wrong name before torch loads
     if parallel.world_size > 1 and not launch.is_rank():
         return launch.start_ranks(parallel.world_size, args.argv)
@@ -110,7 +115,9 @@ def run(args: argparse.Namespace) -> int:
     settings = {name: getattr(args, name) for name in (*COUNTS, *SAMPLING)}
     settings["max_batch"] = args.batch or MAX_BATCH
     model = pinned(args.model)  # so that the tokenizer and the weights are of one commit
-    generator = TextGenerator(model, prompts, chat=not args.raw, quant=quant, parallel=parallel, settings=settings)
+    generator = TextGenerator(
+        model, prompts, images=images, chat=not args.raw, quant=quant, parallel=parallel, settings=settings
+    )
     if args.prompts:
         generator.print_each()
     else:

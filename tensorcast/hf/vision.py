@@ -1,0 +1,190 @@
+"""Asks a transformers vision-language model what its text decoder gets for an image.
+
+The model's own `forward` runs up to the call of its decoder, on a shallow copy in which that call only records its
+arguments. So the vision tower, the projector and the masks are the model's own, whatever its family.
+"""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from tensorcast._compat.nn_modules import children_of, shallow_copy
+from tensorcast._compat.parameters import parameter_table
+from tensorcast.hf.caches import CACHE_KEYWORDS
+from tensorcast.hf.introspection import FULL_ATTENTION, SLIDING_ATTENTION
+from tensorcast.weights.freed import FreedParameter
+
+PIXELS = "pixel_values"
+GRID = "image_grid_thw"  # each image's patches along time, height and width, where `pixel_values` has a row for each
+TOKEN_TYPES = "token_type_ids", "mm_token_type_ids"  # 1 marks a token of an image
+DEEPSTACK = "deepstack_visual_embeds"  # features that are added to the image tokens after each of the first layers
+# What a decoder may take. The engine's step supplies these, or they do not depend on an image's pixels.
+DECODER_PARAMETERS = {
+    *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache_position", "per_layer_inputs"),
+    *("use_cache", "logits_to_keep", "labels", "return_dict", "output_attentions", "output_hidden_states"),
+    *("output_router_logits", "visual_pos_masks", DEEPSTACK, *CACHE_KEYWORDS),
+}
+
+
+class UnknownImageInputs(Exception):
+    """Says why a model's images are more than features in place of some tokens' embeddings."""
+
+
+class _DecoderReached(Exception):
+    """Ends a model's `forward` at the call of its decoder."""
+
+    def __init__(self, keywords: dict[str, Any]) -> None:
+        super().__init__()
+        self.keywords = keywords
+
+
+def image_token_id(config: PreTrainedConfig) -> int | None:
+    """Return the id of the token that stands in a prompt for each of an image's features."""
+    token = getattr(config, "image_token_id", None)
+    return token if isinstance(token, int) else None
+
+
+def has_vision_tower(model: nn.Module) -> bool:
+    config = getattr(model, "config", None)
+    has_parts = getattr(config, "vision_config", None) is not None and hasattr(model, "get_image_features")
+    return has_parts and image_token_id(config) is not None
+
+
+def decoder_path(model: PreTrainedModel) -> str:
+    """Return the name of the module that holds the text layers."""
+    decoder = model.get_decoder()
+    path = next((name for name, module in model.named_modules() if module is decoder), "")
+    if not path or hasattr(decoder, "get_image_features"):
+        raise UnknownImageInputs("it has no text decoder of its own")
+    return path
+
+
+def tower_weights(model: PreTrainedModel) -> list[Tensor]:
+    """Return the parameters outside the decoder and the output head."""
+    text = {id(weight) for part in (model.get_decoder(), model.get_output_embeddings()) for weight in part.parameters()}
+    return [weight for weight in model.parameters() if id(weight) not in text and not weight.is_meta]
+
+
+def deepstack_depth(model: PreTrainedModel) -> int:
+    """Return after how many of the first layers an image adds further features."""
+    if DEEPSTACK not in inspect.signature(model.get_decoder().forward).parameters:
+        return 0
+    indexes = getattr(model.config.vision_config, "deepstack_visual_indexes", ())
+    return min(len(indexes), model.config.get_text_config().num_hidden_layers)
+
+
+def has_multimodal_rope(model: PreTrainedModel) -> bool:
+    """Tell whether a token has three positions: in time, in height and in width (M-RoPE)."""
+    return hasattr(model.base_model, "get_rope_index")
+
+
+def multimodal_positions(model: PreTrainedModel, inputs: Mapping[str, Tensor]) -> Tensor:
+    """Return the M-RoPE positions [3, tokens] of one prompt. This does not run the vision tower."""
+    function = model.base_model.get_rope_index
+    parameters = inspect.signature(function).parameters
+    positions, _ = function(**{name: value for name, value in inputs.items() if name in parameters})
+    if positions.shape != (3, *inputs["input_ids"].shape):
+        raise UnknownImageInputs("its RoPE has other positions than time, height and width")
+    return positions[:, 0]
+
+
+def count_image_tokens(config: PreTrainedConfig, inputs: Mapping[str, Tensor]) -> int | None:
+    """Return how many features the tower gives for these images, where the config tells that without running it."""
+    vision = config.vision_config
+    if GRID in inputs and hasattr(vision, "spatial_merge_size"):
+        return int(inputs[GRID].prod(-1).sum()) // vision.spatial_merge_size**2
+    if "image_position_ids" in inputs and hasattr(vision, "pooling_kernel_size"):
+        return int((inputs["image_position_ids"] != -1).all(-1).sum()) // vision.pooling_kernel_size**2
+    each = getattr(config, "mm_tokens_per_image", None)
+    return None if each is None else each * len(inputs[PIXELS])
+
+
+def copy_to_decoder(model: PreTrainedModel) -> tuple[Any, Any]:
+    """Return shallow copies of a model and of its decoder, which the first holds. Neither is prepared."""
+    root = module = shallow_copy(model)
+    patches = vars(root).get("_tensorcast_patches", ())
+    for name in [name for name in vars(root) if name in ("forward", *patches) or name.startswith("_tensorcast")]:
+        del vars(root)[name]
+    for name in decoder_path(model).split("."):
+        child = children_of(module)[name] = shallow_copy(getattr(module, name))
+        module = child
+    return root, module
+
+
+def _with_readable_table(embedding: nn.Embedding) -> nn.Embedding:
+    """Copy an embedding whose weight has been freed, with zeros for it. Only the rows of images are used here."""
+    weight = embedding.weight
+    copy = shallow_copy(embedding, own_parameters=True)
+    parameter_table(copy)["weight"] = torch.zeros((), dtype=weight.dtype, device=weight.device).expand(weight.shape)
+    return copy
+
+
+def _record_call(*args: object, **keywords: object) -> NoReturn:
+    if args or keywords.get("inputs_embeds") is None:
+        raise UnknownImageInputs("it does not give its decoder embeddings")
+    raise _DecoderReached(keywords)
+
+
+def decoder_keywords(model: PreTrainedModel, inputs: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Run a model up to its decoder, and return the keywords of that call."""
+    root, decoder = copy_to_decoder(model)
+    vars(decoder)["forward"] = _record_call
+    children = children_of(decoder)
+    for name, child in children.items():
+        if isinstance(child, nn.Embedding) and isinstance(child.weight, FreedParameter):
+            children[name] = _with_readable_table(child)
+    keywords = {}
+    for name, value in inputs.items():
+        keywords[name] = value.to(model.device, model.dtype if name == PIXELS and value.is_floating_point() else None)
+    try:
+        with torch.no_grad():
+            root.forward(**keywords, use_cache=False)
+    except _DecoderReached as reached:
+        return reached.keywords
+    raise UnknownImageInputs("its forward does not call its decoder")
+
+
+def image_features(model: PreTrainedModel, inputs: Mapping[str, Tensor]) -> Tensor:
+    """Run the vision tower. Return [image tokens, 1 + deep-stack depth, hidden]: the embeddings, and what is added."""
+    keywords = decoder_keywords(model, inputs)
+    embeddings = keywords["inputs_embeds"]
+    (rows,) = inputs["input_ids"][0].eq(model.config.image_token_id).nonzero(as_tuple=True)
+    added = (keywords.get(DEEPSTACK) or [])[: deepstack_depth(model)]
+    return torch.stack([embeddings[0, rows.to(embeddings.device)], *added], 1)
+
+
+def _sees_later_image_tokens(mask: object) -> bool:
+    """Read the mask of a text token, two tokens of an image and another text token."""
+    if mask is None or (isinstance(mask, Tensor) and mask.ndim == 2):
+        return False
+    if not isinstance(mask, Tensor):
+        raise UnknownImageInputs("its attention masks are not tensors")
+    is_visible = (mask if mask.dtype == torch.bool else mask.eq(0))[0, 0].cpu()
+    later = is_visible.triu(1).nonzero().tolist()
+    if later not in ([], [[1, 2]]):
+        raise UnknownImageInputs("tokens of its text see later tokens")
+    return bool(later)
+
+
+def bidirectional_layer_types(model: PreTrainedModel, type_names: tuple[str, ...]) -> frozenset[str]:
+    """Return the layer types in which an image's tokens all see each other, given these kinds of token type ids.
+
+    Raises `UnknownImageInputs` if the decoder takes more for an image than the engine's step gives it.
+    """
+    parameters = inspect.signature(model.get_decoder().forward).parameters
+    named = [name for name, parameter in parameters.items() if parameter.kind is not parameter.VAR_KEYWORD]
+    unknown = [name for name in named if name not in DECODER_PARAMETERS]
+    if unknown:
+        raise UnknownImageInputs(f"its decoder takes {unknown[0]}")
+    types = torch.tensor([[0, 1, 1, 0]])
+    keywords = decoder_keywords(model, {"input_ids": torch.zeros_like(types), **dict.fromkeys(type_names, types)})
+    positions = keywords.get("position_ids")
+    if positions is not None and positions.flatten()[:4].tolist() != [0, 1, 2, 3]:
+        raise UnknownImageInputs("its positions do not count from 0")
+    masks = keywords.get("attention_mask")
+    by_type = masks if isinstance(masks, Mapping) else dict.fromkeys((FULL_ATTENTION, SLIDING_ATTENTION), masks)
+    return frozenset(layer_type for layer_type, mask in by_type.items() if _sees_later_image_tokens(mask))
