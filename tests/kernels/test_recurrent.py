@@ -55,6 +55,12 @@ def test_the_kernels_are_right_on_hard_inputs_in_the_interpreter():
     assert len(errors) == len(recurrent_kernels.CHECKS) and max(errors.values()) <= 1, errors
 
 
+@pytest.mark.slow
+def test_hybrids_generate_on_the_kernels_about_as_accurately_as_eager_in_the_interpreter():
+    errors = json.loads(run_python("-m", "tests.scripts.interpreted_hybrids", TRITON_INTERPRET="1").stdout)
+    assert len(errors) == 2 and all(ours <= 3 * eager for ours, eager in errors.values()), errors  # of six tokens
+
+
 def test_decode_is_one_launch_and_a_mixed_step_starts_few_programs_for_absent_sequences():
     assert [launch.kernel.__name__ for launch in launches_of(Step(32))] == ["scan_step_kernel"]
     step, matrices, scan = launches_of(Step(200, 1, 1000))
