@@ -304,7 +304,7 @@ def selects_rows(node: Node) -> bool:
         return not is_last_axis(first_input(node), arg(node, "dim"))
     if not is_op(node, aten.index):
         return False
-    *leading, indices = arg(node, "indices")
+    *leading, indices = cast(Sequence[Node | None], arg(node, "indices"))
     is_list = indices is not None and ndim_of(indices) == 1 and dtype_of(indices) in (torch.int32, torch.int64)
     return is_list and not any(leading) and not is_last_axis(first_input(node), len(leading))
 

@@ -3,7 +3,7 @@
 import itertools
 import operator
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 
 import numpy as np
 from torch import Tensor, nn
@@ -79,7 +79,8 @@ class ModelState:
         return self.has_same_tensors() and self._objects == self._identify(self._values())
 
     def _values(self) -> list[object]:
-        values = list(itertools.chain.from_iterable(filter(len, self._views)))  # most are empty
+        filled: Iterable[Collection[object]] = filter(None, self._views)  # most are empty
+        values = list(itertools.chain.from_iterable(filled))
         values += [getattr(owner, key, None) for owner, key in self._attributes]
         values += [scope.get(key) for scope, key in self._items]
         return values
