@@ -23,7 +23,7 @@ import torch
 import triton
 
 from benchmarks import tune_calls
-from benchmarks.tune_calls import LAYERS, TimedCall
+from benchmarks.tune_calls import LAYERS, MIXTURES, TimedCall
 from tensorcast import ops
 from tensorcast._compat.fx_nodes import OpOverload, written_parameters
 from tensorcast.config.architectures import TableRow
@@ -221,18 +221,19 @@ def expert_gemv_candidates(scheme: str) -> Iterator[Candidate]:
         for block_n, vectors, warps in itertools.product((2, 4, 8, 16), (1, 2), (1, 2, 4, 8)):
             block_k = 256 * columns * vectors * warps
             if 4 <= block_n * vectors <= 16 and block_k in block_ks:
-                yield _candidate((1, scheme), Gemv(block_n, block_k, warps), table)
+                for model in MIXTURES:
+                    yield _candidate((model, 1, scheme), Gemv(block_n, block_k, warps), table)
 
 
 def grouped_gemm_candidates(scheme: str) -> Iterator[Candidate]:
     block_ks = (128, 256) if FORMATS[scheme].weights.is_4bit else (64, 128, 256)
     for (block_n, warps), block_k, stages in itertools.product([(64, 4), (128, 4), (128, 8)], block_ks, (3, 5)):
         setting = Gemm(block_n, block_k, 1, warps, stages)
-        yield Candidate((32, scheme), (("expert_tile", ExpertTile(16)), ("grouped_gemm", setting)))
+        yield Candidate(("Qwen3-30B", 32, scheme), (("expert_tile", ExpertTile(16)), ("grouped_gemm", setting)))
     tiles = [(64, 128, 4), (64, 256, 8), (128, 64, 4), (128, 128, 4), (128, 128, 8), (128, 256, 8)]
     for (block_m, block_n, warps), stages in itertools.product(tiles, (3, 4)):
         setting = Gemm(block_n, block_ks[0], 1, warps, stages)
-        yield Candidate((2048, scheme), (("expert_tile", ExpertTile(block_m)), ("grouped_gemm", setting)))
+        yield Candidate(("Qwen3-30B", 2048, scheme), (("expert_tile", ExpertTile(block_m)), ("grouped_gemm", setting)))
 
 
 def embedding_candidates(scheme: str) -> Iterator[Candidate]:

@@ -207,21 +207,35 @@ def rows_call(rows: int, width: int) -> TimedCall:
     return TimedCall.of(NormActivationArgs(draw(rows, width), _rms_norm(width), "gelu"), 4 * rows * width)
 
 
+class Mixture(NamedTuple):
+    experts: int
+    top: int
+    hidden: int
+    intermediate: int
+
+
+MIXTURES = {
+    "Qwen3-30B": Mixture(128, 8, 2048, 768),
+    "Gemma-4": Mixture(128, 8, 2816, 704),
+    "gpt-oss-20b": Mixture(32, 4, 2880, 2880),
+}
+
+
 @functools.lru_cache(maxsize=4)
-def _experts(scheme: str, rows: int, k: int) -> ExpertWeights[Tensor]:
-    record = _weight(scheme, 128, rows, k)
+def _experts(scheme: str, experts: int, rows: int, k: int) -> ExpertWeights[Tensor]:
+    record = _weight(scheme, experts, rows, k)
     formats = {"format": str(FORMATS[scheme].weights), "x_format": str(FORMATS[scheme].inputs)}
     return ExpertWeights(record.qweight, record.scales, record.zeros, record.global_scale, **formats)
 
 
-def moe_call(tokens: int, scheme: str) -> TimedCall:
-    """Return a call of Qwen3-30B-A3B's experts."""
-    up = _experts(scheme, 1536, 2048)
-    down = _experts(scheme, 2048, 768)
-    weights, ids = draw(tokens, 128).float().softmax(-1).topk(8)
+def moe_call(model: str, tokens: int, scheme: str) -> TimedCall:
+    experts, top, hidden, intermediate = MIXTURES[model]
+    up = _experts(scheme, experts, 2 * intermediate, hidden)
+    down = _experts(scheme, experts, hidden, intermediate)
+    weights, ids = draw(tokens, experts).float().softmax(-1).topk(top)
     all_bytes = sum(part.nbytes for part in (*up.tensors, *down.tensors) if part is not None)
-    args = MoEArgs(draw(tokens, 2048), ids, weights, up, down, Gate("silu"))
-    return TimedCall.of(args, all_bytes * len(ids.unique()) // 128)
+    args = MoEArgs(draw(tokens, hidden), ids, weights, up, down, Gate("silu"))
+    return TimedCall.of(args, all_bytes * len(ids.unique()) // experts)
 
 
 def embedding_call(tokens: int) -> TimedCall:

@@ -184,8 +184,8 @@ PAGED_LATENT_DECODE = Table("paged_latent_decode", PagedTile, ("row_bytes", "que
 PAGED_LATENT_PREFILL = Table("paged_latent_prefill", PagedTile, ("row_bytes",))
 INDEX_SCORES = Table("index_scores", IndexTile, ("key_bytes",))
 TOP_KEYS = Table("top_keys", Block)
-EXPERT_GEMV = Table("expert_gemv", Gemv, ("bits",))
-EXPERT_GEMV_SUMMED = Table("expert_gemv_summed", Gemv, ("bits",))  # `block_k` covers all of a token's experts
+EXPERT_GEMV = Table("expert_gemv", Gemv, ("bits", "k"))
+EXPERT_GEMV_SUMMED = Table("expert_gemv_summed", Gemv, ("bits", "k"))  # `block_k` covers all top-k experts
 EXPERT_TILE = Table("expert_tile", ExpertTile, ("pairs_per_expert",))
 GROUPED_GEMM = Table("grouped_gemm", Gemm, ("block_m", "bits"))
 CONV_STEP = Table("conv_step", Tile, ("channels",))  # of all sequences
@@ -310,7 +310,7 @@ def masked_block_m(capacity: int, gpu: Gpu) -> int:
 
 def expert_gemv(k: int, summed: int, itemsize: int, format: QuantFormat, gpu: Gpu) -> Gemv:
     """Choose the settings of the experts' GEMV. A program takes one expert, or `summed` experts side by side."""
-    found = (EXPERT_GEMV_SUMMED if summed else EXPERT_GEMV).look_up(gpu, _weight_bits(itemsize, format))
+    found = (EXPERT_GEMV_SUMMED if summed else EXPERT_GEMV).look_up(gpu, _weight_bits(itemsize, format), k)
     experts = max(summed, 1)
     block_k = min(max(found.block_k, 128 * experts), max(next_power_of_2(k), 128) * experts)
     words = block_k // columns_per_word(format)

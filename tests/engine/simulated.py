@@ -16,7 +16,7 @@ from tensorcast.config.sampling import SamplingParams
 from tensorcast.engine.core import EngineCore
 from tensorcast.engine.kv_cache_spec import NULL_BLOCK
 from tensorcast.engine.model_input import padded_shapes, prepare_inputs
-from tensorcast.engine.paged_forward import FIRST_GROUP_ROW, INPUT_IDS, IS_PROMPT, POSITIONS, REQ_INDICES
+from tensorcast.engine.paged_forward import FIRST_GROUP_ROW, INPUT_IDS, IS_LONG, IS_PROMPT, POSITIONS, REQ_INDICES
 from tensorcast.engine.request import Request
 from tensorcast.engine.sampling import NO_TOKEN, Sampled
 
@@ -51,6 +51,7 @@ class Slot:
     text: tuple
     salt: str
     is_nan: bool = False
+    is_long: bool = False  # how LongRoPE has rotated it
 
 
 class SimulatedModel:
@@ -58,8 +59,8 @@ class SimulatedModel:
 
     parallel = ParallelConfig()
 
-    def __init__(self, specs, block_size, limits, on_gpu):
-        self.layout = SimpleNamespace(specs=specs, block_size=block_size, long_rope=None)
+    def __init__(self, specs, block_size, limits, on_gpu, long_rope=None):
+        self.layout = SimpleNamespace(specs=specs, block_size=block_size, long_rope=long_rope)
         self.limits = limits
         self.device = SimpleNamespace(type="cuda" if on_gpu else "cpu")
         self.pads_steps = on_gpu
@@ -96,11 +97,13 @@ class SimulatedModel:
         poisoned = {row for token, _, row, *_ in tokens if token == POISON}
         assert all(slot < block_size for slot in token_data[FIRST_GROUP_ROW + 1 :: 2, num_tokens:].flat)  # padding
         texts = []
-        for token, position, row, *by_group in tokens:  # every write comes before every read
+        for index, (token, position, row, *by_group) in enumerate(tokens):  # every write comes before every read
             request = requests[row]
             texts.append((*request.token_ids[:position], self.last_tokens[row] if token < 0 else token))
             for group, slot in enumerate(by_group[1::2]):
-                self.slots[group, slot] = Slot(texts[-1], request.cache_salt, row in poisoned)
+                self.slots[group, slot] = Slot(
+                    texts[-1], request.cache_salt, row in poisoned, token_data[IS_LONG, index]
+                )
         if specs[-1].recurrent:
             poisoned = self._advance_states(token_data, query_start_loc, texts, requests, poisoned)
         logits = []
@@ -111,11 +114,21 @@ class SimulatedModel:
                 for earlier in range(first, position + 1):
                     read.append(self.slots[self._slot(group, row, earlier)])
                     assert (read[-1].text, read[-1].salt) == (text[: earlier + 1], requests[row].cache_salt)
+                    assert read[-1].is_long == self._is_long(requests[row], earlier, position)
             is_nan = row in poisoned or any(slot.is_nan for slot in read)
             for group in range(num_kv_groups):
                 self.slots[self._slot(group, row, position)].is_nan = is_nan
             logits.append(None if is_nan else text)
         return inputs, [logits[index] for index in logits_indices], sampled_rows
+
+    def _is_long(self, request, key, query):
+        """Tell how transformers would have rotated a key, by the time that a query reads it."""
+        rope = self.layout.long_rope
+        if rope is None:
+            return False
+        if rope.recomputes:
+            return max(len(request.token_ids), query + 1) > rope.switch
+        return max(request.num_prompt_tokens, key + 1) > rope.switch
 
     def _advance_states(self, token_data, query_start_loc, texts, requests, poisoned):
         """Do what a paged scan does, and return the rows whose state is NaN. A GPU runs its sequences in any order."""

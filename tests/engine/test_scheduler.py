@@ -20,6 +20,7 @@ from tensorcast.engine.block_pool import BlockPool
 from tensorcast.engine.kv_cache_spec import KVCacheSpec
 from tensorcast.engine.memory import divide_memory, fill_memory, fill_memory_with_states, total_bytes
 from tensorcast.engine.scheduler import StepLimits
+from tensorcast.hf.long_rope import LongRope
 from tests.engine.simulated import POISON, STOP, SimulatedModel, alone, logprob, new_request
 
 FULL = KVCacheSpec()
@@ -47,6 +48,7 @@ class EngineMachine(RuleBasedStateMachine):
         prefix_cache=st.sampled_from([True, True, False]),
         num_states=st.sampled_from([6, 9, 4, 3, 2, 1]),
         expects_more=st.booleans(),
+        long_rope=st.none() | st.builds(LongRope, st.integers(1, 24), st.booleans(), st.none(), st.none()),
     )
     def start(
         self,
@@ -60,12 +62,14 @@ class EngineMachine(RuleBasedStateMachine):
         prefix_cache,
         num_states,
         expects_more,
+        long_rope,
     ):
         limits = StepLimits(max_num_reqs, chunk, max_num_reqs + spare_logits)
         num_blocks = [spec.max_num_blocks(MAX_PROMPT + MAX_NEW, chunk, block_size) + spare_blocks for spec in specs]
         if specs[-1].recurrent:
             num_blocks[-1] = num_states
-        self.core = SimulatedModel(specs, block_size, limits, on_gpu).core(num_blocks, prefix_cache, expects_more)
+        model = SimulatedModel(specs, block_size, limits, on_gpu, long_rope)
+        self.core = model.core(num_blocks, prefix_cache, expects_more)
         self.requests = []
         self.aborted = set()
         self.outputs = {}
@@ -136,12 +140,15 @@ class EngineMachine(RuleBasedStateMachine):
 
     @invariant()
     def requests_keep_their_order(self):
-        """Only one that is computed again after a NaN goes ahead of older ones."""
+        """Only one that is computed again after a NaN, or at the switch of LongRoPE, changes its place."""
         queued = [*self.core.scheduler.running, *self.core.scheduler.waiting]
-        ids = [request.id for request in queued if request.reuses_prefixes]
+        ids = [request.id for request in queued if request.reuses_prefixes and not self.has_switched(request)]
         assert ids == sorted(ids)
         block_size = self.core.scheduler.kv_cache.block_size
         assert all(len(request.block_hashes) * block_size <= len(request.token_ids) for request in queued)
+
+    def has_switched(self, request):
+        return request.long_from == 0 and request.num_prompt_tokens <= self.core.scheduler.long_rope.switch
 
     def teardown(self):
         """No request starves: even one token at a time, and each computed three times, they end within these steps."""

@@ -1,6 +1,7 @@
 """An op without a kernel warns once, leaves the rest of its step a CUDA graph, and makes its estimate incomplete."""
 
 import contextlib
+import itertools
 import warnings
 
 import pytest
@@ -11,10 +12,14 @@ from torch.utils._pytree import tree_leaves
 
 import tensorcast as tc
 from tensorcast.kernels.gpu import example_gpu, launching_for
+from tensorcast.kernels.registry import kernels_of
 from tensorcast.lowering import cuda_graph_pools, fallbacks, kernel_selection
 from tensorcast.lowering.step import CompiledStep
-from tensorcast.lowering.user_ops import _waits_for_values
+from tensorcast.lowering.user_ops import _waits_for_values, _Watcher
+from tensorcast.ops.dispatch import dispatch
+from tensorcast.ops.registry import our_specs
 from tensorcast.testing import compile_and_report
+from tensorcast.tools.verify.cases import Source
 from tests.helpers import CLOSE, each_alone, random_prompts, tiny_config, tiny_model
 
 
@@ -121,3 +126,17 @@ def test_a_serving_estimate_is_incomplete_with_an_op_without_a_kernel():
     config = tiny_config("qwen3", head_dim=520)
     estimate = tc.estimate_serving(config, hardware="h100", input_len=64, output_len=16, batch=2, engine="tensorcast")
     assert not estimate.complete and any("has no kernel" in note for note in estimate.notes)
+
+
+@pytest.mark.slow
+def test_every_body_that_does_not_declare_a_read_on_the_host_can_be_captured():
+    """`dispatch` reads the routes only in steps that are never captured."""
+    for spec in our_specs():
+        if spec.traits.is_collective or spec.traits.body_syncs or spec.op is dispatch:
+            continue
+        kernels = kernels_of(spec.op)
+        for format in (kernels[-1].formats if kernels else None) or ["none"]:
+            for args in itertools.islice(spec.test_inputs(Source(torch.float32, format, torch.device("cpu"))), 4):
+                with _Watcher(torch.device("cpu")) as watcher:
+                    spec.body(*args)
+                assert not watcher.problems, spec.op
