@@ -25,7 +25,7 @@ from tests.engine.simulated import POISON, STOP, SimulatedModel, alone, logprob,
 
 FULL = KVCacheSpec()
 STATES = KVCacheSpec(recurrent=True)
-ATTENTION_SPEC = st.just(FULL) | st.builds(KVCacheSpec, st.integers(1, 12), st.booleans())
+ATTENTION_SPEC = st.just(FULL) | st.builds(KVCacheSpec, st.integers(1, 12), st.booleans(), st.just(False))
 SPECS = st.lists(ATTENTION_SPEC, min_size=1, max_size=2)
 HYBRID_SPECS = st.lists(ATTENTION_SPEC, max_size=2).map(lambda specs: [*specs, STATES])
 STEMS = [[1] * 16, [1] * 7 + [2] * 9, list(range(1, 17))]
