@@ -174,6 +174,9 @@ class _Planner:
         if on_one_rank is None or not on_one_rank[1].splits:
             return
         _, whole_region = on_one_rank
+        is_recurrent = any(is_op(node, *PLAIN_RECURRENT, *PAGED_RECURRENT) for node in whole_region.splits)
+        if is_recurrent and self._try_region(last, linear, self._group_size(ATTENTION, last)) is None:
+            return  # it has fewer groups of heads than there are ranks, so only its linears are split
         if treats_tokens_independently(whole_region, last):
             part = self._mlp_part(whole_region)
             split, region = self._region(last, linear, part)

@@ -127,6 +127,17 @@ def test_ranks_split_the_states_by_head_and_also_run_transformers_loop(family, r
 
 
 @pytest.mark.slow
+def test_with_fewer_groups_than_ranks_each_rank_runs_the_whole_scan():
+    eager = hybrid_model("nemotron_h", hybrid_override_pattern="M*", num_hidden_layers=2, n_groups=1)
+    prompts = random_prompts(9, 2)
+
+    def rank(_):
+        return tc.generate(tc.prepare(copy.deepcopy(eager), parallel=layout(2, 2)), prompts, 3, **CHUNKED)
+
+    assert run_ranks(2, rank) == [each_alone(eager, prompts, 3)] * 2
+
+
+@pytest.mark.slow
 def test_a_hybrid_with_code_of_the_users_is_paged():
     class Doubled(torch.nn.Linear):
         def forward(self, x):
