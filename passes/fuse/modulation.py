@@ -141,7 +141,7 @@ def fuse_modulated_norm(node: Node) -> Node | None:
     if is_op(user, *QUANTIZERS) and first_input(user) is result and codes_and_scales(user):
         results = codes_and_scales(user)
         args = args.replace(quantizer=QuantizeArgs[Node].of(user).quantizer)
-    if residual is not None:
+    if residual is not None and x not in (args.scale, args.shift):  # or the op would read its own result
         dying = [node, source] if source is not x and sole_user(source) else [node]
         try:
             return _replace([*results, x], args.replace(**residual._asdict()), dying)
