@@ -1,13 +1,23 @@
 """Estimates another engine's steps for a model with recurrent layers."""
 
 import math
+import re
 
 from tensorcast.config.engine_defaults import BLOCK_SIZE, MAX_PREFILLS
+from tensorcast.estimator.model_spec import ModelSpec
 from tensorcast.estimator.sizes import PagedSizes
 from tensorcast.estimator.trace_store import CostTrace
+from tensorcast.planner.paged_steps import state_slot_bytes
 from tensorcast.planner.static_steps import SizedTrace, StaticSteps
 from tensorcast.planner.steady_state import BatchMix
 from tensorcast.planner.steps import TimedSteps
+
+RECURRENT_FIELD = re.compile(r"conv_kernel|d_conv|conv_L_cache|linear_attention")
+
+
+def looks_recurrent(spec: ModelSpec) -> bool:
+    """Guess from a config whether to trace the paged step first. A wrong guess costs only the time of a trace."""
+    return RECURRENT_FIELD.search(str(spec.fields)) is not None
 
 
 class HybridSteps(StaticSteps):
@@ -17,9 +27,12 @@ class HybridSteps(StaticSteps):
     and gather them at every step.
     """
 
-    def __init__(self, static: StaticSteps, paged: CostTrace) -> None:
-        vars(self).update(vars(static))
-        self.trace = paged
+    def _first_trace(self) -> CostTrace:
+        return self._traces.paged()
+
+    def has_state_slots(self) -> bool:
+        """Tell whether the model is a hybrid at all."""
+        return state_slot_bytes(self.trace) > 0
 
     def has_cache(self) -> bool:
         return True

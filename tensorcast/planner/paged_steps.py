@@ -28,6 +28,13 @@ SMALL_SAMPLING_KERNELS = 2  # after the one that reads the logits: the choice of
 SAMPLER_STATE_PER_LOGITS_BYTE = 2  # for its penalties, the sampler keeps 32 bits for each 16-bit logit
 
 
+def state_slot_bytes(trace: CostTrace) -> int:
+    """Return the bytes of one request's recurrent states on a rank, which are 0 unless the model is a hybrid."""
+    sizes = PagedSizes(tokens=2, logits=2, batch=2, capacity=2, table_width=2, query_starts=2, context=1).named()
+    one, two = (trace.evaluator.values(sizes | {"states": count})[trace.whole_cache] for count in (1, 2))
+    return round(two - one)
+
+
 def _decodes_beside_prefill(mix: BatchMix[float], batch: int) -> int:
     return min(round(mix.decodes), batch - 1)
 
@@ -46,6 +53,7 @@ class PagedSteps:
         self.chunks = PrefillChunks(given, given) if given else choose_prefill_chunks(trace.matrix_work, self.gpu)
         self.workload = Workload(scenario.input_len, scenario.output_len, self.chunks.most)
         self.length = scenario.input_len + scenario.output_len
+        self.state_bytes = state_slot_bytes(trace)
         self.notes: list[str] = []
 
     def has_cache(self) -> bool:
@@ -141,8 +149,9 @@ class PagedSteps:
 
     def _cache_padding(self, batch: int, cache: int, whole_cache: int) -> int:
         """Return what the blocks hold beyond `cache`. `whole_cache` gives every layer the whole length."""
-        token_bytes = whole_cache // (batch * self.length)
+        token_bytes = (whole_cache // batch - self.state_bytes) // self.length
         spare = batch * BLOCK_SIZE * token_bytes  # a request is admitted only if each running one can still grow
+        spare += self.state_bytes  # the null slot
         if cache == whole_cache:
             return spare + batch * (-self.length % BLOCK_SIZE) * token_bytes
         # A sliding window may start inside a block, and it cannot move on before a prefill chunk has run.

@@ -13,7 +13,7 @@ from tensorcast.cost.model.memory import Memory
 from tensorcast.estimator.model_spec import ModelSpec
 from tensorcast.estimator.sizes import MAX_TOKENS, NO_CACHE, StepSizes, largest
 from tensorcast.estimator.trace_cache import NotOneGraph, NotPaged, TraceCache
-from tensorcast.planner.hybrid_steps import HybridSteps
+from tensorcast.planner.hybrid_steps import HybridSteps, looks_recurrent
 from tensorcast.planner.paged_steps import PagedSteps
 from tensorcast.planner.serving_estimate import ServingEstimate
 from tensorcast.planner.static_steps import StaticSteps
@@ -36,14 +36,20 @@ def _time_category(event: Event) -> str:
     return "compute" if event.bound == "compute" else "reading weights"
 
 
+def _steps_of_other_engine(spec: ModelSpec, traces: TraceCache, options: Options, scenario: Scenario) -> Steps:
+    static = None if looks_recurrent(spec) else StaticSteps(traces, options, scenario)
+    if static is None or static.has_states:
+        with contextlib.suppress(NotPaged, NotOneGraph):
+            hybrid = HybridSteps(traces, options, scenario)
+            if hybrid.has_state_slots():
+                return hybrid
+    return static or StaticSteps(traces, options, scenario)
+
+
 def _steps_of(spec: ModelSpec, options: Options, scenario: Scenario) -> Steps:
     traces = TraceCache(spec, options)
     if options.engine != OURS:
-        steps = StaticSteps(traces, options, scenario)
-        if steps.has_states and not steps.has_fixed_length:
-            with contextlib.suppress(NotPaged, NotOneGraph):
-                return HybridSteps(steps, traces.paged())
-        return steps
+        return _steps_of_other_engine(spec, traces, options, scenario)
     try:
         return PagedSteps(traces.paged(), options, scenario)
     except NotPaged as cause:

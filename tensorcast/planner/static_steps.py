@@ -50,7 +50,7 @@ class StaticSteps:
         prefill_chunk = scenario.prefill_chunk or OTHERS_PREFILL_CHUNK
         self.workload = Workload(scenario.input_len, scenario.output_len, prefill_chunk)
         self._traces = traces
-        self.trace = self._trace(FIRST_STEP)
+        self.trace = self._first_trace()
         self.has_states = self.trace.started is not None
         # A recurrent layer that has no op of ours loops over the prompt, so its graph holds for one length only.
         self.has_fixed_length = "tokens" in self.trace.fixed or (
@@ -59,6 +59,9 @@ class StaticSteps:
         self.notes = []
         if self.has_fixed_length:
             self.notes.append(f"A prompt is estimated as a batch of chunks of {TRACED_TOKENS} tokens.")
+
+    def _first_trace(self) -> CostTrace:
+        return self._trace(FIRST_STEP)
 
     def has_cache(self) -> bool:
         return self.trace.evaluator.memory(self.trace.evaluator.values(FIRST_STEP.named())).kv_cache > 0
