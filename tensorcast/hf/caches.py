@@ -1,7 +1,11 @@
 """Static KV caches for transformers models."""
 
+import contextlib
 import inspect
+import logging
+import threading
 import weakref
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -181,6 +185,22 @@ def _kv_shapes_from_config(model: PreTrainedModel) -> list[LayerTensors]:
     return [{KEYS: example, VALUES: example} for example in examples]
 
 
+@contextlib.contextmanager
+def _without_kernel_advice() -> Iterator[None]:
+    """Drop this thread's warnings that a scan runs in plain PyTorch. That is true only of a run on the meta device."""
+    thread = threading.get_ident()
+
+    def is_from_other_thread(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    logger = logging.getLogger("transformers.integrations.hub_kernels")
+    logger.addFilter(is_from_other_thread)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_from_other_thread)
+
+
 def _run_one_token(meta_model: PreTrainedModel, cache: Cache | None, batch: int) -> ModelOutput:
     """Run a meta copy of a model on one token. This changes the copy's config."""
     vars(meta_model.config)["pad_token_id"] = None  # or the model looks for padding in the values
@@ -189,7 +209,7 @@ def _run_one_token(meta_model: PreTrainedModel, cache: Cache | None, batch: int)
         bypass_hooks(module)  # users' hooks must not see meta tensors
         if getattr(getattr(module, "config", None), "output_router_logits", False):
             module.config.output_router_logits = False  # transformers collects them with hooks
-    with torch.no_grad():
+    with torch.no_grad(), _without_kernel_advice():
         ids = torch.zeros((batch, 1), dtype=torch.long, device="meta")
         return meta_model(ids, use_cache=True, **{cache_keyword(meta_model): cache})
 
