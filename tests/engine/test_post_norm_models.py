@@ -29,7 +29,7 @@ def gemma_4(features):
 def test_a_layer_with_experts_beside_an_mlp_is_only_fused_ops(device):
     report = check_engine(gemma_4(MIXTURE).to(device))
     counts = {name: report.count(f"tensorcast.{name}") for name in ("qk_rope_cache", "post_norm", "route", "rms_norm")}
-    assert counts == {"qk_rope_cache": 4, "post_norm": 8, "route": 4, "rms_norm": 4 + 1}
+    assert counts == {"qk_rope_cache": 4, "post_norm": 8, "route": 4, "rms_norm": 4}  # those of the experts
     assert not {"aten.add", "aten.topk", "aten.index_copy_"} & set(report.ops())
     assert not [skip for skip in report.skipped if "every layer was traced" in skip.reason]
 
