@@ -19,6 +19,7 @@ from tensorcast.ops.quantize import Quantizer
 NO_NORM: Norm[Tensor] = Norm()
 NO_QUANTIZER: Quantizer[Tensor] = Quantizer("")
 NO_FOLD = Fold()
+EPILOGUE_BLOCK = 2048  # values for each program
 
 
 class RowResults(NamedTuple):
@@ -72,7 +73,8 @@ def run_rows(
         out = allocate(x, x.shape)
     total = allocate(x, x.shape) if combine == "add" else None
     x = as_rows(x)
-    other = None if other is None else as_rows(other)
+    gains = 1 if norm.weight is None else norm.weight.numel() // width
+    other = None if other is None else as_rows(other.reshape(-1, gains * width))
     rows = x.shape[0]
     head, tail = split_width(width, format.group)
     fold_sizes, fold_strides = _fold_constants(fold)
@@ -104,7 +106,7 @@ def run_rows(
         ZEROS=format.zeros,
         POW2=format.pow2,
         SCALES=0 if scales is None else scales.shape[-1],
-        GAINS=1 if norm.weight is None else norm.weight.numel() // width,
+        GAINS=gains,
         FOLD_SIZES=fold_sizes,
         FOLD_STRIDES=fold_strides,
         ROWS=setting.rows,
@@ -118,11 +120,13 @@ def run_rows(
 def run_epilogue(x: Tensor, up: Tensor | None, residual: Tensor | None, activation: str, out: Tensor) -> Tensor:
     """Compute activation(x) * up + residual into `out`, which may be x."""
     width = x.shape[-1]
-    block = min(next_power_of_2(width), 2048)
+    rows = x.numel() // width
+    block = min(next_power_of_2(width), EPILOGUE_BLOCK)
+    block_rows = EPILOGUE_BLOCK // block
     operands = [None if tensor is None else as_rows(tensor) for tensor in (x, up, residual)]
     strides = [0 if tensor is None else tensor.stride(0) for tensor in operands]
-    grid = (x.numel() // width * cdiv(width, block),)
-    launch(epilogue_kernel, grid, *operands, out, width, *strides, ACT=activation, BLOCK=block)
+    grid = (cdiv(rows, block_rows) * cdiv(width, block),)
+    launch(epilogue_kernel, grid, *operands, out, rows, width, *strides, ACT=activation, ROWS=block_rows, BLOCK=block)
     return out
 
 

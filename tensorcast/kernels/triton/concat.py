@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from tensorcast.kernels.triton.common import activate, apply_gain, await_inputs, rounded, rounded_before_activation
-from tensorcast.kernels.triton.rows import quantize_tile, token_scale_of
+from tensorcast.kernels.triton.rows import quantize_tile, tile_columns, token_scale_of
 
 
 @triton.jit
@@ -123,7 +123,7 @@ def _store_quantized(
 ):
     """Quantize a tile, and store those of its SIZE columns from START on that lie before END."""
     if SIZE > 0:
-        cols = START + tl.arange(0, SIZE)[None, :]
+        cols = tile_columns(START, SIZE)
         codes = quantize_tile(y, step, zero, scales, row_mask, out.dtype.element_ty, START, END, QDTYPE, GROUP, POW2)
         tl.store(out + cols, codes, row_mask & (cols < END))
 

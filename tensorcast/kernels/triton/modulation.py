@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from tensorcast.kernels.triton.common import await_inputs, rounded
-from tensorcast.kernels.triton.rows import gain_and_bias, quantize_tile, token_scale_of
+from tensorcast.kernels.triton.rows import gain_and_bias, quantize_tile, tile_columns, token_scale_of
 
 
 @triton.jit
@@ -80,8 +80,8 @@ def modulation_kernel(
     b = (row // tokens).to(tl.int64)
     t = (row % tokens).to(tl.int64)
     row = row.to(tl.int64)
-    head_cols = tl.arange(0, HEAD)[None, :]
-    tail_cols = HEAD + tl.arange(0, TAIL if TAIL else 1)[None, :]
+    head_cols = tile_columns(0, HEAD)
+    tail_cols = tile_columns(HEAD, TAIL if TAIL else 1)
     head_mask = (row < rows) & (head_cols < WIDTH)
     tail_mask = (row < rows) & (tail_cols < WIDTH)
     x += b * x_b + t * x_t

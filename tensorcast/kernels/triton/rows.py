@@ -106,6 +106,15 @@ def token_scale_of(
 
 
 @triton.jit
+def tile_columns(START: tl.constexpr, SIZE: tl.constexpr):
+    """Return the columns of a tile, of which a thread stores 8 in a row, as it loads them.
+
+    Triton would give each thread 16 codes to store, and would move or recompute the whole tile for that.
+    """
+    return START + tl.max_contiguous(tl.arange(0, SIZE), min(SIZE, 8))[None, :]
+
+
+@triton.jit
 def quantize_tile(
     x,
     token_scale,
@@ -191,17 +200,18 @@ def row_kernel(
         "gate_last"   y = norm(x) * act(other)
 
     With a QDTYPE, r(y) is quantized, and each row stores SCALES scales. Successive rows take turns among GAINS norm
-    weights. A program holds ROWS rows, as two tiles of HEAD and TAIL columns, so a width such as 320 wastes no lanes.
+    weights. `other` has that many adjacent rows at each stride, as a slice of a projection does. A program holds ROWS
+    rows, as two tiles of HEAD and TAIL columns, so a width such as 320 wastes no lanes.
     """
     dtype: tl.constexpr = x.dtype.element_ty
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    head_cols = tl.arange(0, HEAD)[None, :]
-    tail_cols = HEAD + tl.arange(0, TAIL if TAIL else 1)[None, :]
+    head_cols = tile_columns(0, HEAD)
+    tail_cols = tile_columns(HEAD, TAIL if TAIL else 1)
     head_mask = (row < rows) & (head_cols < WIDTH)
     tail_mask = (row < rows) & (tail_cols < WIDTH)
     x += row * x_stride
     if other is not None:
-        other += row * other_stride
+        other += row // GAINS * other_stride + row % GAINS * WIDTH
     if GAINS > 1:
         weight += row % GAINS * WIDTH
     await_inputs(PDL)
@@ -242,26 +252,28 @@ def row_kernel(
         tl.store(out + row * WIDTH + tail_cols, tail, tail_mask)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def epilogue_kernel(
     x,
     up,
     residual,
     out,
+    rows,
     width,
     x_stride,
     up_stride,
     residual_stride,
     ACT: tl.constexpr,
+    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ):
     """Compute out = r(r(act(x)) * up) + residual over [rows, width]. `up` and `residual` are optional; out may be x."""
     dtype: tl.constexpr = out.dtype.element_ty
     blocks = tl.cdiv(width, BLOCK)
-    row = (tl.program_id(0) // blocks).to(tl.int64)
-    cols = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    mask = cols < width
+    row = ((tl.program_id(0) // blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    cols = (tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK))[None, :]
+    mask = (row < rows) & (cols < width)
     await_inputs(PDL)
     y = activate(tl.load(x + row * x_stride + cols, mask).to(tl.float32), ACT, dtype)
     if up is not None:

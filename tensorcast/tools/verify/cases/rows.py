@@ -93,6 +93,8 @@ def _norm_activation(draw: Source) -> Iterator[NormActivationArgs[Tensor]]:
         yield NormActivationArgs(
             draw(5, 3, 96), gated, "silu", draw(5, 3, 200)[..., :96], gate_first, Fold(shape=[5, 288])
         )
+    by_group = draw.norm(96, "llama")._replace(weight=draw(3, 96))
+    yield NormActivationArgs(draw(5, 3, 96), by_group, "silu", draw(5, 400)[:, 16:304].unflatten(1, (3, 96)), True)
     patches = Fold([3, 1, 2, 2, 5, 3, 5, 40], [0, 1, 3, 5, 2, 4, 6, 7], [3, 1, 2, 3, 2000])
     yield NormActivationArgs(draw(3, 2, 10, 15, 40), draw.norm(40, "llama"), "gelu", fold=patches)
     yield NormActivationArgs(draw(6, 7, 24), draw.norm(24, "layer"), fold=Fold([6, 7, 24], [1, 0, 2], [7, 144]))
