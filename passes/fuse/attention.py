@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
+from tensorcast.config.kernel_choice import MAX_ROPE_HEAD_SIZE
 from tensorcast.graph.aliasing import storages, written_storages
-from tensorcast.graph.meta import meta_of
+from tensorcast.graph.meta import meta_of, module_of
 from tensorcast.graph.nodes import (
     alike,
     arg,
@@ -31,7 +32,8 @@ from tensorcast.graph.nodes import (
 )
 from tensorcast.graph.rewrite import Declined, emit, emit_on, replace
 from tensorcast.ops.attention import ATTENTIONS, AttentionArgs, attention, mask_spans
-from tensorcast.ops.cache import cache_write
+from tensorcast.ops.cache import KVWriteArgs, cache_write, kv_cache_write
+from tensorcast.ops.common import COMPUTE_DTYPES
 from tensorcast.ops.norm import Norm
 from tensorcast.ops.rope import QKRopeArgs, QKRopeCacheArgs, RopeArgs, qk_rope, qk_rope_cache, rope
 from tensorcast.passes.matchers import is_tensor_node, single_use_norm
@@ -170,6 +172,21 @@ def _first_position(positions: Node) -> Node:
     return start if is_index and fake_tensor(start).device == fake_tensor(positions).device else positions
 
 
+def _values_beside(keys: _CacheWrite, after: Node) -> _CacheWrite | None:
+    """Return the next other write of this kind at the same positions."""
+    others = [user for user in keys.positions.users if user is not keys.node and user.target is keys.node.target]
+    values = _read_cache_write(min((user for user in others if user > after), default=None))
+    return values if values is not None and values.positions is keys.positions else None
+
+
+def _writes_fit(keys: _CacheWrite, values: _CacheWrite) -> bool:
+    """Tell whether two writes are of the same heads and tokens, into caches of one capacity."""
+    k, v = keys.rows, values.rows
+    rows_fit = ndim_of(k) == ndim_of(v) == 4 and same_shape(shape_of(v)[:3], shape_of(k)[:3])
+    same_capacity = rows_fit and same(shape_of(keys.cache)[2], shape_of(values.cache)[2])
+    return same_capacity and dtype_of(v) == dtype_of(k) and ndim_of(keys.positions) == 1
+
+
 # It extends the op that `qk_rope` makes.
 @node_rewrite("cache_write", stage="fuse", after="qk_rope")
 def fuse_cache_write(node: Node) -> Node | None:
@@ -180,15 +197,12 @@ def fuse_cache_write(node: Node) -> Node | None:
     keys = _read_cache_write(sole_user(k)) if k else None
     if q is None or keys is None or keys.cache is k:
         return None
-    positions = keys.positions
-    others = [user for user in positions.users if user is not keys.node and user.target is keys.node.target]
-    values = _read_cache_write(min((user for user in others if user > node), default=None))
-    if values is None or values.positions is not positions:
+    values = _values_beside(keys, after=node)
+    if values is None:
         raise Declined("no values are written at the positions of its keys")
-    v = values.rows
-    rows_fit = ndim_of(v) == 4 and same_shape(shape_of(v)[:3], shape_of(k)[:3]) and dtype_of(v) == dtype_of(k)
-    if not rows_fit or ndim_of(positions) != 1 or not same(shape_of(keys.cache)[2], shape_of(values.cache)[2]):
+    if not _writes_fit(keys, values):
         raise Declined("its keys and values, or their caches, differ in shape or type")
+    v = values.rows
     normed_v = _head_norm(v) if sole_user(v) else None
     normalizes_values = False
     if normed_v and normed_v[1].weight is None and normed_v[1].eps == arg(node, "eps"):
@@ -199,12 +213,37 @@ def fuse_cache_write(node: Node) -> Node | None:
         v=v,
         k_cache=keys.cache,
         v_cache=values.cache,
-        positions=_first_position(positions),
+        positions=_first_position(keys.positions),
         k_scales=keys.scales,
         v_scales=values.scales,
         normalizes_values=normalizes_values,
     )
     return replace(q, qk_rope_cache, *args.flat(), writes=[keys.node, values.node])
+
+
+def _has_kernel(write: _CacheWrite) -> bool:
+    size = shape_of(write.rows)[-1]
+    is_narrow = isinstance(size, int) and size <= MAX_ROPE_HEAD_SIZE
+    return is_narrow and dtype_of(write.rows) in COMPUTE_DTYPES and same(fake_tensor(write.cache).stride(-1), 1)
+
+
+# It takes the writes that no RoPE has absorbed.
+@node_rewrite("kv_cache_write", stage="fuse", after="cache_write")
+def fuse_kv_cache_write(node: Node) -> Node | None:
+    """Write the keys and the values of a layer without RoPE in one launch."""
+    keys = _read_cache_write(node)
+    values = keys and _values_beside(keys, after=node)
+    if not (keys and values and _writes_fit(keys, values) and _has_kernel(keys) and _has_kernel(values)):
+        return None
+    rows = storages(keys.rows, values.rows)
+    if storages(keys.cache) & storages(values.cache) or rows & storages(keys.cache, values.cache):
+        raise Declined("its caches share memory with each other, or with the new keys and values")
+    positions = _first_position(keys.positions)
+    args = KVWriteArgs(keys.rows, values.rows, keys.cache, values.cache, positions, keys.scales, values.scales)
+    module = module_of(node)
+    write = replace([], kv_cache_write, *args.flat(), writes=[keys.node, values.node])
+    meta_of(write)["module"] = module
+    return write
 
 
 # Paged attention has no mask.

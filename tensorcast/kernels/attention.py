@@ -10,9 +10,10 @@ from tensorcast.kernels.cudnn import cudnn_attention, suits_cudnn
 from tensorcast.kernels.gpu import gpu_of
 from tensorcast.kernels.integers import cdiv, next_power_of_2
 from tensorcast.kernels.launch import allocate, contiguous, last_contiguous, launch, leading_strides
-from tensorcast.kernels.registry import COMPUTE_DTYPES, builtin_kernel
+from tensorcast.kernels.registry import builtin_kernel
 from tensorcast.kernels.triton.attention import attention_kernel, combine_splits_kernel, mask_spans_kernel
 from tensorcast.ops import attention as ops
+from tensorcast.ops.common import COMPUTE_DTYPES
 from tensorcast.ops.paged import PagedAttentionArgs
 from tensorcast.ops.sparse import SparseAttentionArgs
 

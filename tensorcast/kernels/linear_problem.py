@@ -15,9 +15,10 @@ from tensorcast.config.kernel_choice import LinearKernel
 from tensorcast.kernels.gpu import Gpu
 from tensorcast.kernels.integers import cdiv
 from tensorcast.kernels.launch import allocate, as_rows, contiguous
-from tensorcast.kernels.registry import COMPUTE_DTYPES, FORMATS, builtin_kernel
+from tensorcast.kernels.registry import FORMATS, builtin_kernel
 from tensorcast.kernels.rows import NO_NORM, run_rows
 from tensorcast.kernels.weights import KernelWeight, input_group, kernel_weight
+from tensorcast.ops.common import COMPUTE_DTYPES
 from tensorcast.ops.linear import (
     MAX_WEIGHTS,
     QUANTIZED_LINEARS,

@@ -16,11 +16,11 @@ from tensorcast._compat.fx_nodes import OpOverload, parameters_of
 from tensorcast.config.formats import SCHEMES, QuantFormat, Scheme, scheme_like
 from tensorcast.config.kernel_choice import ANY_TOKENS, UNQUANTIZED
 from tensorcast.kernels.gpu import Gpu, find_gpu, has_triton
+from tensorcast.ops.common import COMPUTE_DTYPES
 from tensorcast.ops.kernel_limits import why_no_kernel
 from tensorcast.ops.registry import Kernel, OpSpec, op_spec, register_kernel
 from tensorcast.utils.errors import TensorcastError, first_line
 
-COMPUTE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 FORMATS = {UNQUANTIZED: Scheme(QuantFormat()), **SCHEMES}  # what the names in `Kernel.formats` stand for
 
 Launcher = TypeVar("Launcher", bound=Callable[..., object])

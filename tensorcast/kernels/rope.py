@@ -1,4 +1,4 @@
-"""Launches RoPE and its fusions with the QK norm and the KV cache write. All are settings of one kernel."""
+"""Launches RoPE, its fusions with the QK norm and the KV cache write, and that write alone."""
 
 from torch import Tensor
 
@@ -8,7 +8,8 @@ from tensorcast.kernels.integers import cdiv
 from tensorcast.kernels.launch import allocate, contiguous, last_contiguous, launch, leading_strides
 from tensorcast.kernels.registry import builtin_kernel
 from tensorcast.kernels.rows import NO_NORM
-from tensorcast.kernels.triton.rope import rope_kernel
+from tensorcast.kernels.triton.rope import kv_write_kernel, rope_kernel
+from tensorcast.ops import cache
 from tensorcast.ops import rope as ops
 from tensorcast.ops.norm import Norm
 
@@ -112,4 +113,31 @@ def qk_rope_cache(args: ops.QKRopeCacheArgs[Tensor]) -> Tensor:
         k_scales=args.k_scales,
         v_scales=args.v_scales,
         normalizes_values=args.normalizes_values,
+    )
+
+
+@builtin_kernel(cache.kv_cache_write, "rope")
+def kv_cache_write(args: cache.KVWriteArgs[Tensor]) -> None:
+    batch, heads, tokens, size = args.k.shape
+    value_size = args.v.shape[-1]
+    tensors = last_contiguous(args.k), last_contiguous(args.v), args.k_cache, args.v_cache
+    setting = launch_settings.rope(batch * tokens, max(size, value_size), gpu_of(args.k))
+    launch(
+        kv_write_kernel,
+        (batch * tokens * cdiv(heads, setting.heads),),
+        *tensors,
+        args.positions.contiguous(),
+        args.k_scales,
+        args.v_scales,
+        *(stride for tensor in tensors for stride in leading_strides(tensor)),
+        heads,
+        tokens,
+        args.k_cache.shape[2],
+        D=size,
+        DV=value_size,
+        CONSECUTIVE=args.positions.ndim == 0,
+        HEADS=setting.heads,
+        num_warps=setting.warps,
+        debug=True,  # keeps the kernel's check for a full cache
+        sanitize_overflow=False,
     )

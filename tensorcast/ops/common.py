@@ -5,6 +5,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+COMPUTE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # those that kernels take
+
 
 class HasInput(Protocol):
     x: Tensor

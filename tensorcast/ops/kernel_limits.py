@@ -186,11 +186,11 @@ limits_of(rope.rope, concat.joint_heads)(lambda args: _rotated_heads(args.x))
 limits_of(rope.qk_rope)(lambda args: _rotated_heads(args.q))
 
 
-@limits_of(rope.qk_rope_cache)
-def _rope_and_cache(args: rope.QKRopeCacheArgs[Tensor]) -> str | None:
+@limits_of(rope.qk_rope_cache, cache.kv_cache_write)
+def _cache_write(args: rope.QKRopeCacheArgs[Tensor] | cache.KVWriteArgs[Tensor]) -> str | None:
     if args.k_cache.stride(-1) != 1 or args.v_cache.stride(-1) != 1:
         return "the cache's last axis is strided"
-    return _rotated_heads(args.q)
+    return _rotated_heads(args.k)
 
 
 @limits_of(sparse.index_scores, sparse.paged_top_keys)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tensorcast.ops.arguments import OpArgs, T
-from tensorcast.ops.cache import cache_write
+from tensorcast.ops.cache import kv_cache_write
 from tensorcast.ops.common import like_first, like_input
 from tensorcast.ops.norm import Norm, normalize
 from tensorcast.ops.registry import Traits, define
@@ -109,13 +109,6 @@ def qk_rope_cache(args: QKRopeCacheArgs[Tensor]) -> Tensor:
     With scales, the caches are quantized.
     """
     q, k = _normalize_and_rotate(args)
-    slots = args.positions
-    if slots.ndim == 0:
-        slots = torch.arange(k.shape[2], device=k.device) + slots
     v = normalize(args.v, Norm(kind="rms", eps=args.eps)) if args.normalizes_values else args.v
-    for new, cache, scales in (k, args.k_cache, args.k_scales), (v, args.v_cache, args.v_scales):
-        if scales is None:
-            cache.index_copy_(2, slots, new)
-        else:
-            cache_write(new, cache, scales, slots)
+    kv_cache_write(k, v, args.k_cache, args.v_cache, args.positions, args.k_scales, args.v_scales)
     return q

@@ -79,6 +79,20 @@ def test_a_write_that_nothing_before_it_has_read_stops_no_fusion():
     assert_op_counts(report, {"tensorcast.gated_activation": 1})
 
 
+@pytest.mark.parametrize(
+    ("dtype", "is_one_buffer", "fused"), [(None, False, 1), (None, True, 0), (torch.int32, False, 0)]
+)
+def test_keys_and_values_without_rope_are_written_in_one_launch(dtype, is_one_buffer, fused, device):
+    def write(k, v, k_cache, v_cache, positions):
+        k_cache.index_copy_(2, positions, k)
+        (k_cache if is_one_buffer else v_cache).index_copy_(2, positions, v)
+        return k_cache + 2 * v_cache
+
+    tensors = [(9 * torch.randn(2, 3, tokens, 8)).to(device, dtype) for tokens in (2, 2, 5, 5)]
+    report = assert_matches_eager(write, *tensors, torch.tensor([4, 1], device=device))
+    assert_op_counts(report, {"tensorcast.kv_cache_write": fused, "aten.index_copy_": 2 - 2 * fused})
+
+
 def test_near_misses_of_fusions_are_reported():
     weight, other = nn.Parameter(torch.randn(8, 8)), nn.Parameter(torch.randn(8, 8))
     rope = torch.ops.tensorcast.rope

@@ -201,7 +201,7 @@ def test_a_prepared_models_cache_is_held_in_eight_bits(family, qdtype, limit, de
     assert 1e-4 < relative_error(found.logits[0], expected) < limit
     keys = found[cache_keyword(model)].layers[0].keys
     assert [x.itemsize for x in OwnedCache.of(keys.placeholder).buffers] == [1, 4]
-    counts = {"tensorcast.qk_rope_cache": 1} if family == "qwen3" else {"tensorcast.cache_write": 2}
+    counts = {"tensorcast.qk_rope_cache": 1} if family == "qwen3" else {"tensorcast.kv_cache_write": 1}
     assert_op_counts(tc.reports(model)[-1], counts | {"aten.index_copy_": 0})
 
 

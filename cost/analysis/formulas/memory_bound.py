@@ -50,7 +50,8 @@ def one_pass(node: Node) -> Work:
     return Work(operand_bytes(node))
 
 
-@cost_of(ops.cache.cache_write, *aten_ops("index_copy_ index_put_ index_add_ scatter_ scatter_add_ copy_"))
+@cost_of(ops.cache.cache_write, ops.cache.kv_cache_write)
+@cost_of(*aten_ops("index_copy_ index_put_ index_add_ scatter_ scatter_add_ copy_"))
 def write_in_place(node: Node) -> Work:
     """A write of a few rows into a large buffer, such as the KV cache, moves only those rows."""
     destinations = written_by(node)

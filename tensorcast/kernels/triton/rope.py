@@ -68,6 +68,15 @@ def _quantize_heads(heads, scales, valid, dtype: tl.constexpr):
     return encode(divide_exactly(heads, scale), dtype)
 
 
+@triton.jit
+def _find_slot(positions, t, capacity, CONSECUTIVE: tl.constexpr):
+    """Return a token's slot, and whether the cache has it."""
+    slot = tl.load(positions) + t if CONSECUTIVE else tl.load(positions + t)
+    in_cache = (slot >= 0) & (slot < capacity)
+    tl.device_assert(in_cache, "the KV cache is full")
+    return slot, in_cache
+
+
 @triton.jit(do_not_specialize=["tokens", "capacity"])
 def rope_kernel(
     q,
@@ -182,9 +191,7 @@ def rope_kernel(
             if VALUE_NORM:
                 wide = values.to(tl.float32)
                 values = (wide * tl.rsqrt(tl.sum(wide * wide, 1, keep_dims=True) / DV + eps)).to(v.dtype.element_ty)
-            slot = tl.load(positions) + t if CONSECUTIVE else tl.load(positions + t)
-            in_cache = (slot >= 0) & (slot < capacity)
-            tl.device_assert(in_cache, "the KV cache is full")
+            slot, in_cache = _find_slot(positions, t, capacity, CONSECUTIVE)
             valid = head < tl.where(in_cache, k_heads, 0)
             if k_scales is not None:
                 index = (b * k_heads + head) * capacity + slot
@@ -192,3 +199,60 @@ def rope_kernel(
                 values = _quantize_heads(values, v_scales + index, valid, v_out.dtype.element_ty)
             tl.store(v_out + b * v_out_b + head * v_out_h + slot * v_out_t + v_cols, values, valid & (v_cols < DV))
         tl.store(k_out + b * k_out_b + head * k_out_h + slot * k_out_t + cols, keys, valid & (cols < D))
+
+
+@triton.jit
+def _write_heads(x, cache, scales, index, valid, D: tl.constexpr):
+    """Copy the heads at the pointers x [heads, 1] to those of `cache`. Their scales, if any, go to `index`."""
+    cols = tl.arange(0, triton.next_power_of_2(D))[None, :]
+    heads = tl.load(x + cols, valid & (cols < D), 0.0)
+    if scales is not None:
+        heads = _quantize_heads(heads, scales + index, valid, cache.dtype.element_ty)
+    tl.store(cache + cols, heads, valid & (cols < D))
+
+
+@triton.jit(do_not_specialize=["tokens", "capacity"])
+def kv_write_kernel(
+    k,
+    v,
+    k_cache,
+    v_cache,
+    positions,
+    k_scales,
+    v_scales,
+    k_b,
+    k_h,
+    k_t,
+    v_b,
+    v_h,
+    v_t,
+    k_cache_b,
+    k_cache_h,
+    k_cache_t,
+    v_cache_b,
+    v_cache_h,
+    v_cache_t,
+    heads,
+    tokens,
+    capacity,
+    D: tl.constexpr,
+    DV: tl.constexpr,
+    CONSECUTIVE: tl.constexpr,
+    HEADS: tl.constexpr,
+    PDL: tl.constexpr,
+):
+    """Write k and v into a KV cache as `rope_kernel` does, but unchanged."""
+    blocks = tl.cdiv(heads, HEADS)
+    b = (tl.program_id(0) // blocks // tokens).to(tl.int64)
+    t = (tl.program_id(0) // blocks % tokens).to(tl.int64)
+    head = (tl.program_id(0) % blocks * HEADS + tl.arange(0, HEADS)[:, None]).to(tl.int64)
+    await_inputs(PDL)
+    slot, in_cache = _find_slot(positions, t, capacity, CONSECUTIVE)
+    valid = head < tl.where(in_cache, heads, 0)
+    index = (b * heads + head) * capacity + slot
+    k += b * k_b + head * k_h + t * k_t
+    v += b * v_b + head * v_h + t * v_t
+    k_cache += b * k_cache_b + head * k_cache_h + slot * k_cache_t
+    v_cache += b * v_cache_b + head * v_cache_h + slot * v_cache_t
+    _write_heads(k, k_cache, k_scales, index, valid, D)
+    _write_heads(v, v_cache, v_scales, index, valid, DV)

@@ -18,8 +18,9 @@ from tensorcast.config.formats import parse_format
 from tensorcast.config.kernel_choice import ANY_TOKENS, UNQUANTIZED
 from tensorcast.kernels.gpu import Gpu, find_gpu
 from tensorcast.kernels.launch import compiling_for, poisoned_outputs
-from tensorcast.kernels.registry import COMPUTE_DTYPES, Call, load_builtin_kernels, unsupported_reason
+from tensorcast.kernels.registry import Call, load_builtin_kernels, unsupported_reason
 from tensorcast.ops.codes import FP8, dequantize
+from tensorcast.ops.common import COMPUTE_DTYPES
 from tensorcast.ops.linear import FusedLinearArgs
 from tensorcast.ops.quantize import Quantizer
 from tensorcast.ops.registry import NAMESPACE, Kernel, all_specs, op_spec
@@ -105,7 +106,7 @@ def _quantizer_of(call: Call) -> Quantizer[Tensor] | None:
 
 def _depends_on_rounding(call: Call) -> bool:
     view = _view_of(call)
-    if isinstance(view, ops.rope.QKRopeCacheArgs):
+    if isinstance(view, ops.rope.QKRopeCacheArgs | ops.cache.KVWriteArgs):
         return view.k_cache.dtype in CODE_DTYPES
     return call.spec.op in ROUNDING_OPS or _quantizer_of(call) is not None
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tensorcast.ops.cache import cache_write
+from tensorcast.ops.cache import KVWriteArgs, cache_write, kv_cache_write
 from tensorcast.ops.rope import QKRopeArgs, QKRopeCacheArgs, RopeArgs, qk_rope, qk_rope_cache, rope
 from tensorcast.tools.verify.cases.source import Source, cases_for
 
@@ -85,3 +85,9 @@ def _qk_rope_cache(draw: Source) -> Iterator[QKRopeCacheArgs[Tensor]]:
             v = draw(batch, heads, tokens, VALUE_SIZE)
             cache_args = v, k_cache, v_cache, positions.to(draw.device), k_scales, v_scales, case.norm == "gemma"
             yield QKRopeCacheArgs.from_flat((*args.flat(), *cache_args))
+
+
+@cases_for(kv_cache_write)
+def _kv_cache_write(draw: Source) -> Iterator[KVWriteArgs[Tensor]]:
+    for args in _qk_rope_cache(draw):
+        yield KVWriteArgs(args.k, args.v, args.k_cache, args.v_cache, args.positions, args.k_scales, args.v_scales)
