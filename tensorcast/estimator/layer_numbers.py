@@ -1,4 +1,4 @@
-"""Finds model code that branches on a layer's number. Layers that are built alike may then do different work."""
+"""Finds model code that depends on a layer's number, or on the count of layers. Such a model cannot be cut down."""
 
 import ast
 import functools
@@ -7,6 +7,8 @@ import textwrap
 from collections.abc import Callable, Collection, Iterator
 
 from torch import nn
+
+RESHAPES = "reshape", "view", "unflatten"
 
 
 def _variables(node: ast.AST) -> Iterator[str]:
@@ -78,3 +80,11 @@ def branches_on_layer_number(model: nn.Module, path: str, number_attributes: Col
     numbered = [module for module in layers.modules() if not vars(module).keys().isdisjoint(number_attributes)]
     one_of_each_class = {type(module): module for module in numbered}
     return any(_branches_on(module, variables, layer_count) for module in one_of_each_class.values())
+
+
+def splits_by_layer(decoder: nn.Module) -> bool:
+    """Tell whether a decoder splits a tensor into a part for each layer, as with per-layer embeddings."""
+    methods = filter(inspect.isfunction, vars(type(decoder)).values())
+    calls = [node for method in methods for node in _syntax_nodes(method) if isinstance(node, ast.Call)]
+    reshapes = [call for call in calls if isinstance(call.func, ast.Attribute) and call.func.attr in RESHAPES]
+    return any("num_hidden_layers" in ast.unparse(size) for call in reshapes for size in call.args)

@@ -9,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from tensorcast.config.options import QuantConfig
-from tensorcast.estimator.layer_numbers import branches_on_layer_number
+from tensorcast.estimator.layer_numbers import branches_on_layer_number, splits_by_layer
 from tensorcast.hf.layer_list import (
     find_number_attributes,
     layer_list_path,
@@ -92,7 +92,8 @@ def _keep_layers(model: PreTrainedModel, path: str, kept: Sequence[int], number_
 def keep_one_of_each(model: PreTrainedModel, quant: QuantConfig | None) -> tuple[LayerKinds, QuantConfig | None]:
     """Cut a model in place, where that is safe. Return its layers' kinds, and a QuantConfig for the cut model."""
     path = layer_list_path(model, model.config.num_hidden_layers)
-    if path is None:
+    shares_caches = getattr(model.config, "num_kv_shared_layers", 0)  # transformers' caches count those from the end
+    if path is None or shares_caches or splits_by_layer(model.get_submodule(path.rpartition(".")[0])):
         return LayerKinds(), quant
     number_attributes = find_number_attributes(model.get_submodule(path))
     firsts = _first_of_same_kind(model, path, number_attributes, quant)

@@ -131,7 +131,10 @@ def _first_layers(config: PreTrainedConfig, layers: int) -> PreTrainedConfig:
     for name, value in list(vars(config).items()):
         if isinstance(value, list) and len(value) == total and ("layer" in name or "type" in name):
             setattr(config, name, value[:layers])
+    overrides = config.to_dict().get("per_layer_config")
     config.num_hidden_layers = layers
+    if overrides:
+        config.per_layer_config = {number: fields for number, fields in overrides.items() if int(number) < layers}
     return config
 
 

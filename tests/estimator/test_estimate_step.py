@@ -16,6 +16,7 @@ from tensorcast.estimator import trace_cache, trace_store
 from tensorcast.estimator.model_spec import ModelSpec
 from tensorcast.estimator.sizes import StepSizes, largest
 from tensorcast.estimator.whole import estimate_whole_model
+from tensorcast.hf.configs import find_config
 from tests.helpers import ALTERNATING, SIZES, layout, run_python, tiny_config
 
 H100 = {"hardware": "h100"}
@@ -259,3 +260,17 @@ def test_layers_that_test_their_own_number_are_each_estimated(monkeypatch):
 def test_the_search_finds_the_largest_size_that_fits(least, limit, extent):
     sizes = [size for size in range(least, least + extent) if size <= limit]
     assert largest(lambda size: size <= limit, least, least + extent) == max(sizes, default=None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("features", [{"hidden_size_per_layer_input": 8}, {"num_kv_shared_layers": 2}])
+def test_a_model_whose_layers_have_embeddings_or_share_caches_is_priced_as_paged(features):
+    fields = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 101, "global_head_dim": 32} | features
+    config = tiny_config("gemma4_text", num_hidden_layers=6, layer_types=ALTERNATING["layer_types"] * 3, **fields)
+    found = tc.estimate_serving(config, batch=2, input_len=16, output_len=4, **H100)
+    assert found.complete and not [note for note in found.notes if "static cache" in note]
+
+
+def test_the_first_layers_of_a_model_keep_only_their_own_overrides():
+    config = find_config("gemma-4-26B-A4B", 6)
+    assert list(type(config).from_dict(config.to_dict()).to_dict()["per_layer_config"]) == ["5"]
