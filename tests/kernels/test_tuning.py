@@ -86,7 +86,7 @@ def test_the_tuner_writes_its_fastest_settings_where_the_kernels_read_them(folde
     fastest = {320: Rows(8, 2), 1024: Rows(2, 1)}
     timings = [
         tune.Timing("rows", candidate, 1.0 if dict(candidate.settings)["rows"] == fastest[candidate.shape[1]] else 2.0)
-        for candidate in tune.rows_candidates("none")
+        for candidate in tune.FAMILIES["rows"].candidates("none")
         if candidate.shape[1] in fastest
     ]
     before = example_gpu(120)
