@@ -155,6 +155,19 @@ def test_a_block_leaves_no_pointwise_op_and_no_cat(wide, dtype):
     assert error(found, exact) <= max(1.1 * error(model(x, vectors), exact), 1e-6)
 
 
+@pytest.mark.parametrize("role", ["scale", "shift"])
+def test_a_residual_add_stays_apart_from_a_norm_that_its_sum_modulates(role):
+    def step(x, branch, gate, vector):
+        total = x + gate * branch
+        scale, shift = (total, vector) if role == "scale" else (vector, total)
+        return F.layer_norm(total, (WIDTH,)) * (1 + scale) + shift
+
+    inputs = *torch.randn(2, 2, IMAGE, WIDTH), *torch.randn(2, 2, 1, WIDTH)
+    found, report = compile_and_report(step, *inputs)
+    assert_op_counts(report, {"tensorcast.modulated_norm": 1, "aten.add": 1})
+    torch.testing.assert_close(found, step(*inputs), **CLOSE)
+
+
 @pytest.mark.parametrize("quant", ["fp8", "w8a8"])
 def test_quantizers_join_the_norm_and_the_cat_before_them(quant):
     model = randomize(Block(wide=False))
