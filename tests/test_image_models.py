@@ -3,6 +3,7 @@
 import copy
 import json
 
+import numpy as np
 import pytest
 import tokenizers
 import torch
@@ -10,6 +11,7 @@ import transformers
 
 import tensorcast as tc
 from tensorcast.cli import main
+from tensorcast.cli.images import read_image
 from tensorcast.testing import run_ranks
 from tests.helpers import layout, tiny_model
 from tests.vision_models import END, IMAGE, START, image_prompt, reference, vision_model
@@ -40,6 +42,14 @@ def test_an_estimate_adds_the_tower_to_the_text(family):
         model(**prompt)
     tower = estimated_flops(unhooked, prompt) - estimated_flops(unhooked, {"input_ids": prompt["input_ids"]})
     assert sum(products) < tower < 1.6 * sum(products)  # the rest is attention and the patches' convolution
+
+
+@SLOW
+def test_an_estimate_gives_the_tower_every_tensor_that_the_decoder_does_not_take():
+    model = vision_model("lfm2_vl")
+    prompts = image_prompt("lfm2_vl", 6, (1, 2)), image_prompt("lfm2_vl", 2, (2, 3))  # of one length
+    small, large = (tc.estimate(model, kwargs=prompt, hardware="h100").flops for prompt in prompts)
+    assert small < large
 
 
 def test_an_estimate_needs_the_values_of_the_grid():
@@ -124,3 +134,40 @@ def test_the_command_names_an_image_that_it_cannot_read(tmp_path, capsys):
     (tmp_path / "notes.png").write_text("no image")
     assert main(["generate", str(tmp_path), "What is this?", "--image", str(tmp_path / "notes.png")]) != 0
     assert "cannot read the image" in capsys.readouterr().err
+
+
+GREYS = np.array([[0, 64, 128, 255]], np.uint8)
+INK = np.stack([0 * GREYS, 0 * GREYS, 0 * GREYS, 255 - GREYS], -1)  # black, and clear in places
+UPSIDE_DOWN = b"Exif\0\0II*\0\x08\0\0\0\x01\0\x12\x01\x03\0\x01\0\0\0\x03\0\0\0\0\0\0\0"
+
+
+@pytest.mark.parametrize(
+    ("name", "pixels", "mode", "settings"),
+    [
+        ("deep.png", GREYS * np.uint16(257), None, {}),
+        ("deep.pgm", GREYS * np.uint16(257), None, {}),
+        ("deep.tif", (GREYS * np.uint16(257)).astype(">u2"), None, {}),
+        ("keyed.png", np.array([[0, 0x4040, 0x8080, 1]], np.uint16), None, {"transparency": 1}),
+        ("clear.png", INK, None, {}),
+        ("palette.png", INK, "P", {}),
+        ("print.tif", GREYS, "CMYK", {}),
+        ("turned.png", GREYS[:, ::-1], None, {"exif": UPSIDE_DOWN}),
+    ],
+)
+def test_an_image_file_is_read_as_a_viewer_shows_it(tmp_path, name, pixels, mode, settings):
+    image = pytest.importorskip("PIL.Image").fromarray(pixels)
+    (image.convert(mode) if mode else image).save(tmp_path / name, **settings)
+    assert np.array_equal(read_image(str(tmp_path / name)), np.stack([GREYS] * 3, -1))
+
+
+def test_an_image_without_a_fixed_range_or_with_a_damaged_chunk_is_refused(tmp_path):
+    pil = pytest.importorskip("PIL.Image")
+    pil.fromarray(GREYS / np.float32(255)).save(tmp_path / "floats.tif")
+    with pytest.raises(tc.TensorcastError, match="have no fixed range"):
+        read_image(str(tmp_path / "floats.tif"))
+    pil.fromarray(torch.randint(256, (40, 40), dtype=torch.uint8).numpy()).save(tmp_path / "damaged.png")
+    data = bytearray((tmp_path / "damaged.png").read_bytes())
+    data[data.index(b"IDAT") - 2] = 1  # of the chunk's length
+    (tmp_path / "damaged.png").write_bytes(data)
+    with pytest.raises(tc.TensorcastError, match=r"cannot read the image .* broken PNG"):
+        read_image(str(tmp_path / "damaged.png"))

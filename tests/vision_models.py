@@ -52,7 +52,26 @@ CONFIGS = {
         "image_token_index": IMAGE, "projection_dim": 64, "text_config": SIZES | {"model_type": "gemma"},
         "vision_config": TOWER | {"model_type": "siglip_vision_model", "image_size": 4, "vision_use_head": False},
     },
+    "ovis2": {
+        "image_token_id": IMAGE, "visual_indicator_token_ids": [START, END], "vocab_size": 101, "hidden_size": 64,
+        "text_config": SIZES,
+        "vision_config": TOWER | {"image_size": 4, "vocab_size": 16, "num_visual_indicator_tokens": 2},
+    },
+    "gemma4_unified": {
+        "image_token_id": IMAGE, "text_config": SIZES | SLIDING | {"global_head_dim": 32},
+        "vision_config": {
+            "patch_size": 2, "pooling_kernel_size": 1, "mm_embed_dim": 32, "output_proj_dims": 32, "mm_posemb_size": 8,
+        },
+    },
+    "fuyu": {"image_token_id": IMAGE, "hidden_size": 64, "patch_size": 2, "text_config": SIZES},
+    "lfm2_vl": {
+        "image_token_id": IMAGE, "projector_hidden_size": 32, "vision_config": TOWER | {"num_patches": 16},
+        "text_config": SIZES | {"layer_types": ["conv", "full_attention"]},
+    },
 }  # fmt: skip
+TOKEN_TYPES = {"gemma3": "token_type_ids"} | dict.fromkeys(
+    ("qwen3_vl", "qwen3_5", "gemma4", "gemma4_unified"), "mm_token_type_ids"
+)
 
 
 def vision_model(family):
@@ -75,6 +94,15 @@ def _image(family, rows, columns):
         used = torch.cartesian_prod(torch.arange(2 * rows), torch.arange(2 * columns)).flip(-1)
         positions[0, : len(used)] = used
         return rows * columns, {"pixel_values": torch.rand(1, 48, 12), "image_position_ids": positions}
+    if family == "gemma4_unified":
+        positions = torch.cartesian_prod(torch.arange(rows), torch.arange(columns))[None]
+        return rows * columns, {"pixel_values": torch.rand(1, rows * columns, 12), "image_position_ids": positions}
+    if family == "fuyu":
+        return rows * columns, {"pixel_values": torch.randn(1, rows * columns, 12)}
+    if family == "lfm2_vl":
+        pixels, sizes = torch.randn(1, 4 * rows * columns, 12), torch.tensor([[2 * rows, 2 * columns]])
+        mask = torch.ones(pixels.shape[:2], dtype=torch.int32)
+        return rows * columns, {"pixel_values": pixels, "spatial_shapes": sizes, "pixel_attention_mask": mask}
     side = CONFIGS[family]["vision_config"]["image_size"]
     return 4, {"pixel_values": torch.randn(1, 3, side, side)}
 
@@ -93,8 +121,8 @@ def image_prompt(family, *parts):
     prompt = {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
     if family == "paligemma":
         prompt["token_type_ids"] = torch.zeros_like(input_ids)
-    elif family != "llava":
-        prompt["token_type_ids" if family == "gemma3" else "mm_token_type_ids"] = (input_ids == IMAGE).long()
+    elif family in TOKEN_TYPES:
+        prompt[TOKEN_TYPES[family]] = (input_ids == IMAGE).long()
     return prompt | {name: torch.cat([tensors[name] for tensors in images]) for name in (images[0] if images else ())}
 
 

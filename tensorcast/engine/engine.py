@@ -29,7 +29,7 @@ from tensorcast.engine.request import Output
 from tensorcast.engine.sampling import Sampler
 from tensorcast.engine.scheduler import StepLimits
 from tensorcast.engine.weight_watch import WeightWatch
-from tensorcast.hf.vision import tower_weights
+from tensorcast.hf.vision import tower_settings, tower_weights
 from tensorcast.utils.errors import TensorcastError, require_count
 
 MAX_LENGTH = 2**20  # tokens in one request, whatever the model allows
@@ -109,6 +109,7 @@ class Engine:
         self._ids = itertools.count()
         self._step_lock = threading.RLock()
         self._needs_model_check = False
+        self._needs_tower_check = False
         self._is_warm = False
         self._max_length = min(self._intake.max_positions or MAX_LENGTH, MAX_LENGTH)
 
@@ -221,6 +222,7 @@ class Engine:
             self._core.abort(command)
         elif not command.was_added:
             self._needs_model_check = True
+            self._needs_tower_check |= command.images is not None
             self._core.add(command)
 
     def _try_step_with_images(self) -> str | None:
@@ -255,6 +257,7 @@ class Engine:
         runner = core.runner
         runner.bind(keeps_memory=True)
         self._weights = WeightWatch(self._watched_weights(runner.step), self._prepared.store)
+        self._tower_settings = tower_settings(self._prepared.model) if runner.step.takes_images else None
         if runner.pads_steps:
             runner.capture(padded_shapes(core.limits))
         core.sampler.warm_up(runner.run_dummy(StepShape.padded(1, False, core.limits)))
@@ -276,10 +279,11 @@ class Engine:
         is_same = (
             self._is_warm and step is self._core.runner.step and self._weights.matches(self._watched_weights(step))
         )
-        if self._on_any_rank(has_other_values() or not is_same):
+        has_other_tower = self._needs_tower_check and tower_settings(self._prepared.model) != self._tower_settings
+        if self._on_any_rank(has_other_values() or not is_same or has_other_tower):
             self._follow_model(step)
         self._core.launch()
-        self._needs_model_check = False
+        self._needs_model_check = self._needs_tower_check = False
 
     def _follow_model(self, step: PagedStep) -> None:
         """Take up a model that has changed, and compute the unfinished requests again."""

@@ -10,8 +10,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from tensorcast.engine.images import Image, PromptImages
-from tensorcast.hf import vision
-from tensorcast.hf.introspection import forward_parameters
+from tensorcast.hf import image_checks, vision
+from tensorcast.hf.introspection import SLIDING_ATTENTION, forward_parameters
 from tensorcast.hf.vision import GRID, PIXELS, TOKEN_TYPES, UnknownImageInputs
 from tensorcast.utils.errors import TensorcastError, first_line
 from tensorcast.weights.adapters import base_model
@@ -19,6 +19,7 @@ from tensorcast.weights.adapters import base_model
 IDS = "input_ids"
 MASK = "attention_mask"
 OTHER_MEDIA = "video", "audio", "input_features"  # in the names of a processor's other results
+NO_PLACEHOLDERS = "the model has no vision tower whose features replace placeholder tokens"
 
 
 def _as_tensor(value: Any, name: str, label: str) -> Tensor:
@@ -86,7 +87,7 @@ def _divide(inputs: Mapping[str, Tensor], count: int) -> list[dict[str, Tensor]]
 
 
 class ImageIntake:
-    """Turns a processor's tensors into `PromptImages`, without running the vision tower."""
+    """Turns a processor's tensors into `PromptImages`."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = base_model(model)
@@ -100,10 +101,10 @@ class ImageIntake:
     def why_no_image_step(self) -> str | None:
         """Return why the model's prompts, with or without images, cannot run on a step that takes images."""
         if self.token_id is None:
-            return "the model has no vision tower"
+            return NO_PLACEHOLDERS
         text = torch.zeros((1, 4), dtype=torch.long, device="cpu")
         try:
-            vision.bidirectional_layer_types(self._model, ())
+            image_checks.bidirectional_layer_types(self._model, ())
             if vision.has_multimodal_rope(self._model):
                 vision.multimodal_positions(self._model, dict.fromkeys((IDS, *TOKEN_TYPES), text))
         except Exception as error:  # from the model's own code, or `UnknownImageInputs`
@@ -113,6 +114,8 @@ class ImageIntake:
     def read(self, token_ids: list[int], inputs: Mapping[str, Tensor], label: str) -> PromptImages:
         """Return a prompt's images, or raise if its tokens and its tensors do not go together."""
         if self.token_id is None:
+            if PIXELS in forward_parameters(self._model):
+                return PromptImages(inputs, [], why_unpageable=NO_PLACEHOLDERS)
             raise TensorcastError(
                 f"{label} has images, but this {type(self._model).__name__} has no vision tower; for a checkpoint with "
                 "one, pass images=True to tensorcast.load"
@@ -135,6 +138,7 @@ class ImageIntake:
         found = PromptImages(inputs, images)
         try:
             self._add_attention_and_positions(found, ids, label)
+            image_checks.check_embeddings(self._model, {IDS: ids, **inputs})
         except UnknownImageInputs as error:
             found.why_unpageable = str(error)
         return found
@@ -171,7 +175,7 @@ class ImageIntake:
             raise UnknownImageInputs("its token types mark other tokens than those of its images")
         try:
             if names not in self._bidirectional:
-                self._bidirectional[names] = vision.bidirectional_layer_types(self._model, names)
+                self._bidirectional[names] = image_checks.bidirectional_layer_types(self._model, names)
             if vision.has_multimodal_rope(self._model):
                 found.rope_positions = vision.multimodal_positions(self._model, {IDS: ids, **found.inputs}).numpy()
         except UnknownImageInputs:
@@ -181,3 +185,5 @@ class ImageIntake:
         found.bidirectional = self._bidirectional[names]
         if found.bidirectional and any(image.stop - image.start > len(image.positions) for image in found.images):
             raise UnknownImageInputs("its pixels cannot be divided among its images")
+        if SLIDING_ATTENTION in found.bidirectional:
+            image_checks.check_window(self._model, names, found.min_chunk)

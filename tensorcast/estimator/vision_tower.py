@@ -16,7 +16,6 @@ NOTE = (
     "The vision tower is estimated as one compiled graph, without the work on the images' integer positions. "
     "tensorcast.generate runs it eagerly, which is slower."
 )
-IMAGE_WORDS = "pixel", "image"  # in the names of the arguments that only the tower reads
 
 
 class ImageCall(NamedTuple):
@@ -35,14 +34,15 @@ def split_image_call(function: object, args: Sequence[object], kwargs: Mapping[s
     named = {name: value for name, value in kwargs.items() if value is not None}
     if args:
         named["input_ids"] = args[0]
-    of_images = {name for name in named if any(word in name for word in IMAGE_WORDS)}
-    tower = {name: named[name] for name in ("input_ids", *vision.TOKEN_TYPES, *sorted(of_images)) if name in named}
-    if "input_ids" not in tower or not all(isinstance(value, Tensor) for value in tower.values()):
+    if not all(isinstance(named.get(name), Tensor) for name in ("input_ids", vision.PIXELS)):
         return None
+    tensors = {name: value for name, value in named.items() if isinstance(value, Tensor)}
+    of_images = {name: value for name, value in tensors.items() if name not in vision.DECODER_PARAMETERS}
+    tower = {"input_ids": named["input_ids"], **of_images}
     for name, value in tower.items():
         if not value.is_floating_point() and not is_known(value):
             raise TensorcastError(f"{name} decides the sizes of the images, so it cannot be on the meta device")
-    text = {name: value for name, value in named.items() if name not in (*of_images, *vision.TOKEN_TYPES)}
+    text = {name: value for name, value in named.items() if name not in of_images}
     return ImageCall(text, tower)
 
 

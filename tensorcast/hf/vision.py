@@ -5,6 +5,7 @@ arguments. So the vision tower, the projector and the masks are the model's own,
 """
 
 import inspect
+import math
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -15,7 +16,6 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from tensorcast._compat.nn_modules import children_of, shallow_copy
 from tensorcast._compat.parameters import parameter_table
 from tensorcast.hf.caches import CACHE_KEYWORDS
-from tensorcast.hf.introspection import FULL_ATTENTION, SLIDING_ATTENTION
 from tensorcast.weights.freed import FreedParameter
 
 PIXELS = "pixel_values"
@@ -50,8 +50,8 @@ def image_token_id(config: PreTrainedConfig) -> int | None:
 
 def has_vision_tower(model: nn.Module) -> bool:
     config = getattr(model, "config", None)
-    has_parts = getattr(config, "vision_config", None) is not None and hasattr(model, "get_image_features")
-    return has_parts and image_token_id(config) is not None
+    has_features = any(hasattr(part, "get_image_features") for part in (model, getattr(model, "base_model", None)))
+    return has_features and getattr(config, "vision_config", None) is not None and image_token_id(config) is not None
 
 
 def decoder_path(model: PreTrainedModel) -> str:
@@ -63,10 +63,32 @@ def decoder_path(model: PreTrainedModel) -> str:
     return path
 
 
+def _tower_modules(model: PreTrainedModel) -> list[nn.Module]:
+    """Return the modules outside the decoder and the output head."""
+    text = {model.get_decoder(), model.get_output_embeddings()}
+    return [module for _, module in model.named_modules(memo=text)]
+
+
 def tower_weights(model: PreTrainedModel) -> list[Tensor]:
-    """Return the parameters outside the decoder and the output head."""
-    text = {id(weight) for part in (model.get_decoder(), model.get_output_embeddings()) for weight in part.parameters()}
-    return [weight for weight in model.parameters() if id(weight) not in text and not weight.is_meta]
+    """Return the tower's parameters, and its buffers of floats."""
+    tensors = [x for part in _tower_modules(model) for x in (*part.parameters(False), *part.buffers(False))]
+    return [tensor for tensor in tensors if tensor.is_floating_point() and not tensor.is_meta]
+
+
+def _snapshot(value: object) -> object:
+    """Copy plain data, with an id in place of any other object."""
+    if isinstance(value, dict):
+        return [(key, _snapshot(item)) for key, item in value.items()]
+    if isinstance(value, list | tuple):
+        return list(map(_snapshot, value))
+    return value if isinstance(value, int | float | str) else id(value)
+
+
+def tower_settings(model: PreTrainedModel) -> object:
+    """Return a snapshot of what decides the features besides the weights, such as hooks and the active adapters."""
+    decoder = model.get_decoder()
+    # The modules around the decoder keep the state of the last call, such as the offsets of M-RoPE.
+    return _snapshot([vars(module) for module in _tower_modules(model) if decoder not in module.modules()])
 
 
 def deepstack_depth(model: PreTrainedModel) -> int:
@@ -116,10 +138,11 @@ def copy_to_decoder(model: PreTrainedModel) -> tuple[Any, Any]:
 
 
 def _with_readable_table(embedding: nn.Embedding) -> nn.Embedding:
-    """Copy an embedding whose weight has been freed, with zeros for it. Only the rows of images are used here."""
+    """Copy an embedding whose weight has been freed, with NaN for it. Images' features should replace those rows."""
     weight = embedding.weight
     copy = shallow_copy(embedding, own_parameters=True)
-    parameter_table(copy)["weight"] = torch.zeros((), dtype=weight.dtype, device=weight.device).expand(weight.shape)
+    unknown = torch.full((), math.nan, dtype=weight.dtype, device=weight.device)
+    parameter_table(copy)["weight"] = unknown.expand(weight.shape)
     return copy
 
 
@@ -155,36 +178,3 @@ def image_features(model: PreTrainedModel, inputs: Mapping[str, Tensor]) -> Tens
     (rows,) = inputs["input_ids"][0].eq(model.config.image_token_id).nonzero(as_tuple=True)
     added = (keywords.get(DEEPSTACK) or [])[: deepstack_depth(model)]
     return torch.stack([embeddings[0, rows.to(embeddings.device)], *added], 1)
-
-
-def _sees_later_image_tokens(mask: object) -> bool:
-    """Read the mask of a text token, two tokens of an image and another text token."""
-    if mask is None or (isinstance(mask, Tensor) and mask.ndim == 2):
-        return False
-    if not isinstance(mask, Tensor):
-        raise UnknownImageInputs("its attention masks are not tensors")
-    is_visible = (mask if mask.dtype == torch.bool else mask.eq(0))[0, 0].cpu()
-    later = is_visible.triu(1).nonzero().tolist()
-    if later not in ([], [[1, 2]]):
-        raise UnknownImageInputs("tokens of its text see later tokens")
-    return bool(later)
-
-
-def bidirectional_layer_types(model: PreTrainedModel, type_names: tuple[str, ...]) -> frozenset[str]:
-    """Return the layer types in which an image's tokens all see each other, given these kinds of token type ids.
-
-    Raises `UnknownImageInputs` if the decoder takes more for an image than the engine's step gives it.
-    """
-    parameters = inspect.signature(model.get_decoder().forward).parameters
-    named = [name for name, parameter in parameters.items() if parameter.kind is not parameter.VAR_KEYWORD]
-    unknown = [name for name in named if name not in DECODER_PARAMETERS]
-    if unknown:
-        raise UnknownImageInputs(f"its decoder takes {unknown[0]}")
-    types = torch.tensor([[0, 1, 1, 0]])
-    keywords = decoder_keywords(model, {"input_ids": torch.zeros_like(types), **dict.fromkeys(type_names, types)})
-    positions = keywords.get("position_ids")
-    if positions is not None and positions.flatten()[:4].tolist() != [0, 1, 2, 3]:
-        raise UnknownImageInputs("its positions do not count from 0")
-    masks = keywords.get("attention_mask")
-    by_type = masks if isinstance(masks, Mapping) else dict.fromkeys((FULL_ATTENTION, SLIDING_ATTENTION), masks)
-    return frozenset(layer_type for layer_type, mask in by_type.items() if _sees_later_image_tokens(mask))

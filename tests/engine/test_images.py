@@ -1,5 +1,6 @@
 """Prompts with images give transformers' tokens, in any batch and chunking, and after preemption and prefix hits."""
 
+import copy
 import functools
 
 import numpy as np
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 import tensorcast as tc
 from tensorcast.engine.images import Image, PromptImages
 from tensorcast.hf import vision
+from tensorcast.hf.introspection import forward_parameters
 from tests.helpers import tiny_model
 from tests.vision_models import IMAGE, image_prompt, reference, vision_model
 
@@ -95,8 +97,8 @@ def test_generate_matches_transformers_in_any_chunking(family, device, monkeypat
 
 @pytest.mark.parametrize("family", ["qwen3_vl", *(pytest.param(name, marks=SLOW) for name in ("gemma3", "qwen3_5"))])
 def test_the_prefix_cache_tells_images_apart_and_skips_their_tower(family, monkeypatch):
-    model = shared(family)
-    engine = tc.Engine(model, max_batch=2, cache_tokens=256, prefill_chunk=7, block_size=4)
+    model = copy.deepcopy(shared(family))  # its `generate` may change its attributes, which would empty the cache
+    engine = tc.Engine(shared(family), max_batch=2, cache_tokens=256, prefill_chunk=7, block_size=4)
     longer = image_prompt(family, 4, (2, 2), 5, (2, 2), 3)
     first = {name: x[:, :15] if x.shape == (1, 24) else x[: len(x) // 2] for name, x in longer.items()}
     other = first | {"pixel_values": torch.randn_like(first["pixel_values"])}
@@ -129,6 +131,19 @@ def test_a_changed_tower_empties_the_prefix_cache():
         model.model.visual.merger.linear_fc2.weight.neg_()
     assert_engine_matches(model, engine, prompt)
     assert engine.stats.cached_tokens == 0
+
+
+@SLOW
+def test_an_engine_follows_an_adapter_on_the_tower_alone():
+    peft = pytest.importorskip("peft")
+    adapter = peft.LoraConfig(r=4, target_modules=["qkv", "linear_fc2"], init_lora_weights=False)
+    model = peft.get_peft_model(vision_model("qwen3_vl"), adapter).eval()
+    engine = tc.Engine(model, max_batch=2, cache_tokens=64, block_size=4)
+    prompt = image_prompt("qwen3_vl", 2, (3, 3), 4)
+    assert_engine_matches(model, engine, prompt)
+    with model.disable_adapter():
+        assert_engine_matches(model, engine, prompt)
+        assert engine.stats.cached_tokens == 0
 
 
 @SLOW
@@ -197,6 +212,22 @@ def test_other_attention_around_images_runs_through_transformers():
     model, prompt = shared("paligemma"), image_prompt("paligemma", (2, 2), 3)
     with pytest.warns(UserWarning, match="cannot page this model.* it has images, and "):
         assert_matches(model, [prompt], tc.generate(model, [prompt], TOKENS, logprobs=0))
+
+
+@pytest.mark.parametrize(
+    ("family", "cause"),
+    [
+        ("ovis2", "they change the embeddings of other tokens"),
+        ("gemma4_unified", "its sliding window is another one within an image"),
+        ("fuyu", "the model has no vision tower whose features replace"),
+    ],
+)
+def test_a_model_that_does_more_for_an_image_than_the_step_runs_through_transformers(family, cause):
+    model, prompt = shared(family), image_prompt(family, 2, (3, 3), 3)
+    if family == "fuyu" and "pixel_values" not in forward_parameters(model):
+        pytest.skip("this release has another name for its pixels")
+    with pytest.warns(UserWarning, match=f"cannot page this model.* it has images, and {cause}"):
+        assert_matches(model, [prompt], tc.generate(model, [prompt], 2, logprobs=0))
 
 
 @given(st.lists(st.integers(1, 6), min_size=2, max_size=6), st.integers(1, 30), st.integers(0, 8), st.data())
