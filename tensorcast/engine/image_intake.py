@@ -132,9 +132,9 @@ class ImageIntake:
 
         images = []
         for run, part in zip(runs, parts, strict=True):
-            self._check_count(part, len(run), label)
             own = {name: row[:, run[0] : run[-1] + 1] for name, row in per_token.items()}
             images.append(Image(run, part | own, _digest(part | own)))
+            self._check_count(images[-1], label)
         found = PromptImages(inputs, images)
         try:
             self._add_attention_and_positions(found, ids, label)
@@ -160,12 +160,16 @@ class ImageIntake:
             if int(grid.prod(-1).sum()) != len(pixels):
                 raise TensorcastError(f"{GRID} of {label} does not describe the {len(pixels)} patches of its {PIXELS}")
 
-    def _check_count(self, inputs: Mapping[str, Tensor], num_placeholders: int, label: str) -> None:
-        wanted = vision.count_image_tokens(self._model.config, inputs)
-        if wanted not in (None, num_placeholders):
-            raise TensorcastError(
-                f"{label} has {num_placeholders} image tokens where its pixels give {wanted} features"
-            )
+    def _check_count(self, image: Image, label: str) -> None:
+        """Raise if an image has a wrong number of tokens. Where it is not the usual one, the model decides."""
+        count = len(image.positions)
+        usual = vision.count_image_tokens(self._model.config, image.inputs)
+        if usual in (None, count):
+            return
+        try:
+            vision.decoder_keywords(self._model, image.inputs)
+        except Exception as error:  # from the model's own code
+            raise TensorcastError(f"{label} has {count} image tokens where its pixels give {usual} features") from error
 
     def _add_attention_and_positions(self, found: PromptImages, ids: Tensor, label: str) -> None:
         names = tuple(name for name in TOKEN_TYPES if name in found.inputs)

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Mapping
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -17,6 +18,7 @@ from tensorcast.weights.freed import FreedParameter
 
 TWO_IMAGES = [0, 1, 1, 0, 1, 1]  # as token types
 LATER_IN_OWN_IMAGE = [[1, 2], [4, 5]]  # pairs of a query and a key
+KEPT_NEIGHBOURS = 4  # on each side of a special token
 
 # For each model, the special tokens of the prompts that have passed `check_embeddings`.
 _checked_tokens: weakref.WeakKeyDictionary[PreTrainedModel, set[int]] = weakref.WeakKeyDictionary()
@@ -77,24 +79,31 @@ def _special_tokens(config: PreTrainedConfig) -> set[int]:
     return {value for value in values if isinstance(value, int)}
 
 
+def _without_long_text(inputs: Mapping[str, Tensor], special: set[int]) -> dict[str, Tensor]:
+    """Return the ids and the types of the tokens near a special one. The masks of a whole prompt could be huge."""
+    is_special = torch.isin(inputs["input_ids"], torch.tensor(list(special), device="cpu"))
+    is_near = F.max_pool1d(is_special.float(), 2 * KEPT_NEIGHBOURS + 1, stride=1, padding=KEPT_NEIGHBOURS)[0] > 0
+    return {name: inputs[name][:, is_near] for name in ("input_ids", *TOKEN_TYPES) if name in inputs}
+
+
 def check_embeddings(model: PreTrainedModel, inputs: Mapping[str, Tensor]) -> None:
     """Check that a prompt's images replace the embeddings of their placeholders, and change no others.
 
     This runs the vision tower, and so only for a prompt with a special token that no earlier one had.
     """
-    ids = inputs["input_ids"][0]
-    special = _special_tokens(model.config).intersection(ids.tolist())
+    special = _special_tokens(model.config).intersection(inputs["input_ids"][0].tolist())
     checked = _checked_tokens.setdefault(model, set())
     if special <= checked:
         return
-    text_inputs = {name: inputs[name] for name in ("input_ids", *TOKEN_TYPES) if name in inputs}
+    text_inputs = _without_long_text(inputs, special)
     try:
-        (with_images,), (without,) = (decoder_keywords(model, own)["inputs_embeds"] for own in (inputs, text_inputs))
+        (with_images,) = decoder_keywords(model, {**inputs, **text_inputs})["inputs_embeds"]
+        (without,) = decoder_keywords(model, text_inputs)["inputs_embeds"]
     except UnknownImageInputs:
         raise
     except Exception:  # from the tower, which will fail again and end the request
         return
-    is_image = ids.eq(model.config.image_token_id).to(without.device)
+    is_image = text_inputs["input_ids"][0].eq(model.config.image_token_id).to(without.device)
     has_same_tokens = with_images.shape == without.shape
     if not (has_same_tokens and with_images[~is_image].allclose(without[~is_image], 0, 0, equal_nan=True)):
         raise UnknownImageInputs("they change the embeddings of other tokens than their placeholders")

@@ -115,7 +115,7 @@ def multimodal_positions(model: PreTrainedModel, inputs: Mapping[str, Tensor]) -
 
 
 def count_image_tokens(config: PreTrainedConfig, inputs: Mapping[str, Tensor]) -> int | None:
-    """Return how many features the tower gives for these images, where the config tells that without running it."""
+    """Return how many features a tower with this config usually gives. Some add more, such as one for each row."""
     vision = config.vision_config
     if GRID in inputs and hasattr(vision, "spatial_merge_size"):
         return int(inputs[GRID].prod(-1).sum()) // vision.spatial_merge_size**2
