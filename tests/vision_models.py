@@ -16,6 +16,7 @@ QWEN_TOWER = {
 }  # fmt: skip
 QWEN_IDS = {"image_token_id": IMAGE, "video_token_id": 97, "vision_start_token_id": START, "vision_end_token_id": END}
 MROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
+FOUR_AXES = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 2, 2, 2]}
 CONFIGS = {
     "qwen3_vl": QWEN_IDS | {
         "text_config": SIZES | {"rope_parameters": MROPE, "num_hidden_layers": 5},
@@ -63,6 +64,10 @@ CONFIGS = {
             "patch_size": 2, "pooling_kernel_size": 1, "mm_embed_dim": 32, "output_proj_dims": 32, "mm_posemb_size": 8,
         },
     },
+    "hunyuan_vl": {
+        "image_token_id": IMAGE, "text_config": SIZES | {"rope_parameters": FOUR_AXES},
+        "vision_config": TOWER | {"text_hidden_size": 64, "max_image_size": 16},
+    },
     "fuyu": {"image_token_id": IMAGE, "hidden_size": 64, "patch_size": 2, "text_config": SIZES},
     "lfm2_vl": {
         "image_token_id": IMAGE, "projector_hidden_size": 32, "vision_config": TOWER | {"num_patches": 16},
@@ -70,7 +75,7 @@ CONFIGS = {
     },
 }  # fmt: skip
 TOKEN_TYPES = {"gemma3": "token_type_ids"} | dict.fromkeys(
-    ("qwen3_vl", "qwen3_5", "gemma4", "gemma4_unified"), "mm_token_type_ids"
+    ("qwen3_vl", "qwen3_5", "gemma4", "gemma4_unified", "hunyuan_vl"), "mm_token_type_ids"
 )
 
 
@@ -97,6 +102,9 @@ def _image(family, rows, columns):
     if family == "gemma4_unified":
         positions = torch.cartesian_prod(torch.arange(rows), torch.arange(columns))[None]
         return rows * columns, {"pixel_values": torch.rand(1, rows * columns, 12), "image_position_ids": positions}
+    if family == "hunyuan_vl":  # it has a token after each row, and one at each end
+        grid = torch.tensor([[1, 2 * rows, 2 * columns]])
+        return rows * (columns + 1) + 2, {"pixel_values": torch.randn(4 * rows * columns, 12), "image_grid_thw": grid}
     if family == "fuyu":
         return rows * columns, {"pixel_values": torch.randn(1, rows * columns, 12)}
     if family == "lfm2_vl":

@@ -1,11 +1,9 @@
 """Fuses the gated residuals and modulated norms of diffusion transformers, with the quantizer that may follow."""
 
-import operator
 from typing import NamedTuple
 
 from torch.fx import Node
 
-from tensorcast.graph.meta import meta_of
 from tensorcast.graph.nodes import (
     alike,
     aten,
@@ -19,7 +17,7 @@ from tensorcast.graph.nodes import (
     shape_of,
     sole_user,
 )
-from tensorcast.graph.rewrite import Declined, Replacement, emit, emit_on, nodes_in, replace
+from tensorcast.graph.rewrite import Declined, emit_on, replace
 from tensorcast.ops.modulation import GatedAddArgs, ModulatedNormArgs, gated_add, modulated_norm
 from tensorcast.ops.quantize import QUANTIZERS, QuantizeArgs, Quantizer
 from tensorcast.passes.fuse.rows import codes_and_scales
@@ -104,17 +102,6 @@ def _read_modulation(node: Node, args: ModulatedNormArgs[Node]) -> tuple[Node, M
     return last, args.replace(scale=before_upcast(scale), scale_offset=offset, shift=before_upcast(shift))
 
 
-def _replace(results: list[Node], args: ModulatedNormArgs[Node], dying: list[Node]) -> Node:
-    """Do as `replace` does, where the sum is also read by `dying` nodes, before the scale and the shift may exist."""
-    replacement = Replacement(results, nodes_in(args.flat()))
-    replacement.check_user_kernels()
-    position = replacement.position(dying)
-    new = emit(position, modulated_norm, *args.flat())
-    meta_of(new)["module"] = replacement.module
-    replacement.commit([emit(position, operator.getitem, new, index) for index in range(len(results))], new)
-    return new
-
-
 # A gated norm has the first claim on a product. The rewrites that follow would take the norm, or the add, alone.
 @node_rewrite(
     "modulated_norm",
@@ -142,13 +129,14 @@ def fuse_modulated_norm(node: Node) -> Node | None:
         results = codes_and_scales(user)
         args = args.replace(quantizer=QuantizeArgs[Node].of(user).quantizer)
     if residual is not None and x not in (args.scale, args.shift):  # or the op would read its own result
+        # These read the sum before the scale and the shift may exist.
         dying = [node, source] if source is not x and sole_user(source) else [node]
         try:
-            return _replace([*results, x], args.replace(**residual._asdict()), dying)
+            return replace([*results, x], modulated_norm, *args.replace(**residual._asdict()).flat(), dying=dying)
         except Declined:
             if args.scale is None:
                 raise
-    return _replace(results, args, [])
+    return replace(results, modulated_norm, *args.flat())
 
 
 def _is_gated_linear(residual: _Residual) -> bool:

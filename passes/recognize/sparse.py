@@ -27,6 +27,7 @@ from tensorcast.graph.rewrite import Declined, emit, replace
 from tensorcast.graph.sizes import Sizes
 from tensorcast.ops.paged import paged_mask
 from tensorcast.ops.sparse import IndexScoresArgs, index_scores, selection_mask, top_keys
+from tensorcast.passes.mask_sources import NEGATIONS
 from tensorcast.passes.matchers import (
     before_upcast,
     both_orders,
@@ -37,7 +38,6 @@ from tensorcast.passes.matchers import (
 from tensorcast.passes.registry import node_rewrite
 
 CONJUNCTIONS = aten.__and__, aten.bitwise_and, aten.logical_and
-NEGATIONS = aten.bitwise_not, aten.logical_not
 
 
 def _before_new_axis(node: object, axis: int) -> Node | None:

@@ -97,9 +97,8 @@ def generate(
         )
     check_time_limit(intake.settings, prepared.options.parallel.tensor_parallel_size)
     params = dataclasses.replace(params, seed=_choose_seed(params, prepared))
-    requests = _requests_of(
-        intake, require_list(prompts, "prompts", "prompts, each a list of token ids"), params, max_new_tokens
-    )
+    listed = require_list(prompts, "prompts", "prompts, each a list of token ids or a processor's output")
+    requests = _requests_of(intake, listed, params, max_new_tokens)
     warn_of_other_searches(intake.generation_config)
 
     unfinished = [request for request in requests if request.finish is None]

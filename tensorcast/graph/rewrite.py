@@ -200,15 +200,22 @@ class Replacement:
             meta_of(main)["declined"] = tuple(dict.fromkeys(declined))
 
 
-def replace(olds: Node | Sequence[Node], target: Callee | str, *args: Argument, writes: Sequence[Node] = ()) -> Node:
+def replace(
+    olds: Node | Sequence[Node],
+    target: Callee | str,
+    *args: Argument,
+    writes: Sequence[Node] = (),
+    dying: Collection[Node] = (),
+) -> Node:
     """Compute `olds`, one for each result, by a single new call, and return it. Raises Declined if that is not safe.
 
-    The new call also does the work of the in-place ops in `writes`, which are erased.
+    The new call also does the work of the in-place ops in `writes`, which are erased. `dying` are users of `olds`
+    that are erased with them, and so may come before the call.
     """
     olds = [olds] if isinstance(olds, Node) else list(olds)
     replacement = Replacement(olds, nodes_in(args), writes)
     replacement.check_user_kernels(target)
-    position = replacement.position()
+    position = replacement.position(dying)
     new = emit(position, target, *args)
     meta_of(new)["module"] = replacement.module
     results = [new if is_tensor(new) else emit(position, operator.getitem, new, index) for index in range(len(olds))]

@@ -219,6 +219,7 @@ def test_other_attention_around_images_runs_through_transformers():
     [
         ("ovis2", "they change the embeddings of other tokens"),
         ("gemma4_unified", "its sliding window is another one within an image"),
+        ("hunyuan_vl", "its RoPE has other positions"),
         ("fuyu", "the model has no vision tower whose features replace"),
     ],
 )
@@ -227,6 +228,16 @@ def test_a_model_that_does_more_for_an_image_than_the_step_runs_through_transfor
     if family == "fuyu" and "pixel_values" not in forward_parameters(model):
         pytest.skip("this release has another name for its pixels")
     with pytest.warns(UserWarning, match=f"cannot page this model.* it has images, and {cause}"):
+        assert_matches(model, [prompt], tc.generate(model, [prompt], 2, logprobs=0))
+
+
+def test_images_that_see_later_images_run_through_transformers(monkeypatch):
+    def one_block(token_types, device=None):
+        return token_types - 1
+
+    monkeypatch.setattr("transformers.models.gemma3.modeling_gemma3.get_block_sequence_ids_for_mask", one_block)
+    model, prompt = shared("gemma3"), image_prompt("gemma3", (2, 2), 1, (2, 2), 2)
+    with pytest.warns(UserWarning, match="see later ones outside their own image"):
         assert_matches(model, [prompt], tc.generate(model, [prompt], 2, logprobs=0))
 
 
