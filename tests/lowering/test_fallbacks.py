@@ -47,7 +47,8 @@ class RecordedGraph(TorchDispatchMode):
         with torch.inference_mode():
             for op, args, kwargs, result in self.calls:
                 for kept, new in zip(tree_leaves(result), tree_leaves(op(*args, **kwargs)), strict=True):
-                    kept.copy_(new)
+                    if kept is not None:
+                        kept.copy_(new)
 
 
 @pytest.fixture

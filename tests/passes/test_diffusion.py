@@ -235,8 +235,12 @@ def test_the_benchmark_checks_tiny_models():
 def test_long_joint_attention_and_a_block_run_on_the_gpu(quant, monkeypatch):
     from tensorcast.kernels import attention
 
+    def only_compile(inputs, *others, attend=attention.attend):
+        assert inputs.q.is_meta, "cuDNN must run it"
+        return attend(inputs, *others)
+
     if torch.cuda.get_device_capability()[0] >= 9:
-        monkeypatch.delattr(attention, "attend")  # so that only cuDNN can run it
+        monkeypatch.setattr(attention, "attend", only_compile)
     cases = [
         (JointAttention(by_unbind, "joined"), joint_inputs(BF16, image=1500)),
         (Block(wide=False), (torch.randn(2, 1500, WIDTH).to(BF16), torch.randn(2, 4 * WIDTH).to(BF16))),
