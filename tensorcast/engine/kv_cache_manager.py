@@ -37,6 +37,7 @@ class KVCacheManager:
         self.specs = [spec for spec in specs if not spec.recurrent]
         self.pools = [BlockPool(count) for count in num_blocks[: len(self.specs)]]
         self.states = StateManager(num_blocks[-1]) if specs[-1].recurrent else None
+        self.depends_on_prompt_end = specs[-1].depends_on_prompt_end
         self.block_size = block_size
         self.prefix_cache = prefix_cache
         self.expects_more_requests = expects_more_requests
@@ -165,6 +166,8 @@ class KVCacheManager:
         for start in range(0, len(text), block_bytes):
             if request.images is not None:
                 last += request.images.block_salt(len(hashes) * self.block_size, (len(hashes) + 1) * self.block_size)
+            if self.depends_on_prompt_end and len(hashes) == request.num_prompt_tokens // self.block_size:
+                last += b"generated from %d" % request.num_prompt_tokens
             last = hashlib.sha256(last + text[start : start + block_bytes]).digest()
             hashes.append(last)
 

@@ -20,6 +20,7 @@ class KVCacheSpec(NamedTuple):
     window: int = 0  # 0 is full attention
     chunked: bool = False
     recurrent: bool = False
+    depends_on_prompt_end: bool = False  # whether the states treat a prompt's tokens unlike generated ones
 
     def first_position(self, position: Position) -> Position:
         """Return the first position that a token at `position` attends to."""

@@ -52,6 +52,7 @@ class Slot:
     salt: str
     is_nan: bool = False
     is_long: bool = False  # how LongRoPE has rotated it
+    prompt_tokens: int = 0  # how many tokens of a state's text were computed as a prompt's
 
 
 class SimulatedModel:
@@ -147,8 +148,11 @@ class SimulatedModel:
             state = Slot((), request.cache_salt) if read == NULL_BLOCK else self.states[read]
             assert (state.text, state.salt) == (texts[start][:-1], request.cache_salt)
             assert token_data[IS_PROMPT, last] == (len(texts[last]) <= request.num_prompt_tokens)
+            prompt_tokens = state.prompt_tokens + token_data[IS_PROMPT, start : last + 1].sum()
+            if self.layout.specs[-1].depends_on_prompt_end:
+                assert prompt_tokens == min(len(texts[last]), request.num_prompt_tokens)
             poisoned.update([row] if state.is_nan else [])
-            self.states[write] = Slot(texts[last], request.cache_salt, row in poisoned)
+            self.states[write] = Slot(texts[last], request.cache_salt, row in poisoned, prompt_tokens=prompt_tokens)
         return poisoned
 
     def mark_progress(self):

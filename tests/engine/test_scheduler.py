@@ -311,6 +311,17 @@ def test_only_the_last_snapshot_of_a_generated_text_is_kept():
     assert run_all(core, new_request(1, first.token_ids, 1)) == [[(1, 12, 15)]]
 
 
+def test_states_that_treat_a_prompt_unlike_generated_text_are_reused_only_for_the_same_prompt():
+    core = new_core([FULL, STATES._replace(depends_on_prompt_end=True)], [30, 4], 4, expects_more_requests=True)
+    first = new_request(0, [1, 2, 3, 4, 5], 9, stops=())
+    run_all(core, first)
+    assert run_all(core, new_request(1, first.token_ids, 1)) == [[(1, 4, 12)], [(1, 12, 14)]]
+
+    preempted = new_request(2, [1, 2, 3, 4, 5], 10, stops=())
+    preempted.token_ids += first.output_token_ids
+    assert run_all(core, preempted) == [[(2, 12, 14)]]
+
+
 def test_a_request_waits_for_a_state_slot_and_a_model_without_one_is_an_error():
     core = new_core([STATES], [1], 4)
     assert run_all(core, new_request(0, [1] * 3, 1), new_request(1, [2] * 3, 1)) == [[(0, 0, 3)], [(1, 0, 3)]]
