@@ -9,6 +9,8 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from torch._dynamo.source import AttrSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import TensorVariable, UserFunctionVariable, VariableTracker
 
 Function = Callable[..., object]
@@ -55,6 +57,15 @@ def _install() -> None:
         return call_function(variable, translator, args, kwargs)  # type: ignore[arg-type]
 
     UserFunctionVariable.call_function = call_substitute  # type: ignore[method-assign, assignment]
+
+
+def guard_global(module: str, path: Sequence[str], value: object) -> None:
+    """Make the frame being captured depend on a chain of a module's attributes, as if the traced code had read it."""
+    translator = InstructionTranslator.current_tx()
+    source = translator.import_source(module)
+    for name in path:
+        source = AttrSource(source, name)
+    VariableTracker.build(translator, value, source).realize()
 
 
 @contextlib.contextmanager

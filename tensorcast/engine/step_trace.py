@@ -7,13 +7,15 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 from transformers import PreTrainedModel
 
+from tensorcast._compat.dynamo import traced_code
 from tensorcast._compat.dynamo_errors import exception_in_traced_code
 from tensorcast._compat.fake_tensors import make_dynamic
 from tensorcast._compat.frames import Untraceable
 from tensorcast.compiler.checks import check_effect
+from tensorcast.compiler.recurrent import noting_declined_calls
 from tensorcast.engine import tracing
 from tensorcast.engine.image_step import IMAGE_DATA, IMAGE_FEATURES, ImageLayout
 from tensorcast.engine.kv_cache import SOURCE_PREFIX, KVCacheLayout, source_of
@@ -22,7 +24,7 @@ from tensorcast.engine.pageable import Unpageable, check_graph
 from tensorcast.engine.paged_forward import PagedForward, StepTensors, num_token_rows
 from tensorcast.engine.token_axis import describe_token_mixing
 from tensorcast.engine.user_code import scan_model
-from tensorcast.graph.nodes import fake_tensors, inputs_of
+from tensorcast.graph.nodes import arg, fake_tensors, inputs_of, is_op, outputs_of
 from tensorcast.graph.program import Program
 from tensorcast.graph.repeat import NotRepeatable
 from tensorcast.graph.report import Report, Skip
@@ -35,6 +37,7 @@ from tensorcast.hf.paged_calls import tracing_paged_calls
 from tensorcast.hf.short_model import ShortModel
 from tensorcast.hf.vision import UnknownImageInputs
 from tensorcast.lowering.binding import held_forms
+from tensorcast.ops.recurrent_ssd import paged_ssd_scan
 from tensorcast.utils.errors import first_line
 from tensorcast.utils.libraries import traces_user_code
 
@@ -125,8 +128,10 @@ class _Tracer:
         outlines = []
 
         def inspect(module: GraphModule, inputs: Sequence[object]) -> None:
-            if not self.has_user_code and traces_user_code(module):
+            if not self.has_user_code and traces_user_code(module, traced_code()):
                 raise _FoundUserCode
+            if len(outputs_of(module.graph)) > 1:  # besides the logits, tensors that it stores in Python objects
+                tracing.check_side_effects()
             if self.has_user_code:
                 tracing.check_capture()
                 outlines.append(_outline(module, inputs, tensors))
@@ -148,7 +153,9 @@ class _Tracer:
             stays_wide = layout.specs[groups[source]].recurrent or source.endswith(INDEX_KEYS)
             if self.prepared.requires_quantized_cache and not (is_quantized or stays_wide):
                 raise_cache_not_quantized(trace.report)
-        return trace, dataclasses.replace(layout, forms={source: list(forms) for source, forms in held.items()})
+        specs = [*layout.specs[:-1], layout.specs[-1]._replace(depends_on_prompt_end=_clamps_prompts(flat))]
+        held_as = {source: list(forms) for source, forms in held.items()}
+        return trace, dataclasses.replace(layout, specs=specs, forms=held_as)
 
     def _find_kv_shapes(self) -> list[LayerTensors]:
         """Return what each layer keeps of one token. User code is traced, because a run could change state."""
@@ -186,6 +193,11 @@ def _groups_by_source(layout: KVCacheLayout) -> dict[str, int]:
     return tables | {source: tensor.group for source, tensor in layout.tensors().items()}
 
 
+def _clamps_prompts(graph: Graph) -> bool:
+    """Tell whether a scan clamps the time steps of prompts, and not those of generated tokens."""
+    return any(is_op(node, paged_ssd_scan) and arg(node, "clamped") is not None for node in graph.nodes)
+
+
 def _outline(module: GraphModule, inputs: Sequence[object], tensors: StepTensors) -> tracing.Outline:
     nodes = [tracing.input_node(module, inputs, tensor) for tensor in (tensors.token_data, tensors.logits_indices)]
     return tracing.outline_for_one_token(module, [node.meta["example_value"].shape[-1] for node in nodes])
@@ -202,7 +214,7 @@ def _check_token_axis(recognized: Program) -> None:
 def _attempt(tracer: _Tracer) -> tuple[ModelTrace, KVCacheLayout]:
     """Trace, and turn whatever keeps Dynamo from tracing into `Unpageable`."""
     try:
-        with tracing_paged_calls(tracer.prepared.model):
+        with noting_declined_calls() as declined, tracing_paged_calls(tracer.prepared.model):
             return tracer.trace()
     except _FoundUserCode:
         tracer.has_user_code = True
@@ -211,6 +223,8 @@ def _attempt(tracer: _Tracer) -> tuple[ModelTrace, KVCacheLayout]:
         raise Unpageable("Dynamo is turned off") from error
     except Untraceable as error:
         raised = exception_in_traced_code(error)
+        if tracer.has_states and declined:
+            raise Unpageable(f"its recurrent layers do not run on the paged ops: {declined[0]}") from error
         if tracer.has_states:
             cause = f"it raises {raised}" if raised else first_line(error)
             raise Unpageable(f"its recurrent layers do not run on the paged ops in one graph ({cause})") from error

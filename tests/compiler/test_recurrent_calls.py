@@ -49,6 +49,24 @@ def test_a_function_of_the_same_name_that_computes_something_else_is_traced_as_i
     assert assert_matches_eager(convolve, *conv_inputs()).count(CONV) == 0
 
 
+def test_a_graph_is_compiled_again_once_a_helper_of_the_replaced_function_is_patched(monkeypatch):
+    x, weight = conv_inputs()
+    compiled = torch.compile(convolve, backend=tc.get_backend())
+    compiled(x, weight)
+    monkeypatch.setattr(qwen, "ACT2FN", {"silu": torch.tanh})
+    torch.testing.assert_close(compiled(x, weight), convolve(x, weight))
+
+
+def test_an_argument_that_the_op_lacks_keeps_transformers_function(monkeypatch):
+    source = "def causal_conv1d_fn(hidden_states, weight, bias=None, activation=None, gain=1):\n"
+    source += "    return gain * plain_conv(hidden_states, weight, bias, activation)"
+    scope = {"__name__": qwen.__name__, "plain_conv": qwen.causal_conv1d_fn}
+    exec(compile(source, qwen.__file__, "exec"), scope)  # as if a later release of transformers had it
+    scaled = scope["causal_conv1d_fn"]
+    monkeypatch.setattr(qwen, "plain_conv", scope["plain_conv"], raising=False)
+    assert_matches_eager(lambda x, weight: scaled(x, weight, gain=2), *conv_inputs())
+
+
 @pytest.mark.filterwarnings("ignore:tensorcast leaves a graph")
 def test_a_graph_that_needs_gradients_keeps_them():
     x, weight = conv_inputs()

@@ -1,15 +1,16 @@
 """Models with recurrent layers on the engine, against transformers."""
 
 import copy
-import warnings
 
 import pytest
 import torch
+from transformers.models.mamba2 import modeling_mamba2
+from transformers.models.qwen3_5 import modeling_qwen3_5
 
 import tensorcast as tc
 from tensorcast.testing import assert_op_counts, run_ranks
 from tests.engine.test_engine import run, tokens_of
-from tests.helpers import CLOSE, each_alone, greedy, layout, padded_batch, random_prompts, round_weights
+from tests.helpers import CLOSE, each_alone, greedy, layout, padded_batch, random_prompts, round_weights, tiny_model
 from tests.hybrids import HYBRIDS, hybrid_model
 
 pytestmark = pytest.mark.filterwarnings("error:tensorcast cannot page")
@@ -40,8 +41,9 @@ def test_a_state_survives_chunks_padding_preemption_and_prefix_hits(family, as_o
     assert engine.stats.preemptions
 
     (prompt,) = random_prompts(10)
+    is_clamped = any(getattr(module, "time_step_limit", [0])[0] for module in eager.modules())  # in transformers 5.17
     (answer,) = tokens_of(engine, [prompt], 8)
-    for text, num_cached in (prompt, 8), ([*prompt, *answer, 5], 16):
+    for text, num_cached in (prompt, 8), ([*prompt, *answer, 5], 8 if is_clamped else 16):
         cached_before = engine.stats.cached_tokens
         assert_as_alone(run(engine, [text], 3, logprobs=0), eager, [text], 3)
         assert engine.stats.cached_tokens - cached_before == num_cached
@@ -65,7 +67,12 @@ def test_only_the_prompts_time_steps_are_clamped_as_in_transformers():
     eager = hybrid_model("mamba2", num_hidden_layers=1, time_step_limit=(0.0, 0.3))
     engine = tc.Engine(copy.deepcopy(eager), max_batch=2, cache_tokens=64, **CHUNKED)
     prompts = random_prompts(9, 5)
-    assert_as_alone(run(engine, prompts, 4, logprobs=0), eager, prompts, 4)
+    results = run(engine, prompts, 9, logprobs=0)
+    assert_as_alone(results, eager, prompts, 9)
+
+    next_turn = [*prompts[0], *results[0].tokens, 5]  # the answer is now part of a prompt, and so is clamped
+    assert_as_alone(run(engine, [next_turn], 2, logprobs=0), eager, [next_turn], 2)
+    assert engine.stats.cached_tokens == 8
 
 
 @pytest.mark.slow
@@ -149,11 +156,54 @@ def test_a_hybrid_with_code_of_the_users_is_paged():
     assert tc.generate(copy.deepcopy(eager), prompts, 4, **CHUNKED) == each_alone(eager, prompts, 4)
 
 
+def assert_runs_unpaged(model, eager, cause):
+    prompts = random_prompts(4)
+    with pytest.warns(UserWarning, match=f"cannot page this model.*{cause}"):
+        (result,) = tc.generate(model, prompts, 3, logprobs=0)
+    found = [logprobs[token] for token, logprobs in zip(result, result.logprobs, strict=True)]
+    assert found == pytest.approx(logprobs_alone(eager, prompts[0], 3), abs=CLOSE["atol"])
+
+
 @pytest.mark.slow
 def test_without_the_recurrent_ops_a_hybrid_runs_in_transformers_loop():
     eager = hybrid_model("lfm2")
     model = tc.prepare(copy.deepcopy(eager), disable="recurrent_ops")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with pytest.warns(UserWarning, match="its recurrent layers do not run on the paged ops.*recurrent_ops disabled"):
         assert tc.generate(model, [[3, 4, 5]], 1) == each_alone(eager, [[3, 4, 5]], 1)
-    assert any("its recurrent layers do not run on the paged ops" in str(warning.message) for warning in caught)
+
+
+def test_the_warning_names_what_an_op_lacks():
+    model = hybrid_model("mamba2", num_hidden_layers=1, hidden_act="tanh")
+    assert_runs_unpaged(model, model, "causal_conv1d_fn has the activation tanh")
+
+
+@pytest.mark.slow
+def test_no_step_in_memory_or_on_disk_serves_once_a_scans_helper_is_patched(monkeypatch):
+    eager = hybrid_model()
+    model = copy.deepcopy(eager)
+    tc.generate(model, [[3, 4]], 1)
+    monkeypatch.setattr(modeling_qwen3_5, "l2norm", lambda x, dim, eps: x / x.norm(p=1, dim=dim, keepdim=True))
+    assert_runs_unpaged(model, eager, "l2norm has been patched")
+    assert_runs_unpaged(copy.deepcopy(eager), eager, "l2norm has been patched")
+
+
+@pytest.mark.slow
+def test_a_patch_of_the_function_for_decodes_takes_effect(monkeypatch):
+    name = "mamba2_selective_state_update"
+    update = getattr(modeling_mamba2, name)
+    monkeypatch.setattr(modeling_mamba2, name, lambda *args, **kwargs: -update(*args, **kwargs))
+    model = hybrid_model("mamba2", num_hidden_layers=1)
+    assert_runs_unpaged(model, model, f"{name} has been patched")
+
+
+@pytest.mark.slow
+def test_a_patch_that_adds_ops_only_to_decodes_takes_effect(monkeypatch):
+    monkeypatch.setattr(modeling_mamba2, "apply_mask_to_padding_states", lambda x, _: -x if x.shape[1] == 1 else x)
+    model = hybrid_model("mamba2", num_hidden_layers=1)
+    assert_runs_unpaged(model, model, "its code branches on the number of tokens")
+
+
+@pytest.mark.slow
+def test_a_model_that_keeps_its_state_in_its_modules_runs_in_transformers_loop():
+    model = tiny_model("recurrent_gemma", block_types=["recurrent", "attention"], lru_width=64)
+    assert_runs_unpaged(copy.deepcopy(model), model, "")

@@ -3,6 +3,6 @@
 Traced as they are, those functions unroll into a loop over the tokens, which no pattern could match.
 """
 
-from tensorcast.compiler.recurrent.binding import tracing_recurrent_ops
+from tensorcast.compiler.recurrent.binding import noting_declined_calls, tracing_recurrent_ops
 
-__all__ = ["tracing_recurrent_ops"]
+__all__ = ["noting_declined_calls", "tracing_recurrent_ops"]
