@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from tensorcast.config.options import QuantConfig
 from tensorcast.estimator.layer_numbers import branches_on_layer_number, splits_by_layer
@@ -19,6 +19,7 @@ from tensorcast.hf.layer_list import (
 )
 
 SETTING_TYPES = bool, int, float, str, tuple, type(None)
+LAYER_TYPE_FIELDS = "layer_types", "layers_block_type"
 
 
 class LayerKinds(NamedTuple):
@@ -49,11 +50,19 @@ def _structure(layer: nn.Module, number_attributes: Collection[str]) -> Iterator
         yield name, type(module), shapes, repr(settings)
 
 
+def _computed_layer_types(config: PreTrainedConfig) -> dict[str, list[str]]:
+    """Return the lists of layer types that a config computes from other fields, as Bamba's and Jamba's do."""
+    names = [name for name in LAYER_TYPE_FIELDS if isinstance(getattr(type(config), name, None), property)]
+    computed = {name: list(getattr(config, name) or ()) for name in names}
+    return {name: values for name, values in computed.items() if len(values) == config.num_hidden_layers}
+
+
 def _first_of_same_kind(
     model: PreTrainedModel, path: str, number_attributes: Collection[str], quant: QuantConfig | None
 ) -> list[int]:
     """Return, for each layer, the number of the first layer of its kind."""
     config_lists = [values for values in per_layer_lists(model.config).values() if not lists_every_layer(values)]
+    config_lists += _computed_layer_types(model.config).values()
     first_with_signature: dict[object, int] = {}
     firsts = []
     for number, layer in enumerate(model.get_submodule(path)):
@@ -75,6 +84,16 @@ def _renumbered_quant(quant: QuantConfig, model: PreTrainedModel, path: str, kep
     return dataclasses.replace(quant, modules={name: rule for name, rule in rules.items() if rule}, exclude=())
 
 
+def _pin_layer_types(config: PreTrainedConfig, wanted: dict[str, list[str]]) -> None:
+    """Give a cut config these layer types, where it would compute others from the layers' new numbers."""
+    pinned = {name: layer_types for name, layer_types in wanted.items() if getattr(config, name) != layer_types}
+    if pinned:
+        config_class = type(config)
+        config.__class__ = type(config_class.__name__, (config_class,), {"__module__": config_class.__module__})
+        for name, layer_types in pinned.items():
+            setattr(type(config), name, layer_types)
+
+
 def _keep_layers(model: PreTrainedModel, path: str, kept: Sequence[int], number_attributes: Collection[str]) -> None:
     """Drop all other layers from a model and its config, and number the kept ones from 0."""
     layers = nn.ModuleList(model.get_submodule(f"{path}.{number}") for number in kept)
@@ -83,10 +102,12 @@ def _keep_layers(model: PreTrainedModel, path: str, kept: Sequence[int], number_
             attributes = vars(module)
             attributes.update({name: number for name in number_attributes if type(attributes.get(name)) is int})
     model.set_submodule(path, layers)
+    computed = _computed_layer_types(model.config)
     for name, values in per_layer_lists(model.config).items():
         entries = range(len(kept)) if lists_every_layer(values) else [values[number] for number in kept]
         vars(model.config)[name] = type(values)(entries)
     model.config.num_hidden_layers = len(kept)
+    _pin_layer_types(model.config, {name: [values[number] for number in kept] for name, values in computed.items()})
 
 
 def keep_one_of_each(model: PreTrainedModel, quant: QuantConfig | None) -> tuple[LayerKinds, QuantConfig | None]:

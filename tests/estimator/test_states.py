@@ -9,6 +9,7 @@ from benchmarks.breadth.tiny import shrunk
 from tensorcast.cost.analysis.resident import caches_in, tensors_of
 from tensorcast.hf.caches import cache_keyword
 from tests.helpers import tiny_config
+from tests.hybrids import hybrid_config
 
 V4 = {
     "vocab_size": 131, "hidden_size": 64, "num_hidden_layers": 3, "num_attention_heads": 4, "head_dim": 64,
@@ -62,6 +63,14 @@ def test_states_that_layers_keep_as_attributes_are_counted_in_every_layer():
     keys_and_values, recurrent, convolved = 2 * 2 * 4 * 4 * 16 * 2, 2 * 64 * 4, 2 * 64 * 3 * 2
     found = estimated(small_config("recurrent_gemma", num_hidden_layers=6), 2, 48)
     assert found == 3 * (keys_and_values + recurrent + convolved)
+
+
+@pytest.mark.slow
+def test_a_model_whose_config_computes_its_layer_types_is_cut_to_one_layer_of_each_kind():
+    config = hybrid_config("bamba", num_hidden_layers=5, attn_layer_indices=[3], dtype="bfloat16")
+    found = tc.estimate_serving(config, batch=2, input_len=24, output_len=8, hardware="h100")
+    keys_and_values, recurrent, convolved = 2 * 2 * 32 * 16 * 2, 8 * 16 * 8 * 4, 3 * (128 + 2 * 2 * 8) * 2
+    assert found.memory.kv_cache == 2 * (keys_and_values + 4 * (recurrent + convolved))
 
 
 @pytest.mark.slow
