@@ -26,6 +26,7 @@ from tensorcast.hf.caches import (
 from tensorcast.hf.introspection import (
     CHUNKED_ATTENTION,
     FULL_ATTENTION,
+    RECURRENT_LAYER_TYPES,
     SLIDING_ATTENTION,
     SPARSE_LAYER_TYPES,
     builds_mask_for,
@@ -131,6 +132,8 @@ def find_cache_layout(
         raise Unpageable(OTHER_STATE)
     long_rope = _read_rope(model)
     probed = _probe(find_kv_shapes or functools.partial(probe_kv_shapes, model), cache_layers)
+    if any(kind in RECURRENT_LAYER_TYPES and not kept for kind, kept in zip(declared, probed, strict=False)):
+        raise Unpageable("its recurrent layers keep their state outside the cache")
 
     specs = {}
     for examples, cache_layer, layer_type in zip(probed, cache_layers, attention_types, strict=True):

@@ -203,7 +203,6 @@ def test_a_patch_that_adds_ops_only_to_decodes_takes_effect(monkeypatch):
     assert_runs_unpaged(model, model, "its code branches on the number of tokens")
 
 
-@pytest.mark.slow
 def test_a_model_that_keeps_its_state_in_its_modules_runs_in_transformers_loop():
     model = tiny_model("recurrent_gemma", block_types=["recurrent", "attention"], lru_width=64)
-    assert_runs_unpaged(copy.deepcopy(model), model, "")
+    assert_runs_unpaged(copy.deepcopy(model), model, "(outside the cache|no keys and values of their own)")
