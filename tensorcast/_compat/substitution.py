@@ -12,6 +12,7 @@ from typing import Any
 from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import TensorVariable, UserFunctionVariable, VariableTracker
+from torch._guards import Source
 
 Function = Callable[..., object]
 # Gives a call's arguments: a tensor as a fake one, a constant as itself, and anything else as `OPAQUE`.
@@ -62,7 +63,7 @@ def _install() -> None:
 def guard_global(module: str, path: Sequence[str], value: object) -> None:
     """Make the frame being captured depend on a chain of a module's attributes, as if the traced code had read it."""
     translator = InstructionTranslator.current_tx()
-    source = translator.import_source(module)
+    source: Source = translator.import_source(module)
     for name in path:
         source = AttrSource(source, name)
     VariableTracker.build(translator, value, source).realize()

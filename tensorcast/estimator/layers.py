@@ -62,7 +62,7 @@ def _first_of_same_kind(
 ) -> list[int]:
     """Return, for each layer, the number of the first layer of its kind."""
     config_lists = [values for values in per_layer_lists(model.config).values() if not lists_every_layer(values)]
-    config_lists += _computed_layer_types(model.config).values()
+    config_lists += map(tuple, _computed_layer_types(model.config).values())
     first_with_signature: dict[object, int] = {}
     firsts = []
     for number, layer in enumerate(model.get_submodule(path)):
