@@ -147,7 +147,7 @@ class PagedSteps:
         )
         return TimedSteps(mix, times, decode, chunk)
 
-    def _cache_padding(self, batch: int, prefill_chunk: int, cache: int, whole_cache: int) -> int:
+    def _cache_padding(self, batch: int, cache: int, whole_cache: int) -> int:
         """Return what the blocks hold beyond `cache`. `whole_cache` gives every layer the whole length."""
         token_bytes = (whole_cache // batch - self.state_bytes) // self.length
         spare = batch * BLOCK_SIZE * token_bytes  # a request is admitted only if each running one can still grow
@@ -155,15 +155,15 @@ class PagedSteps:
         if cache == whole_cache:
             return spare + batch * (-self.length % BLOCK_SIZE) * token_bytes
         # A sliding window may start inside a block, and it cannot move on before a prefill chunk has run.
-        chunk = min(prefill_chunk * token_bytes, whole_cache - cache)
+        chunk = min(self.workload.prefill_chunk * token_bytes, whole_cache - cache)
         return spare + batch * BLOCK_SIZE * token_bytes + chunk
 
-    def memory(self, batch: int, prefill_chunk: int, counted: bool) -> Memory:
+    def memory(self, batch: int, counted: bool) -> Memory:
         """Follow the engine's rule. It leaves room for its largest step, whether or not this load ever fills one."""
-        values = self._values(self._sizes(batch, min(batch, self.max_batch), prefill_chunk))
+        values = self._values(self._sizes(batch, min(batch, self.max_batch), self.workload.prefill_chunk))
         weights, cache, working = self.trace.evaluator.memory(values)
         graph_pool = working if self.uses_cuda_graphs else 0
-        padding = self._cache_padding(batch, prefill_chunk, cache, round(values[self.trace.whole_cache]))
+        padding = self._cache_padding(batch, cache, round(values[self.trace.whole_cache]))
         sampler_state = SAMPLER_STATE_PER_LOGITS_BYTE * round(values[self.trace.graph.outputs])
         taken = cache + padding + working + graph_pool + sampler_state
         reserve = Reserve(

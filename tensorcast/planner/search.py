@@ -119,10 +119,8 @@ class Search:
         command = command_for(
             self.model_name, parallel, candidate.quant, estimate.batch, workload, candidate.gpu.gpus_per_node
         )
-        model = next(model for known, model in self.models if known is candidate)
-        memory = model.memory(estimate.batch, estimate.prefill_chunk)  # the command sets the chunk
         return Plan(
-            **vars(estimate) | {"memory": memory},
+            **vars(estimate),
             parallel=parallel,
             quant=candidate.quant,
             gpus=gpus,

@@ -78,9 +78,8 @@ class ServingModel:
         calls = [call for op in self.trace.graph.ops for call in op.work.calls]
         self.experts_format = next((call.format for call in calls if call.kind == "experts"), None)
 
-    def memory(self, batch: int, prefill_chunk: int | None = None) -> Memory:
-        """Return one rank's memory. An engine that is given no chunk leaves room for the largest that it may choose."""
-        return self.steps.memory(batch, prefill_chunk or self.workload.prefill_chunk, counted=not self.omitted)
+    def memory(self, batch: int) -> Memory:
+        return self.steps.memory(batch, counted=not self.omitted)
 
     def largest_batch(self, capacity: float) -> int:
         """Return the largest batch that needs at most `capacity` bytes, or 0."""

@@ -98,15 +98,15 @@ class StaticSteps:
         trace = self._trace(sizes)
         return SizedTrace(trace, trace.evaluator.values(sizes.named() | {"batch": sequences}))
 
-    def _largest_step(self, batch: int, prefill_chunk: int) -> SizedTrace:
+    def _largest_step(self, batch: int) -> SizedTrace:
         """Return the step that needs most memory: a full prefill chunk beside the requests that decode."""
-        prompt_tokens = min(prefill_chunk, batch * self.workload.input_len)
+        prompt_tokens = min(self.workload.prefill_chunk, batch * self.workload.input_len)
         mix = BatchMix[float](steps=1, mixed_steps=1, prompt_tokens=prompt_tokens, decodes=batch)
         return self._mixed_step(mix, last_chunk=True)
 
-    def memory(self, batch: int, prefill_chunk: int, counted: bool) -> Memory:
+    def memory(self, batch: int, counted: bool) -> Memory:
         decode, decode_values = self._decode_step(batch, self.workload.input_len + self.workload.output_len - 1)
-        mixed, mixed_values = self._largest_step(batch, prefill_chunk)
+        mixed, mixed_values = self._largest_step(batch)
         weights, cache, decode_peak = decode.evaluator.memory(decode_values)
         peak = max(decode_peak, mixed.evaluator.memory(mixed_values).activations)
         logits = round(decode_values[decode.graph.outputs])

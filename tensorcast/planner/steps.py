@@ -34,7 +34,7 @@ class Steps(Protocol):
     def timed(self, batch: int) -> TimedSteps:
         """Return the steps while `batch` requests run."""
 
-    def memory(self, batch: int, prefill_chunk: int, counted: bool) -> Memory:
+    def memory(self, batch: int, counted: bool) -> Memory:
         """Count every sequence at its full length, and the activations of the largest step."""
 
     def has_cache(self) -> bool:

@@ -66,11 +66,18 @@ def test_a_plans_command_has_the_batch_and_the_chunk_that_were_priced():
     short = LOAD | {"input_len": 20, "output_len": 20}
     plans = tc.plan(MODEL, gpus=1, **short)
     assert plans[0].batch == MAX_BATCH and "give max_batch to try more" in plans.notes[-1]
-    for plan in plans[0], tc.plan(MODEL, gpus=1, max_batch=512, prefill_chunk=700, **short)[0]:
+    given = tc.plan(MODEL, gpus=1, max_batch=512, prefill_chunk=700, **short)[0]
+    for plan in plans[0], given:
         words = shlex.split(plan.command)
         batch, chunk = (int(words[words.index(flag) + 1]) for flag in ("--batch", "--prefill-chunk"))
         found = tc.estimate_serving(MODEL, batch=batch, max_batch=batch, prefill_chunk=chunk, **short)
-        assert (found.tpot_s, found.ttft_s, found.memory) == (plan.tpot_s, plan.ttft_s, plan.memory)
+        assert (found.tpot_s, found.ttft_s) == (plan.tpot_s, plan.ttft_s)
+        # Without a given chunk, the engine leaves room for the largest that it may choose: that of a lone request.
+        largest = chunk if plan is given else tc.estimate_serving(MODEL, batch=1, **short).prefill_chunk
+        assert (
+            plan.memory
+            == tc.estimate_serving(MODEL, batch=batch, max_batch=batch, prefill_chunk=largest, **short).memory
+        )
     assert plan.batch > MAX_BATCH
 
 
