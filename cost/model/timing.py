@@ -34,6 +34,7 @@ POWER_LIMITED_KINDS = "gemm", "prefill", "experts"
 STAND_INS = {"ssd_step": "delta_step", "ssd_chunks": "delta_chunks"}  # whose fit is carried over if a kind has none
 ACTIVATION_BYTES = 2
 LINEAR_SIZES = len(LinearSizes._fields)
+REMEMBERED_CALLS = 8192
 
 
 class Time(NamedTuple):
@@ -77,10 +78,12 @@ class Timer:
         self.engine = engine
         self._fits = FitSelector(gpu, engine)
         self._capability = gpu.capability or built_in_namesake(gpu).capability
+        # A search over layouts and batch sizes times the same calls over and over.
+        self._time_call = functools.lru_cache(REMEMBERED_CALLS)(lambda call: _total(self._kernels(call)))
 
     def time(self, calls: Sequence[KernelCall]) -> Time:
         """Return the total time of some calls. A call whose first size is 0 launches nothing."""
-        return _total(time for call in calls if call.sizes[0] for time in self._kernels(call))
+        return _total(self._time_call(call) for call in calls if call.sizes[0])
 
     def kernel(self, kind: str, format: str, *sizes: float, link: float | None = None) -> Time:
         """Time one kernel. For a collective, `link` is the rate of the link that it uses."""

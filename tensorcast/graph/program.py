@@ -7,11 +7,14 @@ from dataclasses import dataclass, field
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import Argument
 
+from tensorcast._compat.fake_tensors import is_plain_fake
 from tensorcast._compat.fx import LazyGraphModule
+from tensorcast._compat.tensors import storage_id
 from tensorcast.graph.meta import meta_of, module_of
-from tensorcast.graph.nodes import as_node, fake_value, first_input, inputs_of, item_index, node_inputs
+from tensorcast.graph.nodes import as_node, fake_value, first_input, inputs_of, item_index, node_inputs, tensors_in
 from tensorcast.graph.repeat import RepeatedLayers
 from tensorcast.graph.rewrite import copy_graph, eliminate_dead_code, emit, evaluate
+from tensorcast.graph.trace import layout_of
 
 
 def module_path(path: str, call: Node | None) -> str:
@@ -80,7 +83,11 @@ class Program:
 
     def copy(self) -> "Program":
         blocks = {name: LazyGraphModule(block, copy_graph(block.graph)) for name, block in self.blocks.items()}
-        return Program(LazyGraphModule(self._constants() | blocks, copy_graph(self.top.graph)), self.copies)
+        copy = Program(LazyGraphModule(self._constants() | blocks, copy_graph(self.top.graph)), self.copies)
+        for node, copied in zip(self.nodes(), copy.nodes(), strict=True):
+            if _is_current(node, self._evaluated.get(node, ())):
+                copy._evaluated[copied] = _evaluation_state(copied)
+        return copy
 
     def _constants(self) -> dict[str, object]:
         names = [str(node.target) for node in self.top.graph.find_nodes(op="get_attr")]
@@ -138,12 +145,37 @@ def _evaluation_state(node: Node) -> tuple[object, ...]:
     return node.target, node.args, node.kwargs, *map(fake_value, (node, *node.all_input_nodes))
 
 
-def _evaluate_if_changed(node: Node, previous: tuple[object, ...]) -> tuple[object, ...]:
-    """Update a node's fake value unless its state is made of the very same objects as before. Return its state."""
+def _is_current(node: Node, previous: tuple[object, ...]) -> bool:
+    """Tell whether a node's state is made of the very same objects as before."""
     state = _evaluation_state(node)
-    if len(state) == len(previous) and all(map(operator.is_, state, previous)):
-        return state
+    return len(state) == len(previous) and all(map(operator.is_, state, previous))
+
+
+def _fresh_layouts(value: object, operands: Sequence[object]) -> list[object] | None:
+    """Describe a result that is only tensors, each in new memory. Return None for any other."""
+    tensors = value if isinstance(value, list | tuple) else [value]
+    if not all(map(is_plain_fake, tensors)):
+        return None
+    memory = set(map(storage_id, tensors))
+    is_fresh = len(memory) == len(tensors) and memory.isdisjoint(map(storage_id, tensors_in(list(operands))))
+    return [type(value), *map(layout_of, tensors)] if is_fresh else None
+
+
+def _evaluate_if_changed(node: Node, previous: tuple[object, ...]) -> tuple[object, ...]:
+    """Update a node's fake value if its state has changed, and return that state.
+
+    A result in new memory keeps its earlier value if that has the same layout, so its users need no update.
+    """
+    if _is_current(node, previous):
+        return previous
+    is_own_value = bool(previous) and previous[3] is fake_value(node)
     evaluate(node)
+    if is_own_value:
+        earlier, *earlier_operands = previous[3:]
+        value, *operands = _evaluation_state(node)[3:]
+        layouts = _fresh_layouts(value, operands)
+        if layouts and layouts == _fresh_layouts(earlier, earlier_operands):
+            meta_of(node)["val"] = earlier
     return _evaluation_state(node)
 
 
