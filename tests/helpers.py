@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 from torch import nn
@@ -142,3 +143,9 @@ def run_python(*args, ranks=None, check=True, **env):
     done = subprocess.run(command, capture_output=True, text=True, env=env, cwd=ROOT, timeout=900)
     assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-9000:]
     return done
+
+
+def slow_except(values, *quick):
+    """Return a test's parameters, of which `make test` runs only the quick ones."""
+    assert set(quick) <= set(values)
+    return [value if value in quick else pytest.param(value, marks=pytest.mark.slow) for value in values]

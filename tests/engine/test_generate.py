@@ -13,7 +13,7 @@ from tensorcast.engine.sampling import Sampler
 from tensorcast.hf.caches import probe_kv_shapes
 from tensorcast.hf.configs import find_config
 from tensorcast.testing import assert_op_counts
-from tests.helpers import CLOSE, MIXTURES, SMOL, each_alone, random_prompts, randomize, tiny_model
+from tests.helpers import CLOSE, MIXTURES, SMOL, each_alone, random_prompts, randomize, slow_except, tiny_model
 
 pytestmark = pytest.mark.keeps_compiled
 UNPAGED = {"tensorcast.attention": 0, "tensorcast.latent_attention": 0, "tensorcast.paged_mask": 0}
@@ -50,7 +50,10 @@ def logits_of(monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma2", "deepseek_v3", "gpt_oss", "llama4_text"])
+@pytest.mark.parametrize(
+    "family",
+    slow_except(["qwen3", "gemma2", "deepseek_v3", "gpt_oss", "llama4_text"], "qwen3", "deepseek_v3", "gpt_oss"),
+)
 def test_chunks_of_any_size_give_the_logits_of_eager_in_any_batch_and_cache(family, logits_of, device):
     model, prompts = tiny_model(family).to(device), random_prompts(21, 1, 9, 16)
     pairs = zip(prompts, each_alone(model, prompts, 5), strict=True)

@@ -47,7 +47,14 @@ def calls(estimate):
     return {op.name: op.calls for op in estimate.ops}
 
 
-@pytest.mark.parametrize(("name", "tokens"), [("tied", 6), ("globs", 1), ("windows", 9), ("dense_first", 1)])
+@pytest.mark.parametrize(
+    ("name", "tokens"),
+    [
+        ("globs", 1),
+        ("windows", 9),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in (("tied", 6), ("dense_first", 1))),
+    ],
+)
 def test_one_layer_of_each_kind_at_any_sizes_equals_the_whole_model_at_its_own(name, tokens, traced):
     config, options = DEEP[name]
     tc.estimate_step(config, batch=2, tokens=tokens, context=3, **H100, **options)

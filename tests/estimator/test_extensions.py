@@ -52,6 +52,7 @@ def flops_by_op(model=CONFIG, **changes):
     return {op.name: op.flops for op in tc.estimate_step(model, **STEP | changes).ops}
 
 
+@pytest.mark.slow
 def test_registering_changing_and_removing_a_cost_or_a_rewrite_counts_in_this_process_and_the_next(traced, tmp_path):
     CONFIG.save_pretrained(tmp_path)
     plain = flops_by_op(tmp_path)

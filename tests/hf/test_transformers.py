@@ -9,7 +9,7 @@ import transformers
 import tensorcast as tc
 from tensorcast.hf.caches import cache_keyword, static_cache
 from tensorcast.testing import assert_matches_eager, assert_op_counts
-from tests.helpers import CLOSE, FAMILIES, SMOL, greedy, padded_batch, randomize, tiny_model
+from tests.helpers import CLOSE, FAMILIES, SMOL, greedy, padded_batch, randomize, slow_except, tiny_model
 
 NORMS_A_LAYER = {"qwen3": 4, "gemma2": 4, "gemma3_text": 6}
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
@@ -29,7 +29,7 @@ def assert_recognized(report, layers, norms):
     assert report.count("tensorcast.fused_linear") == 4 * layers + 1
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", slow_except(FAMILIES, "llama", "mistral", "gemma3_text"))
 def test_decoder_matches_eager_with_and_without_left_padding(family, device):
     model, (ids, mask) = tiny_model(family).to(device), padded_batch(device)
     assert_recognized(assert_matches_eager(model, ids[:1], **CLOSE), 2, NORMS_A_LAYER.get(family, 2))
@@ -37,7 +37,7 @@ def test_decoder_matches_eager_with_and_without_left_padding(family, device):
     assert_recognized(report, 2, NORMS_A_LAYER.get(family, 2))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", slow_except(FAMILIES, "qwen2", "qwen3", "phi3", "gemma2"))
 def test_prepared_decoder_generates_eagers_logits_from_left_padded_prompts(family, device):
     model, (ids, mask) = tiny_model(family).to(device), padded_batch(device)
     settings = {"output_logits": True, "return_dict_in_generate": True}

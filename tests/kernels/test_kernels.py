@@ -1,6 +1,7 @@
 """Every built-in kernel matches its op's body, and compiles for each GPU."""
 
 import dataclasses
+import itertools
 import json
 
 import pytest
@@ -47,8 +48,15 @@ def test_a_model_decodes_on_the_kernels_in_the_interpreter():
     assert chosen == ["flash", "gemv, then gemm, then cublas", "rope", "spans"]
 
 
-@pytest.mark.parametrize("capability", CAPABILITIES)
-@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: f"{op_label(kernel)}-{kernel.name}")
+def kernels_and_gpus():
+    """Yield every pair. `make test` compiles each kernel for one GPU, in turns."""
+    for (number, kernel), (turn, capability) in itertools.product(enumerate(KERNELS), enumerate(CAPABILITIES)):
+        is_quick = capability == 90 if kernel.name == "dense" else number % len(CAPABILITIES) == turn
+        name = f"{op_label(kernel)}-{kernel.name}-{capability}"
+        yield pytest.param(kernel, capability, id=name, marks=() if is_quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("kernel", "capability"), list(kernels_and_gpus()))
 def test_every_kernel_compiles(kernel, capability, monkeypatch):
     """Where a kernel takes many quantized formats, each GPU gets a sample, and another for each kernel."""
     monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")

@@ -12,7 +12,7 @@ from tensorcast.hf.configs import find_config
 from tensorcast.hf.prepared import quantized_weight
 from tensorcast.testing import assert_matches_eager, assert_op_counts, compile_and_report
 from tensorcast.weights.owned import OwnedCache
-from tests.helpers import CLOSE, MIXTURES, greedy, padded_batch, randomize, tiny_model
+from tests.helpers import CLOSE, MIXTURES, greedy, padded_batch, randomize, slow_except, tiny_model
 
 LOGITS = {"output_logits": True, "return_dict_in_generate": True}
 TWO_LAYERS = "qwen3_moe", "gpt_oss", "qwen3_5_moe_text"  # The first has a repeated block, the others two kinds.
@@ -27,7 +27,7 @@ def assert_fused(report, family, layers=2):
     assert_op_counts(report, counts | {"tensorcast.norm_activation": layers - full} | LEFTOVERS)
 
 
-@pytest.mark.parametrize("family", MIXTURES)
+@pytest.mark.parametrize("family", slow_except(MIXTURES, "qwen3_moe", "mixtral", "deepseek_v3", "qwen3_5_moe_text"))
 def test_a_prepared_mixture_generates_eagers_logits_from_left_padded_prompts(family, device):
     hybrid = family == "qwen3_5_moe_text"
     layers = 2 if family in TWO_LAYERS else 1
