@@ -153,9 +153,9 @@ def _is_current(node: Node, previous: tuple[object, ...]) -> bool:
 
 def _fresh_layouts(value: object, operands: Sequence[object]) -> list[object] | None:
     """Describe a result that is only tensors, each in new memory. Return None for any other."""
-    tensors = value if isinstance(value, list | tuple) else [value]
-    if not all(map(is_plain_fake, tensors)):
+    if not all(map(is_plain_fake, value if isinstance(value, list | tuple) else [value])):
         return None
+    tensors = tensors_in(value)
     memory = set(map(storage_id, tensors))
     is_fresh = len(memory) == len(tensors) and memory.isdisjoint(map(storage_id, tensors_in(list(operands))))
     return [type(value), *map(layout_of, tensors)] if is_fresh else None
