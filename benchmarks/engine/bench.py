@@ -190,7 +190,7 @@ class Bench:
         """Return the GPU's time for a request's prefill and for its middle decode step, by replaying those steps."""
         with mock.patch.object(ModelRunner, "_run", autospec=True, side_effect=ModelRunner._run) as recorded:
             self.arrivals(prompt, count)
-        steps = [call.args for call in recorded.call_args_list]
+        steps = [call.args[:2] for call in recorded.call_args_list]
         recorded.reset_mock()  # or it would keep the KV cache alive
 
         def replayed(runner: ModelRunner, model_input: Any, repeats: int) -> float:
