@@ -87,4 +87,7 @@ def splits_by_layer(decoder: nn.Module) -> bool:
     methods = filter(inspect.isfunction, vars(type(decoder)).values())
     calls = [node for method in methods for node in _syntax_nodes(method) if isinstance(node, ast.Call)]
     reshapes = [call for call in calls if isinstance(call.func, ast.Attribute) and call.func.attr in RESHAPES]
-    return any("num_hidden_layers" in ast.unparse(size) for call in reshapes for size in call.args)
+    shapes = [[ast.unparse(size).removeprefix("self.") for size in call.args] for call in reshapes]
+    by_layer = [shape for shape in shapes if any("num_hidden_layers" in size for size in shape)]
+    # A size of 0 or None turns the feature off.
+    return any(all(vars(decoder).get(size, True) for size in shape) for shape in by_layer)

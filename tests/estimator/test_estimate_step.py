@@ -13,10 +13,11 @@ from tensorcast.cli import main
 from tensorcast.config.hardware import find_hardware
 from tensorcast.config.options import cost_options
 from tensorcast.estimator import trace_cache, trace_store
+from tensorcast.estimator.layers import keep_one_of_each
 from tensorcast.estimator.model_spec import ModelSpec
 from tensorcast.estimator.sizes import StepSizes, largest
 from tensorcast.estimator.whole import estimate_whole_model
-from tensorcast.hf.configs import find_config
+from tensorcast.hf.configs import build_model, find_config
 from tests.helpers import ALTERNATING, SIZES, layout, run_python, tiny_config
 
 H100 = {"hardware": "h100"}
@@ -276,6 +277,14 @@ def test_a_model_whose_layers_have_embeddings_or_share_caches_is_priced_as_paged
     config = tiny_config("gemma4_text", num_hidden_layers=6, layer_types=ALTERNATING["layer_types"] * 3, **fields)
     found = tc.estimate_serving(config, batch=2, input_len=16, output_len=4, **H100)
     assert found.complete and not [note for note in found.notes if "static cache" in note]
+
+
+@pytest.mark.parametrize(("embedding_size", "is_cut"), [(0, True), (8, False)])
+def test_only_layers_without_embeddings_of_their_own_are_cut_to_one_of_each_kind(embedding_size, is_cut):
+    fields = {"hidden_size_per_layer_input": embedding_size, "layer_types": ALTERNATING["layer_types"] * 3}
+    model = build_model(tiny_config("gemma4_text", num_hidden_layers=6, **fields), "meta")
+    keep_one_of_each(model, None)
+    assert (len(model.model.layers) < 6) == is_cut
 
 
 def test_the_first_layers_of_a_model_keep_only_their_own_overrides():
