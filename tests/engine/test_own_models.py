@@ -115,7 +115,7 @@ def case(name, extra, cause, marks=slow):
         case("counter", count_calls, "outlives a step"),
         case("global list", append_to_a_global, "outlives a step", marks=()),
         case("first call", lambda m, x, c: x if c.is_initialized else -x, "that have begun"),
-        case("cache attribute", remember_in_the_cache, "only keys and values"),
+        case("cache attribute", remember_in_the_cache, "only keys, values and recurrent states"),
     ],
 )
 def test_code_that_depends_on_the_rest_of_a_step_gets_transformers_calls(extra, cause):
