@@ -72,7 +72,7 @@ def read_runs(path: Path) -> list[Run]:
         options = {"hardware": row["gpu"], "engine": row["framework"], "quant": quant, "parallel": _layout(row)}
         model = ServingModel(spec, cost_options(options), Scenario(int(row["isl"]), int(row["osl"])))
         running = model.num_running(int(row["batch"]))
-        mix, times, _ = model.steps.timed(running)
+        mix, times, *_ = model.steps.timed(running)
         runs.append(Run(row, model.experts_format, running, mix, times))
     return runs
 
