@@ -247,6 +247,7 @@ SMOOTHED = {
 
 
 @pytest.mark.parametrize("kind", SMOOTHED)
+@pytest.mark.slow
 def test_input_scales_are_applied(kind, tmp_path):
     family, linear, tensor, power = SMOOTHED[kind]
     model = saved_model(tmp_path, family)

@@ -39,6 +39,7 @@ def ragged_fp8(linear):
     ("family", "kind"),
     [("qwen3_moe", "modelopt nvfp4"), ("deepseek_v3", "transformers fp8"), ("mixtral", "gptq act-order")],
 )
+@pytest.mark.slow
 def test_quantized_experts_load_with_the_weights_that_their_writer_gives(family, kind, tmp_path):
     writer, *declared = FOREIGN[kind]
     expected = writers.write_mixture(tmp_path, family, ragged_fp8 if "fp8" in kind else writer, *declared)
@@ -68,6 +69,7 @@ def test_gpt_oss_blocks_load_as_transformers_unpacks_them(tmp_path):
 
 
 @pytest.mark.parametrize(("family", "quant"), [("mixtral", "nvfp4"), ("llama4_text", "w4a16")])
+@pytest.mark.slow
 def test_experts_are_quantized_on_the_way_in_and_saved_as_they_are(family, quant, tmp_path):
     original = tiny_model(family, **ONE).bfloat16()
     original.save_pretrained(tmp_path / "plain")

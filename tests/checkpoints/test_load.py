@@ -61,6 +61,7 @@ COMPRESSED = {
 
 
 @pytest.mark.parametrize("kind", COMPRESSED)
+@pytest.mark.slow
 def test_compressed_tensors_loads_with_its_own_weights_and_activations(kind, tmp_path):
     references = pytest.importorskip("tests.references")
     fields = COMPRESSED[kind]

@@ -117,6 +117,7 @@ def test_a_static_cache_is_read_to_its_live_length_and_held_to_its_capacity():
     assert int(cache[cache_keyword(model)].layers[0].cumulative_length) == 10
 
 
+@pytest.mark.slow
 def test_prefill_counts_causal_pairs_with_or_without_a_cache():
     plain = tc.estimate(tiny_model(num_hidden_layers=1), torch.ones(2, 10).long(), kwargs={"use_cache": False}, **H100)
     cached = tc.estimate_step(tiny_config(), batch=2, tokens=10, **H100)
@@ -124,6 +125,7 @@ def test_prefill_counts_causal_pairs_with_or_without_a_cache():
     assert [(op.calls, op.flops / op.calls) for op in attentions] == [(1, 2 * 4 * 55 * 64), (2, 2 * 4 * 55 * 64)]
 
 
+@pytest.mark.slow
 def test_a_named_model_is_estimated_from_its_graph():
     whole, fp8, split = (
         tc.estimate_step("Qwen/Qwen3-8B", batch=4, context=1023, layers=2, **H100, **more)
@@ -246,6 +248,7 @@ def test_every_rank_holds_and_reads_the_whole_latent_cache():
     assert row(found, "tensorcast.latent_attention").bytes > found.memory.kv_cache == 1000 * (32 + 8) * 2
 
 
+@pytest.mark.slow
 def test_deepseek_caches_and_reads_576_values_a_token_and_its_declared_experts_are_fp8():
     found = tc.estimate_step("DeepSeek-V3.1", layers=4, batch=2, context=999, hardware="h100")
     assert found.memory.kv_cache == 4 * 2 * 1000 * 576 * 2 and found.complete

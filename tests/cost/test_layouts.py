@@ -30,6 +30,7 @@ def calls(estimate):
 
 
 @pytest.mark.parametrize(("model", "name", "quant"), CASES if EVERY else CASES[1::16])
+@pytest.mark.slow
 def test_collectives_appear_exactly_where_a_layout_needs_them(model, name, quant):
     step = {"batch": 2, "tokens": 100}
     found = tc.estimate_step(model, **step, parallel=LAYOUTS[name], quant=quant, hardware="h100")

@@ -71,6 +71,7 @@ def test_each_shape_has_a_graph_that_holds_its_outputs_unless_they_are_too_large
     assert runtime.memory.reserve.cuda_graphs == 4 * (3000 + 1000 + 3000)
 
 
+@pytest.mark.slow
 def test_the_largest_batch_leaves_room_and_a_full_chunk_sets_the_activations():
     most = tc.estimate_serving("Qwen3-0.6B", hardware="h100", **LOAD).max_batch
     full, over = (tc.estimate_serving("Qwen3-0.6B", hardware="h100", batch=n, **LOAD).memory for n in (most, most + 1))

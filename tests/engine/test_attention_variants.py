@@ -33,6 +33,7 @@ def alibi_model(family):
 
 
 @pytest.mark.parametrize("family", ["bloom", pytest.param("mpt", marks=slow), pytest.param("falcon", marks=slow)])
+@pytest.mark.slow
 def test_alibi_follows_each_requests_positions(family, device):
     report = check_engine(alibi_model(family).to(device))
     assert report.count("tensorcast.paged_attention") == 3
@@ -62,6 +63,7 @@ def whole_text(model, text):
 
 
 @pytest.mark.parametrize("family", ["phi3", pytest.param("phimoe", marks=slow)])
+@pytest.mark.slow
 def test_a_request_that_grows_past_the_switch_of_long_rope_is_computed_again(family, as_on_gpu):
     """Each token is then that of the whole text. The `generate` of transformers 5.17 loses the text there."""
     report = check_engine(long_rope_model(family).to(as_on_gpu), next_logits=whole_text)

@@ -431,6 +431,7 @@ def test_a_second_process_traces_nothing(tmp_path):
     assert second == {name: [values, 0] for name, (values, _) in first.items()}
 
 
+@pytest.mark.slow
 def test_a_wrapper_around_a_torch_function_applies_once():
     check_change(small_model(), double(functional, "silu"))
 

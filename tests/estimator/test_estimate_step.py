@@ -93,6 +93,7 @@ def test_a_layout_that_shares_a_trace_is_estimated_as_from_its_own(traced, monke
     assert traced == [1] and estimated(last) == shared and traced == [1, 1]
 
 
+@pytest.mark.slow
 def test_a_window_is_credited_in_the_layers_that_have_one():
     events = tc.estimate_step(SLIDING_AND_FULL, context=99, **H100).get_trace_events()
     flops = [event["args"]["flops"] for event in events if event["name"] == "tensorcast.attention"]
@@ -237,6 +238,7 @@ def test_a_size_that_equals_its_only_layers_number_is_not_renumbered(traced):
     assert tc.estimate_step(config, **step._asdict(), **H100).flops == whole.flops and traced == [2]
 
 
+@pytest.mark.slow
 def test_naming_no_scheme_keeps_the_declared_one_and_naming_none_drops_it():
     declared = {"quant_method": "fp8", "weight_block_size": [32, 32]}
     config = tiny_config(num_hidden_layers=1, quantization_config=declared)

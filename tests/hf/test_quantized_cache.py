@@ -76,6 +76,7 @@ def test_a_named_layout_gets_the_quantized_cache(name, models):
 
 
 @pytest.mark.parametrize("beams", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_the_attention_layers_of_a_hybrid_model_are_quantized(beams, device):
     eager = tiny_model("lfm2", layer_types=["conv", "full_attention"]).to(device)
     prepared = tc.prepare(copy.deepcopy(eager), quant=FP8_CACHE)

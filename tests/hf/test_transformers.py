@@ -49,6 +49,7 @@ def test_prepared_decoder_generates_eagers_logits_from_left_padded_prompts(famil
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.slow
 def test_compile_config_reaches_the_backend_with_transformers_own_static_cache(family, device):
     model, (ids, mask) = tiny_model(family, sliding_window=9, num_hidden_layers=1).to(device), padded_batch(device)
     expected, backend = greedy(model, ids, mask), tc.get_backend()
@@ -58,6 +59,7 @@ def test_compile_config_reaches_the_backend_with_transformers_own_static_cache(f
     assert sum(report.calls for report in backend.reports) == 5
 
 
+@pytest.mark.slow
 def test_decoding_with_a_growing_cache_stops_compiling(device):
     model, ids, backend = tiny_model("qwen3").to(device), torch.randint(101, (2, 3), device=device), tc.get_backend()
     expected = greedy(model, ids, tokens=20)
@@ -68,6 +70,7 @@ def test_decoding_with_a_growing_cache_stops_compiling(device):
     assert backend.reports[-1].blocks == [2]
 
 
+@pytest.mark.slow
 def test_dynamic_shapes_keep_every_pattern(device):
     model, backend = tiny_model("qwen3").to(device), tc.get_backend()
     compiled = torch.compile(model, backend=backend, dynamic=True)
@@ -96,6 +99,7 @@ def other_inputs(model, device="cpu"):
 
 
 @pytest.mark.parametrize("family", OTHERS)
+@pytest.mark.slow
 def test_other_architectures_match_eager(family, device, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     fields, counts = OTHERS[family]

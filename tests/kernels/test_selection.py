@@ -43,6 +43,7 @@ def without_triton(monkeypatch):
 
 
 @pytest.mark.usefixtures("without_triton")
+@pytest.mark.slow
 def test_the_best_supporting_kernel_of_a_users_op_runs_on_a_cpu_in_any_dtype():
     def supports(factor, x, shift, *, negate):
         assert (factor, shift, negate) == (3, 1, True)

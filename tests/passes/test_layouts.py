@@ -142,6 +142,7 @@ def test_norms_across_heads_and_for_each_head_are_right(family):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.slow
 def test_a_scheme_dequantizes_to_the_same_weights_on_three_ranks(scheme):
     """The first product has whole inputs. The second one's are rows of an identity, which every format holds alike."""
     wide = randomize(nn.Linear(200, 150))
@@ -154,6 +155,7 @@ def test_a_scheme_dequantizes_to_the_same_weights_on_three_ranks(scheme):
         assert_op_counts(report, {"tensorcast.all_gather": 1, "tensorcast.all_reduce": 1})
 
 
+@pytest.mark.slow
 def test_quantized_experts_keep_their_values_when_placed_and_split():
     block, x = experts_block("mixtral", intermediate_size=200), torch.randn(2, 5, 64)
     config = layout(4, 4, expert_parallel_size=2)

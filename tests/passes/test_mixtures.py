@@ -52,6 +52,7 @@ def test_a_prepared_mixture_generates_eagers_logits_from_left_padded_prompts(fam
         ("deepseek_v3", "batched_mm", torch.bfloat16),
     ],
 )
+@pytest.mark.slow
 def test_each_implementation_of_the_experts_is_recognized_in_each_type(family, implementation, dtype):
     one = {"num_hidden_layers": 1} | ({"layer_types": ["sliding_attention"]} if family == "gpt_oss" else {})
     model, ids = tiny_model(family, experts_implementation=implementation, **one).to(dtype), torch.randint(101, (2, 9))
@@ -111,6 +112,7 @@ def test_experts_and_absorbed_projections_are_quantized_and_routers_are_not(fami
     assert mlp.experts.down_proj.is_meta and not (mlp.router if family == "gpt_oss" else mlp.gate).weight.is_meta
 
 
+@pytest.mark.slow
 def test_a_glob_can_name_experts_or_one_of_their_stacks():
     """It runs in bf16, where transformers uses a grouped GEMM that checks the strides of the freed weights."""
     quant = tc.QuantConfig(modules={"*.0.mlp.experts.down_proj": "fp8", "*.experts": "w4a16"})
@@ -120,6 +122,7 @@ def test_a_glob_can_name_experts_or_one_of_their_stacks():
 
 
 @pytest.mark.parametrize("kv_cache", [None, "int8"])
+@pytest.mark.slow
 def test_the_cache_holds_the_latent_and_decode_never_expands_it(kv_cache, device):
     layers = 2 if kv_cache else 1  # A quantized cache changes the inputs of a repeated block.
     model = tiny_model("deepseek_v3", num_hidden_layers=layers, first_k_dense_replace=layers).to(device)

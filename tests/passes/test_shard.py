@@ -46,6 +46,7 @@ def test_a_layout_that_cannot_work_is_an_error(fields, message):
 @pytest.mark.parametrize(
     ("family", "ranks", "message"), [("llama", 2, "needs a mixture of experts"), ("mixtral", 9, "only 8 experts")]
 )
+@pytest.mark.slow
 def test_expert_parallelism_needs_enough_experts(family, ranks, message):
     model, config = tiny_model(family, num_hidden_layers=1), tc.ParallelConfig(expert_parallel_size=ranks)
     with pytest.raises(tc.TensorcastError, match=message):

@@ -36,6 +36,7 @@ def decode_step(model, scenario, batch=1, **options):
         pytest.param("gpt_oss", WINDOWS, "w8a16", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_the_priced_graph_has_the_ops_and_the_matrix_work_of_the_graph_that_generate_runs(family, changes, quant):
     config = tiny_config(family, **THREE_LAYERS, **changes)
     trace, step = decode_step(config, Scenario(8, 8), quant=quant)

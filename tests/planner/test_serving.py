@@ -20,6 +20,7 @@ MODEL = {"model": "Qwen3-0.6B", "hardware": "h100"}
     ("config", "options"),
     [(MODEL["model"], {}), (tiny_config("deepseek_v3"), {"parallel": layout(4, 2, expert_parallel_size=4)})],
 )
+@pytest.mark.slow
 def test_a_single_request_takes_its_prefill_and_then_decode_steps_at_the_mean_context(config, options, monkeypatch):
     options = {"hardware": "h100", "engine": "vllm", **options}
     monkeypatch.setattr(serving_model, "overheads_of", lambda *_: NO_OVERHEADS)
@@ -59,6 +60,7 @@ def test_the_cache_bounds_the_batch_and_further_requests_wait():
     assert small.max_batch == 0 and str(small).startswith("Memory  does not fit")
 
 
+@pytest.mark.slow
 def test_a_window_bounds_the_cache_of_every_engine():
     load = {"input_len": 90, "output_len": 10, "hardware": "h100"}
     ours, theirs = (tc.estimate_serving(tiny_config("mistral"), engine=name, **load) for name in ("tensorcast", "vllm"))

@@ -30,6 +30,7 @@ def assert_global_scales(prepared, original):
         assert list(found) == [pytest.approx(amax / (448 * 6))]
 
 
+@pytest.mark.slow
 def test_prepare_load_and_compile_round_alike(tmp_path):
     model, other = uneven_model(), uneven_model()
     model.save_pretrained(tmp_path)
