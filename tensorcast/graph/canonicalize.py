@@ -40,6 +40,7 @@ from tensorcast.graph.writes import (
     assemble_by_cat,
     copy_by_index,
     defer_counters,
+    fill_by_mask,
     fold_constants,
     mark_written_inputs,
     simplify_writes,
@@ -225,6 +226,7 @@ def canonicalize(module: GraphModule) -> None:
     for node in graph.nodes:
         fill_defaults(node)
     fold_constants(module)
+    fill_by_mask(module)
     mark_written_inputs(graph)
     for node in list(graph.nodes):
         if node.op == "call_function" and not isinstance(fake_value(node), torch.SymInt):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.types import Number
 
 from tensorcast._compat.fake_tensors import unset_fake_temporarily
 from tensorcast._compat.fx_nodes import OpOverload, base_name, overload_name
@@ -74,6 +75,31 @@ def fold_constants(module: GraphModule) -> None:
         substitute(last, emit(last, aten.clone.default, constant))
         for step in reversed(chain):
             module.graph.erase_node(step)
+
+
+def _constant_number(module: GraphModule, node: Node) -> Number | None:
+    """Return the value of a constant without axes, which is how a number in an indexed assignment is traced."""
+    if not is_op(node, aten.clone) or first_input(node).op != "get_attr" or not sole_user(node):
+        return None
+    constant = getattr(module, str(first_input(node).target))
+    with unset_fake_temporarily():
+        return None if constant.ndim or constant.is_meta else constant.item()
+
+
+def fill_by_mask(module: GraphModule) -> None:
+    """Turn `x[mask] = 0` into `masked_fill_`. The number is traced as a tensor on the host, which bars a CUDA graph."""
+    for node in module.graph.find_nodes(op="call_function", target=aten.index_put_.default):
+        target = first_input(node)
+        *skipped, mask = list_arg(node, "indices")
+        if arg(node, "accumulate") or any(skipped) or not is_tensor(mask) or dtype_of(mask) != torch.bool:
+            continue
+        number = _constant_number(module, node_arg(node, "values"))
+        if number is None or fake_tensor(mask).device != fake_tensor(target).device:
+            continue
+        for _ in range(ndim_of(target) - len(skipped) - ndim_of(mask)):
+            mask = emit(node, aten.unsqueeze.default, mask, -1)
+        substitute(node, emit(node, aten.masked_fill_.Scalar, target, mask, number))
+        module.graph.erase_node(node)
 
 
 def _indexed_axis(index_put: Node) -> int | None:

@@ -53,6 +53,20 @@ def test_assignment_at_positions_is_an_index_copy_that_counts_from_the_end(batch
     assert_op_counts(assert_matches_eager(write, *args, dynamic=dynamic), {"aten.index_copy_": 2, "aten.index_put_": 0})
 
 
+def test_a_number_assigned_by_a_mask_leaves_no_tensor_on_the_host(device):
+    def write(x, ids):
+        x[ids > 1] = -1.5
+        x[:, x[0, :, 0] > 0] = 2
+        ids = ids.clone()
+        ids[ids == 3] = 0.9
+        return ids
+
+    args = torch.randn(2, 3, 4, device=device), torch.arange(6, device=device).view(2, 3)
+    report = assert_matches_eager(write, *args, rtol=0, atol=0)
+    assert_op_counts(report, {"aten.index_put_": 0, "aten.clone": 1})
+    assert not [skip for skip in report.skipped if "CUDA graph" in skip.reason]
+
+
 def test_other_assignments_stay():
     def write(x, positions, rows):
         x[positions] = rows[0]
