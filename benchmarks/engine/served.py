@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+import tensorcast as tc
 from benchmarks.engine.bench import LARGE_SERVED, LLAMA, Bench
 
 
@@ -30,52 +31,61 @@ LOADS = {
     ],
     LARGE_SERVED: [Load(8, 1024, 128, 388, 420), Load(32, 1024, 256, 1116, 1234)],
 }
-MAX_CYCLES = 3  # of a served load; a cycle is taken again if it had a stall
-STALL_S = 0.5  # without a token, as for a kernel's compilation
+MAX_CYCLES = 3  # of a served load
 
 
 class _Measured(Exception):
     """Ends a load as soon as it has been measured."""
 
 
-def _served_rate(bench: Bench, load: Load) -> tuple[float, float]:
-    """Return the tokens a second, and the longest wait for any token, over one cycle with all requests in flight.
+class Cycle(NamedTuple):
+    rate: float  # tokens a second
+    longest_wait_s: float  # for any token
 
-    The first cycle begins when the first request ends, and lasts until as many more have ended as are in flight.
+
+def _run_cycles(bench: Bench, load: Load) -> list[Cycle]:
+    """Run a load until it is steady: until a cycle has had no step without a CUDA graph.
+
+    `generate` runs a step eagerly when it first meets its size. The first cycle begins when the first request ends, and
+    lasts until as many more have ended as are in flight.
     """
+    report = tc.reports(bench.model)[-1]
     in_flight = bench.scaled(load.in_flight)
     prompts = [bench.prompt(load.input_len) for _ in range((MAX_CYCLES + 1) * in_flight + 1)]
     outputs = defaultdict(list)
     times: list[float] = []
     ends: list[int] = []  # for each request that has ended, the place of its last token in `times`
-
-    def last_cycle() -> np.ndarray:
-        return np.array(times[ends[-1 - in_flight] :])
+    eager_steps: list[int] = []  # until each of those ends
+    cycles: list[Cycle] = []
 
     def on_token(index: int, token: int, finished: bool) -> None:
         outputs[index].append(token)
         times.append(time.perf_counter())
-        if finished:
-            ends.append(len(times) - 1)
-            cycles, rest = divmod(len(ends) - 1, in_flight)
-            if cycles and not rest and (cycles == MAX_CYCLES or np.diff(last_cycle()).max() < STALL_S):
+        if not finished:
+            return
+        ends.append(len(times) - 1)
+        eager_steps.append(report.calls - report.replays)
+        if len(ends) > (len(cycles) + 1) * in_flight:
+            waits = np.diff(times[ends[-1 - in_flight] :])
+            cycles.append(Cycle(len(waits) / waits.sum(), waits.max()))
+            if len(cycles) == MAX_CYCLES or eager_steps[-1] == eager_steps[-1 - in_flight]:
                 bench.keep(prompts[index], outputs[index])
                 raise _Measured
 
     with contextlib.suppress(_Measured):
         bench.run(prompts, bench.scaled(load.output_len), in_flight, on_token)
-    waits = np.diff(last_cycle())
-    return len(waits) / waits.sum(), waits.max()
+    return cycles
 
 
 def serve(bench: Bench) -> None:
     bench.prepare()
     for name in bench.interfaces():
         for load in LOADS[bench.spec]:
-            rate, longest_wait = _served_rate(bench, load)
+            *earlier_cycles, (rate, longest_wait) = _run_cycles(bench, load)
             ratios = (
                 f"{rate / load.published:.3f}x TensorRT-LLM (at least 1.05), {rate / load.earlier:.3f}x our earlier"
             )
             sizes = f"{load.in_flight} x {load.input_len} x {load.output_len}"
             text = f"{name}, {sizes}: {rate:.0f} tokens/s, {ratios}; longest wait {longest_wait * 1e3:.0f} ms"
+            text += "".join(f"; an earlier cycle gave {cycle.rate:.0f}" for cycle in earlier_cycles)
             bench.show(text, bool(rate >= max(1.05 * load.published, load.earlier)))
