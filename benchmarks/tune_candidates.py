@@ -164,7 +164,7 @@ def _scan_candidates(model: str, value_size: int) -> Iterator[Candidate]:
     for chunk, (block_v, warps), stages in itertools.product((32, 64), ((32, 4), (64, 4), (128, 8)), (3, 4)):
         if block_v <= value_size and (stages == 3 or chunk == 32):
             yield _candidate(shape, ChunkScan(chunk, block_v, warps, stages), "chunk_scan")
-    for heads, warps in (1, 4), (2, 4), (4, 4), (8, 4):
+    for heads, warps in (1, 2), (4, 2), (1, 4), (2, 4), (4, 4), (8, 4):
         yield _candidate(shape, Heads(heads, warps), "chunk_matrices")
 
 

@@ -20,6 +20,17 @@ def await_inputs(PDL: tl.constexpr):
 
 
 @triton.jit
+def await_inputs_for_both(PDL: tl.constexpr):
+    """Wait for the previous kernel, and only then let the next one start.
+
+    The next kernel may then read anything but this kernel's results before its own `await_inputs`.
+    """
+    if PDL:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
 def prefetch(pointers):
     """Prefetch into L2. Unlike a load, this is safe for any data before `await_inputs`."""
     tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)

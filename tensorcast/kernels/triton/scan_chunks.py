@@ -16,7 +16,7 @@ factors. Sums and S are fp32. Each operand of a product is rounded to the comput
 import triton
 import triton.language as tl
 
-from tensorcast.kernels.triton.common import HAS_PTX, LOG2E, await_inputs
+from tensorcast.kernels.triton.common import HAS_PTX, LOG2E, await_inputs, await_inputs_for_both
 from tensorcast.kernels.triton.scan_gates import NORM_EPS, Gates, load_gates
 from tensorcast.kernels.triton.sequences import (
     BATCH_ARGUMENTS,
@@ -135,7 +135,7 @@ def chunk_matrices_kernel(
     first_head = (tl.program_id(0) % (HEADS // BLOCK_H) * BLOCK_H).to(tl.int64)
     batch = Batch(read_slots, write_slots, positions, query_start_loc, sequences, tokens)
     gates = Gates(dt, a, dt_bias, beta, clamped, dt_t, dt_h, beta_t, beta_h, beta_scale, dt_min, dt_max)
-    await_inputs(PDL)
+    await_inputs_for_both(PDL)
     sequence, offset = find_chunk(batch, chunk, KIND, PREFILLS, CHUNK)
     start, length, padded = find_tokens(batch, sequence, KIND)
     if offset >= padded:
@@ -235,6 +235,8 @@ def chunk_scan_kernel(
 
     All products are transposed, so that whatever depends on the state is a left operand, which a tensor core takes
     from registers. The grid is that of `scan_step_kernel`. Padding loads as zeros, and so its results are zeros.
+
+    It must directly follow `chunk_matrices_kernel`, during which it finds its first sequence and loads the state.
     """
     BLOCKS: tl.constexpr = triton.cdiv(V, BLOCK_V)
     dtype: tl.constexpr = v.dtype.element_ty
@@ -250,7 +252,6 @@ def chunk_scan_kernel(
     v += head * v_h
     out += head * V
     batch = Batch(read_slots, write_slots, positions, query_start_loc, sequences, tokens)
-    await_inputs(PDL)
 
     count = count_sequences(batch, KIND, PREFILLS)
     for sequence in range(tl.program_id(0) // (HEADS * BLOCKS), count, tl.num_programs(0) // (HEADS * BLOCKS)):
@@ -261,7 +262,8 @@ def chunk_scan_kernel(
             state = tl.zeros(in_state.shape, tl.float32)
         else:
             source = initial + (read * initial_s + head * initial_h) + (rows[:, None] * initial_v + cols * initial_k)
-            state = tl.load(source, tl.where(read >= 0, in_state, False), 0.0).to(tl.float32)
+            state = tl.load(source, tl.where(read >= 0, in_state, False), 0.0, cache_modifier=".cg").to(tl.float32)
+        await_inputs(PDL)
 
         for chunk in tl.range(tl.cdiv(padded, CHUNK), num_stages=STAGES):
             token = start + chunk * CHUNK
@@ -294,3 +296,4 @@ def chunk_scan_kernel(
         tl.debug_barrier()  # as in `scan_step_kernel`
         target = final + (write * final_s + head * final_h) + (rows[:, None] * final_v + cols * final_k)
         tl.store(target, state, tl.where(write >= 0, in_state, False))
+    await_inputs(PDL)  # even without a sequence, because later kernels take this one's end for that of the first
