@@ -4,11 +4,13 @@ import contextlib
 import time
 from collections import defaultdict
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
 import tensorcast as tc
 from benchmarks.engine.bench import LARGE_SERVED, LLAMA, Bench
+from tensorcast.engine.bound_step import BoundStep
 
 
 class Load(NamedTuple):
@@ -31,7 +33,7 @@ LOADS = {
     ],
     LARGE_SERVED: [Load(8, 1024, 128, 388, 420), Load(32, 1024, 256, 1116, 1234)],
 }
-MAX_CYCLES = 3  # of a served load
+MAX_CYCLES = 4  # of a served load
 
 
 class _Measured(Exception):
@@ -44,10 +46,10 @@ class Cycle(NamedTuple):
 
 
 def _run_cycles(bench: Bench, load: Load) -> list[Cycle]:
-    """Run a load until it is steady: until a cycle has had no step without a CUDA graph.
+    """Run a load until it is steady: until all steps of a cycle have replayed a CUDA graph that was there before.
 
-    `generate` runs a step eagerly when it first meets its size. The first cycle begins when the first request ends, and
-    lasts until as many more have ended as are in flight.
+    `generate` runs a step eagerly when it first meets its size, and captures it the next time. The first cycle begins
+    when the first request ends, and lasts until as many more have ended as are in flight.
     """
     report = tc.reports(bench.model)[-1]
     in_flight = bench.scaled(load.in_flight)
@@ -55,7 +57,7 @@ def _run_cycles(bench: Bench, load: Load) -> list[Cycle]:
     outputs = defaultdict(list)
     times: list[float] = []
     ends: list[int] = []  # for each request that has ended, the place of its last token in `times`
-    eager_steps: list[int] = []  # until each of those ends
+    warm_ups: list[int] = []  # the eager steps and the captures until each of those ends
     cycles: list[Cycle] = []
 
     def on_token(index: int, token: int, finished: bool) -> None:
@@ -64,16 +66,18 @@ def _run_cycles(bench: Bench, load: Load) -> list[Cycle]:
         if not finished:
             return
         ends.append(len(times) - 1)
-        eager_steps.append(report.calls - report.replays)
+        warm_ups.append(report.calls - report.replays + captures.call_count)
         if len(ends) > (len(cycles) + 1) * in_flight:
             waits = np.diff(times[ends[-1 - in_flight] :])
             cycles.append(Cycle(len(waits) / waits.sum(), waits.max()))
-            if len(cycles) == MAX_CYCLES or eager_steps[-1] == eager_steps[-1 - in_flight]:
+            if len(cycles) == MAX_CYCLES or warm_ups[-1] == warm_ups[-1 - in_flight]:
                 bench.keep(prompts[index], outputs[index])
                 raise _Measured
 
-    with contextlib.suppress(_Measured):
+    counting = mock.patch.object(BoundStep, "_capture", autospec=True, side_effect=BoundStep._capture)
+    with counting as captures, contextlib.suppress(_Measured):
         bench.run(prompts, bench.scaled(load.output_len), in_flight, on_token)
+    captures.reset_mock()  # or it would keep the KV cache alive
     return cycles
 
 
