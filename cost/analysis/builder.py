@@ -74,7 +74,7 @@ class CostGraphBuilder:
             expressions=self.terms.steps,
             blocks=self._blocks,
             calls=calls,
-            resident=list(self._resident_tensors()),
+            resident=list(self.resident_tensors()),
             returned_cache=self.term(node_bytes(*self.returned_cache)),
             peak=self.terms.step("Max", *self._peaks),
             outputs=self.term(node_bytes(*memory.allocated_outputs(self.program))),
@@ -84,7 +84,7 @@ class CostGraphBuilder:
             fallback_notes=fallback_notes(nodes),
         )
 
-    def _resident_tensors(self) -> Iterator[ResidentTensor]:
+    def resident_tensors(self) -> Iterator[ResidentTensor]:
         for index, (node, forms) in enumerate(memory.resident_forms(self.program).items()):
             if is_tensor(node):
                 for transform, size in forms.items():

@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from tensorcast.config.engine_defaults import prefill_budget
 from tensorcast.distributed.step_sync import others_have_work
 from tensorcast.engine.kv_cache_manager import KVCacheManager
 from tensorcast.engine.model_runner import ModelRunner
@@ -99,11 +98,7 @@ class EngineCore:
     def launch(self) -> None:
         """Launch steps until enough are in flight, without waiting for any."""
         while len(self._in_flight) < self._max_in_flight and self.requests:
-            budget = self.limits.prefill_chunk
-            if self.runner.pads_steps and self.scheduler.has_prompts_to_compute:
-                num_decodes = self.scheduler.count_decodes()
-                budget = prefill_budget(num_decodes, self.scheduler.choose_chunk(num_decodes))
-            step = self.scheduler.schedule(budget)
+            step = self.scheduler.schedule(self.scheduler.choose_budget(self.runner.pads_steps))
             if not step.parts:
                 break
             self._owes_step = False

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import logging
-import math
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,10 +11,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from tensorcast.config.engine_defaults import BLOCK_SIZE, MAX_BATCH, check_engine_sizes, padded_size
+from tensorcast.config.engine_defaults import BLOCK_SIZE, MAX_BATCH, MAX_LENGTH, MAX_REQUESTS, check_engine_sizes
 from tensorcast.config.sampling import SamplingParams
 from tensorcast.distributed.groups import gather_numbers
 from tensorcast.engine import memory
+from tensorcast.engine.cache_sizes import CacheDemand
 from tensorcast.engine.core import EngineCore
 from tensorcast.engine.inbox import LABEL, Command, Inbox
 from tensorcast.engine.intake import Intake, check_time_limit
@@ -32,10 +32,6 @@ from tensorcast.engine.weight_watch import WeightWatch
 from tensorcast.hf.vision import tower_settings, tower_weights
 from tensorcast.utils.errors import TensorcastError, require_count
 
-MAX_LENGTH = 2**20  # tokens in one request, whatever the model allows
-MAX_REQUESTS = 2**16  # that run at once
-MIN_LOGITS = 256  # rows of logits in a step, so that a prompt's logprobs come quickly in an engine of any size
-MIN_SNAPSHOTS = 32  # of recurrent states, for which the prefix cache wants room beside a full batch
 GENERATE_ADVICE = "tensorcast.generate runs it more slowly"
 
 logger = logging.getLogger(__name__)
@@ -60,17 +56,11 @@ def _count_blocks(
 ) -> list[int]:
     """Return the blocks of each KV cache group: `cache_tokens`, or a full batch of full length, if memory allows."""
     layout = runner.layout
-    if cache_tokens is None:
-        wanted = memory.blocks_to_run_at_once(layout, [max_length] * runner.limits.max_num_reqs, runner.limits, None)
-    else:
-        wanted = [math.ceil(cache_tokens / layout.block_size)] * len(layout.specs)
-    has_states = layout.specs[-1].recurrent
-    if has_states:
-        max_batch = runner.limits.max_num_reqs
-        wanted[-1] = max_batch + (max(max_batch, MIN_SNAPSHOTS) if prefix_cache else 0)
-    budget, block_bytes = memory.cache_budget(runner, wanted, runner.largest_shape, sampler.reserved_bytes())
-    fill = memory.fill_memory_with_states if has_states else memory.fill_memory
-    num_blocks = fill(wanted, block_bytes, budget)
+    demand = CacheDemand.of_engine(
+        layout.specs, layout.block_size, runner.limits, max_length, cache_tokens, prefix_cache
+    )
+    budget, block_bytes = memory.cache_budget(runner, demand.blocks, runner.largest_shape, sampler.reserved_bytes())
+    num_blocks = demand.fill(block_bytes, budget)
     if not all(num_blocks):
         raise TensorcastError("no memory is left for the KV cache; lower max_batch or prefill_chunk, or quantize")
     logger.info("the KV cache has %s blocks of %d tokens", num_blocks, layout.block_size)
@@ -118,8 +108,7 @@ class Engine:
             self._why_no_images = self._try_step_with_images()
             step = self._find_step()
             chunks = step.prefill_chunks(self._prepared, prefill_chunk)
-            prefill_chunk = min(chunks.most, self._max_length * max_batch)
-            limits = StepLimits(max_batch, prefill_chunk, padded_size(max(max_batch, MIN_LOGITS)), chunks.least)
+            limits = StepLimits.of_engine(max_batch, chunks, self._max_length)
             runner = ModelRunner(self._prepared, step, limits, self._max_length, padded_shapes(limits))
             sampler = runner.new_sampler(self._intake.settings, max_batch, self._max_length)
             num_blocks = _count_blocks(runner, sampler, self._max_length, cache_tokens, prefix_cache)

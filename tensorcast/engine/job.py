@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tensorcast.config.engine_defaults import MAX_PREFILL_CHUNK, padded_size
 from tensorcast.distributed.groups import gather_numbers
 from tensorcast.engine import memory
+from tensorcast.engine.cache_sizes import blocks_to_run_at_once, divide_memory, total_bytes
 from tensorcast.engine.core import EngineCore
 from tensorcast.engine.kept import kept_state
 from tensorcast.engine.model_input import StepShape
@@ -105,10 +106,10 @@ def _allocate_cache(
     largest = StepShape.padded(max(largest_tokens, 2), True, runner.limits)
     budget, block_bytes = memory.cache_budget(runner, wanted, largest, reserved_bytes)
     needed = [spec.max_num_blocks(max(lengths), limits.prefill_chunk, layout.block_size) for spec in layout.specs]
-    num_blocks = memory.divide_memory(wanted, needed, block_bytes, budget)
+    num_blocks = divide_memory(wanted, needed, block_bytes, budget)
     logger.debug("the KV cache has %s blocks of %d tokens", num_blocks, layout.block_size)
     runner.allocate(num_blocks)
-    return num_blocks, 2 * memory.total_bytes(num_blocks, block_bytes) <= budget
+    return num_blocks, 2 * total_bytes(num_blocks, block_bytes) <= budget
 
 
 def run_job(prepared: Prepared, step: PagedStep, job: Job, confirm: Callable[[], bool] = lambda: True) -> bool:
@@ -132,7 +133,8 @@ def run_job(prepared: Prepared, step: PagedStep, job: Job, confirm: Callable[[],
 def _run_on(runner: ModelRunner, job: Job, limits: StepLimits, lengths: list[int], confirm: Callable[[], bool]) -> bool:
     runner.transfers.follow_stream()
     sampler = runner.new_sampler(job.settings, limits.max_num_reqs, max(lengths, default=0) + 1)
-    num_blocks = memory.blocks_to_run_at_once(runner.layout, lengths, limits, job.cache_tokens)
+    layout = runner.layout
+    num_blocks = blocks_to_run_at_once(layout.specs, layout.block_size, lengths, limits, job.cache_tokens)
     keeps_runner = True
     if not all(map(int.__le__, num_blocks, runner.num_blocks)):
         num_blocks, keeps_runner = _allocate_cache(runner, num_blocks, lengths, limits, sampler.reserved_bytes())

@@ -35,6 +35,7 @@ class KVCacheManager:
     ) -> None:
         """With `expects_more_requests`, each prompt gets a snapshot near its end, which costs it one more step."""
         self.specs = [spec for spec in specs if not spec.recurrent]
+        self.has_windows = any(spec.window for spec in self.specs)
         self.pools = [BlockPool(count) for count in num_blocks[: len(self.specs)]]
         self.states = StateManager(num_blocks[-1]) if specs[-1].recurrent else None
         self.depends_on_prompt_end = specs[-1].depends_on_prompt_end
@@ -70,11 +71,14 @@ class KVCacheManager:
         request.num_computed_tokens = num_reused * self.block_size
         if self.states is not None:
             self.states.admit(request, self._hash_of_computed(request))
-            stops = [num_shared * self.block_size]  # where this prompt parts from an earlier one
-            if self.expects_more_requests:
-                stops.append((request.num_prompt_tokens - 1) // self.block_size * self.block_size)
-            request.snapshot_stops = sorted(stops)
+            self._plan_snapshots(request, num_shared)
         return True
+
+    def _plan_snapshots(self, request: Request, num_shared_blocks: int) -> None:
+        stops = [num_shared_blocks * self.block_size]  # where this prompt parts from an earlier one
+        if self.expects_more_requests:
+            stops.append((request.num_prompt_tokens - 1) // self.block_size * self.block_size)
+        request.snapshot_stops = sorted(stops)
 
     def trim_chunk(self, request: Request, num_tokens: int) -> int:
         """Shorten a chunk of a prefill, so that it ends where the recurrent state can be kept as a snapshot."""
@@ -196,7 +200,7 @@ class KVCacheManager:
             first_needed_logits = request.num_scored_tokens
         count = first_needed_logits // self.block_size
         self._hash_blocks(request, count)
-        if self.states is None and not any(spec.window for spec in self.specs):  # the usual case, and a quick one
+        if self.states is None and not self.has_windows:  # the usual case, and a quick one
             longest = min(len(pool.find_leading(request.block_hashes[:count])) for pool in self.pools)
             return longest, longest
 

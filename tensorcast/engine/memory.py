@@ -1,6 +1,5 @@
-"""Decides how many blocks the KV cache gets."""
+"""Finds how much memory the KV cache may take."""
 
-import bisect
 import math
 import os
 from collections.abc import Sequence
@@ -9,72 +8,12 @@ import torch
 
 from tensorcast.config.engine_defaults import GPU_MEMORY_UTILIZATION
 from tensorcast.distributed.groups import gather_numbers
-from tensorcast.engine.kv_cache import KVCacheLayout
+from tensorcast.engine.cache_sizes import total_bytes
 from tensorcast.engine.model_input import StepShape
 from tensorcast.engine.model_runner import ModelRunner
-from tensorcast.engine.scheduler import StepLimits
 
 DEFAULT_CPU_CACHE_BYTES = 2**32  # where the system does not tell its memory
 SMALL_SHARE = 0.25  # a cache that takes less than this of the free memory needs no profile of a step
-STATE_SHARE = 0.5  # of an engine's cache, what the state slots may take if the keys and values want the rest
-REQUESTS_PER_SNAPSHOT = 8  # in a closed list of requests, whose snapshots serve shared prefixes and preemptions
-
-
-def total_bytes(num_blocks: Sequence[int], block_bytes: Sequence[int]) -> int:
-    return sum(count * size for count, size in zip(num_blocks, block_bytes, strict=True))
-
-
-def blocks_to_run_at_once(
-    layout: KVCacheLayout, lengths: Sequence[int], limits: StepLimits, cache_tokens: int | None
-) -> list[int]:
-    """Return the blocks of each group with which the longest of these requests run together, within `cache_tokens`."""
-    longest = sorted(lengths)[-limits.max_num_reqs :]
-    num_blocks = []
-    for spec in layout.specs:
-        if spec.recurrent:
-            num_blocks.append(len(longest) + math.ceil(len(longest) / REQUESTS_PER_SNAPSHOT))
-            continue
-        count = sum(spec.max_num_blocks(length, limits.prefill_chunk, layout.block_size) + 1 for length in longest)
-        num_blocks.append(count if cache_tokens is None else min(count, math.ceil(cache_tokens / layout.block_size)))
-    return num_blocks
-
-
-def divide_memory(wanted: Sequence[int], needed: Sequence[int], block_bytes: Sequence[int], budget: int) -> list[int]:
-    """Return the number of blocks of each KV cache group, within a budget of bytes.
-
-    Each group first gets the blocks `needed` by its longest request, and then an equal share of the rest of `wanted`.
-    """
-    needed = list(map(min, needed, wanted))
-    needed_bytes = total_bytes(needed, block_bytes)
-    wanted_bytes = total_bytes(wanted, block_bytes)
-    if wanted_bytes <= budget:
-        return list(wanted)
-    if needed_bytes >= budget:
-        return [count * max(budget, 0) // max(needed_bytes, 1) for count in needed]
-    return [
-        least + (most - least) * (budget - needed_bytes) // (wanted_bytes - needed_bytes)
-        for least, most in zip(needed, wanted, strict=True)
-    ]
-
-
-def fill_memory(wanted: Sequence[int], block_bytes: Sequence[int], budget: int) -> list[int]:
-    """Divide a budget for requests of unknown lengths. All groups get as many blocks, but none more than it wants."""
-
-    def up_to(level: int) -> list[int]:
-        return [min(count, level) for count in wanted]
-
-    levels = range(max(wanted) + 1)
-    return up_to(max(bisect.bisect(levels, budget, key=lambda level: total_bytes(up_to(level), block_bytes)) - 1, 0))
-
-
-def fill_memory_with_states(wanted: Sequence[int], block_bytes: Sequence[int], budget: int) -> list[int]:
-    """Do as `fill_memory` where the last group holds state slots. One may be as large as hundreds of blocks."""
-    *kv_wanted, slots_wanted = wanted
-    *kv_bytes, slot_bytes = block_bytes
-    state_budget = max(int(STATE_SHARE * budget), budget - total_bytes(kv_wanted, kv_bytes), min(slot_bytes, budget), 0)
-    num_slots = min(slots_wanted, state_budget // slot_bytes)
-    kv_blocks = fill_memory(kv_wanted, kv_bytes, budget - num_slots * slot_bytes) if kv_wanted else []
-    return [*kv_blocks, num_slots]
 
 
 def _cpu_cache_bytes() -> int:

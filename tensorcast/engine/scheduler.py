@@ -8,13 +8,15 @@ import itertools
 import math
 from collections import deque
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from tensorcast.config.engine_defaults import MAX_PREFILLS, PrefillChunks
+from tensorcast.config.engine_defaults import MAX_PREFILLS, MIN_LOGITS, PrefillChunks, padded_size, prefill_budget
 from tensorcast.engine.kv_cache_manager import KVCacheManager, TableEntry
 from tensorcast.engine.request import Request
-from tensorcast.hf.long_rope import LongRope
 from tensorcast.utils.errors import TensorcastError
+
+if TYPE_CHECKING:  # the planner runs the scheduler without torch
+    from tensorcast.hf.long_rope import LongRope
 
 NOT_SCORED = range(0)
 REMEMBERED_OUTPUTS = 32  # the lengths of this many finished outputs predict those of the running ones
@@ -27,6 +29,12 @@ class StepLimits(NamedTuple):
     prefill_chunk: int  # the most prefill tokens; decode tokens are not counted
     max_logits: int  # rows of logits: one for each request that samples, and the rest for prompts' logprobs
     least_chunk: int | None = None  # beside decodes, a light load may get a chunk down to this size
+
+    @classmethod
+    def of_engine(cls, max_batch: int, chunks: PrefillChunks, max_length: int) -> "StepLimits":
+        """Return the limits of an `Engine` whose requests have up to `max_length` tokens."""
+        prefill_chunk = min(chunks.most, max_length * max_batch)
+        return cls(max_batch, prefill_chunk, padded_size(max(max_batch, MIN_LOGITS)), chunks.least)
 
     def covers(self, other: "StepLimits") -> bool:
         """Tell whether each step within the other limits is within these."""
@@ -65,7 +73,7 @@ class Scheduler:
     """Schedules decodes and chunked prefills, and allocates blocks as each request grows."""
 
     def __init__(
-        self, kv_cache: KVCacheManager, limits: StepLimits, counters: Counters, long_rope: LongRope | None = None
+        self, kv_cache: KVCacheManager, limits: StepLimits, counters: Counters, long_rope: "LongRope | None" = None
     ) -> None:
         self.kv_cache = kv_cache
         self.limits = limits
@@ -143,19 +151,31 @@ class Scheduler:
         least, most = self.limits.least_chunk, self.limits.prefill_chunk
         if least is None or least >= most or not num_decodes:
             return most
-        # To keep a request's place filled, each of its decode steps must bring that share of a prompt like its own.
         usual_output = sum(self.output_lengths) / len(self.output_lengths) if self.output_lengths else math.inf
+        return PrefillChunks(least, most).for_load(self._tokens_per_step(usual_output))
+
+    def _tokens_per_step(self, usual_output: float) -> float:
+        """Return the tokens that the mean step needs to keep up with the requests that run or have a place to.
+
+        To keep a request's place filled, each of its decode steps must bring that share of a prompt like its own.
+        """
         requests = itertools.chain(self.running, itertools.islice(self.waiting, len(self.free_req_indices)))
-        tokens_per_step = sum(
+        return sum(
             1 + request.num_prompt_tokens / max(min(request.max_new_tokens, usual_output), 1) for request in requests
         )
-        return PrefillChunks(least, most).for_load(tokens_per_step)
 
-    def schedule(self, prefill_budget: int) -> ScheduledStep:
-        """Schedule one step: one token for each decoding request, plus up to `prefill_budget` prefill tokens."""
+    def choose_budget(self, pads_steps: bool) -> int:
+        """Return the prefill tokens that the next step may take, so that a step with a CUDA graph has no padding."""
+        if not (pads_steps and self.has_prompts_to_compute):
+            return self.limits.prefill_chunk
+        num_decodes = self.count_decodes()
+        return prefill_budget(num_decodes, self.choose_chunk(num_decodes))
+
+    def schedule(self, budget: int) -> ScheduledStep:
+        """Schedule one step: one token for each decoding request, plus up to `budget` prefill tokens."""
         parts: list[ScheduledRequest] = []
         admitted = []
-        budget = min(prefill_budget, self.limits.prefill_chunk)
+        budget = min(budget, self.limits.prefill_chunk)
         spare_logits = self.limits.max_logits - len(self.running)
         num_prefills = 0
         room = self.limits.prefill_chunk  # an image that cannot be divided may exceed the budget, but not this
@@ -196,11 +216,10 @@ class Scheduler:
             if is_new:
                 admitted.append(part)
 
-        has_windows = any(spec.window for spec in self.kv_cache.specs)
         for part in parts:  # steps run in order, so the next one may reuse what this one is the last to read
             if part.stop in (part.request.max_computed_tokens, part.request.restarts_at):
                 self._release(part.request)
-            elif has_windows:
+            elif self.kv_cache.has_windows:
                 self.kv_cache.release_passed_blocks(part.request)
         return ScheduledStep(parts, admitted, self.kv_cache.end_step())
 
@@ -267,7 +286,7 @@ class Scheduler:
         request.req_index = None
 
 
-def _choose_rotation(request: Request, long_rope: LongRope) -> None:
+def _choose_rotation(request: Request, long_rope: "LongRope") -> None:
     """Decide how LongRoPE rotates a request's tokens, as transformers would for that request alone."""
     length = len(request.token_ids) if long_rope.recomputes else request.num_prompt_tokens
     long_from = 0 if length > long_rope.switch else long_rope.switch

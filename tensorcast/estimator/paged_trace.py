@@ -18,8 +18,9 @@ from tensorcast.engine.paged_forward import PagedForward, StepTensors, num_token
 from tensorcast.estimator.estimate import cause_of
 from tensorcast.estimator.model_spec import ModelSpec
 from tensorcast.estimator.notes import omitted_part_notes
+from tensorcast.estimator.repeat import repeated_memory
 from tensorcast.estimator.trace import ModelTrace
-from tensorcast.estimator.trace_store import CostTrace
+from tensorcast.estimator.trace_store import CacheGroup, CostTrace
 from tensorcast.graph.meta import meta_of
 from tensorcast.graph.nodes import inputs_of
 from tensorcast.hf.configs import position_limit
@@ -46,6 +47,7 @@ class PagedTrace(ModelTrace):
         model = self.model
         layout = find_cache_layout(model, BLOCK_SIZE)
         paged = PagedForward.of(model, model.forward, layout, cache_argument(model))
+        self.specs = layout.specs
         self.axis_names = {}
         self.tensors = self._step_tensors(layout)  # kept alive, because they are known by their ids
         tables = self.tensors.block_tables
@@ -85,6 +87,15 @@ class PagedTrace(ModelTrace):
             logits_indices=self._input(torch.long, "logits"),
         )
 
+    def _cache_groups(self, builder: CostGraphBuilder) -> list[CacheGroup]:
+        resident = list(builder.resident_tensors())
+        groups = []
+        for number, spec in enumerate(self.specs):
+            inputs = {index for index in self.cache_inputs if self.groups[self.input_ids[index]] == number}
+            _, size = repeated_memory(builder, [tensor for tensor in resident if tensor.source in inputs], inputs, ())
+            groups.append(CacheGroup(spec.window, spec.chunked, spec.recurrent, size))
+        return groups
+
     def finish(self, requested: Options) -> CostTrace:
         program, report, options = self._run_remaining_passes(requested)
         check_graph(program.inlined().graph, [self.groups.get(key) for key in self.input_ids])
@@ -108,5 +119,6 @@ class PagedTrace(ModelTrace):
             limit=position_limit(self.model.config),
             omitted=omitted_part_notes(self.model),
             quant_understood=self.quant_understood,
+            cache_groups=self._cache_groups(builder),
             matrix_work=matrix_work(program),
         )

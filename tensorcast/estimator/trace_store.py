@@ -4,7 +4,7 @@ import functools
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorcast.config.engine_defaults import MatrixWork
 from tensorcast.cost.model.cost_graph import CostGraph
@@ -19,6 +19,15 @@ MAX_ENTRIES_PER_KEY = 16  # for prefill, decode, and other sizes at which the mo
 ON_DISK = DiskCache("steps")
 
 
+class CacheGroup(NamedTuple):
+    """One KV cache group of the engine: the fields of its `KVCacheSpec`, and its bytes on a rank."""
+
+    window: int
+    chunked: bool
+    recurrent: bool
+    size: Term
+
+
 @dataclass(frozen=True)
 class CostTrace:
     """The cost graph of a model's step, and the sizes for which it holds."""
@@ -31,6 +40,7 @@ class CostTrace:
     limit: int | None  # of positions
     omitted: list[str]  # notes on the parts of the model that are in no figure
     quant_understood: bool  # whether the graph has all the quantization that the config declares
+    cache_groups: Sequence[CacheGroup] = ()  # of the engine's paged step
     matrix_work: MatrixWork | None = None  # of the engine's paged step, which chooses its prefill chunk from it
 
     @functools.cached_property
@@ -56,7 +66,8 @@ class CostTrace:
     def from_json(cls, values: Sequence[Any]) -> "CostTrace":
         graph, *rest, work = values
         trace = cls(CostGraph.from_json(graph), *rest)
-        return trace if work is None else replace(trace, matrix_work=MatrixWork(*work))
+        groups = [CacheGroup(*group) for group in trace.cache_groups]
+        return trace if work is None else replace(trace, cache_groups=groups, matrix_work=MatrixWork(*work))
 
 
 Entry = CostTrace | str  # a string is the error that the passes raise for these options, at any sizes

@@ -17,8 +17,8 @@ from hypothesis.stateful import (
 import tensorcast as tc
 from tensorcast.config.engine_defaults import MAX_PREFILLS, padded_size, prefill_budget
 from tensorcast.engine.block_pool import BlockPool
+from tensorcast.engine.cache_sizes import CacheDemand, divide_memory, fill_memory, total_bytes
 from tensorcast.engine.kv_cache_spec import KVCacheSpec
-from tensorcast.engine.memory import divide_memory, fill_memory, fill_memory_with_states, total_bytes
 from tensorcast.engine.scheduler import StepLimits
 from tensorcast.hf.long_rope import LongRope
 from tests.engine.simulated import POISON, STOP, SimulatedModel, alone, logprob, new_request
@@ -330,11 +330,29 @@ def test_a_request_waits_for_a_state_slot_and_a_model_without_one_is_an_error():
 
 
 def test_state_slots_leave_half_of_the_memory_to_keys_and_values_that_want_it():
-    assert fill_memory_with_states([1000, 50], [1, 100], 1000) == [500, 5]
-    assert fill_memory_with_states([100, 50], [1, 100], 1000) == [100, 9]
-    assert fill_memory_with_states([1000, 2], [1, 100], 1000) == [800, 2]
-    assert fill_memory_with_states([1000, 50], [1, 100], 150) == [50, 1]
-    assert fill_memory_with_states([50], [100], 1000) == [10]
+    assert CacheDemand([1000, 50], 50).fill([1, 100], 1000) == [500, 5]
+    assert CacheDemand([100, 50], 50).fill([1, 100], 1000) == [100, 9]
+    assert CacheDemand([1000, 2], 2).fill([1, 100], 1000) == [800, 2]
+    assert CacheDemand([1000, 50], 50).fill([1, 100], 150) == [50, 1]
+    assert CacheDemand([50], 50).fill([100], 1000) == [10]
+
+
+def test_given_cache_tokens_go_before_snapshots_but_not_before_the_slots_of_a_full_batch():
+    def blocks(max_batch, cache_tokens):
+        demand = CacheDemand.of_engine([FULL, STATES], 1, StepLimits(max_batch, 64, 64), 4096, cache_tokens, True)
+        return demand.fill([1, 100], 1000)
+
+    assert [blocks(2, None), blocks(2, 800), blocks(2, 900), blocks(8, 200)] == [[500, 5], [800, 2], [800, 2], [200, 8]]
+
+
+@given(st.integers(1, 40), st.integers(1, 60), st.integers(1, 30), st.integers(0, 40), st.integers(0, 500))
+def test_the_least_budget_for_a_hybrid_batch_holds_it(batch, length, slot_bytes, spare_slots, spare_blocks):
+    demand = CacheDemand([batch * length + spare_blocks, batch + spare_slots], batch + spare_slots)
+    budget = demand.least_budget([1, slot_bytes], batch * length, batch)
+    blocks, slots = demand.fill([1, slot_bytes], budget)
+    assert blocks >= batch * length and slots >= batch
+    blocks, slots = demand.fill([1, slot_bytes], budget - 2 * slot_bytes - 1)  # whole slots may leave a little more
+    assert blocks < batch * length or slots < batch
 
 
 @pytest.mark.parametrize(("max_new_tokens", "earlier_output", "chunk"), [(50, 0, 8), (4, 0, 16), (50, 2, 32)])
