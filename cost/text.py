@@ -63,6 +63,9 @@ def _verdict_lines(estimate: "Estimate", gpu: str) -> list[str]:
         slowest = estimate.ops[0]
         share = slowest.latency_s / estimate.latency_s
         lines.append(f"Limit   {slowest.bound}: {slowest.name} takes {share:.0%} of the time")
+    for number, stage in enumerate(estimate.stages):
+        layers = f"layers {stage.layers[0]} to {stage.layers[-1]}"
+        lines.append(f"Stage {number} {layers}: {show_seconds(stage.latency_s)}, {show_bytes(stage.memory.needed)}")
     return lines
 
 

@@ -16,6 +16,8 @@ PhaseTimer = Callable[[str, Quantity, float, float], Quantity]
 
 def sent_bytes(kind: str, tensor_bytes: Quantity, ranks: float) -> Quantity:
     """Return the bytes that one rank sends: all but its own part of the tensor, and twice that in an all-reduce."""
+    if kind == "send":  # from one pipeline stage to the next
+        return tensor_bytes
     rounds = 2 if kind == "all_reduce" else 1
     return rounds * tensor_bytes * (ranks - 1) / ranks
 

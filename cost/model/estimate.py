@@ -33,6 +33,18 @@ class OpCost:
     absorbed: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class StageCost:
+    """One stage of a pipeline, on one of its ranks. Its time includes the send to the next stage."""
+
+    layers: range
+    latency_s: float
+    memory: Memory
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"layers": list(self.layers), "latency_s": self.latency_s, "memory": self.memory.to_dict()}
+
+
 def _total(name: str, runs: Sequence[Run]) -> OpCost:
     seconds_by_bound: dict[str, float] = defaultdict(float)
     for event, count in runs:
@@ -58,13 +70,17 @@ def _totals_by(runs: Iterable[Run], name_of: Callable[[Event], str]) -> list[OpC
 
 
 class Estimate:
-    """The time and memory of one rank. docs/estimates.md lists the attributes."""
+    """The time and memory of one rank. docs/estimates.md lists the attributes.
+
+    In a pipeline, the time is that of one batch through all stages, and the memory is that of the fullest stage.
+    """
 
     def __init__(self) -> None:
         self.hardware: Hardware | None = None
         self.notes: list[str] = []  # what the figures assume or leave out
         self.unpriced_ops: list[str] = []  # ops that ran outside every graph
         self._steps: list[StepCost] = []
+        self._stages: list[tuple[range, Estimate]] = []  # of a pipeline, each with its layers
         self._tally = MemoryTally()
         self._sizes_that_fit: Callable[[], list[str]] = list  # in words; called only for a step that does not fit
         self._omits_memory = False  # a note then says which memory
@@ -179,7 +195,15 @@ class Estimate:
         )
 
     @property
+    def stages(self) -> list[StageCost]:
+        """The stages of a pipeline. The list is empty without one."""
+        return [StageCost(layers, stage.latency_s, stage.memory) for layers, stage in self._stages]
+
+    @property
     def memory(self) -> Memory:
+        if self._stages:
+            fullest = max((stage.memory for _, stage in self._stages), key=lambda memory: memory.needed)
+            return dataclasses.replace(fullest, fits=fullest.fits and self._counts_all_memory)
         if self.hardware is None:
             return Memory.on(0, 0, 0, 0, Reserve(), counted=False)
         return Memory.on(
@@ -218,6 +242,7 @@ class Estimate:
             "unpriced_ops": self.unpriced_ops,
             "notes": self.notes,
             "memory": self.memory.to_dict(),
+            "stages": [stage.to_dict() for stage in self.stages],
             "ops": [dataclasses.asdict(op) for op in self.ops],
             "modules": [dataclasses.asdict(module) for module in self.modules],
         }

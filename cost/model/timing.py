@@ -128,7 +128,7 @@ class Timer:
         elif kind == "quantize":
             if self.engine == OURS:  # other engines' GEMMs were measured together with their quantization
                 yield self.kernel("stream", format, *sizes)
-        elif kind in COLLECTIVE_KINDS:
+        elif kind in COLLECTIVE_KINDS or kind == "send":
             yield self._collective(kind, *sizes)
         else:
             yield self.kernel(kind, format, *sizes)
@@ -199,7 +199,8 @@ class Timer:
         phases: list[Time] = []
 
         def time_phase(kind: str, sent: float, count: float, link: float) -> float:
-            phases.append(self.kernel(kind, "bf16", sent, count, link=link))
+            fitted = "all_gather" if kind == "send" else kind  # between two ranks, that is one send in each direction
+            phases.append(self.kernel(fitted, "bf16", sent, count, link=link))
             return phases[-1].seconds
 
         seconds = min(algorithms(kind, tensor_bytes, int(ranks), int(stride), self.gpu, time_phase).values())

@@ -12,6 +12,7 @@ from tensorcast.utils.errors import TensorcastError, require_count
 SIZE_HELP = {
     "--world-size": "number of ranks in all; by default as few as the other sizes allow",
     "--tp": "tensor-parallel size: the ranks that split the attention heads",
+    "--pp": "pipeline-parallel size: the stages that hold different layers",
     "--o-proj-tp": "tensor-parallel size of attention's output projection; by default --tp",
     "--mlp-tp": "tensor-parallel size of the MLPs; by default --tp",
     "--lmhead-tp": "tensor-parallel size of the output head; by default --tp",

@@ -109,7 +109,7 @@ class PagedTrace(ModelTrace):
         builder = CostGraphBuilder(program)
         symbol_names |= {symbol: symbol.name for symbol in ONLY_DECODES}
         builder.symbols |= {symbol: builder.terms.size(name) for symbol, name in symbol_names.items()}
-        graph, whole_cache = self._cost_graph(builder, report, options, full_length_inputs=self.cache_inputs)
+        graph, whole_cache, table = self._cost_graph(builder, report, options, full_length_inputs=self.cache_inputs)
         return CostTrace(
             graph=graph,
             guard=[(NUMBER, True)],
@@ -119,6 +119,7 @@ class PagedTrace(ModelTrace):
             limit=position_limit(self.model.config),
             omitted=omitted_part_notes(self.model),
             quant_understood=self.quant_understood,
+            layer_table=table,
             cache_groups=self._cache_groups(builder),
             matrix_work=matrix_work(program),
         )

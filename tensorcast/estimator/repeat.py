@@ -2,19 +2,21 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 
 from torch.fx import Node
 
 from tensorcast.cost.analysis.builder import CostGraphBuilder
+from tensorcast.cost.analysis.layer_table import LayerPlaces
 from tensorcast.cost.analysis.masks import cache_windows
 from tensorcast.cost.analysis.memory import allocated_outputs, is_weight
 from tensorcast.cost.analysis.sizes import node_bytes
 from tensorcast.cost.model.cost_graph import ResidentTensor
 from tensorcast.cost.model.events import BlockCall
 from tensorcast.cost.model.expressions import Term
+from tensorcast.cost.model.stages import WHOLE_CACHE, LayerTable, PlacedTensor
 from tensorcast.estimator.layers import LayerKinds
-from tensorcast.graph.aliasing import is_free
+from tensorcast.graph.layers import readers_of
 from tensorcast.graph.meta import module_of
 from tensorcast.graph.nodes import first_input, inputs_of
 from tensorcast.graph.program import Program
@@ -36,20 +38,29 @@ def repeated_calls(calls: Sequence[BlockCall], layers: LayerKinds) -> list[Block
     return repeated + [call for call in calls[last:] if call.layer is None]
 
 
-def _readers(node: Node) -> Iterator[Node]:
-    """Yield the ops that read a value, directly or through views."""
-    for user in node.users:
-        if user.op == "call_function" and is_free(user):
-            yield from _readers(user)
+def repeated_table(table: LayerTable, layers: LayerKinds) -> LayerTable:
+    """Give each layer of the whole model what the table has for the kept layer of its kind."""
+    kinds = layers.kinds
+    if not kinds:
+        return table
+    kept = range(len(table.paths))
+    resident = []
+    for tensor, places in table.resident:
+        if len(places) == 1 and places[0] in kept:
+            resident += [PlacedTensor(tensor, [number]) for number, kind in enumerate(kinds) if kind == places[0]]
         else:
-            yield user
+            readers = [number for number, kind in enumerate(kinds) if kind in places]
+            outside = [min(place, 0) or len(kinds) for place in places if place not in kept]
+            resident.append(PlacedTensor(tensor, readers + outside))
+    paths = [f"{layers.path}.{number}" for number in range(len(kinds))]
+    return LayerTable(paths, [table.sent[kind] for kind in kinds], (), resident)
 
 
 def _copies(program: Program, source: Node, is_cache: bool) -> int:
     """Count an input's copies. A weight belongs to the layer that names it, and a cache to the first that uses it."""
     if is_weight(source):
         return program.copies_of(source.meta["name"])
-    readers = [reader for reader in _readers(source) if program.layer_of(reader) is not None]
+    readers = [reader for reader in readers_of(source) if program.layer_of(reader) is not None]
     if readers and (is_cache or source.meta["written"]):
         return program.copies_of(module_of(min(readers)))
     return 1
@@ -60,8 +71,9 @@ def repeated_memory(
     resident: Sequence[ResidentTensor],
     cache_inputs: Collection[int],
     full_length_inputs: Collection[int],
-) -> tuple[list[ResidentTensor], Term]:
-    """Return one total for each kind of memory, and the size of a KV cache that sliding windows do not shorten.
+    places: LayerPlaces,
+) -> tuple[list[ResidentTensor], Term, list[PlacedTensor]]:
+    """Return the total of each kind of memory, the size of a KV cache without windows, and each kept layer's share.
 
     `cache_inputs` are the indices of the inputs that the cache holds. The `full_length_inputs` among them are as long
     as its capacity.
@@ -72,19 +84,25 @@ def repeated_memory(
     windows = cache_windows(program)
     capacity = terms.size("capacity")
     sizes: dict[str, list[Term]] = defaultdict(list)
-    full_length_cache = []
+    shares: dict[tuple[str, tuple[int, ...]], list[Term]] = defaultdict(list)
     for tensor in resident:
         index = int(tensor.source)
         kind = "kv_cache" if index in cache_inputs else tensor.kind
-        size = terms.step("Mul", tensor.size, terms.number(_copies(program, inputs[index], kind == "kv_cache")))
-        if kind == "kv_cache":
-            full_length_cache.append(size)
+        copies = terms.number(_copies(program, inputs[index], kind == "kv_cache"))
+        readers = tuple(places.of(tensor._replace(kind=kind)))
+        one_layer = {kind: tensor.size, WHOLE_CACHE: tensor.size} if kind == "kv_cache" else {kind: tensor.size}
         if index in full_length_inputs and inputs[index] in windows:
             kept_tokens = terms.step("Min", capacity, terms.number(windows[inputs[index]]))
-            size = terms.step("FloorDiv", terms.step("Mul", size, kept_tokens), capacity)
-        sizes[kind].append(size)
+            one_layer[kind] = terms.step("FloorDiv", terms.step("Mul", tensor.size, kept_tokens), capacity)
+        for name, size in one_layer.items():
+            sizes[name].append(terms.step("Mul", size, copies))
+            shares[name, readers].append(size)
+    whole_cache = terms.sum(sizes.pop(WHOLE_CACHE, []))
     totals = [ResidentTensor(kind, kind, terms.sum(parts)) for kind, parts in sizes.items()]
-    return totals, terms.sum(full_length_cache)
+    placed = [
+        PlacedTensor(ResidentTensor(kind, kind, terms.sum(parts)), readers) for (kind, readers), parts in shares.items()
+    ]
+    return totals, whole_cache, placed
 
 
 def states_in_modules(builder: CostGraphBuilder) -> ResidentTensor:

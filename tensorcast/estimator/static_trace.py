@@ -6,6 +6,7 @@ from tensorcast.cost.analysis.builder import CostGraphBuilder
 from tensorcast.cost.analysis.resident import tensors_of
 from tensorcast.cost.model.cost_graph import ResidentTensor
 from tensorcast.cost.model.expressions import ExprBuilder
+from tensorcast.cost.model.stages import PlacedTensor
 from tensorcast.estimator import dynamic_axes
 from tensorcast.estimator.model_spec import ModelSpec
 from tensorcast.estimator.notes import omitted_part_notes
@@ -72,10 +73,11 @@ class StaticTrace(ModelTrace):
             symbol: dynamic_axes.axis_term(builder.terms, name) for symbol, name in symbol_names.items()
         }
         full_length_inputs = {index for index in self.cache_inputs if "capacity" in self.input_axes[index]}
-        graph, whole_cache = self._cost_graph(builder, report, options, full_length_inputs)
+        graph, whole_cache, table = self._cost_graph(builder, report, options, full_length_inputs)
         fixed = self._fixed_sizes(specialized_axes)
+        unread = self._unread_states(builder.terms)
         return CostTrace(
-            graph=graph._replace(resident=[*graph.resident, self._unread_states(builder.terms)]),
+            graph=graph._replace(resident=[*graph.resident, unread]),
             guard=dynamic_axes.write_guard(self.sizes, fixed, self.growth, symbol_names, self.dynamo_guards),
             fixed=fixed,
             started=self.started,
@@ -83,4 +85,5 @@ class StaticTrace(ModelTrace):
             limit=position_limit(self.model.config),
             omitted=omitted_part_notes(self.model),
             quant_understood=self.quant_understood,
+            layer_table=table._replace(resident=[*table.resident, PlacedTensor(unread, ())]),
         )

@@ -45,6 +45,9 @@ def _evaluate(trace: CostTrace, step: StepSizes, options: Options) -> Estimate:
     estimate._reserve_full_length_cache(round(values[trace.whole_cache]), options.engine)
     finish_step(estimate, step, options, trace.omitted, trace.quant_understood)
     estimate.notes += step.past(trace.limit)
+    for stage in trace.pipeline:
+        assert stage.stage_layers is not None
+        estimate._stages.append((stage.stage_layers, _evaluate(stage, step, options)))
     return estimate
 
 

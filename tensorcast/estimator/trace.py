@@ -26,16 +26,18 @@ from tensorcast.compiler.recurrent import tracing_recurrent_ops
 from tensorcast.config.options import Options, QuantConfig
 from tensorcast.cost.analysis.annotate import annotate
 from tensorcast.cost.analysis.builder import CostGraphBuilder
+from tensorcast.cost.analysis.layer_table import LayerPlaces
 from tensorcast.cost.analysis.sizes import sizes_of
 from tensorcast.cost.model.cost_graph import CostGraph, ResidentTensor
 from tensorcast.cost.model.expressions import Term
+from tensorcast.cost.model.stages import LayerTable, PlacedTensor
 from tensorcast.estimator.declared_quant import with_declared_quant
 from tensorcast.estimator.dynamic_axes import AxisNames
 from tensorcast.estimator.layers import LayerKinds, keep_one_of_each
 from tensorcast.estimator.model_spec import ModelSpec
 from tensorcast.estimator.multimodal import language_model
 from tensorcast.estimator.notes import cross_attention_notes, skipped_weight_notes
-from tensorcast.estimator.repeat import repeated_calls, repeated_memory, states_in_modules
+from tensorcast.estimator.repeat import repeated_calls, repeated_memory, repeated_table, states_in_modules
 from tensorcast.estimator.trace_store import CostTrace
 from tensorcast.graph.program import Program
 from tensorcast.graph.report import Report
@@ -141,17 +143,23 @@ class ModelTrace(abc.ABC):
 
     def _cost_graph(
         self, builder: CostGraphBuilder, report: Report, options: Options, full_length_inputs: Collection[int]
-    ) -> tuple[CostGraph, Term]:
-        """Return the cost graph of all layers, and the bytes of a KV cache that no sliding window shortens."""
+    ) -> tuple[CostGraph, Term, LayerTable]:
+        """Return the cost graph of all layers, the bytes of a KV cache without windows, and the layers' table."""
         program = builder.program
         annotate(program, None)
         graph = builder.build(options)
-        resident, whole_cache = repeated_memory(builder, graph.resident, self.cache_inputs, full_length_inputs)
+        places = LayerPlaces(builder)
+        resident, whole_cache, placed = repeated_memory(
+            builder, graph.resident, self.cache_inputs, full_length_inputs, places
+        )
         unread_bytes = sum(size * program.copies_of(name) for name, size in self.unread_weights.items())
         unread = ResidentTensor("weights", "unread", builder.terms.number(unread_bytes + self.encoder_bytes))
+        on_all_stages = [unread, states_in_modules(builder)]
+        placed += [PlacedTensor(tensor, ()) for tensor in on_all_stages]
+        table = repeated_table(LayerTable(places.paths, places.sent(), places.tied(), placed), self.layers)
         graph = graph._replace(
             calls=repeated_calls(graph.calls, self.layers),
-            resident=[*resident, unread, states_in_modules(builder)],
+            resident=[*resident, *on_all_stages],
             notes=[*graph.notes, *self._notes(program, report)],
         )
-        return graph, whole_cache
+        return graph, whole_cache, table

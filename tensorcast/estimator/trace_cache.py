@@ -7,7 +7,10 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from tensorcast.config.hardware import find_hardware
 from tensorcast.config.options import Options
+from tensorcast.cost.model.kernels import OURS
+from tensorcast.cost.model.stages import cut_into_stages
 from tensorcast.cost.model.work import InvalidCost
 from tensorcast.estimator import trace_store
 from tensorcast.estimator.cache_keys import extensions_key
@@ -47,9 +50,13 @@ class TraceCache:
 
     def __init__(self, spec: ModelSpec, options: Options) -> None:
         self._spec = spec
+        self._parallel = options.parallel
+        # These three change no graph: a pipeline's stages are cut from the trace of all layers.
+        layout = dataclasses.replace(options.parallel, world_size=None, timeout_s=1, pipeline_parallel_size=1)
         self._options = options
+        if options.parallel.pipeline_parallel_size > 1:
+            self._options = dataclasses.replace(options, parallel=layout)
         self._extensions = extensions_key(spec, options)
-        layout = dataclasses.replace(options.parallel, world_size=None, timeout_s=1)  # these two change no graph
         self._key = self._key_of(options.quant, layout)
         self._used: list[CostTrace] = []
 
@@ -62,13 +69,26 @@ class TraceCache:
         for trace in self._used:
             if trace.holds_for(step):
                 return trace
-        trace = _find_or_make(self._key, step, functools.partial(self._static_entry, step))
+        trace = self._in_stages(_find_or_make(self._key, step, functools.partial(self._static_entry, step)))
         self._used.append(trace)
         return trace
 
     def paged(self) -> CostTrace:
         """Return the trace of the engine's step, which holds for all sizes, or raise `NotPaged`."""
-        return _find_or_make(self._key and key_of(self._key, "paged"), ANY_STEP, self._paged_entry)
+        return self._in_stages(_find_or_make(self._key and key_of(self._key, "paged"), ANY_STEP, self._paged_entry))
+
+    def _in_stages(self, trace: CostTrace) -> CostTrace:
+        """Add the stages of a pipeline to a trace, and the sends between them to its graph."""
+        if self._parallel.pipeline_parallel_size == 1:
+            return trace
+        gpu = find_hardware(self._options.hardware)
+        broadcasts = self._options.engine == OURS and trace.matrix_work is None  # as a prepared model's forward does
+        whole, stages = cut_into_stages(trace.graph, trace.layer_table, self._parallel, gpu, broadcasts)
+        pipeline = tuple(
+            dataclasses.replace(trace, graph=stage.graph, whole_cache=stage.whole_cache, stage_layers=stage.layers)
+            for stage in stages
+        )
+        return dataclasses.replace(trace, graph=whole, pipeline=pipeline)
 
     def _entry(self, trace_class: Callable[..., "ModelTrace"], *arguments: object) -> Entry:
         """Trace the model, unless that was done for another layout, and run the rest of the passes."""

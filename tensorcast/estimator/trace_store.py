@@ -10,6 +10,7 @@ from tensorcast.config.engine_defaults import MatrixWork
 from tensorcast.cost.model.cost_graph import CostGraph
 from tensorcast.cost.model.evaluator import CostEvaluator
 from tensorcast.cost.model.expressions import ExprProgram, Term, evaluator, is_storable
+from tensorcast.cost.model.stages import LayerTable
 from tensorcast.estimator.sizes import StepSizes
 from tensorcast.utils.disk_cache import DiskCache
 from tensorcast.utils.lru import LRUCache
@@ -40,8 +41,17 @@ class CostTrace:
     limit: int | None  # of positions
     omitted: list[str]  # notes on the parts of the model that are in no figure
     quant_understood: bool  # whether the graph has all the quantization that the config declares
+    layer_table: LayerTable
     cache_groups: Sequence[CacheGroup] = ()  # of the engine's paged step
     matrix_work: MatrixWork | None = None  # of the engine's paged step, which chooses its prefill chunk from it
+    # These two are set when a trace is cut into the stages of a pipeline, and are never stored.
+    pipeline: tuple["CostTrace", ...] = ()
+    stage_layers: range | None = None
+
+    @property
+    def stages(self) -> tuple["CostTrace", ...]:
+        """The trace of each stage of a pipeline. Without a pipeline, this trace is the only one."""
+        return self.pipeline or (self,)
 
     @functools.cached_property
     def evaluator(self) -> CostEvaluator:
@@ -60,13 +70,14 @@ class CostTrace:
             return False
 
     def to_json(self) -> list[Any]:
-        return [getattr(self, field.name) for field in fields(self)]
+        return [getattr(self, field.name) for field in fields(self) if field.name not in ("pipeline", "stage_layers")]
 
     @classmethod
     def from_json(cls, values: Sequence[Any]) -> "CostTrace":
-        graph, *rest, work = values
+        graph, *rest, table, stored_groups, work = values
+        rest.append(LayerTable.from_json(table))
         trace = cls(CostGraph.from_json(graph), *rest)
-        groups = [CacheGroup(*group) for group in trace.cache_groups]
+        groups = [CacheGroup(*group) for group in stored_groups]
         return trace if work is None else replace(trace, cache_groups=groups, matrix_work=MatrixWork(*work))
 
 
