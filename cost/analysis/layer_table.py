@@ -32,7 +32,7 @@ class LayerPlaces:
         self._graph = builder.program.top.graph
         self._inputs = inputs_of(self._graph)
         self._transformed = transform_results(self._graph)
-        self.paths = list(builder.program.copies) or find_layers(self._graph)
+        self.paths = list(builder.program.copies) or find_layers(builder.program.inlined().graph)
         self._numbers = {path: number for number, path in enumerate(self.paths)}
         self._positions = positions_of(self._graph, self._numbers)
 
@@ -54,10 +54,11 @@ class LayerPlaces:
             readers = {reader for node in forms[tensor.transform] for reader in readers_of(node)}
         return sorted({self._place(reader) for reader in readers if reader.op != "output"})
 
-    def tied(self) -> list[int]:
-        return tied_layers(layers_sharing_caches(self._graph, self._numbers))
+    def table(self, placed: Sequence[PlacedTensor]) -> LayerTable:
+        tied = tied_layers(layers_sharing_caches(self._graph, self._numbers))
+        return LayerTable(self.paths, self._sent(), tied, placed)
 
-    def sent(self) -> list[Term]:
+    def _sent(self) -> list[Term]:
         """Return, for each layer, the bytes that are computed from weights up to its end, and read after it."""
         from_weights: set[Node] = set()
         last_reads: dict[Node, int] = defaultdict(lambda: BEFORE_LAYERS)
@@ -81,5 +82,4 @@ class LayerPlaces:
 def layer_table(builder: CostGraphBuilder, resident: Sequence[ResidentTensor]) -> LayerTable:
     """Return the table of a program that has all of its layers."""
     places = LayerPlaces(builder)
-    placed = [PlacedTensor(tensor, places.of(tensor)) for tensor in resident]
-    return LayerTable(places.paths, places.sent(), places.tied(), placed)
+    return places.table([PlacedTensor(tensor, places.of(tensor)) for tensor in resident])

@@ -14,7 +14,7 @@ from tensorcast.cost.model.work import KernelCall, Work
 from tensorcast.utils.module_paths import list_member
 
 BEFORE_LAYERS = -1  # the place of the embedding; the head's place is the number of layers
-WHOLE_CACHE = "whole_cache"  # a kind of tensor in a table: a KV cache as it would be without sliding windows
+HELD_KINDS = "weights", "kv_cache", "activations"  # a table's tensors of any other kind are only added up
 SEND = "tensorcast.send"
 BROADCAST = "tensorcast.broadcast"
 
@@ -42,7 +42,7 @@ class LayerTable(NamedTuple):
 class StageGraph(NamedTuple):
     layers: range
     graph: CostGraph  # it ends with the send to the next stage
-    whole_cache: Term
+    totals: dict[str, Term]  # of the kinds of tensor that are only added up
 
 
 class PipelineGraphs(NamedTuple):
@@ -142,7 +142,7 @@ def cut_into_stages(
     stages = []
     for own, own_calls in zip(layers, calls, strict=True):
         resident = _resident(table, own, terms)
-        whole_cache = next((tensor.size for tensor in resident if tensor.kind == WHOLE_CACHE), nothing)
-        held = [tensor for tensor in resident if tensor.kind != WHOLE_CACHE]
-        stages.append(StageGraph(own, _with_calls(graph, blocks, own_calls)._replace(resident=held), whole_cache))
+        totals = defaultdict(lambda: nothing, {tensor.kind: tensor.size for tensor in resident})
+        held = [tensor for tensor in resident if tensor.kind in HELD_KINDS]
+        stages.append(StageGraph(own, _with_calls(graph, blocks, own_calls)._replace(resident=held), totals))
     return PipelineGraphs(_with_calls(graph, blocks, list(itertools.chain(*calls))), stages)

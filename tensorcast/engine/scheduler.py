@@ -29,6 +29,7 @@ class StepLimits(NamedTuple):
     prefill_chunk: int  # the most prefill tokens; decode tokens are not counted
     max_logits: int  # rows of logits: one for each request that samples, and the rest for prompts' logprobs
     least_chunk: int | None = None  # beside decodes, a light load may get a chunk down to this size
+    num_stages: int = 1  # of a pipeline, which has as many steps in flight, and shares the decodes among them
 
     @classmethod
     def of_engine(cls, max_batch: int, chunks: PrefillChunks, max_length: int) -> "StepLimits":
@@ -144,7 +145,10 @@ class Scheduler:
         return self._has_unfinished_prefills or bool(self.waiting and self.free_req_indices)
 
     def count_decodes(self) -> int:
-        return sum(request.num_uncomputed_tokens == 1 for request in self.running)
+        return min(sum(request.num_uncomputed_tokens == 1 for request in self.running), self._microbatch_size())
+
+    def _microbatch_size(self) -> int:
+        return math.ceil(len(self.running) / self.limits.num_stages)
 
     def choose_chunk(self, num_decodes: int) -> int:
         """Return the prefill chunk for the next step. Without decodes to share the step with, it is the largest."""
@@ -179,11 +183,15 @@ class Scheduler:
         spare_logits = self.limits.max_logits - len(self.running)
         num_prefills = 0
         room = self.limits.prefill_chunk  # an image that cannot be divided may exceed the budget, but not this
-        num_stalled = 0  # the running requests that wait for such room
+        num_stalled = 0  # the running requests that wait for such room, or for a later step
         self._has_unfinished_prefills = False
+        microbatch_size = self._microbatch_size() if self.limits.num_stages > 1 else 0
         while True:
             index = len(parts) + num_stalled
             is_new = index == len(self.running)
+            if microbatch_size and not is_new and _waits_for_later_step(self.running[index], parts, microbatch_size):
+                num_stalled += 1
+                continue
             part = None if is_new else self._decode_within_block(self.running[index])
             if part is not None:
                 parts.append(part)
@@ -284,6 +292,11 @@ class Scheduler:
         self.free_req_indices.append(request.req_index)
         self.running.remove(request)
         request.req_index = None
+
+
+def _waits_for_later_step(request: Request, parts: list[ScheduledRequest], microbatch_size: int) -> bool:
+    """In a pipeline, a request waits until its token is back from the last stage, and then for a step with room."""
+    return bool(request.num_pending_tokens) or (request.num_uncomputed_tokens == 1 and len(parts) >= microbatch_size)
 
 
 def _choose_rotation(request: Request, long_rope: "LongRope") -> None:

@@ -8,9 +8,11 @@ from tensorcast._compat.frames import Untraceable
 from tensorcast.config.engine_defaults import BLOCK_SIZE
 from tensorcast.config.options import Options
 from tensorcast.cost.analysis.builder import CostGraphBuilder
+from tensorcast.cost.analysis.layer_table import LayerPlaces
 from tensorcast.cost.analysis.prefill_chunk import matrix_work
 from tensorcast.cost.analysis.sizes import NO_WINDOW, ONLY_DECODES
 from tensorcast.cost.model.expressions import NUMBER
+from tensorcast.cost.model.stages import LayerTable, PlacedTensor
 from tensorcast.engine.kv_cache import CacheTensor, KVCacheLayout
 from tensorcast.engine.layers import cache_argument, find_cache_layout
 from tensorcast.engine.pageable import Unpageable, check_graph
@@ -18,9 +20,9 @@ from tensorcast.engine.paged_forward import PagedForward, StepTensors, num_token
 from tensorcast.estimator.estimate import cause_of
 from tensorcast.estimator.model_spec import ModelSpec
 from tensorcast.estimator.notes import omitted_part_notes
-from tensorcast.estimator.repeat import repeated_memory
+from tensorcast.estimator.repeat import repeated_memory, repeated_table
 from tensorcast.estimator.trace import ModelTrace
-from tensorcast.estimator.trace_store import CacheGroup, CostTrace
+from tensorcast.estimator.trace_store import CACHE_GROUP, WHOLE_CACHE, CacheGroup, CostTrace
 from tensorcast.graph.meta import meta_of
 from tensorcast.graph.nodes import inputs_of
 from tensorcast.hf.configs import position_limit
@@ -87,14 +89,20 @@ class PagedTrace(ModelTrace):
             logits_indices=self._input(torch.long, "logits"),
         )
 
-    def _cache_groups(self, builder: CostGraphBuilder) -> list[CacheGroup]:
+    def _cache_groups(self, builder: CostGraphBuilder) -> tuple[list[CacheGroup], LayerTable]:
+        """Return the KV cache groups, and a table of the bytes that each layer has in them."""
+        places = LayerPlaces(builder)
+        placed = []
         resident = list(builder.resident_tensors())
         groups = []
         for number, spec in enumerate(self.specs):
             inputs = {index for index in self.cache_inputs if self.groups[self.input_ids[index]] == number}
-            _, size = repeated_memory(builder, [tensor for tensor in resident if tensor.source in inputs], inputs, ())
+            tensors = [tensor for tensor in resident if tensor.source in inputs]
+            _, size, shares = repeated_memory(builder, tensors, inputs, (), places)
+            kind = CACHE_GROUP.format(number)
+            placed += [PlacedTensor(x._replace(kind=kind), layers) for x, layers in shares if x.kind == WHOLE_CACHE]
             groups.append(CacheGroup(spec.window, spec.chunked, spec.recurrent, size))
-        return groups
+        return groups, repeated_table(places.table(placed), self.layers)
 
     def finish(self, requested: Options) -> CostTrace:
         program, report, options = self._run_remaining_passes(requested)
@@ -110,6 +118,7 @@ class PagedTrace(ModelTrace):
         symbol_names |= {symbol: symbol.name for symbol in ONLY_DECODES}
         builder.symbols |= {symbol: builder.terms.size(name) for symbol, name in symbol_names.items()}
         graph, whole_cache, table = self._cost_graph(builder, report, options, full_length_inputs=self.cache_inputs)
+        cache_groups, groups_table = self._cache_groups(builder)
         return CostTrace(
             graph=graph,
             guard=[(NUMBER, True)],
@@ -119,7 +128,7 @@ class PagedTrace(ModelTrace):
             limit=position_limit(self.model.config),
             omitted=omitted_part_notes(self.model),
             quant_understood=self.quant_understood,
-            layer_table=table,
-            cache_groups=self._cache_groups(builder),
+            layer_table=table._replace(resident=[*table.resident, *groups_table.resident]),
+            cache_groups=cache_groups,
             matrix_work=matrix_work(program),
         )

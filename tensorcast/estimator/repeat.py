@@ -14,8 +14,9 @@ from tensorcast.cost.analysis.sizes import node_bytes
 from tensorcast.cost.model.cost_graph import ResidentTensor
 from tensorcast.cost.model.events import BlockCall
 from tensorcast.cost.model.expressions import Term
-from tensorcast.cost.model.stages import WHOLE_CACHE, LayerTable, PlacedTensor
+from tensorcast.cost.model.stages import LayerTable, PlacedTensor
 from tensorcast.estimator.layers import LayerKinds
+from tensorcast.estimator.trace_store import WHOLE_CACHE
 from tensorcast.graph.layers import readers_of
 from tensorcast.graph.meta import module_of
 from tensorcast.graph.nodes import first_input, inputs_of

@@ -156,7 +156,7 @@ class ModelTrace(abc.ABC):
         unread = ResidentTensor("weights", "unread", builder.terms.number(unread_bytes + self.encoder_bytes))
         on_all_stages = [unread, states_in_modules(builder)]
         placed += [PlacedTensor(tensor, ()) for tensor in on_all_stages]
-        table = repeated_table(LayerTable(places.paths, places.sent(), places.tied(), placed), self.layers)
+        table = repeated_table(places.table(placed), self.layers)
         graph = graph._replace(
             calls=repeated_calls(graph.calls, self.layers),
             resident=[*resident, *on_all_stages],

@@ -84,11 +84,7 @@ class TraceCache:
         gpu = find_hardware(self._options.hardware)
         broadcasts = self._options.engine == OURS and trace.matrix_work is None  # as a prepared model's forward does
         whole, stages = cut_into_stages(trace.graph, trace.layer_table, self._parallel, gpu, broadcasts)
-        pipeline = tuple(
-            dataclasses.replace(trace, graph=stage.graph, whole_cache=stage.whole_cache, stage_layers=stage.layers)
-            for stage in stages
-        )
-        return dataclasses.replace(trace, graph=whole, pipeline=pipeline)
+        return dataclasses.replace(trace, graph=whole, pipeline=tuple(map(trace.of_stage, stages)))
 
     def _entry(self, trace_class: Callable[..., "ModelTrace"], *arguments: object) -> Entry:
         """Trace the model, unless that was done for another layout, and run the rest of the passes."""

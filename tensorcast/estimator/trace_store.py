@@ -10,7 +10,7 @@ from tensorcast.config.engine_defaults import MatrixWork
 from tensorcast.cost.model.cost_graph import CostGraph
 from tensorcast.cost.model.evaluator import CostEvaluator
 from tensorcast.cost.model.expressions import ExprProgram, Term, evaluator, is_storable
-from tensorcast.cost.model.stages import LayerTable
+from tensorcast.cost.model.stages import LayerTable, StageGraph
 from tensorcast.estimator.sizes import StepSizes
 from tensorcast.utils.disk_cache import DiskCache
 from tensorcast.utils.lru import LRUCache
@@ -18,6 +18,9 @@ from tensorcast.utils.lru import LRUCache
 MAX_KEYS = 512  # in memory
 MAX_ENTRIES_PER_KEY = 16  # for prefill, decode, and other sizes at which the model takes another path
 ON_DISK = DiskCache("steps")
+# Kinds of tensor in a `LayerTable`, from which a stage of a pipeline gets its own figures.
+WHOLE_CACHE = "whole cache"
+CACHE_GROUP = "cache group {}"
 
 
 class CacheGroup(NamedTuple):
@@ -52,6 +55,14 @@ class CostTrace:
     def stages(self) -> tuple["CostTrace", ...]:
         """The trace of each stage of a pipeline. Without a pipeline, this trace is the only one."""
         return self.pipeline or (self,)
+
+    def of_stage(self, stage: StageGraph) -> "CostTrace":
+        """Return the trace of one stage that was cut from this trace's graph."""
+        totals = stage.totals
+        groups = [group._replace(size=totals[CACHE_GROUP.format(n)]) for n, group in enumerate(self.cache_groups)]
+        return replace(
+            self, graph=stage.graph, whole_cache=totals[WHOLE_CACHE], cache_groups=groups, stage_layers=stage.layers
+        )
 
     @functools.cached_property
     def evaluator(self) -> CostEvaluator:
