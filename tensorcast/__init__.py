@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from tensorcast.config.hardware import Hardware
     from tensorcast.config.options import QuantConfig
     from tensorcast.config.parallel import ParallelConfig
+    from tensorcast.config.pool import Pool
     from tensorcast.config.sampling import SamplingParams
+    from tensorcast.config.speculative import Speculative
     from tensorcast.cost.model.estimate import Estimate
     from tensorcast.cost.model.runtime import Runtime
     from tensorcast.engine.engine import Engine
@@ -55,12 +57,14 @@ __all__ = [
     "Pass",
     "Plan",
     "Plans",
+    "Pool",
     "QuantConfig",
     "Registration",
     "Report",
     "Runtime",
     "SamplingParams",
     "ServingEstimate",
+    "Speculative",
     "TensorcastError",
     "estimate",
     "estimate_serving",
@@ -92,7 +96,9 @@ _HOMES = {
     "config.hardware": ("Hardware",),
     "config.options": ("QuantConfig",),
     "config.parallel": ("ParallelConfig",),
+    "config.pool": ("Pool",),
     "config.sampling": ("SamplingParams",),
+    "config.speculative": ("Speculative",),
     "cost.model.estimate": ("Estimate",),
     "cost.model.runtime": ("Runtime",),
     "engine.engine": ("Engine",),

@@ -9,6 +9,8 @@ from tensorcast.config.kernel_fits import KERNEL_FORMATS, Fit
 from tensorcast.cost.model.kernels import OURS
 
 FALLBACK_GPU = "h100"  # it has a fit for every kind of kernel
+# By the major version of the compute capability: the GPU whose fits are carried over to the others of its architecture.
+MEASURED_RELATIVES = {10: "b200"}
 # Relative errors, which add in quadrature.
 OTHER_GPU_ERROR = 0.2  # assumed for a fit from another GPU
 OTHER_KERNEL_ERROR = 0.2  # assumed for a fit from another engine or format
@@ -49,11 +51,16 @@ class FitSelector:
         original = built_in_namesake(gpu)
         is_edited = any(getattr(gpu, rate) != getattr(original, rate) for rate in ("bandwidth", "bf16", "fp8", "sms"))
         self._inherited = frozenset(original.kernels if is_edited else ())
+        relative = MEASURED_RELATIVES.get((gpu.capability or 0) // 10)
+        self._of_relative = find_hardware(relative).kernels if relative else ()
         self.select = functools.cache(self._select)
 
     def _is_from_other_gpu(self, fit: Fit) -> bool:
         """Tell whether a fit was measured elsewhere, as all are in a copy of a built-in profile with other rates."""
         return fit.measured_on != self._gpu.name or fit in self._inherited
+
+    def _gpu_distance(self, fit: Fit) -> float:
+        return 2 if self._is_from_other_gpu(fit) and fit not in self._of_relative else 0
 
     def _is_from_this_engine(self, fit: Fit) -> bool:
         return fit.engine in (self._engine, "nccl")
@@ -69,11 +76,11 @@ class FitSelector:
         """Return the nearest fit among those of the given kinds. Ties go to the earlier kind."""
 
         def distance(fit: Fit) -> tuple[float, int, bool]:
-            gpu_distance = 2 if self._is_from_other_gpu(fit) else 0
-            total = 4 * _format_distance(format, fit.format) + self._engine_distance(fit) + gpu_distance
+            total = 4 * _format_distance(format, fit.format) + self._engine_distance(fit) + self._gpu_distance(fit)
             return total, kinds.index(fit.kind), fit.engine == "nccl"  # an engine's own all-reduce beats NCCL's
 
-        candidates = [fit for fit in (*self._gpu.kernels, *find_hardware(FALLBACK_GPU).kernels) if fit.kind in kinds]
+        fits = *self._gpu.kernels, *self._of_relative, *find_hardware(FALLBACK_GPU).kernels
+        candidates = [fit for fit in fits if fit.kind in kinds]
         if self._engine == OURS:
             candidates = [fit for fit in candidates if self._is_from_this_engine(fit)] or candidates
         best = min(candidates, key=distance)

@@ -2,9 +2,9 @@
 
 import functools
 import importlib.util
-import itertools
 import json
 import os
+import re
 from dataclasses import MISSING, Field, dataclass, fields, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -160,10 +160,10 @@ def _read_profile(path: Path) -> Hardware:
         raise TensorcastError(f"in the hardware profile {path}, {error}") from error
 
 
-def _listing_order(path: Path) -> tuple[bool, bool, float]:
+def _listing_order(path: Path) -> tuple[bool, bool, float, str]:
     """Sort CUDA GPUs with NVLink first, then CUDA cards on PCIe, then the rest, each by memory bandwidth."""
     values = json.loads(path.read_bytes())
-    return "capability" not in values, values["link_in_node"] <= FASTEST_PCIE, values["bandwidth"]
+    return "capability" not in values, values["link_in_node"] <= FASTEST_PCIE, values["bandwidth"], path.stem
 
 
 @functools.cache
@@ -180,7 +180,8 @@ def _built_in(name: str) -> Hardware:
 def name_of_card(device_name: str) -> str | None:
     """Return the name of the built-in profile for a device name that CUDA reports, or None if there is none."""
     words = device_name.lower().replace("-", " ").split()
-    joined_words = ["".join(pair) for pair in itertools.pairwise(words)]  # "RTX 4090" is the profile rtx4090
+    # "RTX 4090" is the profile rtx4090, and "RTX PRO 6000" is rtxpro6000.
+    joined_words = ["".join(words[start : start + count]) for count in (2, 3) for start in range(len(words))]
     for name in built_in_names():
         if name in (*words, *joined_words) and set(words).isdisjoint(_built_in(name).other_variants):
             return name
@@ -192,8 +193,11 @@ def nearest_profile(device_name: str, capability: int, memory: int) -> Hardware:
     name = name_of_card(device_name)
     if name is not None:
         return _built_in(name)
-    nearest = min(map(_built_in, built_in_names()), key=lambda gpu: abs((gpu.capability or 0) - capability))
-    return replace(nearest, memory=memory)
+
+    def distance(gpu: Hardware) -> tuple[int, bool, int]:
+        return abs((gpu.capability or 0) - capability), not gpu.kernels, abs(gpu.memory - memory)
+
+    return replace(min(map(_built_in, built_in_names()), key=distance), memory=memory)
 
 
 def find_hardware(wanted: object) -> Hardware:
@@ -204,8 +208,9 @@ def find_hardware(wanted: object) -> Hardware:
     if wanted is None:
         raise TensorcastError(f"an estimate needs hardware: a profile's file, or one of {', '.join(names)}")
     name = str(wanted).strip().lower()
-    if name in names:
-        return _built_in(name)
+    for spelling in name, re.sub(r"[ _-]", "", name):  # as in "RTX PRO 6000"
+        if spelling in names:
+            return _built_in(spelling)
     path = os.fspath(wanted) if isinstance(wanted, os.PathLike) else str(wanted)
     is_file = isinstance(wanted, os.PathLike) or name.endswith(".json") or os.path.isfile(path)
     if not is_file:

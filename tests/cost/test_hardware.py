@@ -12,7 +12,8 @@ from tensorcast.cost.model.collectives import algorithms, at_full_rate
 from tensorcast.cost.model.timing import Timer
 from tensorcast.cost.model.work import KernelCall
 
-NAMES = "a100", "h100", "h200", "b200", "l40s", "rtx4090", "mi300x"
+NAMES = "a100", "h100", "h200", "b200", "b300", "gb200", "gb300", "l4", "l40s", "rtx4090", "rtxpro6000", "mi300x"
+ADAPTERS = 25e9, 50e9, 50e9, 50e9, 100e9, 50e9, 100e9, 12.5e9, 25e9, 12.5e9, 50e9, 50e9
 VERSION_1 = {
     "version": 1, "name": "mine", "memory": 1e10, "bandwidth": 1e12, "bf16": 1e14, "fp32": 1e13, "sms": 10,
     "l2": 2**25, "link_in_node": 1e11,
@@ -106,17 +107,17 @@ def test_a_mesh_gives_a_group_one_link_for_each_peer(ranks):
     assert min(times.values()) == pytest.approx(2e9 * (ranks - 1) / ranks / (64e9 * (ranks - 1)))
 
 
-@pytest.mark.parametrize(
-    ("name", "adapter"), list(zip(NAMES, (25e9, 50e9, 50e9, 50e9, 25e9, 12.5e9, 50e9), strict=True))
-)
+@pytest.mark.parametrize(("name", "adapter"), list(zip(NAMES, ADAPTERS, strict=True)))
 @given(st.sampled_from(["all_reduce", "all_gather", "all_to_all"]), st.integers(2, 32), st.sampled_from([1, 2, 8]))
 def test_no_collective_outruns_a_gpus_links_or_a_nodes_adapters(name, adapter, kind, nodes, stride):
     gpu = find_hardware(name)
-    ranks = nodes * 8 // stride
+    ranks = nodes * gpu.gpus_per_node // stride
     whole = 1e10
     seconds = Timer(gpu, "vllm").time([KernelCall(kind, "bf16", (whole, ranks, stride))]).seconds
-    leaves_node = whole * (nodes - 1) / nodes * (8 // stride if kind == "all_to_all" else 1)
-    assert seconds >= max(whole * (ranks - 1) / ranks / gpu.link_in_node, leaves_node / (8 // stride * adapter))
+    leaves_node = whole * (nodes - 1) / nodes * (gpu.gpus_per_node // stride if kind == "all_to_all" else 1)
+    assert seconds >= max(
+        whole * (ranks - 1) / ranks / gpu.link_in_node, leaves_node / (gpu.gpus_per_node // stride * adapter)
+    )
 
 
 def test_a_link_between_nodes_is_never_faster_than_the_slot_and_is_slow_where_unknown():

@@ -1,0 +1,40 @@
+"""How speculative decoding drafts its tokens. Nothing here imports torch."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tensorcast.utils.errors import TensorcastError, require_choice, require_count
+
+METHODS = "ngram", "draft", "mtp", "dflash"
+METHODS_WITH_MODEL = "draft", "dflash"
+MAX_DRAFT_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class Speculative:
+    """Each step drafts `tokens` tokens for each request, and the model verifies them at once.
+
+    "ngram" looks them up in the request's own text, and "mtp" uses the model's multi-token prediction layer. "draft"
+    runs a smaller `model` once for each token, and "dflash" runs a block-diffusion `model` once for all of them.
+    """
+
+    method: str
+    tokens: int = 4
+    model: Any = None
+
+    def __post_init__(self) -> None:
+        require_choice("speculative method", self.method, METHODS)
+        require_count("the number of draft tokens", self.tokens, most=MAX_DRAFT_TOKENS)
+        if self.method == "draft" and self.model is None:
+            raise TensorcastError("the speculative method 'draft' needs a draft model: Speculative('draft', model=...)")
+        if self.method not in METHODS_WITH_MODEL and self.model is not None:
+            raise TensorcastError(f"the speculative method {self.method!r} takes no draft model")
+
+
+def as_speculative(given: object) -> Speculative | None:
+    """Return the config for a `speculative` argument, which may also be a method's name."""
+    if isinstance(given, str):
+        return Speculative(given)
+    if not isinstance(given, Speculative | None):
+        raise TensorcastError(f"speculative must be a tensorcast.Speculative or a method's name, not {given!r}")
+    return given
