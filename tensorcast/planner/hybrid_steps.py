@@ -9,8 +9,7 @@ from tensorcast.estimator.sizes import PagedSizes
 from tensorcast.estimator.trace_store import CostTrace
 from tensorcast.planner.paged_steps import state_slot_bytes
 from tensorcast.planner.static_steps import SizedTrace, StaticSteps
-from tensorcast.planner.steady_state import BatchMix
-from tensorcast.planner.steps import TimedSteps
+from tensorcast.planner.steps import Step, StepTime
 
 RECURRENT_FIELD = re.compile(r"conv_kernel|d_conv|conv_L_cache|linear_attention")
 
@@ -37,9 +36,11 @@ class HybridSteps(StaticSteps):
     def has_cache(self) -> bool:
         return True
 
-    def _step(self, decodes: int, context: int, prefill_tokens: int = 0, prefill_context: int = 0) -> SizedTrace:
-        prefills = max(prefill_tokens / self.workload.input_len, 1) if prefill_tokens else 0
-        batch = decodes + math.ceil(prefills)
+    def _sized(self, step: Step) -> SizedTrace:
+        prefill_tokens = math.ceil(step.prefill_tokens)
+        decodes = round(step.decodes) if prefill_tokens else max(round(step.decodes), 1)
+        batch = decodes + math.ceil(step.prefills)
+        context = max(round(step.context), 1)
         sizes = PagedSizes(
             tokens=decodes + prefill_tokens,
             logits=batch,
@@ -48,21 +49,17 @@ class HybridSteps(StaticSteps):
             table_width=math.ceil((context + 1) / BLOCK_SIZE),
             query_starts=2 + MAX_PREFILLS if prefill_tokens else 2,
             context=context,
-            prefills=prefills,
+            prefills=step.prefills,
             prefill_tokens=prefill_tokens,
-            prefill_context=prefill_context,
+            prefill_context=round(step.prefill_context),
         )
         return SizedTrace(self.trace, self.trace.evaluator.values(sizes.named()))
 
-    def _decode_step(self, batch: float, context: int) -> SizedTrace:
-        return self._step(max(round(batch), 1), context)
+    def _decode_step(self, batch: float, context: float) -> SizedTrace:
+        return self._sized(Step(batch, context))
 
-    def _mixed_step(self, mix: BatchMix[float], last_chunk: bool = False) -> SizedTrace:
-        computed = max(self.workload.input_len - mix.prompt_tokens, 0) * (1 if last_chunk else 0.5)
-        return self._step(
-            round(mix.decodes), self.workload.mean_context, max(round(mix.prompt_tokens), 1), round(computed)
-        )
+    def _mixed_step(self, step: Step) -> SizedTrace:
+        return self._sized(step)
 
-    def timed(self, batch: int) -> TimedSteps:
-        steps = super().timed(batch)
-        return steps._replace(times=steps.times._replace(decode_attention=0.0))  # the mixed step has it
+    def stage_times(self, step: Step) -> list[StepTime]:
+        return self._stage_times(self._sized(step))  # a paged step has its decodes' attention

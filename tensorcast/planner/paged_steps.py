@@ -21,8 +21,8 @@ from tensorcast.cost.model.reserve import Reserve, nccl_bytes, runtime_bytes
 from tensorcast.cost.model.timing import timer_for
 from tensorcast.estimator.sizes import PagedSizes, largest, workspace
 from tensorcast.estimator.trace_store import CostTrace
-from tensorcast.planner.steady_state import BatchMix, StepTimes, Workload, batch_mix
-from tensorcast.planner.steps import Scenario, TimedSteps, events_of, total_seconds
+from tensorcast.planner.steady_state import BatchMix, batch_mix
+from tensorcast.planner.steps import Scenario, Step, StepTime, TimedSteps, time_of
 
 SMALL_SAMPLING_KERNELS = 2  # after the one that reads the logits: the choice of the tokens, and their copy to the host
 SAMPLER_STATE_PER_LOGITS_BYTE = 2  # for its penalties, the sampler keeps 32 bits for each 16-bit logit
@@ -51,9 +51,9 @@ class PagedSteps:
         self.max_batch = scenario.max_batch or MAX_BATCH
         given = scenario.prefill_chunk
         self.chunks = PrefillChunks(given, given) if given else choose_prefill_chunks(trace.matrix_work, self.gpu)
-        self.workload = Workload(scenario.input_len, scenario.output_len, self.chunks.most)
+        self.workload = scenario.workload(self.chunks.most)
         self.length = scenario.input_len + scenario.output_len
-        self.state_bytes = state_slot_bytes(trace)
+        self.state_bytes = [state_slot_bytes(stage) for stage in trace.stages]
         self.notes: list[str] = []
 
     def has_cache(self) -> bool:
@@ -86,18 +86,32 @@ class PagedSteps:
         seconds = reading.seconds + SMALL_SAMPLING_KERNELS * self.timer.kernel("stream", "bf16", 1).seconds
         return Event("sampling", "", seconds, 0, logits_bytes, 0, 1, "memory", (), known=True)
 
-    def cost(self, sizes: PagedSizes) -> StepCost:
-        """Return the cost of one step, with its sampling."""
+    def cost(self, sizes: PagedSizes, stage: CostTrace | None = None) -> StepCost:
+        """Return the cost of one step, or of one pipeline stage of it. The last stage samples."""
         values = self._values(sizes)
-        step = self.trace.evaluator.step(values, self.timer)
+        step = (stage or self.trace).evaluator.step(values, self.timer)
+        if stage is not None and stage is not self.trace.stages[-1]:
+            return step
         sampling = BlockEvents([self._sampling(round(values[self.trace.graph.outputs]))], runs=1)
         return step._replace(blocks=[*step.blocks, sampling], calls=[*step.calls, BlockCall(len(step.blocks), [""])])
+
+    def _sizes_of(self, step: Step) -> PagedSizes:
+        decodes = round(step.decodes)
+        sizes = self._sizes(max(decodes + math.ceil(step.prefills), 1), decodes, round(step.prefill_tokens))
+        contexts = {"context": max(round(step.context), 1), "prefill_context": round(step.prefill_context)}
+        return sizes._replace(prefills=step.prefills, **contexts)
+
+    def step_cost(self, step: Step) -> StepCost:
+        return self.cost(self._sizes_of(step))
+
+    def stage_times(self, step: Step) -> list[StepTime]:
+        return [time_of(self.cost(self._sizes_of(step), stage)) for stage in self.trace.stages]
 
     def _chunk(self, batch: int) -> int:
         """Return the prefill chunk that the scheduler chooses for this load. A lone request gets the largest."""
         if batch == 1 or not self.uses_cuda_graphs:
             return self.chunks.most
-        return self.chunks.for_load(batch * self.length / self.workload.output_len)
+        return self.chunks.for_load(batch * (self.length - self.workload.cached_len) / self.workload.output_len)
 
     def _budget(self, batch: int, chunk: int) -> int:
         """Return the prompt tokens that the scheduler allows in a step."""
@@ -107,7 +121,7 @@ class PagedSteps:
             mix = batch_mix(batch, self.workload._replace(prefill_chunk=budget))
             return budget <= prefill_budget(_decodes_beside_prefill(mix, batch), chunk)
 
-        most = min(chunk, MAX_PREFILLS * self.workload.input_len)
+        most = min(chunk, MAX_PREFILLS * self.workload.new_tokens)
         return (largest(is_allowed, 1, most + 1) or 1) if self.uses_cuda_graphs else most
 
     def _mixed_step_seconds(self, batch: int, mix: BatchMix[float], budget: int) -> float:
@@ -115,12 +129,13 @@ class PagedSteps:
 
         A long prompt takes full chunks and then a shorter one. As the load grows, the next prompt fills that one up.
         """
-        prompt = self.workload.input_len
+        prompt = self.workload.new_tokens
         decodes = _decodes_beside_prefill(mix, batch)
 
         def seconds(tokens: float, context: float) -> float:
             sizes = self._sizes(batch, decodes, round(tokens))
-            return self.cost(sizes._replace(prefills=max(tokens / prompt, 1), prefill_context=round(context))).seconds
+            cached = round(context) + self.workload.cached_len
+            return self.cost(sizes._replace(prefills=max(tokens / prompt, 1), prefill_context=cached)).seconds
 
         if prompt <= budget:
             return seconds(mix.prompt_tokens, 0)
@@ -138,20 +153,13 @@ class PagedSteps:
         budget = self._budget(batch, chunk)
         mix = batch_mix(batch, self.workload._replace(prefill_chunk=budget))
         decode = self.cost(self._sizes(batch, min(round(mix.decodes) + 1, batch)))
-        times = StepTimes[float](
-            decode=decode.seconds,
-            experts=total_seconds(events_of(decode, "experts")),
-            prefill=self._mixed_step_seconds(batch, mix, budget),
-            decode_attention=0.0,  # the mixed step has it
-            attention_layers=sum(count for _, count in events_of(decode, "attention")),
-        )
-        return TimedSteps(mix, times, decode, chunk)
+        return TimedSteps(mix, self._mixed_step_seconds(batch, mix, budget), decode, chunk)
 
-    def _cache_padding(self, batch: int, cache: int, whole_cache: int) -> int:
+    def _cache_padding(self, batch: int, cache: int, whole_cache: int, state_bytes: int) -> int:
         """Return what the blocks hold beyond `cache`. `whole_cache` gives every layer the whole length."""
-        token_bytes = (whole_cache // batch - self.state_bytes) // self.length
+        token_bytes = (whole_cache // batch - state_bytes) // self.length
         spare = batch * BLOCK_SIZE * token_bytes  # a request is admitted only if each running one can still grow
-        spare += self.state_bytes  # the null slot
+        spare += state_bytes  # the null slot
         if cache == whole_cache:
             return spare + batch * (-self.length % BLOCK_SIZE) * token_bytes
         # A sliding window may start inside a block, and it cannot move on before a prefill chunk has run.
@@ -161,14 +169,19 @@ class PagedSteps:
     def memory(self, batch: int, counted: bool) -> Memory:
         """Follow the engine's rule. It leaves room for its largest step, whether or not this load ever fills one."""
         values = self._values(self._sizes(batch, min(batch, self.max_batch), self.workload.prefill_chunk))
-        weights, cache, working = self.trace.evaluator.memory(values)
+        stages = zip(self.trace.stages, self.state_bytes, strict=True)
+        memories = [self._stage_memory(stage, state_bytes, values, batch, counted) for stage, state_bytes in stages]
+        return max(memories, key=lambda memory: memory.needed)
+
+    def _stage_memory(self, stage: CostTrace, state_bytes: int, values: Values, batch: int, counted: bool) -> Memory:
+        weights, cache, working = stage.evaluator.memory(values)
         graph_pool = working if self.uses_cuda_graphs else 0
-        padding = self._cache_padding(batch, cache, round(values[self.trace.whole_cache]))
+        padding = self._cache_padding(batch, cache, round(values[stage.whole_cache]), state_bytes)
         sampler_state = SAMPLER_STATE_PER_LOGITS_BYTE * round(values[self.trace.graph.outputs])
         taken = cache + padding + working + graph_pool + sampler_state
         reserve = Reserve(
             runtime=runtime_bytes(self.gpu),
-            nccl=nccl_bytes(self.trace.evaluator.collectives, self.gpu),
+            nccl=nccl_bytes(stage.evaluator.collectives, self.gpu),
             cuda_graphs=graph_pool,
             cache_padding=padding,
             headroom=sampler_state + round(taken * (1 / GPU_MEMORY_UTILIZATION - 1)),

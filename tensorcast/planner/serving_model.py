@@ -1,85 +1,101 @@
 """Estimates one layout of a model under steady load, from the costs of its prefill and decode steps."""
 
-import contextlib
 import functools
 import math
-from collections import defaultdict
+from typing import NamedTuple
 
-from tensorcast.config.engine_defaults import MAX_BATCH
+from tensorcast.config.engine_defaults import MAX_BATCH, MAX_PREFILLS
 from tensorcast.config.options import Options
-from tensorcast.cost.model.events import Event, StepCost
 from tensorcast.cost.model.kernels import OURS
 from tensorcast.cost.model.memory import Memory
 from tensorcast.estimator.model_spec import ModelSpec
 from tensorcast.estimator.sizes import MAX_TOKENS, NO_CACHE, StepSizes, largest
-from tensorcast.estimator.trace_cache import NotOneGraph, NotPaged, TraceCache
-from tensorcast.planner.hybrid_steps import HybridSteps, looks_recurrent
+from tensorcast.planner.engine_overheads import queueing_of
+from tensorcast.planner.engine_steps import steps_of
+from tensorcast.planner.expected_error import expected_error, features_of
 from tensorcast.planner.paged_steps import PagedSteps
 from tensorcast.planner.serving_estimate import ServingEstimate
-from tensorcast.planner.static_steps import StaticSteps
-from tensorcast.planner.steady_state import Latency, latency, overheads_of
-from tensorcast.planner.steps import Scenario, Steps
+from tensorcast.planner.speculation import Speculation
+from tensorcast.planner.steady_state import BatchMix, batch_mix, latency
+from tensorcast.planner.steps import Scenario, Step, StepTime, time_of, total_time
 
-ASSUMPTIONS = (
-    "The batch is always full and all requests are alike. Tokenizing, the network and cached prefixes are left out."
-)
-
-
-def _time_category(event: Event) -> str:
-    """Name the bottleneck that an op's time counts towards."""
-    if event.is_collective:
-        return "communication"
-    if event.category == "attention":
-        return "attention"
-    if not event.flops:
-        return "small kernels"
-    return "compute" if event.bound == "compute" else "reading weights"
+ASSUMPTIONS = "The batch is always full and all requests are alike. The network to the clients is left out."
+BOTTLENECKS = {"weights": "reading weights", "small_kernels": "small kernels", "host": "the host"}
 
 
-def _steps_of_other_engine(spec: ModelSpec, traces: TraceCache, options: Options, scenario: Scenario) -> Steps:
-    static = None if looks_recurrent(spec) else StaticSteps(traces, options, scenario)
-    if static is None or static.has_states:
-        with contextlib.suppress(NotPaged, NotOneGraph):
-            hybrid = HybridSteps(traces, options, scenario)
-            if hybrid.has_state_slots():
-                return hybrid
-    return static or StaticSteps(traces, options, scenario)
+class SteadySteps(NamedTuple):
+    """The two kinds of step of a server under a steady load."""
+
+    mix: BatchMix[float]
+    decode: StepTime
+    mixed_s: float
+    prefill_chunk: int
 
 
-def _steps_of(spec: ModelSpec, options: Options, scenario: Scenario) -> Steps:
-    traces = TraceCache(spec, options)
-    if options.engine != OURS:
-        return _steps_of_other_engine(spec, traces, options, scenario)
-    try:
-        return PagedSteps(traces.paged(), options, scenario)
-    except NotPaged as cause:
-        note = f"The model cannot be paged, because {cause}. It is estimated over a static cache."
-    except NotOneGraph as cause:
-        note = f"The model is estimated over a static cache, because its paged step cannot be traced: {cause}"
-    steps = StaticSteps(traces, options, scenario)
-    steps.notes.append(note)
-    return steps
+class PrefillWorker(NamedTuple):
+    """One worker that only prefills."""
+
+    model: "ServingModel"
+    batch: int  # the prompts in one step of a data-parallel rank
+    requests_per_s: float  # the most that the whole worker sustains
+    seconds: float  # for one prompt, when it is alone
+    memory: Memory
+    gpus: int
+
+
+class DecodeWorker(NamedTuple):
+    """One worker that only decodes, while each data-parallel rank has `batch` requests."""
+
+    model: "ServingModel"
+    batch: int
+    step: StepTime  # of the requests that run at once
+    tpot_s: float
+    requests_per_s: float  # of the whole worker
+    max_batch: int
+    memory: Memory
+    gpus: int
+
+
+def bottleneck_of(decode: StepTime, stalled_s: float = 0.0) -> str:
+    """Name what takes most of a decode step, to which other requests' prompts add `stalled_s`."""
+    seconds = {"prefill": stalled_s, **decode._asdict()}
+    cause = max(seconds, key=seconds.__getitem__)
+    return BOTTLENECKS.get(cause, cause)
 
 
 class ServingModel:
-    """An analytic model of one server."""
+    """An analytic model of one server. It may also stand for a worker in either pool of a split deployment."""
 
     def __init__(self, spec: ModelSpec, options: Options, scenario: Scenario) -> None:
         assert options.hardware is not None
+        self.spec = spec
         self.options = options
+        self.scenario = scenario
         self.gpu = options.hardware
-        self.layers = spec.layers
         self.estimate = functools.cache(self._estimate)
-        self.steps = _steps_of(spec, options, scenario)
+        self.as_prefill = functools.cache(self._as_prefill)
+        self.as_decode = functools.cache(self._as_decode)
+        self.memory = functools.cache(self._memory)
+        self.steps = steps_of(spec, options, scenario)
+        self.speculation = Speculation(spec, options, scenario, self.steps) if scenario.speculative else None
         self.trace = self.steps.trace
         self.workload = self.steps.workload
+        self.kv_cache = options.kv_cache
+        self.queueing = queueing_of(options.engine)
+        self.features = features_of(options.parallel, self.gpu, scenario)
         self.batch_limit = scenario.max_batch or (MAX_BATCH if options.engine == OURS else None)
         self.omitted = self.trace.omitted if self.steps.has_cache() else [*self.trace.omitted, NO_CACHE]
+        # Our own engine runs one batch at a time through the pipeline of a model that it cannot page.
+        is_pipelined = options.engine != OURS or isinstance(self.steps, PagedSteps)
+        self.microbatches = options.parallel.pipeline_parallel_size if is_pipelined else 1
         calls = [call for op in self.trace.graph.ops for call in op.work.calls]
         self.experts_format = next((call.format for call in calls if call.kind == "experts"), None)
+        self.weights_format = next((call.format for call in calls if call.kind == "linear"), None)
 
-    def memory(self, batch: int) -> Memory:
-        return self.steps.memory(batch, counted=not self.omitted)
+    def _memory(self, batch: int) -> Memory:
+        counted = not self.omitted
+        memory = self.steps.memory(batch, counted)
+        return self.speculation.with_drafter(memory, batch, counted) if self.speculation else memory
 
     def largest_batch(self, capacity: float) -> int:
         """Return the largest batch that needs at most `capacity` bytes, or 0."""
@@ -92,59 +108,173 @@ class ServingModel:
     def max_batch(self) -> int:
         return self.largest_batch(self.gpu.memory)
 
+    def num_admitted(self, batch: int) -> int:
+        """Return how many requests of a batch the cache and the engine's limit let in."""
+        return min(batch, self.max_batch or batch, self.batch_limit or batch)
+
     def num_running(self, batch: int) -> int:
         """Return how many requests of a batch run at once. The others wait in the queue."""
-        return min(batch, self.max_batch or batch, self.batch_limit or batch, self.workload.saturating_batch)
+        return min(self.num_admitted(batch), self.workload.saturating_batch * self.microbatches)
 
-    def _unknown_ops(self, decode: StepCost) -> list[str]:
-        """List the ops without a cost formula in prefill and in decode, which may have a graph of its own."""
-        in_prefill = {op.name for op in self.trace.graph.ops if not op.work.known}
-        return sorted(in_prefill | {event.name for event, _ in decode.runs if not event.known})
+    def step_time(self, step: Step, in_flight: int = 1) -> StepTime:
+        """Return the time from a step to the next step of the same requests, while so many steps are in a pipeline."""
+        stages = self.steps.stage_times(step)
+        if self.speculation:
+            added = self.speculation.added_time(step).scaled(1 / len(stages))
+            stages = [total_time([stage, added]) for stage in stages]
+        whole = total_time(stages)
+        slowest_s = max(stage.seconds for stage in stages)
+        return whole.scaled(max(in_flight * slowest_s / whole.seconds, 1))
 
-    def _notes(self, decode: StepCost, batch: int, running: int) -> list[str]:
-        notes = [ASSUMPTIONS, *decode.notes, *self.omitted]
+    def step_seconds(
+        self, decodes: float, context: float, prefill_tokens: float = 0, prefills: float = 0, prefill_context: float = 0
+    ) -> float:
+        """Return the time of one step through all stages, with the engine's overheads. `Step` explains the sizes."""
+        prefills = prefills or min(prefill_tokens, 1)
+        return self.step_time(Step(decodes, context, prefill_tokens, prefills, prefill_context)).seconds
+
+    def decode_step(self, batch: float) -> Step:
+        """Return the mean decode step of one microbatch, while `batch` requests decode."""
+        return Step(max(batch / self.microbatches, 1), self.workload.mean_context)
+
+    def prefill_step(self, tokens: float, decodes: float = 0) -> Step:
+        """Return the mean step that has so many prompt tokens."""
+        load = self.workload
+        context = load.cached_len + max(load.new_tokens - tokens, 0) / 2
+        return Step(decodes, load.mean_context, tokens, max(tokens / load.new_tokens, 1), context)
+
+    def steady_sizes(self, batch: int) -> tuple[BatchMix[float], Step, Step]:
+        """Return the mix of steps while `batch` requests run, a decode step and a mixed step.
+
+        In a pipeline, the mix counts rounds of all microbatches. They keep their order, so one prompt delays them all.
+        """
+        chunk = self.workload.prefill_chunk
+        in_flight = min(self.microbatches, batch)
+        mix = batch_mix(batch, self.workload._replace(prefill_chunk=chunk * in_flight))
+        one_prompt = self.workload.new_tokens / self.workload.num_chunks
+        tokens = max(mix.prompt_tokens / in_flight, one_prompt)
+        decode = self.decode_step(min(mix.decodes + 1, batch))
+        return mix, decode, self.prefill_step(tokens, min(mix.decodes, batch - 1) / in_flight)
+
+    def _steady_steps(self, batch: int) -> SteadySteps:
+        if not isinstance(self.steps, PagedSteps) or self.microbatches > 1:
+            mix, decode, mixed = self.steady_sizes(batch)
+            in_flight = min(self.microbatches, batch)
+            mixed_s = self.step_time(mixed, in_flight).seconds
+            return SteadySteps(mix, self.step_time(decode, in_flight), mixed_s, self.workload.prefill_chunk)
+        mix, mixed_s, cost, chunk = self.steps.timed(batch)  # which follows our scheduler's choice of a chunk
+        if self.speculation is None:
+            return SteadySteps(mix, time_of(cost), mixed_s, chunk)
+        decode = self.decode_step(min(mix.decodes + 1, batch))
+        mixed_s += self.speculation.added_time(
+            self.prefill_step(mix.prompt_tokens, min(mix.decodes, batch - 1))
+        ).seconds
+        return SteadySteps(mix, self.step_time(decode), mixed_s, chunk)
+
+    @functools.cached_property
+    def for_prompts(self) -> "ServingModel":
+        """The same server for requests that end with their first token."""
+        if self.scenario.output_len == 1:
+            return self
+        return ServingModel(self.spec, self.options, self.scenario._replace(output_len=1))
+
+    def _prefill_seconds(self, prompts: int, in_flight: int) -> float:
+        """Return the time to prefill some prompts together, in equal chunks."""
+        tokens = prompts * self.workload.new_tokens
+        chunks = math.ceil(tokens / self.workload.prefill_chunk)
+        return chunks * self.step_time(self.prefill_step(tokens / chunks), in_flight).seconds
+
+    def _as_prefill(self, batch: int | None = None) -> PrefillWorker:
+        """Estimate a worker whose steps each take `batch` prompts, by default as many as fill a chunk."""
+        model = self.for_prompts
+        load = model.workload
+        in_chunk = max(load.prefill_chunk // load.new_tokens, 1)
+        if isinstance(model.steps, PagedSteps):
+            in_chunk = min(in_chunk, MAX_PREFILLS)
+        prompts = model.num_admitted(min(batch or in_chunk, in_chunk))
+        layout = self.options.parallel
+        in_flight = self.microbatches
+        requests_per_s = layout.data_parallel_size * prompts * in_flight / model._prefill_seconds(prompts, in_flight)
+        # The chunks of one prompt follow each other through a pipeline.
+        overlap = (load.num_chunks + in_flight - 1) / (load.num_chunks * in_flight)
+        seconds = model._prefill_seconds(1, 1) * overlap
+        memory = model.memory(prompts * in_flight)
+        return PrefillWorker(model, prompts, requests_per_s, seconds, memory, layout.world_size)
+
+    def _tpot_s(self, step_s: float) -> float:
+        load = self.workload
+        return step_s * load.decode_steps / (load.output_len - 1) if load.output_len > 1 else step_s
+
+    def _as_decode(self, batch: int) -> DecodeWorker:
+        """Estimate a worker whose requests arrive with their KV cache."""
+        running = self.num_admitted(batch)
+        step = self.step_time(self.decode_step(running), min(self.microbatches, running))
+        layout = self.options.parallel
+        requests_per_s = layout.data_parallel_size * running / (step.seconds * max(self.workload.decode_steps, 1))
+        tpot_s = self._tpot_s(step.seconds)
+        return DecodeWorker(
+            self, batch, step, tpot_s, requests_per_s, self.max_batch, self.memory(batch), layout.world_size
+        )
+
+    @functools.cached_property
+    def _coverage(self) -> tuple[bool, list[str]]:
+        """Tell whether every op is counted, with the notes that hold at any batch size."""
+        decode = self.steps.step_cost(self.decode_step(1))
+        notes = [*decode.notes, *self.omitted]
         if self.options.engine == OURS:
             notes.append("No overhead is fitted for tensorcast's own engine, so its host time is left out too.")
+        if self.spec.layers:
+            notes.append(f"Only the first {self.spec.layers} layers are counted.")
+        notes += self.steps.notes
+        if self.speculation:
+            notes += self.speculation.notes
+        if any(event.extrapolated_s for event, _ in decode.runs):
+            notes.append("Some kernels' times use the parameters of another GPU, engine or format.")
+        # Decode may have a graph of its own.
+        unknown = {op.name for op in self.trace.graph.ops if not op.work.known}
+        unknown |= {event.name for event, _ in decode.runs if not event.known}
+        if unknown:
+            notes.append(f"Incomplete: no formula for {', '.join(sorted(unknown))}")
+        notes += StepSizes(1, self.scenario.output_len, self.scenario.input_len).past(self.trace.limit)
+        return self.trace.quant_understood and not (unknown or self.omitted or decode.has_fallbacks), notes
+
+    @property
+    def complete(self) -> bool:
+        return self._coverage[0]
+
+    def notes(self, batch: int, running: int) -> list[str]:
+        """Return the notes for an estimate in which `running` of `batch` requests run at once."""
+        notes = [ASSUMPTIONS, *self._coverage[1]]
         if running < batch:
             causes = {self.batch_limit: "The engine's max_batch allows", self.max_batch: "The cache holds"}
             cause = causes.get(running, "Prefill fills every step at")
             notes.append(f"{cause} {running} requests, and the others wait in the queue.")
-        if self.layers:
-            notes.append(f"Only the first {self.layers} layers are counted.")
-        notes += self.steps.notes
-        if any(event.extrapolated_s for event, _ in decode.runs):
-            notes.append("Some kernels' times use the parameters of another GPU, engine or format.")
-        if unknown := self._unknown_ops(decode):
-            notes.append(f"Incomplete: no formula for {', '.join(unknown)}")
-        return notes + StepSizes(batch, self.workload.output_len, self.workload.input_len).past(self.trace.limit)
+        return notes
 
-    def _bottleneck(self, decode: StepCost, mean: Latency[float]) -> str:
-        seconds = defaultdict[str, float](float)
-        seconds["prefill"] = mean.stalled if self.workload.output_len > 1 else math.inf
-        seconds["the host"] = mean.host
-        for event, count in decode.runs:
-            seconds[_time_category(event)] += event.latency_s * count
-        return max(seconds, key=seconds.__getitem__)
-
-    def _estimate(self, batch: int) -> ServingEstimate:
+    def _estimate(self, batch: int, workers: int = 1) -> ServingEstimate:
         running = self.num_running(batch)
-        output_len = self.workload.output_len
-        mix, times, decode, prefill_chunk = self.steps.timed(running)
-        mean = latency(running, output_len, mix, times, overheads_of(self.options.engine, self.experts_format))
-        requests_per_s = running / float(mean.end_to_end(output_len))
-        requests_per_s_per_gpu = requests_per_s / self.options.parallel.tensor_parallel_size
+        load = self.workload
+        layout = self.options.parallel
+        mix, decode, mixed_s, prefill_chunk = self._steady_steps(running)
+        mean = latency(running, load.decode_steps, mix, decode.seconds, mixed_s, self.queueing)
+        requests_per_s_per_gpu = running / float(mean.end_to_end) / layout.ranks_per_dp_rank
+        error = expected_error(self.options.engine, [self.gpu], self.features)
         return ServingEstimate(
-            ttft_s=float(mean.queued_ttft(output_len, batch, running)),
-            tpot_s=float(mean.tpot),
-            tokens_per_s_per_gpu=requests_per_s_per_gpu * output_len,
+            ttft_s=float(mean.queued_ttft(batch, running)),
+            tpot_s=self._tpot_s(float(mean.step)),
+            tokens_per_s_per_gpu=requests_per_s_per_gpu * load.output_len,
             requests_per_s_per_gpu=requests_per_s_per_gpu,
+            requests_per_s=requests_per_s_per_gpu * layout.world_size * workers,
+            total_gpus=layout.world_size * workers,
+            workers=workers,
             batch=batch,
             max_batch=self.max_batch,
             prefill_chunk=prefill_chunk,
+            kv_cache=self.kv_cache,
             memory=self.memory(batch),
-            bottleneck=self._bottleneck(decode, mean),
-            complete=self.trace.quant_understood
-            and not (self._unknown_ops(decode) or self.omitted or decode.has_fallbacks),
+            bottleneck=bottleneck_of(decode, mean.stalled if load.output_len > 1 else math.inf),
+            complete=self.complete,
             hardware=self.gpu,
-            notes=tuple(self._notes(decode, batch, running)),
+            error=error,
+            notes=(*self.notes(batch, running), *error.unmeasured),
         )

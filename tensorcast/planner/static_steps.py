@@ -22,8 +22,7 @@ from tensorcast.cost.model.timing import timer_for
 from tensorcast.estimator.sizes import StepSizes, workspace
 from tensorcast.estimator.trace_cache import NotOneGraph, TraceCache
 from tensorcast.estimator.trace_store import CostTrace
-from tensorcast.planner.steady_state import BatchMix, StepTimes, Workload, batch_mix
-from tensorcast.planner.steps import Scenario, TimedSteps, events_of, total_seconds
+from tensorcast.planner.steps import Scenario, Step, StepTime, time_of, total_time
 from tensorcast.utils.errors import TensorcastError
 
 OTHERS_PREFILL_CHUNK = 8192  # the default of other engines, with which their overheads are fitted
@@ -38,6 +37,9 @@ class SizedTrace(NamedTuple):
     trace: CostTrace
     values: list[float]
 
+    def stages(self) -> list["SizedTrace"]:
+        return [SizedTrace(stage, self.values) for stage in self.trace.stages]
+
 
 class StaticSteps:
     """One trace serves prefill and decode, unless their graphs differ."""
@@ -47,8 +49,7 @@ class StaticSteps:
         self.options = options
         self.gpu = options.hardware
         self.timer = timer_for(self.gpu, options.engine)
-        prefill_chunk = scenario.prefill_chunk or OTHERS_PREFILL_CHUNK
-        self.workload = Workload(scenario.input_len, scenario.output_len, prefill_chunk)
+        self.workload = scenario.workload(scenario.prefill_chunk or OTHERS_PREFILL_CHUNK)
         self._traces = traces
         self.trace = self._first_trace()
         self.has_states = self.trace.started is not None
@@ -75,38 +76,46 @@ class StaticSteps:
                 "estimate_step estimates single steps"
             ) from cause
 
-    def _decode_step(self, batch: float, context: int) -> SizedTrace:
-        sizes = StepSizes(max(round(batch), 1), 1, context)
+    def _decode_step(self, batch: float, context: float) -> SizedTrace:
+        sizes = StepSizes(max(round(batch), 1), 1, max(round(context), 1))
         has_own_graph = self.has_states or self.has_fixed_length or self.options.parallel.sequence_parallel
         trace = self._trace(sizes if has_own_graph else sizes._replace(tokens=2))
         return SizedTrace(trace, trace.evaluator.values(sizes.named()))
 
-    def _mixed_step(self, mix: BatchMix[float], last_chunk: bool = False) -> SizedTrace:
-        """Return a step of decodes plus a prompt's average or last chunk. Its decodes count as prefill tokens."""
-        prompt = self.workload.input_len
-        share_computed = 1 if last_chunk else 0.5
+    def _mixed_step(self, step: Step) -> SizedTrace:
+        """Return a step with prompt tokens. Its decodes count as more of those, without the reads of their caches."""
+        length = max(round(step.prefill_tokens / max(step.prefills, 1)), 2)
+        # With states, a text's first step has a graph of its own, which costs the same.
+        context = max(step.prefill_context, int(self.has_states))
         if self.has_fixed_length:
+            context = max(context + (length - TRACED_TOKENS) / 2, 1)
             length = TRACED_TOKENS
-            context = max((prompt - TRACED_TOKENS) * share_computed, 1)
-        else:
-            length = max(round(min(mix.prompt_tokens, prompt)), 2)
-            # With states, a text's first step has a graph of its own, which costs the same.
-            context = max((prompt - mix.prompt_tokens) * share_computed, int(self.has_states))
-        tokens = mix.prompt_tokens + max(mix.decodes - 1, 0)
-        sequences = max(tokens / length, 1)  # a fraction, so that the time grows smoothly with the batch
+        # The number of sequences is a fraction, so that the time grows smoothly with the batch.
+        sequences = max((step.prefill_tokens + step.decodes) / length, 1)
         sizes = StepSizes(math.ceil(sequences), length, round(context))
         trace = self._trace(sizes)
         return SizedTrace(trace, trace.evaluator.values(sizes.named() | {"batch": sequences}))
 
+    def _sized(self, step: Step) -> SizedTrace:
+        return self._mixed_step(step) if step.prefill_tokens else self._decode_step(step.decodes, step.context)
+
     def _largest_step(self, batch: int) -> SizedTrace:
-        """Return the step that needs most memory: a full prefill chunk beside the requests that decode."""
-        prompt_tokens = min(self.workload.prefill_chunk, batch * self.workload.input_len)
-        mix = BatchMix[float](steps=1, mixed_steps=1, prompt_tokens=prompt_tokens, decodes=batch)
-        return self._mixed_step(mix, last_chunk=True)
+        """Return the step that needs most memory: a prompt's last full chunk beside the requests that decode."""
+        load = self.workload
+        tokens = min(load.prefill_chunk, batch * load.new_tokens)
+        context = load.input_len - min(tokens, load.new_tokens)
+        if self.has_fixed_length:
+            context += (min(tokens, load.new_tokens) - TRACED_TOKENS) // 2
+        return self._mixed_step(Step(batch - 1, load.mean_context, tokens, max(tokens / load.new_tokens, 1), context))
 
     def memory(self, batch: int, counted: bool) -> Memory:
-        decode, decode_values = self._decode_step(batch, self.workload.input_len + self.workload.output_len - 1)
-        mixed, mixed_values = self._largest_step(batch)
+        decode = self._decode_step(batch, self.workload.input_len + self.workload.output_len - 1)
+        stages = zip(decode.stages(), self._largest_step(batch).stages(), strict=True)
+        return max((self._stage_memory(*steps, counted) for steps in stages), key=lambda memory: memory.needed)
+
+    def _stage_memory(self, decode_step: SizedTrace, largest_step: SizedTrace, counted: bool) -> Memory:
+        decode, decode_values = decode_step
+        mixed, mixed_values = largest_step
         weights, cache, decode_peak = decode.evaluator.memory(decode_values)
         peak = max(decode_peak, mixed.evaluator.memory(mixed_values).activations)
         logits = round(decode_values[decode.graph.outputs])
@@ -122,21 +131,19 @@ class StaticSteps:
         activations = peak + workspace(self.gpu, self.options.engine)
         return Memory.on(self.gpu.memory, weights, cache, activations, reserve, counted)
 
-    def timed(self, batch: int) -> TimedSteps:
-        mix = batch_mix(batch, self.workload)
-        decode = self._cost(self._decode_step(min(mix.decodes + 1, batch), self.workload.mean_context))
-        attention = events_of(decode, "attention")
-        recurrent = []
-        if self.has_fixed_length:
-            recurrent = [(event, count) for event, count in decode.runs if not event.name.startswith("tensorcast.")]
-        times = StepTimes[float](
-            decode=decode.seconds,
-            experts=total_seconds(events_of(decode, "experts")),
-            prefill=self._cost(self._mixed_step(mix)).seconds,
-            decode_attention=total_seconds(attention + recurrent) * (batch - 1) / batch,
-            attention_layers=sum(count for _, count in attention),
-        )
-        return TimedSteps(mix, times, decode, self.workload.prefill_chunk)
-
     def _cost(self, step: SizedTrace) -> StepCost:
         return step.trace.evaluator.step(step.values, self.timer)
+
+    def step_cost(self, step: Step) -> StepCost:
+        return self._cost(self._sized(step))
+
+    def _stage_times(self, step: SizedTrace) -> list[StepTime]:
+        return [time_of(self._cost(stage)) for stage in step.stages()]
+
+    def stage_times(self, step: Step) -> list[StepTime]:
+        times = self._stage_times(self._sized(step))
+        if not (step.prefill_tokens and step.decodes):
+            return times
+        alone = self._stage_times(self._decode_step(step.decodes, step.context))
+        reads = [StepTime(attention=decode.attention) for decode in alone]
+        return [total_time(parts) for parts in zip(times, reads, strict=True)]

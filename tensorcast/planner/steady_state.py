@@ -3,18 +3,11 @@
 It gives the mix of prefill and decode in an average step, and the latency that follows from the times of such steps.
 """
 
-import functools
-import json
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+import math
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-
-from tensorcast.cost.model.kernels import US
-
-OVERHEADS_FILE = Path(__file__).with_name("engines.json")
 
 # An estimate passes numbers. The fit of the overheads passes arrays, with one element for each measured run.
 Value = TypeVar("Value", float, NDArray[np.float64])
@@ -24,11 +17,23 @@ class Workload(NamedTuple):
     input_len: int
     output_len: int
     prefill_chunk: int  # the most prompt tokens in one step
+    cached_len: int = 0  # the tokens at the start of each prompt that need no prefill
+    tokens_per_step: float = 1  # that a request gains in a decode step; more than 1 with speculation
+
+    @property
+    def new_tokens(self) -> int:
+        """Return the tokens of a prompt that must be prefilled."""
+        return self.input_len - self.cached_len
 
     @property
     def num_chunks(self) -> int:
         """Return the number of steps that chunked prefill needs for one prompt."""
-        return -(-self.input_len // self.prefill_chunk)
+        return -(-self.new_tokens // self.prefill_chunk)
+
+    @property
+    def decode_steps(self) -> float:
+        """Return the number of steps from a request's first token to its last."""
+        return max((self.output_len - 1) / self.tokens_per_step, min(self.output_len - 1, 1))
 
     @property
     def mean_context(self) -> int:
@@ -38,8 +43,8 @@ class Workload(NamedTuple):
     @property
     def saturating_batch(self) -> int:
         """Return the batch size at which every step carries a full prefill chunk. Further requests only wait."""
-        steps = self.output_len - 1 + self.num_chunks
-        return -(-steps * self.prefill_chunk // self.input_len)
+        steps = self.decode_steps + self.num_chunks
+        return math.ceil(steps * self.prefill_chunk / self.new_tokens)
 
 
 class BatchMix(NamedTuple, Generic[Value]):
@@ -56,87 +61,47 @@ def batch_mix(batch: int, workload: Workload) -> BatchMix[float]:
 
     Once every step is mixed, each step takes more prompt tokens. Once each takes a full chunk, requests wait.
     """
-    decode_steps = workload.output_len - 1
-    prompt_tokens = batch * workload.input_len
+    decode_steps = workload.decode_steps
+    prompt_tokens = batch * workload.new_tokens
     steps = max(decode_steps + workload.num_chunks, prompt_tokens / workload.prefill_chunk)
     mixed_steps = min(batch * workload.num_chunks, steps)
     return BatchMix(steps, mixed_steps, prompt_tokens / mixed_steps, batch * decode_steps / steps)
 
 
-class StepTimes(NamedTuple, Generic[Value]):
-    """The GPU's time for the steps of a `BatchMix`, in seconds."""
+class Queueing(NamedTuple, Generic[Value]):
+    """What a request waits for before its first token, besides its own prefill."""
 
-    decode: Value  # a step without prompt tokens
-    experts: Value  # the part of `decode` that is spent in mixtures of experts
-    prefill: Value  # a mixed step, without `decode_attention`
-    decode_attention: Value  # what the decoding requests add to a mixed step by reading their caches
-    attention_layers: Value  # a count, not a time
-
-
-class Overheads(NamedTuple, Generic[Value]):
-    """What measured servers took beyond their kernels' times. docs/planning.md explains each field."""
-
-    step_us: Value
-    layer_us: Value
-    sequence_us: Value
-    prefill: Value
-    queue: Value
+    queue: Value  # the share of the other requests' prompts that it waits behind
     wait_steps: Value
-    experts: Value
+    front_end_s: Value  # tokenizing, and the way to the scheduler and back
 
 
-NO_OVERHEADS = Overheads(
-    step_us=0.0, layer_us=0.0, sequence_us=0.0, prefill=1.0, queue=0.0, wait_steps=0.5, experts=1.0
-)
-
-
-@dataclass(frozen=True)
-class Latency(Generic[Value]):
+class Latency(NamedTuple, Generic[Value]):
     ttft: Value
-    tpot: Value
-    host: Value  # the part of `tpot` that the host takes
-    stalled: Value  # the part of `tpot` that other requests' prompts add
+    step: Value  # the mean time from one of a request's decode steps to the next
+    stalled: Value  # the part of `step` that other requests' prompts add
+    end_to_end: Value  # from a request's admission to its last token
 
-    def end_to_end(self, output_len: Value) -> Value:
-        """Return a request's time from its admission to its last token."""
-        return self.ttft + (output_len - 1) * self.tpot
-
-    def queued_ttft(self, output_len: Value, batch: Value, running: Value) -> Value:
+    def queued_ttft(self, batch: Value, running: Value) -> Value:
         """Return the time to first token with the wait for admission, when only `running` requests run at once."""
-        return self.ttft + self.end_to_end(output_len) * (batch / running - 1)
+        return self.ttft + self.end_to_end * (batch / running - 1)
 
 
 def latency(
-    batch: Value, output_len: Value, mix: BatchMix[Value], times: StepTimes[Value], overheads: Overheads[Value]
+    batch: Value, decode_steps: Value, mix: BatchMix[Value], decode_s: Value, mixed_s: Value, waits: Queueing[Value]
 ) -> Latency[Value]:
-    """Return the mean latency of a request.
+    """Return the mean latency of a request, from the times of a step without prompt tokens and of one with them.
 
     A request waits behind the share `queue` of the other requests' prompts. The rest of them delay its decode steps.
     """
-    host = (overheads.step_us + overheads.sequence_us * mix.decodes) * US
-    kernels = times.decode + overheads.layer_us * US * times.attention_layers + (overheads.experts - 1) * times.experts
-    decode_step = host + np.maximum(kernels, times.decode / 4)
-    mixed_step = np.maximum(host + overheads.prefill * times.prefill + times.decode_attention, decode_step)
+    mixed_s = np.maximum(mixed_s, decode_s)
+    own_prefill_steps = mix.steps - decode_steps
+    counted_steps = np.maximum(decode_steps, 1)
+    other_prefill_steps = np.minimum(mix.mixed_steps - own_prefill_steps, counted_steps)
+    delay = other_prefill_steps * (mixed_s - decode_s)
 
-    own_prefill_steps = mix.steps - (output_len - 1)
-    decode_steps = np.maximum(output_len - 1, 1)
-    other_prefill_steps = np.minimum(mix.mixed_steps - own_prefill_steps, decode_steps)
-    delay = other_prefill_steps * (mixed_step - decode_step)
-
-    stalled = (1 - overheads.queue) * delay / decode_steps
-    tpot = decode_step + stalled
-    waiting = overheads.queue * delay + np.minimum(overheads.wait_steps, batch - 1) * tpot
-    return Latency(own_prefill_steps * mixed_step + waiting, tpot, host, stalled)
-
-
-@functools.cache
-def _fitted_overheads() -> dict[str, dict[str, Any]]:
-    return json.loads(OVERHEADS_FILE.read_text(encoding="utf-8"))
-
-
-def overheads_of(engine: str, experts_format: str | None) -> Overheads[float]:
-    """Return an engine's fitted overheads. An engine or a format of experts that was never measured has none."""
-    fit = _fitted_overheads().get(engine)
-    if fit is None:
-        return NO_OVERHEADS
-    return Overheads(**fit | {"experts": fit["experts"].get(experts_format, NO_OVERHEADS.experts)})
+    stalled = (1 - waits.queue) * delay / counted_steps
+    step = decode_s + stalled
+    waiting = waits.queue * delay + np.minimum(waits.wait_steps, batch - 1) * step
+    ttft = waits.front_end_s + waiting + own_prefill_steps * mixed_s
+    return Latency(ttft, step, stalled, ttft + decode_steps * step)

@@ -9,7 +9,8 @@ import tensorcast as tc
 from tensorcast.config.hardware import find_hardware
 from tensorcast.planner import serving_model
 from tensorcast.planner.batches import SLACK
-from tensorcast.planner.steady_state import NO_OVERHEADS, StepTimes, Workload, batch_mix, latency
+from tensorcast.planner.engine_overheads import NO_QUEUEING
+from tensorcast.planner.steady_state import Workload, batch_mix, latency
 from tests.helpers import layout, tiny_config
 from tests.hybrids import hybrid_config
 
@@ -23,7 +24,7 @@ MODEL = {"model": "Qwen3-0.6B", "hardware": "h100"}
 @pytest.mark.slow
 def test_a_single_request_takes_its_prefill_and_then_decode_steps_at_the_mean_context(config, options, monkeypatch):
     options = {"hardware": "h100", "engine": "vllm", **options}
-    monkeypatch.setattr(serving_model, "overheads_of", lambda *_: NO_OVERHEADS)
+    monkeypatch.setattr(serving_model, "queueing_of", lambda *_: NO_QUEUEING)
     found = tc.estimate_serving(config, input_len=300, output_len=101, **options)
     assert found.tpot_s == pytest.approx(tc.estimate_step(config, context=350, **options).latency_s)
     assert found.ttft_s == pytest.approx(tc.estimate_step(config, tokens=300, **options).latency_s)
@@ -33,9 +34,9 @@ def test_a_single_request_takes_its_prefill_and_then_decode_steps_at_the_mean_co
 
 
 def test_a_share_of_the_steps_carries_another_requests_prompt():
-    found = latency(5, 101, batch_mix(5, Workload(1000, 101, 8192)), StepTimes(0.01, 0, 0.108, 0.002, 1), NO_OVERHEADS)
-    assert found.tpot == pytest.approx(0.96 * 0.01 + 0.04 * 0.11)
-    assert found.ttft == pytest.approx(0.11 + 0.5 * found.tpot)
+    found = latency(5, 100, batch_mix(5, Workload(1000, 101, 8192)), 0.01, 0.11, NO_QUEUEING)
+    assert found.step == pytest.approx(0.96 * 0.01 + 0.04 * 0.11)
+    assert found.ttft == pytest.approx(0.11 + 0.5 * found.step)
 
 
 @settings(max_examples=200)
