@@ -1,6 +1,6 @@
 """The prefill pool of split (disaggregated) serving. Nothing here imports torch."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from tensorcast.config.hardware import find_hardware
@@ -13,13 +13,13 @@ MAX_WORKERS = 2**20
 
 @dataclass(frozen=True)
 class Pool:
-    """Workers that only prefill, each with the layout `parallel`. A layout, GPU or precision of None is as in decode."""
+    """Workers that only prefill, each with the layout `parallel`. What is None is as in the decode pool."""
 
     parallel: ParallelConfig | None = None
     workers: int = 1
     _: KW_ONLY
     batch: int | None = None  # the most prompts in one step of a data-parallel rank; by default as many as fill a chunk
-    hardware: Any = None  # given as a name, a path or a Hardware, and kept as a Hardware or None
+    hardware: Any = field(default=None, repr=False)  # a name, a path or a Hardware, and kept as a Hardware or None
     quant: QuantConfig | str | None = None
     prefill_chunk: int | None = None
 
