@@ -1,7 +1,7 @@
 """Fake tensors and symbolic sizes, from torch's private modules."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import sympy
 import torch
@@ -10,6 +10,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, fake_tensor_tls, unset_fake_temporarily
 from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 __all__ = ["FakeTensorMode", "unset_fake_temporarily"]
 
@@ -58,6 +59,16 @@ def is_plain_fake(tensor: object) -> bool:
 def is_symbolic(tensor: torch.Tensor) -> bool:
     """Tell whether any size or stride of a tensor is symbolic."""
     return tensor._has_symbolic_sizes_strides  # type: ignore[attr-defined]
+
+
+def size_key(size: int | torch.SymInt) -> Hashable:
+    """Return a key that is equal only for equal sizes. It simplifies nothing, so equal sizes may get two keys."""
+    return size if isinstance(size, int) else size.node._expr
+
+
+def is_data_dependent(tensor: torch.Tensor) -> bool:
+    """Tell whether a fake tensor has a size that depends on values."""
+    return is_symbolic(tensor) and bool(free_unbacked_symbols(tensor))
 
 
 def fake_like(fake: torch.Tensor, sharing: torch.Tensor | None) -> torch.Tensor:

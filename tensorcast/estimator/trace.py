@@ -39,6 +39,7 @@ from tensorcast.estimator.multimodal import language_model
 from tensorcast.estimator.notes import cross_attention_notes, skipped_weight_notes
 from tensorcast.estimator.repeat import repeated_calls, repeated_memory, repeated_table, states_in_modules
 from tensorcast.estimator.trace_store import CostTrace
+from tensorcast.graph.fake_memo import FakeMemo
 from tensorcast.graph.program import Program
 from tensorcast.graph.report import Report
 
@@ -71,6 +72,7 @@ class ModelTrace(abc.ABC):
             self.layers, quant = keep_one_of_each(self.model, quant)
         self.options = dataclasses.replace(options, quant=quant)
         self.report = Report()
+        self._fake_memo = FakeMemo()  # shared by all layouts
 
     @abc.abstractmethod
     def finish(self, requested: Options) -> CostTrace:
@@ -122,7 +124,7 @@ class ModelTrace(abc.ABC):
         program = self.program.copy()
         report = copy.deepcopy(self.report)
         manager = PassManager(options)
-        with faking(self.fake_mode):
+        with faking(self.fake_mode), self._fake_memo.use():
             manager.run(program, report, start=FIRST_LAYOUT_STAGE)
             manager.finish(program, report)
         check_effect([report], options)

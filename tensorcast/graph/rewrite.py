@@ -14,6 +14,7 @@ from torch.fx.node import Argument, map_arg
 from tensorcast._compat.fx import is_erased
 from tensorcast._compat.fx_nodes import OpOverload, base_name, returns_nothing, written_parameters
 from tensorcast.graph.aliasing import is_free, nodes_between, storages, weight_source, written_by
+from tensorcast.graph.fake_memo import fake_call
 from tensorcast.graph.meta import meta_of, module_of
 from tensorcast.graph.nodes import fake_value, is_tensor, op_name
 
@@ -30,7 +31,7 @@ def evaluate(node: Node) -> None:
     assert callable(node.target)
     args = map_arg(node.args, lambda source: source.meta.get("val"))
     kwargs = map_arg(node.kwargs, lambda source: source.meta.get("val"))
-    meta_of(node)["val"] = node.target(*args, **kwargs)
+    meta_of(node)["val"] = fake_call(node.target, args, kwargs)
 
 
 def _insert(before: Node, target: Callee | str, args: Sequence[Argument], kwargs: Mapping[str, Argument]) -> Node:
