@@ -43,6 +43,8 @@ if TYPE_CHECKING:
     from tensorcast.planner.plans import Plan, Plans
     from tensorcast.planner.search import NoPlan
     from tensorcast.planner.serving import ServingEstimate, estimate_serving
+    from tensorcast.planner.simulation.api import simulate
+    from tensorcast.planner.simulation.results import Simulation
     from tensorcast.utils.errors import Interrupted, TensorcastError
     from tensorcast.utils.extensions import Registration
 
@@ -64,6 +66,7 @@ __all__ = [
     "Runtime",
     "SamplingParams",
     "ServingEstimate",
+    "Simulation",
     "Speculative",
     "TensorcastError",
     "estimate",
@@ -85,6 +88,7 @@ __all__ = [
     "reports",
     "save",
     "score",
+    "simulate",
     "unregister_pass",
 ]
 _HOMES = {
@@ -119,6 +123,8 @@ _HOMES = {
     "planner.plans": ("Plan", "Plans"),
     "planner.search": ("NoPlan",),
     "planner.serving": ("ServingEstimate", "estimate_serving"),
+    "planner.simulation.api": ("simulate",),
+    "planner.simulation.results": ("Simulation",),
     "utils.errors": ("Interrupted", "TensorcastError"),
     "utils.extensions": ("Registration",),
 }

@@ -23,6 +23,7 @@ class Model(NamedTuple):
     name: str
     is_whole: bool = False
     is_tiny: bool = False
+    layers: int | None = None  # in place of those of the sweep
 
     def config(self) -> PreTrainedConfig:
         """Return the config in bf16, whatever format the published checkpoint has."""
@@ -38,7 +39,7 @@ class Model(NamedTuple):
             flags = {name: value for name, value in config.to_diff_dict().items() if type(value) is bool}
             fields = flags | family.get("tiny", {})
             return shrunk(_first_layers(config, family["layers"]), **fields, dtype=torch.bfloat16)
-        return config if self.is_whole else _first_layers(config, family["layers"])
+        return config if self.is_whole else _first_layers(config, self.layers or family["layers"])
 
     def build(self, device: str | None = None) -> PreTrainedModel:
         torch.manual_seed(0)

@@ -3,7 +3,18 @@
 import argparse
 from typing import Protocol
 
-from tensorcast.cli.commands import bench, calibrate, estimate, explain, generate, plan, quality, quantize, verify
+from tensorcast.cli.commands import (
+    bench,
+    calibrate,
+    estimate,
+    explain,
+    generate,
+    plan,
+    quality,
+    quantize,
+    simulate,
+    verify,
+)
 from tensorcast.cli.strict_parser import CommandParser, StrictParser
 from tensorcast.utils.version import __version__
 
@@ -25,6 +36,7 @@ COMMANDS: dict[str, Command] = {
     "generate": generate,
     "estimate": estimate,
     "plan": plan,
+    "simulate": simulate,
     "explain": explain,
     "bench": bench,
     "quality": quality,

@@ -68,9 +68,9 @@ def read_json(path: Path, what: str, max_bytes: int = MAX_BYTES) -> dict[str, An
     return value
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, what: str = "text", max_bytes: int = MAX_BYTES) -> str:
     """Read text in the encodings that `read_json` reads. Line ends become newlines."""
-    data = _read(path, "text", MAX_BYTES)
+    data = _read(path, what, max_bytes)
     try:
         return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:

@@ -1,0 +1,123 @@
+"""Deals requests to the workers of one pool, or of a prefill and a decode pool, and gathers their times."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorcast.planner.simulation.loop import Served, serve
+from tensorcast.planner.simulation.results import Percentiles, Simulation
+from tensorcast.planner.simulation.traffic import Floats, Traffic, equal_requests, poisson_arrivals
+from tensorcast.planner.simulation.workers import Workers, check_fits, prices_of, server_of
+
+STEADY_REQUESTS = 1500  # at least this many count towards the percentiles at a steady rate
+WARM_UP_BATCHES = 2  # requests of this many full batches fill the server first, and as many keep it full at the end
+
+
+def _serve_in_turn(workers: Workers, traffic: Traffic) -> Served:
+    """Deal requests round robin, in the order of their arrival. The results are in the order of `traffic`."""
+    server = server_of(workers)
+    check_fits(server, traffic)
+    order = np.argsort(traffic.arrival_s, kind="stable")
+    first_token_s, last_token_s = np.empty((2, len(order)))
+    results = []
+    for number in range(min(workers.count, len(order))):
+        own = order[number :: workers.count]
+        results.append(serve(server, prices_of(workers.model), traffic.take(own)))
+        first_token_s[own] = results[-1].first_token_s
+        last_token_s[own] = results[-1].last_token_s
+    return Served(
+        first_token_s,
+        last_token_s,
+        preemptions=sum(served.preemptions for served in results),
+        most_running=max((served.most_running for served in results), default=0),
+        busy_s=sum(served.busy_s for served in results) / workers.count,
+        keeps_up=all(served.keeps_up for served in results),
+    )
+
+
+def _prompts_of(traffic: Traffic) -> Traffic:
+    return traffic._replace(output_len=np.ones_like(traffic.output_len))
+
+
+def _answers_of(traffic: Traffic, arrival_s: Floats) -> Traffic:
+    """Return what a decode pool gets: each prompt's KV cache, and its first token to go on from."""
+    return Traffic(arrival_s, traffic.input_len + 1, traffic.output_len - 1, traffic.input_len)
+
+
+def _with_prefill(decoded: Served, prefilled: Served) -> Served:
+    preemptions = decoded.preemptions + prefilled.preemptions
+    return decoded._replace(preemptions=preemptions, keeps_up=decoded.keeps_up and prefilled.keeps_up)
+
+
+class Deployment(NamedTuple):
+    workers: Workers
+    prefill: Workers | None = None  # with it, `workers` only decode
+
+    def serve(self, traffic: Traffic, transfer_s: Floats | float = 0.0) -> Served:
+        """Serve requests. In split serving, a first token counts once its KV cache has reached the decode pool."""
+        if self.prefill is None:
+            return _serve_in_turn(self.workers, traffic)
+        prefilled = _serve_in_turn(self.prefill, _prompts_of(traffic))
+        first_token_s = prefilled.last_token_s + transfer_s
+        goes_on = traffic.output_len > 1
+        decoded = _serve_in_turn(self.workers, _answers_of(traffic, first_token_s).take(goes_on))
+        last_token_s = first_token_s.copy()
+        last_token_s[goes_on] = decoded.last_token_s
+        return _with_prefill(decoded, prefilled)._replace(first_token_s=first_token_s, last_token_s=last_token_s)
+
+    def result(
+        self, traffic: Traffic, served: Served, notes: Sequence[str] = (), counted: slice = slice(None), share: int = 1
+    ) -> Simulation:
+        """Describe a run in which these requests were one in every `share`. Only the `counted` give percentiles."""
+        later_tokens = np.where(traffic.output_len > 1, traffic.output_len - 1, np.nan)
+        duration_s = float(served.last_token_s.max())
+        return Simulation(
+            ttft_s=Percentiles((served.first_token_s - traffic.arrival_s)[counted]),
+            tpot_s=Percentiles(((served.last_token_s - served.first_token_s) / later_tokens)[counted]),
+            e2e_s=Percentiles((served.last_token_s - traffic.arrival_s)[counted]),
+            num_requests=share * len(later_tokens),
+            duration_s=duration_s,
+            requests_per_s=share * len(later_tokens) / duration_s,
+            tokens_per_s=share * int(traffic.output_len.sum()) / duration_s,
+            gpus=sum(pool.gpus for pool in self if pool is not None),
+            utilization=served.busy_s / duration_s,
+            most_running=served.most_running,
+            preemptions=share * served.preemptions,
+            keeps_up=served.keeps_up,
+            notes=tuple(notes),
+        )
+
+
+def simulate_rate(
+    workers: Workers, request_rate: float, prefill: Workers | None = None, transfer_s: float = 0.0, seed: int = 0
+) -> Simulation:
+    """Return the latencies at a steady rate of Poisson arrivals, with the lengths of the workers' scenario.
+
+    All workers of a pool get alike shares, so one of each is simulated, which takes the same time for any number.
+    """
+    model = workers.model
+    load = model.workload
+    margin = WARM_UP_BATCHES * min(max(model.max_batch, 1), workers.max_batch or model.batch_limit or math.inf, 2048)
+    count = int(max(STEADY_REQUESTS, 2 * margin) + 2 * margin)
+
+    def share_of(pool: Workers) -> Traffic:
+        traffic = equal_requests(count, load.input_len, load.output_len, getattr(load, "cached_len", 0))
+        return traffic._replace(arrival_s=poisson_arrivals(count, request_rate, seed, every=pool.count))
+
+    traffic = share_of(workers)
+    alone = workers._replace(count=1)
+    if prefill is None:
+        served = _serve_in_turn(alone, traffic)
+    else:
+        prompts = _prompts_of(share_of(prefill))
+        prefilled = _serve_in_turn(prefill._replace(count=1), prompts)
+        ttft_s = prefilled.last_token_s - prompts.arrival_s + transfer_s
+        decoded = prefilled._replace(last_token_s=traffic.arrival_s, preemptions=0, most_running=0, busy_s=0.0)
+        if load.output_len > 1:
+            decoded = _serve_in_turn(alone, _answers_of(traffic, traffic.arrival_s))
+        times = {"first_token_s": traffic.arrival_s + ttft_s, "last_token_s": decoded.last_token_s + ttft_s}
+        served = _with_prefill(decoded, prefilled)._replace(**times)
+    counted = slice(int(margin), -int(margin))
+    return Deployment(workers, prefill).result(traffic, served, counted=counted, share=workers.count)

@@ -1,0 +1,160 @@
+"""The engine's scheduler, relieved of the requests that only decode."""
+
+import bisect
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from tensorcast.engine.request import Request
+from tensorcast.engine.scheduler import Counters, ScheduledRequest, Scheduler, StepLimits
+from tensorcast.planner.simulation.counted_cache import CountedCache
+from tensorcast.planner.simulation.steady_decodes import SimulatedRequest
+
+
+class Step(NamedTuple):
+    """What a step's price and its results depend on."""
+
+    decodes: int
+    context: int  # the cached tokens of all decodes
+    prefills: int
+    prefill_tokens: int
+    prefill_keys: float  # the keys that all those tokens attend to, without windows
+    sampled: Sequence[ScheduledRequest]  # the parts that give a token, less those of steady decodes
+    ended: Sequence[Request]
+
+
+class _Load:
+    """The lengths of the requests that run or have a place to, which are the oldest unfinished ones."""
+
+    def __init__(self, max_num_reqs: int) -> None:
+        self._prompts = np.zeros(max_num_reqs)
+        self._outputs = np.ones(max_num_reqs)
+        self._free_places = list(range(max_num_reqs))
+        self._places: dict[int, int] = {}
+        self._others: deque[Request] = deque()
+
+    def add(self, request: Request) -> None:
+        if not self._free_places:
+            self._others.append(request)
+            return
+        place = self._places[request.id] = self._free_places.pop()
+        self._prompts[place] = request.num_prompt_tokens
+        self._outputs[place] = request.max_new_tokens
+
+    def remove(self, request: Request) -> None:
+        place = self._places.pop(request.id)
+        self._prompts[place] = 0
+        self._free_places.append(place)
+        if self._others:
+            self.add(self._others.popleft())
+
+    def tokens_per_step(self, usual_output: float) -> float:
+        steps = np.minimum(self._outputs, usual_output)
+        return len(self._places) + float(self._prompts.dot(np.reciprocal(steps, out=steps)))
+
+
+class SkippingScheduler(Scheduler):
+    """Makes the engine's schedule at a cost that follows the prompts, and not the decodes.
+
+    The oldest running requests leave `running` once they decode. They would be served first and get one token each, so
+    that is done for all at once. The inherited code schedules the rest. It gets the newest of them back when blocks run
+    out, and so decides every admission, chunk and preemption.
+    """
+
+    kv_cache: CountedCache
+
+    def __init__(self, kv_cache: CountedCache, limits: StepLimits, pads_steps: bool) -> None:
+        super().__init__(kv_cache, limits, Counters())
+        self.pads_steps = pads_steps
+        self.decodes = kv_cache.decodes
+        self.steps_in_flight = 0  # whose tokens the host has not read
+        follows_load = pads_steps and limits.least_chunk is not None and limits.least_chunk < limits.prefill_chunk
+        self._load = _Load(limits.max_num_reqs) if follows_load else None
+
+    def arrive(self, request: SimulatedRequest) -> None:
+        self.add(request)
+        if self._load is not None:
+            self._load.add(request)
+
+    def count_decodes(self) -> int:
+        count = len(self.decodes.requests)
+        for request in self.running:
+            count += request.num_uncomputed_tokens == 1
+        return count
+
+    def _tokens_per_step(self, usual_output: float) -> float:
+        assert self._load is not None
+        return self._load.tokens_per_step(usual_output)
+
+    def _release(self, request: Request) -> None:
+        """Give a request the tokens that the host has read by now, which are those that it keeps if it is preempted."""
+        has_ended = request.num_computed_tokens == request.max_computed_tokens
+        num_read = max(request.num_pending_tokens - self.steps_in_flight - has_ended, 0)
+        request.token_ids = cast("list[int]", range(len(request.token_ids) + num_read))
+        super()._release(request)
+        if has_ended and self._load is not None:
+            self._load.remove(request)
+
+    def _advance_decodes(self, num_steps: int) -> list[SimulatedRequest]:
+        ended = self.decodes.advance(num_steps)
+        for request in ended:
+            self.running.append(request)
+            self._release(request)
+        return ended
+
+    def next_step(self) -> Step | None:
+        """Schedule one step, or return None if no request can compute a token."""
+        decodes = self.decodes
+        running = cast("list[SimulatedRequest]", self.running)
+        budget = self.choose_budget(self.pads_steps)
+        while not self.kv_cache.has_blocks(decodes.new_blocks(1)):
+            running.insert(0, decodes.pop_newest())
+            self.kv_cache.release_passed_blocks(running[0])
+        self.kv_cache.take_blocks(decodes.new_blocks(1))
+        parts = self.schedule(budget).parts
+        num_decodes = len(decodes.requests)
+        if not (parts or num_decodes):
+            return None
+
+        context = decodes.context
+        prefills = prefill_tokens = 0
+        prefill_keys = 0.0
+        sampled = []
+        ended: list[Request] = [*self._advance_decodes(1)]
+        for part in parts:
+            num_tokens = part.stop - part.start
+            if num_tokens == 1:
+                num_decodes += 1
+                context += part.start
+            else:
+                prefills += 1
+                prefill_tokens += num_tokens
+                prefill_keys += num_tokens * (part.start + part.stop) / 2
+            if part.samples:
+                sampled.append(part)
+                if part.request.req_index is None:
+                    ended.append(part.request)
+        while running and running[0].num_pending_tokens:
+            decodes.add(running.pop(0))
+        return Step(num_decodes, context, prefills, prefill_tokens, prefill_keys, sampled, ended)
+
+    def count_steady_steps(self) -> int:
+        """Return how many of the next steps have only the present decodes, if no request arrives."""
+        decodes = self.decodes
+        if self.running or not decodes.requests:
+            return 0
+        has_place = self.waiting and self.free_req_indices
+        if has_place and not self.kv_cache.stays_full(self.waiting[0], self.limits.prefill_chunk):
+            return 0
+        count = decodes.steps_to_first_end()
+        num_free = self.kv_cache.num_free
+        if count * len(decodes.requests) <= num_free or decodes.new_blocks(count) <= num_free:
+            return count
+        return bisect.bisect(range(1, count), num_free, key=decodes.new_blocks)
+
+    def skip(self, num_steps: int) -> Sequence[Request]:
+        """Schedule up to `count_steady_steps` steps at once, and return the requests that the last one ends."""
+        self.kv_cache.take_blocks(self.decodes.new_blocks(num_steps))
+        return self._advance_decodes(num_steps)

@@ -1,0 +1,120 @@
+"""Prices millions of steps from a few hundred evaluations of the cost model, which take a millisecond each."""
+
+import bisect
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from tensorcast.config.engine_defaults import MAX_PREFILLS, padded_size
+from tensorcast.planner.simulation.loop import DecodeLine
+from tensorcast.planner.simulation.scheduler import Step
+
+SIGNIFICANT_BITS = 5  # of the sizes by which a prefill's attention is looked up
+
+
+def _nodes(first: int, per_doubling: int) -> list[int]:
+    """Return sizes from `first` to beyond any that a step has, evenly spaced between powers of two."""
+    shares = [1 + part / per_doubling for part in range(per_doubling)]
+    return sorted({math.floor(first * 2**power * share) for power in range(34) for share in shares})
+
+
+CONTEXTS = [0, *_nodes(64, 2)]
+PREFILL_CONTEXTS = [0, *_nodes(128, 1)]
+STEP_TOKENS = _nodes(2, 4)
+PREFILL_TOKENS = _nodes(2, 2)
+PREFILLS = [1, 2, 4, MAX_PREFILLS]
+DECODES_BESIDE_PREFILLS = [0, *_nodes(1, 1)[::2]]
+DECODES = _nodes(1, 4)
+# A step's time jumps where it outgrows a CUDA graph, and so does that of kernels at powers of two.
+DECODES = sorted({*DECODES, *(size + 1 for size in DECODES if size == padded_size(size))})
+
+
+class StepSeconds(Protocol):
+    def __call__(
+        self, decodes: int, context: int, prefill_tokens: int = 0, prefill_context: int = 0, prefills: int = 1
+    ) -> float:
+        """Return the time of one step. Each context is the mean of the tokens that the KV cache holds already."""
+
+
+def _around(nodes: Sequence[int], size: float) -> list[tuple[int, float]]:
+    """Return the one or two nodes around a size, with their weights in a linear interpolation."""
+    index = bisect.bisect(nodes, size)
+    low = nodes[index - 1]
+    if low == size:
+        return [(low, 1.0)]
+    share = (size - low) / (nodes[index] - low)
+    return [(low, 1 - share), (nodes[index], share)]
+
+
+def _interpolate(function: Callable[..., float], *axes: list[tuple[int, float]]) -> float:
+    total = 0.0
+    for corner in itertools.product(*axes):
+        sizes, weights = zip(*corner, strict=True)
+        total += math.prod(weights) * function(*sizes)
+    return total
+
+
+def _rounded(size: int) -> int:
+    shift = size.bit_length() - SIGNIFICANT_BITS
+    return size if shift <= 0 else (size + (1 << shift - 1)) >> shift << shift
+
+
+class StepPrices:
+    """Interpolates in grids that are filled as they are needed.
+
+    A step with prefills is the sum of three parts: that step with empty caches and one prompt, what the decodes' caches
+    add, and what the prompts' number and caches change. Only attention depends on the last two.
+    """
+
+    def __init__(self, step_seconds: StepSeconds, pads_steps: bool) -> None:
+        self._exact = functools.cache(step_seconds)
+        self._pads_steps = pads_steps
+        self._line = functools.cache(self._find_line)
+        self._without_caches = functools.cache(self._find_without_caches)
+        self._prefill_caches = functools.cache(self._find_prefill_caches)
+
+    def _find_line(self, decodes: int, segment: int) -> DecodeLine:
+        start, stop = CONTEXTS[segment - 1 : segment + 1]
+        sizes = _around(DECODES, decodes)
+        low, high = (_interpolate(self._exact, sizes, [(context, 1.0)]) for context in (start, stop))
+        slope = max(high - low, 0) / (stop - start)
+        return DecodeLine(low - slope * start, slope, stop)
+
+    def decode_line(self, decodes: int, context: float) -> DecodeLine:
+        return self._line(decodes, bisect.bisect(CONTEXTS, context))
+
+    def _find_without_caches(self, tokens: int, decodes: int) -> float:
+        """Return the first part, less the time of the decodes alone with empty caches."""
+
+        def of_size(size: int) -> float:
+            nodes = [count for count in DECODES_BESIDE_PREFILLS if count < size - 2] + [size - 2]
+            counts = _around(nodes, min(decodes, size - 2))
+            return _interpolate(lambda count: self._exact(count, 0, size - count), counts)
+
+        seconds = of_size(tokens) if self._pads_steps else _interpolate(of_size, _around(STEP_TOKENS, tokens))
+        return seconds - self.decode_line(decodes, 0).intercept if decodes else seconds
+
+    def _find_prefill_caches(self, tokens: int, context: int, prefills: int) -> float:
+        def change(tokens: int, context: int, prefills: int) -> float:
+            return self._exact(0, 0, tokens, context, min(prefills, tokens // 2)) - self._exact(0, 0, tokens)
+
+        sizes = _around(PREFILL_TOKENS, tokens), _around(PREFILL_CONTEXTS, context), _around(PREFILLS, prefills)
+        return _interpolate(change, *sizes)
+
+    def seconds(self, step: Step) -> float:
+        decodes, context, prefills, prefill_tokens, prefill_keys, _, _ = step
+        seconds = 0.0
+        if decodes:
+            intercept, slope, _ = self.decode_line(decodes, context / decodes)
+            seconds = intercept + slope * (context / decodes)
+        if not prefills:
+            return seconds
+        tokens = decodes + prefill_tokens
+        seconds += self._without_caches(padded_size(tokens) if self._pads_steps else tokens, decodes)
+        # Equal prompts with this context would attend to as many keys.
+        prefill_context = round(prefill_keys / prefill_tokens - prefill_tokens / prefills / 2)
+        if prefill_context or prefills > 1:
+            seconds += self._prefill_caches(_rounded(prefill_tokens), _rounded(prefill_context), prefills)
+        return seconds
