@@ -193,13 +193,15 @@ def measure_model(folder: Path, seconds: float, seed: int, spec: Model) -> Itera
         for row, times in zip(rows, run(rows), strict=True):
             table.append([spec.name, hardware, load, round(row[0], 6), *row[1:], *(round(time, 6) for time in times)])
         log["loads"][load] = recorder.log()
+    save = functools.partial(write_text, folder / f"{spec.name}.json")
+    save(json.dumps(log | {"requests": table}))  # in case the profiler ends the process
     if recorder.on_gpu:
         try:
             rows = [(0.0, 900, 6 + index // 2) for index in range(40)]
             log["profile"] = {"kernels": profile_kernels(lambda: run(rows))} | recorder.log()
         except Exception as error:  # the loads are worth more than the profile
             print(f"{spec.name} has no profile: {error!r}")
-    write_text(folder / f"{spec.name}.json", json.dumps(log, separators=(",", ":")))
+    save(json.dumps(log, separators=(",", ":")))
     yield {"table": table}
 
 

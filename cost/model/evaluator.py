@@ -1,7 +1,7 @@
 """Evaluates a cost graph for given sizes, GPU and engine. This needs neither torch nor sympy."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tensorcast.cost.model.cost_graph import CostGraph, CostOp
@@ -49,12 +49,13 @@ def _event(op: CostOp, values: Values, timer: Timer, start_s: float) -> Event:
     )
 
 
-def _schedule(block: Sequence[CostOp], values: Values, timer: Timer) -> list[Event]:
+def _schedule(block: Sequence[CostOp], usual: Values, timer: Timer, by_category: Mapping[str, Values]) -> list[Event]:
     """Time a block's ops on two streams: one for compute and one for collectives."""
     events: list[Event] = []
     compute_free_s = 0.0
     link_free_s = 0.0
     for op in block:
+        values = by_category.get(op.category, usual)
         for index in op.waits_for:
             compute_free_s = max(compute_free_s, events[index].end_s)
         if op.work.is_collective:
@@ -87,10 +88,12 @@ class CostEvaluator:
             used[tensor.kind] += values[tensor.size]
         return StepMemory(**{kind: round(size) for kind, size in used.items()})
 
-    def step(self, values: Values, timer: Timer) -> StepCost:
+    def step(self, values: Values, timer: Timer, by_category: Mapping[str, Values] | None = None) -> StepCost:
+        """Time one call. The ops of some categories may take other values, as where padding costs them nothing."""
         graph = self.graph
         blocks = [
-            BlockEvents(_schedule(block, values, timer), self._runs[index]) for index, block in enumerate(graph.blocks)
+            BlockEvents(_schedule(block, values, timer, by_category or {}), self._runs[index])
+            for index, block in enumerate(graph.blocks)
         ]
         inputs = [
             InputMemory(tensor.kind, tensor.source, tensor.transform, round(values[tensor.size]))

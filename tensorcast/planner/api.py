@@ -133,7 +133,7 @@ def plan(
         cost_options({"hardware": kinds[0], "quant": precision, "engine": engine})  # raises before anything is traced
     checked_layouts = _checked_layouts(layouts, gpus, uses_all_gpus=not request_rate)
     prices = _prices(price, kinds)
-    scenario = Scenario(input_len, output_len, prefill_chunk, max_batch)
+    scenario = Scenario(input_len, output_len, prefill_chunk, max_batch, sizes_cache=True)
     check_scenario(scenario)
     tpot_limit = max_tpot_s if output_len > 1 else None  # a single output token has no time per output token
     model = at_revision(model, revision)

@@ -1,11 +1,13 @@
 """Estimates the steps of our own engine: its paged graph, at the sizes that it pads steps to, and its sampling."""
 
+import functools
 import math
 
 from tensorcast.config.engine_defaults import (
     BLOCK_SIZE,
     GPU_MEMORY_UTILIZATION,
     MAX_BATCH,
+    MAX_LENGTH,
     MAX_PREFILLS,
     PrefillChunks,
     choose_prefill_chunks,
@@ -19,6 +21,9 @@ from tensorcast.cost.model.kernels import OURS
 from tensorcast.cost.model.memory import Memory
 from tensorcast.cost.model.reserve import Reserve, nccl_bytes, runtime_bytes
 from tensorcast.cost.model.timing import timer_for
+from tensorcast.engine.cache_sizes import CacheDemand
+from tensorcast.engine.kv_cache_spec import KVCacheSpec
+from tensorcast.engine.scheduler import StepLimits
 from tensorcast.estimator.sizes import PagedSizes, largest, workspace
 from tensorcast.estimator.trace_store import CostTrace
 from tensorcast.planner.steady_state import BatchMix, batch_mix
@@ -26,6 +31,10 @@ from tensorcast.planner.steps import Scenario, Step, StepTime, TimedSteps, time_
 
 SMALL_SAMPLING_KERNELS = 2  # after the one that reads the logits: the choice of the tokens, and their copy to the host
 SAMPLER_STATE_PER_LOGITS_BYTE = 2  # for its penalties, the sampler keeps 32 bits for each 16-bit logit
+HALF_FOR_STATES = (
+    "The cache is divided as in a default Engine, where state slots may take half of it. With the cache_tokens and the "
+    "max_batch that a load needs, more requests may fit."
+)
 
 
 def state_slot_bytes(trace: CostTrace) -> int:
@@ -33,6 +42,13 @@ def state_slot_bytes(trace: CostTrace) -> int:
     sizes = PagedSizes(tokens=2, logits=2, batch=2, capacity=2, table_width=2, query_starts=2, context=1).named()
     one, two = (trace.evaluator.values(sizes | {"states": count})[trace.whole_cache] for count in (1, 2))
     return round(two - one)
+
+
+def _block_bytes(trace: CostTrace) -> list[int]:
+    """Return the bytes of a block of each KV cache group on a rank."""
+    sizes = PagedSizes(tokens=2, logits=2, batch=1, capacity=BLOCK_SIZE, table_width=2, query_starts=2, context=1)
+    values = trace.evaluator.values(sizes.named())
+    return [round(values[group.size]) for group in trace.cache_groups]
 
 
 def _decodes_beside_prefill(mix: BatchMix[float], batch: int) -> int:
@@ -53,8 +69,14 @@ class PagedSteps:
         self.chunks = PrefillChunks(given, given) if given else choose_prefill_chunks(trace.matrix_work, self.gpu)
         self.workload = scenario.workload(self.chunks.most)
         self.length = scenario.input_len + scenario.output_len
-        self.state_bytes = [state_slot_bytes(stage) for stage in trace.stages]
-        self.notes: list[str] = []
+        self.specs = [KVCacheSpec(group.window, group.chunked, group.recurrent) for group in trace.cache_groups]
+        self.block_bytes = [_block_bytes(stage) for stage in trace.stages]
+        self.max_length = min(trace.limit or MAX_LENGTH, MAX_LENGTH)
+        self.cache_tokens = scenario.cache_tokens
+        self.has_states = self.specs[-1].recurrent
+        self._divides_cache = self.has_states and len(self.specs) > 1 and not scenario.sizes_cache
+        self._demand = functools.cache(self._find_demand)
+        self.notes = [HALF_FOR_STATES] if self._divides_cache and self.cache_tokens is None else []
 
     def has_cache(self) -> bool:
         return True
@@ -86,10 +108,16 @@ class PagedSteps:
         seconds = reading.seconds + SMALL_SAMPLING_KERNELS * self.timer.kernel("stream", "bf16", 1).seconds
         return Event("sampling", "", seconds, 0, logits_bytes, 0, 1, "memory", (), known=True)
 
-    def cost(self, sizes: PagedSizes, stage: CostTrace | None = None) -> StepCost:
-        """Return the cost of one step, or of one pipeline stage of it. The last stage samples."""
+    def cost(self, sizes: PagedSizes, stage: CostTrace | None = None, decodes: int | None = None) -> StepCost:
+        """Return the cost of one step, or of one pipeline stage of it. The last stage samples.
+
+        Padding beyond `decodes` repeats one of them, so it reads no other cache, state or expert.
+        """
         values = self._values(sizes)
-        step = (stage or self.trace).evaluator.step(values, self.timer)
+        by_category = {}
+        if decodes is not None and not sizes.prefill_tokens and decodes < sizes.tokens:
+            by_category = dict.fromkeys(("attention", "experts"), self._values(sizes._replace(tokens=decodes)))
+        step = (stage or self.trace).evaluator.step(values, self.timer, by_category)
         if stage is not None and stage is not self.trace.stages[-1]:
             return step
         sampling = BlockEvents([self._sampling(round(values[self.trace.graph.outputs]))], runs=1)
@@ -99,13 +127,14 @@ class PagedSteps:
         decodes = round(step.decodes)
         sizes = self._sizes(max(decodes + math.ceil(step.prefills), 1), decodes, round(step.prefill_tokens))
         contexts = {"context": max(round(step.context), 1), "prefill_context": round(step.prefill_context)}
-        return sizes._replace(prefills=step.prefills, **contexts)
+        logits = min(sizes.tokens, self.limits().max_logits)
+        return sizes._replace(prefills=step.prefills, logits=logits, **contexts)
 
     def step_cost(self, step: Step) -> StepCost:
-        return self.cost(self._sizes_of(step))
+        return self.cost(self._sizes_of(step), None, round(step.decodes))
 
     def stage_times(self, step: Step) -> list[StepTime]:
-        return [time_of(self.cost(self._sizes_of(step), stage)) for stage in self.trace.stages]
+        return [time_of(self.cost(self._sizes_of(step), stage, round(step.decodes))) for stage in self.trace.stages]
 
     def _chunk(self, batch: int) -> int:
         """Return the prefill chunk that the scheduler chooses for this load. A lone request gets the largest."""
@@ -152,7 +181,8 @@ class PagedSteps:
         chunk = self._chunk(batch)
         budget = self._budget(batch, chunk)
         mix = batch_mix(batch, self.workload._replace(prefill_chunk=budget))
-        decode = self.cost(self._sizes(batch, min(round(mix.decodes) + 1, batch)))
+        decodes = min(round(mix.decodes) + 1, batch)
+        decode = self.cost(self._sizes(batch, decodes), None, decodes)
         return TimedSteps(mix, self._mixed_step_seconds(batch, mix, budget), decode, chunk)
 
     def _cache_padding(self, batch: int, cache: int, whole_cache: int, state_bytes: int) -> int:
@@ -166,17 +196,55 @@ class PagedSteps:
         chunk = min(self.workload.prefill_chunk * token_bytes, whole_cache - cache)
         return spare + batch * BLOCK_SIZE * token_bytes + chunk
 
+    def limits(self, max_batch: int | None = None) -> StepLimits:
+        return StepLimits.of_engine(max_batch or self.max_batch, self.chunks, self.max_length)
+
+    def _find_demand(self, max_batch: int, cache_tokens: int | None, prefix_cache: bool = True) -> CacheDemand:
+        limits = self.limits(max_batch)
+        return CacheDemand.of_engine(self.specs, BLOCK_SIZE, limits, self.max_length, cache_tokens, prefix_cache)
+
+    def tokens_for(self, batch: int) -> int:
+        """Return the `cache_tokens` with which an engine runs this many requests to their end."""
+        return batch * (math.ceil(self.length / BLOCK_SIZE) + 1) * BLOCK_SIZE
+
+    def _unused_share(self, batch: int, held: int, block_bytes: list[int]) -> int:
+        """Return the memory that a hybrid's engine gives to one kind of cache, while a batch needs the other."""
+        if not (self._divides_cache and all(block_bytes)):
+            return 0
+        demand = self._demand(self.max_batch, self.cache_tokens)
+        demand = demand._replace(claimed_slots=max(demand.claimed_slots, batch))
+        kv_bytes = held - (batch + 1) * block_bytes[-1]  # one more for the null slot
+        return demand.least_budget(block_bytes, kv_bytes, batch) - kv_bytes - batch * block_bytes[-1]
+
+    def num_blocks(
+        self, max_batch: int, cache_tokens: int | None, prefix_cache: bool, other_bytes: int = 0
+    ) -> list[int]:
+        """Return the blocks of each KV cache group that an `Engine` with these settings has beside `other_bytes`."""
+        demand = self._demand(max_batch, cache_tokens, prefix_cache)
+        by_stage = []
+        for memory, block_bytes in zip(self._stage_memories(max_batch, True, max_batch), self.block_bytes, strict=True):
+            spare = int(GPU_MEMORY_UTILIZATION * (memory.capacity - memory.needed - other_bytes))
+            budget = memory.kv_cache + memory.reserve.cache_padding + spare - sum(block_bytes)
+            by_stage.append(demand.fill([max(size, 1) for size in block_bytes], budget))
+        return [min(counts) for counts in zip(*by_stage, strict=True)]
+
     def memory(self, batch: int, counted: bool) -> Memory:
         """Follow the engine's rule. It leaves room for its largest step, whether or not this load ever fills one."""
-        values = self._values(self._sizes(batch, min(batch, self.max_batch), self.workload.prefill_chunk))
-        stages = zip(self.trace.stages, self.state_bytes, strict=True)
-        memories = [self._stage_memory(stage, state_bytes, values, batch, counted) for stage, state_bytes in stages]
-        return max(memories, key=lambda memory: memory.needed)
+        return max(self._stage_memories(batch, counted, self.max_batch), key=lambda memory: memory.needed)
 
-    def _stage_memory(self, stage: CostTrace, state_bytes: int, values: Values, batch: int, counted: bool) -> Memory:
+    def _stage_memories(self, batch: int, counted: bool, max_batch: int) -> list[Memory]:
+        values = self._values(self._sizes(batch, min(batch, max_batch), self.workload.prefill_chunk))
+        stages = zip(self.trace.stages, self.block_bytes, strict=True)
+        return [self._stage_memory(stage, block_bytes, values, batch, counted) for stage, block_bytes in stages]
+
+    def _stage_memory(
+        self, stage: CostTrace, block_bytes: list[int], values: Values, batch: int, counted: bool
+    ) -> Memory:
         weights, cache, working = stage.evaluator.memory(values)
         graph_pool = working if self.uses_cuda_graphs else 0
+        state_bytes = block_bytes[-1] if self.has_states else 0
         padding = self._cache_padding(batch, cache, round(values[stage.whole_cache]), state_bytes)
+        padding += self._unused_share(batch, cache + padding, block_bytes)
         sampler_state = SAMPLER_STATE_PER_LOGITS_BYTE * round(values[self.trace.graph.outputs])
         taken = cache + padding + working + graph_pool + sampler_state
         reserve = Reserve(

@@ -15,6 +15,13 @@ POOL_QUEUE = 0.15
 POOL_FRONT_END_S = 0.19
 
 
+def check_pools(prefill: ServingModel, decode: ServingModel) -> None:
+    """Raise if one pool cannot use the other's KV cache."""
+    if prefill.kv_cache != decode.kv_cache:
+        dtypes = [pool.kv_cache or "16 bits" for pool in (prefill, decode)]
+        raise TensorcastError(f"both pools must keep their KV cache in one dtype, not in {dtypes[0]} and {dtypes[1]}")
+
+
 def transfer_seconds(prefill: ServingModel, decode: ServingModel, gpus: int, tokens: int | None = None) -> float:
     """Return the time to send the KV cache of one prompt, or of so many tokens, in a deployment of `gpus` GPUs.
 
@@ -60,9 +67,7 @@ def split_estimate(
     If the prefill pool cannot supply them, the decode batches shrink and the other requests wait for their prefill.
     """
     model = decode.model
-    if prefill.model.kv_cache != model.kv_cache:
-        dtypes = [pool.kv_cache or "16 bits" for pool in (prefill.model, model)]
-        raise TensorcastError(f"both pools must keep their KV cache in one dtype, not in {dtypes[0]} and {dtypes[1]}")
+    check_pools(prefill.model, model)
     output_len = model.scenario.output_len
     gpus = prefill_workers * prefill.gpus + decode_workers * decode.gpus
     ranks = decode_workers * model.options.parallel.data_parallel_size

@@ -33,7 +33,7 @@ def check_scenario(scenario: Scenario, batch: int = 1) -> None:
     require_count("batch", batch)
     require_count("input_len", scenario.input_len)
     require_count("output_len", scenario.output_len)
-    for name in "prefill_chunk", "max_batch":
+    for name in "prefill_chunk", "max_batch", "cache_tokens":
         if getattr(scenario, name) is not None:
             require_count(name, getattr(scenario, name))
     require_count("cached_len", scenario.cached_len, 0)
@@ -43,11 +43,13 @@ def check_scenario(scenario: Scenario, batch: int = 1) -> None:
             f"{scenario.input_len - 1}, not {scenario.cached_len}"
         )
     _check_acceptance(scenario)
+    if (scenario.cache_tokens or MAX_TOKENS) < scenario.input_len + scenario.output_len <= MAX_TOKENS:
+        raise TensorcastError(f"cache_tokens is {scenario.cache_tokens}, which does not hold input_len + output_len")
     if batch * (scenario.input_len + scenario.output_len) > MAX_TOKENS:
         raise TensorcastError(f"batch x (input_len + output_len) may be at most {MAX_TOKENS}")
 
 
-def _prefill_model(pool: Pool, decode: ServingModel, spec: ModelSpec, options: Options) -> ServingModel:
+def prefill_model(pool: Pool, decode: ServingModel, spec: ModelSpec, options: Options) -> ServingModel:
     """Return the model of a prefill worker. It takes from the decode pool what `pool` leaves open."""
     quant = options.quant
     if pool.quant is not None:
@@ -73,18 +75,19 @@ def estimate_serving(
     prefill: Pool | None = None,
     prefill_chunk: int | None = None,
     max_batch: int | None = None,
+    cache_tokens: int | None = None,
     layers: int | None = None,
     revision: str | None = None,
     **options: Any,
 ) -> ServingEstimate:
     """Estimate `workers` servers in which each data-parallel rank always has `batch` requests.
 
-    With `prefill`, those workers only decode. `prefill_chunk` and `max_batch` are the engine's settings, by default its
-    own. `options` are the backend's. docs/serving-estimates.md describes the rest.
+    With `prefill`, those workers only decode. `prefill_chunk`, `max_batch` and `cache_tokens` are the engine's
+    settings, by default its own. `options` are the backend's. docs/serving-estimates.md describes the rest.
     """
     checked = cost_options(options)
     drafting = as_speculative(speculative)
-    scenario = Scenario(input_len, output_len, prefill_chunk, max_batch, cached_len, drafting, acceptance)
+    scenario = Scenario(input_len, output_len, prefill_chunk, max_batch, cached_len, drafting, acceptance, cache_tokens)
     check_scenario(scenario, batch)
     require_count("workers", workers, most=MAX_WORKERS)
     if not isinstance(prefill, Pool | None):
@@ -95,5 +98,5 @@ def estimate_serving(
     served = ServingModel(spec, checked, scenario)
     if prefill is None:
         return served.estimate(batch, workers)
-    prefill_worker = _prefill_model(prefill, served, spec, checked).as_prefill(prefill.batch)
+    prefill_worker = prefill_model(prefill, served, spec, checked).as_prefill(prefill.batch)
     return split_estimate(prefill_worker, prefill.workers, served.as_decode(batch), workers)

@@ -101,7 +101,8 @@ class ServingModel:
         """Return the largest batch that needs at most `capacity` bytes, or 0."""
         one_request = self.memory(1)
         by_cache = int(capacity - one_request.weights) // max(one_request.kv_cache, 1)
-        by_tokens = MAX_TOKENS // (self.workload.input_len + self.workload.output_len)
+        most_tokens = min(self.scenario.cache_tokens or MAX_TOKENS, MAX_TOKENS)
+        by_tokens = most_tokens // (self.workload.input_len + self.workload.output_len)
         return largest(lambda batch: self.memory(batch).needed <= capacity, 1, min(by_cache, by_tokens) + 1) or 0
 
     @functools.cached_property
@@ -221,8 +222,6 @@ class ServingModel:
         """Tell whether every op is counted, with the notes that hold at any batch size."""
         decode = self.steps.step_cost(self.decode_step(1))
         notes = [*decode.notes, *self.omitted]
-        if self.options.engine == OURS:
-            notes.append("No overhead is fitted for tensorcast's own engine, so its host time is left out too.")
         if self.spec.layers:
             notes.append(f"Only the first {self.spec.layers} layers are counted.")
         notes += self.steps.notes
@@ -235,16 +234,22 @@ class ServingModel:
         unknown |= {event.name for event, _ in decode.runs if not event.known}
         if unknown:
             notes.append(f"Incomplete: no formula for {', '.join(sorted(unknown))}")
-        notes += StepSizes(1, self.scenario.output_len, self.scenario.input_len).past(self.trace.limit)
         return self.trace.quant_understood and not (unknown or self.omitted or decode.has_fallbacks), notes
 
     @property
     def complete(self) -> bool:
         return self._coverage[0]
 
+    @property
+    def step_notes(self) -> list[str]:
+        return self._coverage[1]
+
     def notes(self, batch: int, running: int) -> list[str]:
         """Return the notes for an estimate in which `running` of `batch` requests run at once."""
-        notes = [ASSUMPTIONS, *self._coverage[1]]
+        notes = [ASSUMPTIONS, *self.step_notes]
+        if self.options.engine == OURS:
+            notes.append("No overhead is fitted for tensorcast's own engine, so its host time is left out too.")
+        notes += StepSizes(1, self.scenario.output_len, self.scenario.input_len).past(self.trace.limit)
         if running < batch:
             causes = {self.batch_limit: "The engine's max_batch allows", self.max_batch: "The cache holds"}
             cause = causes.get(running, "Prefill fills every step at")

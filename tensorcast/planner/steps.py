@@ -20,6 +20,8 @@ class Scenario(NamedTuple):
     cached_len: int = 0  # the tokens at the start of each prompt that the prefix cache holds
     speculative: Speculative | None = None
     acceptance: float | None = None  # the chance that a draft token is accepted, if all before it were
+    cache_tokens: int | None = None
+    sizes_cache: bool = False  # whether our engine is given the `max_batch` and `cache_tokens` that each batch needs
 
     @property
     def tokens_per_step(self) -> float:

@@ -6,7 +6,11 @@ from typing import Any
 
 from tensorcast.config.engine_defaults import BLOCK_SIZE, MAX_BATCH, MAX_LENGTH, MAX_REQUESTS, check_engine_sizes
 from tensorcast.config.options import cost_options
+from tensorcast.config.pool import MAX_WORKERS, Pool
+from tensorcast.config.speculative import Speculative, as_speculative
 from tensorcast.estimator.model_spec import ModelSpec
+from tensorcast.planner.pools import check_pools
+from tensorcast.planner.serving import check_scenario, prefill_model
 from tensorcast.planner.serving_model import ServingModel
 from tensorcast.planner.simulation.deployment import Deployment
 from tensorcast.planner.simulation.notes import notes_on
@@ -73,7 +77,10 @@ def simulate(
     num_requests: int | None = None,
     seed: int = 0,
     time_unit: str | None = None,
+    speculative: Speculative | str | None = None,
+    acceptance: float | None = None,
     workers: int = 1,
+    prefill: Pool | None = None,
     prefill_chunk: int | None = None,
     max_batch: int | None = None,
     cache_tokens: int | None = None,
@@ -86,7 +93,8 @@ def simulate(
 
     `requests` are rows of (arrival_s, input_len, output_len), or the path of a log. Without them, `num_requests` of
     `input_len` and `output_len` tokens arrive at random, at `request_rate` a second. With them, that rate stretches
-    their times. `workers` copies of the layout share the requests. `options` are the backend's.
+    their times. `workers` copies of the layout share the requests. The other arguments are those of
+    `estimate_serving` and of `Engine`.
     """
     checked = cost_options(options)
     if checked.dump_dir:
@@ -94,7 +102,9 @@ def simulate(
     check_engine_sizes(MAX_BATCH, cache_tokens, prefill_chunk, BLOCK_SIZE, prefix_cache)
     if max_batch is not None:
         require_count("max_batch", max_batch, most=MAX_REQUESTS)
-    require_count("workers", workers, most=MAX_SIMULATED)
+    require_count("workers", workers, most=MAX_WORKERS)
+    if not isinstance(prefill, Pool | None):
+        raise TensorcastError(f"prefill must be a tensorcast.Pool, not {prefill!r}")
     require_count("seed", seed, 0)
     if request_rate is not None:
         require_positive("request_rate", request_rate)
@@ -113,9 +123,19 @@ def simulate(
     if not prefix_cache:
         traffic = traffic._replace(cached_len=0 * traffic.cached_len)
 
-    mean_lengths = round(traffic.input_len.mean()), round(traffic.output_len.mean())
+    mean_input, mean_output, mean_cached = (int(column.mean()) for column in traffic[1:])
+    drafting = as_speculative(speculative)
+    mean_cached = min(mean_cached or int(traffic.cached_len.any()), mean_input - 1)
+    scenario = Scenario(
+        mean_input, mean_output, prefill_chunk, max_batch, mean_cached, drafting, acceptance, cache_tokens
+    )
+    check_scenario(scenario)
     spec = ModelSpec.find(model, layers, options.get("quant"), revision)
-    served = ServingModel(spec, checked, Scenario(*mean_lengths, prefill_chunk, max_batch))
-    count = workers * checked.parallel.data_parallel_size
-    deployment = Deployment(Workers(served, count, max_batch, cache_tokens, prefix_cache))
+    served = ServingModel(spec, checked, scenario)
+    deployment = Deployment(Workers(served, workers * checked.parallel.data_parallel_size, prefix_cache=prefix_cache))
+    if prefill is not None:
+        prefilling = prefill_model(prefill, served, spec, checked)
+        check_pools(prefilling, served)
+        count = prefill.workers * prefilling.options.parallel.data_parallel_size
+        deployment = deployment._replace(prefill=Workers(prefilling, count, prefill.batch, prefix_cache=prefix_cache))
     return deployment.result(traffic, deployment.serve(traffic), [*log.notes, *notes_on(deployment, traffic)])

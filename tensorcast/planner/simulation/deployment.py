@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorcast.planner.expected_error import ExpectedError, expected_error
+from tensorcast.planner.pools import POOL_FRONT_END_S, transfer_seconds
 from tensorcast.planner.simulation.loop import Served, serve
 from tensorcast.planner.simulation.results import Percentiles, Simulation
 from tensorcast.planner.simulation.traffic import Floats, Traffic, equal_requests, poisson_arrivals
@@ -55,12 +57,33 @@ class Deployment(NamedTuple):
     workers: Workers
     prefill: Workers | None = None  # with it, `workers` only decode
 
-    def serve(self, traffic: Traffic, transfer_s: Floats | float = 0.0) -> Served:
+    @property
+    def pools(self) -> list[Workers]:
+        return [pool for pool in self if pool is not None]
+
+    @property
+    def gpus(self) -> int:
+        return sum(pool.gpus for pool in self.pools)
+
+    @property
+    def transfer_s_per_token(self) -> float:
+        assert self.prefill is not None
+        return transfer_seconds(self.prefill.model, self.workers.model, self.gpus, tokens=1)
+
+    @property
+    def error(self) -> ExpectedError:
+        models = [pool.model for pool in self.pools]
+        features = {feature for model in models for feature in model.features}
+        if self.prefill is not None:
+            features |= {"split"} if self.prefill.model.gpu == self.workers.model.gpu else {"split", "mixed GPUs"}
+        return expected_error(self.workers.model.options.engine, [model.gpu for model in models], features)
+
+    def serve(self, traffic: Traffic) -> Served:
         """Serve requests. In split serving, a first token counts once its KV cache has reached the decode pool."""
         if self.prefill is None:
             return _serve_in_turn(self.workers, traffic)
         prefilled = _serve_in_turn(self.prefill, _prompts_of(traffic))
-        first_token_s = prefilled.last_token_s + transfer_s
+        first_token_s = prefilled.last_token_s + self.transfer_s_per_token * traffic.input_len
         goes_on = traffic.output_len > 1
         decoded = _serve_in_turn(self.workers, _answers_of(traffic, first_token_s).take(goes_on))
         last_token_s = first_token_s.copy()
@@ -73,37 +96,47 @@ class Deployment(NamedTuple):
         """Describe a run in which these requests were one in every `share`. Only the `counted` give percentiles."""
         later_tokens = np.where(traffic.output_len > 1, traffic.output_len - 1, np.nan)
         duration_s = float(served.last_token_s.max())
+        front_end_s = self.workers.model.queueing.front_end_s if self.prefill is None else POOL_FRONT_END_S
+        sent_s = traffic.arrival_s - front_end_s
+        error = self.error
         return Simulation(
-            ttft_s=Percentiles((served.first_token_s - traffic.arrival_s)[counted]),
+            ttft_s=Percentiles((served.first_token_s - sent_s)[counted]),
             tpot_s=Percentiles(((served.last_token_s - served.first_token_s) / later_tokens)[counted]),
-            e2e_s=Percentiles((served.last_token_s - traffic.arrival_s)[counted]),
+            e2e_s=Percentiles((served.last_token_s - sent_s)[counted]),
             num_requests=share * len(later_tokens),
             duration_s=duration_s,
             requests_per_s=share * len(later_tokens) / duration_s,
             tokens_per_s=share * int(traffic.output_len.sum()) / duration_s,
-            gpus=sum(pool.gpus for pool in self if pool is not None),
+            gpus=self.gpus,
             utilization=served.busy_s / duration_s,
             most_running=served.most_running,
             preemptions=share * served.preemptions,
             keeps_up=served.keeps_up,
-            notes=tuple(notes),
+            complete=all(pool.model.complete for pool in self.pools),
+            error=error,
+            notes=tuple(dict.fromkeys([*notes, *error.unmeasured])),
         )
 
 
 def simulate_rate(
-    workers: Workers, request_rate: float, prefill: Workers | None = None, transfer_s: float = 0.0, seed: int = 0
+    workers: Workers,
+    request_rate: float,
+    prefill: Workers | None = None,
+    transfer_s: float | None = None,
+    seed: int = 0,
 ) -> Simulation:
     """Return the latencies at a steady rate of Poisson arrivals, with the lengths of the workers' scenario.
 
     All workers of a pool get alike shares, so one of each is simulated, which takes the same time for any number.
     """
+    deployment = Deployment(workers, prefill)
     model = workers.model
     load = model.workload
     margin = WARM_UP_BATCHES * min(max(model.max_batch, 1), workers.max_batch or model.batch_limit or math.inf, 2048)
     count = int(max(STEADY_REQUESTS, 2 * margin) + 2 * margin)
 
     def share_of(pool: Workers) -> Traffic:
-        traffic = equal_requests(count, load.input_len, load.output_len, getattr(load, "cached_len", 0))
+        traffic = equal_requests(count, load.input_len, load.output_len, load.cached_len)
         return traffic._replace(arrival_s=poisson_arrivals(count, request_rate, seed, every=pool.count))
 
     traffic = share_of(workers)
@@ -111,6 +144,8 @@ def simulate_rate(
     if prefill is None:
         served = _serve_in_turn(alone, traffic)
     else:
+        if transfer_s is None:
+            transfer_s = deployment.transfer_s_per_token * load.input_len
         prompts = _prompts_of(share_of(prefill))
         prefilled = _serve_in_turn(prefill._replace(count=1), prompts)
         ttft_s = prefilled.last_token_s - prompts.arrival_s + transfer_s
@@ -120,4 +155,4 @@ def simulate_rate(
         times = {"first_token_s": traffic.arrival_s + ttft_s, "last_token_s": decoded.last_token_s + ttft_s}
         served = _with_prefill(decoded, prefilled)._replace(**times)
     counted = slice(int(margin), -int(margin))
-    return Deployment(workers, prefill).result(traffic, served, counted=counted, share=workers.count)
+    return deployment.result(traffic, served, counted=counted, share=workers.count)

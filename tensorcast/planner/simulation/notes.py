@@ -6,7 +6,7 @@ from tensorcast.cost.model.kernels import OURS
 from tensorcast.planner.simulation.deployment import Deployment
 from tensorcast.planner.simulation.traffic import Traffic
 
-LEFT_OUT = "Tokenizing and the network are left out, and prompts share only the cached lengths that they give."
+LEFT_OUT = "The network to the clients is left out, and prompts share only the cached lengths that they give."
 
 
 def notes_on(deployment: Deployment, traffic: Traffic) -> Iterator[str]:
@@ -14,8 +14,14 @@ def notes_on(deployment: Deployment, traffic: Traffic) -> Iterator[str]:
     yield LEFT_OUT
     if deployment.workers.count > 1:
         yield f"Requests are dealt in turn to {deployment.workers.count} schedulers."
+    if any(pool.model.options.parallel.dp_ranks_share_layers for pool in deployment.pools):
+        yield "Ranks that share layers are simulated apart, so one rank's prefill does not stall the others' decodes."
+    if any(pool.model.microbatches > 1 for pool in deployment.pools):
+        yield "A pipeline is simulated in whole rounds of its microbatches, so its time to first token is rough."
     if model.options.engine != OURS:
         yield f"The steps have the times of {model.options.engine}, but tensorcast's scheduler forms them."
+    for pool in deployment.pools:
+        yield from pool.model.step_notes
     limit = model.trace.limit
     num_too_long = int((traffic.input_len + traffic.output_len > limit).sum()) if limit else 0
     if num_too_long:

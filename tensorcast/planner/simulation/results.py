@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from tabulate import tabulate
 
+from tensorcast.planner.expected_error import ExpectedError
 from tensorcast.planner.simulation.traffic import Floats
 from tensorcast.utils.errors import TensorcastError
 
@@ -75,6 +76,8 @@ class Simulation:
     most_running: int  # at once, on any one scheduler that decodes
     preemptions: int
     keeps_up: bool  # False if some queue was never empty while the later half of the requests arrived
+    complete: bool
+    error: ExpectedError  # that of a serving estimate, which has the same step times
     notes: tuple[str, ...] = dataclasses.field(repr=False)
 
     @property
@@ -85,7 +88,7 @@ class Simulation:
         """Return the fields as data that JSON can hold."""
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         times = {name: dict(value) for name, value in fields.items() if isinstance(value, Percentiles)}
-        return fields | times | {"tokens_per_s_per_gpu": self.tokens_per_s_per_gpu}
+        return fields | times | {"tokens_per_s_per_gpu": self.tokens_per_s_per_gpu, "error": self.error.to_dict()}
 
     def __str__(self) -> str:
         times = {"TTFT": self.ttft_s, "TPOT": self.tpot_s, "End to end": self.e2e_s}
@@ -98,6 +101,7 @@ class Simulation:
             "each GPU",
             f"Load    {self.gpus} GPU{'s' * (self.gpus > 1)}, busy {self.utilization:.0%} of the time; a batch of up "
             f"to {self.most_running}; {self.preemptions:,} preemptions",
+            f"Error   about {self.error.median:.0%} on TPOT, and more on waits, which soar near the highest rate",
         ]
         if not self.keeps_up:
             lines.append("The queue never cleared while the later half of the requests arrived, so waits keep growing.")

@@ -17,7 +17,7 @@ class Step(NamedTuple):
     """What a step's price and its results depend on."""
 
     decodes: int
-    context: int  # the cached tokens of all decodes
+    context: float  # the cached tokens of all decodes
     prefills: int
     prefill_tokens: int
     prefill_keys: float  # the keys that all those tokens attend to, without windows

@@ -5,10 +5,10 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from tensorcast.config.engine_defaults import MAX_PREFILLS, padded_size
-from tensorcast.planner.simulation.loop import DecodeLine
+from tensorcast.planner.simulation.loop import DecodeLine, Prices
 from tensorcast.planner.simulation.scheduler import Step
 
 SIGNIFICANT_BITS = 5  # of the sizes by which a prefill's attention is looked up
@@ -33,7 +33,7 @@ DECODES = sorted({*DECODES, *(size + 1 for size in DECODES if size == padded_siz
 
 class StepSeconds(Protocol):
     def __call__(
-        self, decodes: int, context: int, prefill_tokens: int = 0, prefill_context: int = 0, prefills: int = 1
+        self, decodes: int, context: int, prefill_tokens: int = 0, prefills: int = 0, prefill_context: int = 0, /
     ) -> float:
         """Return the time of one step. Each context is the mean of the tokens that the KV cache holds already."""
 
@@ -91,14 +91,14 @@ class StepPrices:
         def of_size(size: int) -> float:
             nodes = [count for count in DECODES_BESIDE_PREFILLS if count < size - 2] + [size - 2]
             counts = _around(nodes, min(decodes, size - 2))
-            return _interpolate(lambda count: self._exact(count, 0, size - count), counts)
+            return _interpolate(lambda count: self._exact(count, 0, size - count, 1, 0), counts)
 
         seconds = of_size(tokens) if self._pads_steps else _interpolate(of_size, _around(STEP_TOKENS, tokens))
         return seconds - self.decode_line(decodes, 0).intercept if decodes else seconds
 
     def _find_prefill_caches(self, tokens: int, context: int, prefills: int) -> float:
         def change(tokens: int, context: int, prefills: int) -> float:
-            return self._exact(0, 0, tokens, context, min(prefills, tokens // 2)) - self._exact(0, 0, tokens)
+            return self._exact(0, 0, tokens, min(prefills, tokens // 2), context) - self._exact(0, 0, tokens, 1, 0)
 
         sizes = _around(PREFILL_TOKENS, tokens), _around(PREFILL_CONTEXTS, context), _around(PREFILLS, prefills)
         return _interpolate(change, *sizes)
@@ -114,7 +114,56 @@ class StepPrices:
         tokens = decodes + prefill_tokens
         seconds += self._without_caches(padded_size(tokens) if self._pads_steps else tokens, decodes)
         # Equal prompts with this context would attend to as many keys.
-        prefill_context = round(prefill_keys / prefill_tokens - prefill_tokens / prefills / 2)
+        prefill_context = max(round(prefill_keys / prefill_tokens - prefill_tokens / prefills / 2), 0)
         if prefill_context or prefills > 1:
             seconds += self._prefill_caches(_rounded(prefill_tokens), _rounded(prefill_context), prefills)
         return seconds
+
+
+class RoundPrices(NamedTuple):
+    """Prices a pipeline by rounds, in which every request gets one token.
+
+    The microbatches keep their order, so a round takes as long as the slowest of them needs to come round again.
+    """
+
+    alone: Prices  # of one microbatch through all stages
+    in_full_pipeline: Prices  # where it also waits for the slowest stage
+    microbatches: int
+    prefill_chunk: int
+
+    def _among(self, in_flight: int) -> Prices:
+        return self.in_full_pipeline if in_flight >= self.microbatches else self.alone
+
+    def decode_line(self, decodes: int, context: float) -> DecodeLine:
+        return self._among(decodes).decode_line(math.ceil(decodes / self.microbatches), context)
+
+    def seconds(self, step: Step) -> float:
+        decodes = math.ceil(step.decodes / self.microbatches)
+        chunks = math.ceil(step.prefill_tokens / self.prefill_chunk)
+        tokens = min(step.prefill_tokens, self.prefill_chunk)
+        slowest = step._replace(
+            decodes=decodes,
+            context=step.context * decodes / max(step.decodes, 1),
+            prefills=math.ceil(step.prefills / chunks) if chunks else 0,
+            prefill_tokens=max(tokens, 2) if chunks else 0,
+            prefill_keys=step.prefill_keys * tokens / max(step.prefill_tokens, 1),
+        )
+        return self._among(step.decodes + chunks).seconds(slowest)
+
+
+class SpeculativePrices(NamedTuple):
+    """Spreads the time of a step that verifies drafts over the tokens that it gives on average, one to a step."""
+
+    verifying: Prices
+    tokens_per_step: float
+
+    def decode_line(self, decodes: int, context: float) -> DecodeLine:
+        intercept, slope, stop = self.verifying.decode_line(decodes, context)
+        return DecodeLine(intercept / self.tokens_per_step, slope / self.tokens_per_step, stop)
+
+    def seconds(self, step: Step) -> float:
+        seconds = self.verifying.seconds(step)
+        if not step.decodes:
+            return seconds
+        decoding_s = self.verifying.seconds(step._replace(prefills=0, prefill_tokens=0, prefill_keys=0))
+        return seconds - decoding_s + decoding_s / self.tokens_per_step

@@ -4,25 +4,21 @@ import functools
 import math
 from typing import NamedTuple
 
-from tensorcast.config.engine_defaults import (
-    BLOCK_SIZE,
-    GPU_MEMORY_UTILIZATION,
-    MAX_LENGTH,
-    MAX_REQUESTS,
-    PrefillChunks,
-)
+from tensorcast.config.engine_defaults import BLOCK_SIZE, MAX_LENGTH, MAX_REQUESTS, PrefillChunks
 from tensorcast.cost.model.kernels import OURS
-from tensorcast.engine.cache_sizes import CacheDemand
 from tensorcast.engine.kv_cache_spec import KVCacheSpec
 from tensorcast.engine.scheduler import StepLimits
 from tensorcast.planner.paged_steps import PagedSteps
 from tensorcast.planner.serving_model import ServingModel
 from tensorcast.planner.simulation.loop import Host, Prices, Server, new_request, new_scheduler
-from tensorcast.planner.simulation.step_prices import StepPrices
+from tensorcast.planner.simulation.step_prices import RoundPrices, SpeculativePrices, StepPrices
 from tensorcast.planner.simulation.traffic import Traffic
+from tensorcast.planner.steps import Step
 from tensorcast.utils.errors import TensorcastError
 
-OUR_HOST = Host(step_s=350e-6, sequence_s=3e-6, prompt_token_s=0.2e-6, check_s=2e-3)
+OUR_HOST = Host(step_s=350e-6, sequence_s=3e-6, prompt_token_s=0.2e-6, check_s=0.3e-3)
+CHECK_LAYER_S = 50e-6  # what each layer of the model adds to `check_s`
+MAX_PREFILL_STEPS = 20_000_000  # these cannot be skipped, and take some minutes
 
 
 class Workers(NamedTuple):
@@ -30,7 +26,7 @@ class Workers(NamedTuple):
 
     model: ServingModel
     count: int = 1
-    max_batch: int | None = None  # by default that of the model's scenario
+    max_batch: int | None = None  # this and the next are by default those of the model's scenario
     cache_tokens: int | None = None
     prefix_cache: bool = True
 
@@ -39,39 +35,31 @@ class Workers(NamedTuple):
         return self.count * self.model.options.parallel.ranks_per_dp_rank
 
 
-def _pads_steps(model: ServingModel) -> bool:
-    return isinstance(model.steps, PagedSteps) and model.steps.uses_cuda_graphs
-
-
 @functools.lru_cache(maxsize=32)
 def prices_of(model: ServingModel) -> Prices:
-    steps = model.steps
+    """Return the prices of a model's steps. They are kept, so that a search can try it at many rates."""
+    pads_steps = isinstance(model.steps, PagedSteps) and model.steps.uses_cuda_graphs
+    prices: Prices = StepPrices(model.step_seconds, pads_steps)
+    if model.microbatches > 1:
 
-    def seconds(
-        decodes: int, context: int, prefill_tokens: int = 0, prefill_context: int = 0, prefills: int = 1
-    ) -> float:
-        if not isinstance(steps, PagedSteps):
-            return model.step_seconds(decodes, max(context, 1), prefill_tokens, prefill_context)
-        sizes = steps._sizes(steps.max_batch, decodes, prefill_tokens)._replace(context=context)
-        if prefill_tokens:
-            sizes = sizes._replace(prefills=prefills, prefill_context=prefill_context)
-        return steps.cost(sizes).seconds
+        def in_full_pipeline(*sizes: float) -> float:
+            return model.step_time(Step(*sizes), model.microbatches).seconds
 
-    return StepPrices(seconds, _pads_steps(model))
+        full = StepPrices(in_full_pipeline, pads_steps)
+        prices = RoundPrices(prices, full, model.microbatches, model.workload.prefill_chunk)
+    if model.speculation is not None:
+        prices = SpeculativePrices(prices, model.scenario.tokens_per_step)
+    return prices
 
 
 def _our_server(workers: Workers, steps: PagedSteps) -> Server:
-    trace = steps.trace
-    max_length = min(trace.limit or MAX_LENGTH, MAX_LENGTH)
-    limits = StepLimits.of_engine(workers.max_batch or steps.max_batch, steps.chunks, max_length)
-    specs = [KVCacheSpec(group.window, group.chunked, group.recurrent) for group in trace.cache_groups]
-    values = steps._values(steps._sizes(1, 1)._replace(capacity=BLOCK_SIZE))
-    block_bytes = [round(values[group.size]) for group in trace.cache_groups]
-    memory = workers.model.memory(limits.max_num_reqs)
-    budget = memory.kv_cache + memory.reserve.cache_padding + GPU_MEMORY_UTILIZATION * (memory.capacity - memory.needed)
-    demand = CacheDemand.of_engine(specs, BLOCK_SIZE, limits, max_length, workers.cache_tokens, workers.prefix_cache)
-    num_blocks = demand.fill(block_bytes, int(budget) - sum(block_bytes))
-    return Server(specs, num_blocks, BLOCK_SIZE, limits, steps.uses_cuda_graphs, workers.prefix_cache, OUR_HOST)
+    model = workers.model
+    limits = steps.limits(workers.max_batch)
+    batch = max(model.num_admitted(limits.max_num_reqs), 1)
+    drafter_bytes = model.memory(batch).needed - steps.memory(batch, True).needed
+    num_blocks = steps.num_blocks(limits.max_num_reqs, workers.cache_tokens, workers.prefix_cache, drafter_bytes)
+    host = OUR_HOST._replace(check_s=OUR_HOST.check_s + CHECK_LAYER_S * len(steps.trace.layer_table.sent))
+    return Server(steps.specs, num_blocks, BLOCK_SIZE, limits, steps.uses_cuda_graphs, workers.prefix_cache, host)
 
 
 def _other_server(workers: Workers) -> Server:
@@ -88,9 +76,17 @@ def _other_server(workers: Workers) -> Server:
     return Server([KVCacheSpec()], [num_blocks], BLOCK_SIZE, limits, False, workers.prefix_cache, Host())
 
 
+def _in_rounds(server: Server, microbatches: int) -> Server:
+    """Schedule all of a pipeline's microbatches as one step, in which each has a prefill chunk."""
+    limits = server.limits._replace(prefill_chunk=microbatches * server.limits.prefill_chunk, least_chunk=None)
+    host = server.host._replace(step_s=microbatches * server.host.step_s)
+    return server._replace(limits=limits, host=host, pads_steps=False)
+
+
 def server_of(workers: Workers) -> Server:
     """Return what each worker's scheduler has, or raise if the engine would not start."""
     model = workers.model
+    workers = workers._replace(cache_tokens=workers.cache_tokens or model.scenario.cache_tokens)
     if isinstance(model.steps, PagedSteps):
         server = _our_server(workers, model.steps)
     elif model.options.engine == OURS:
@@ -99,11 +95,17 @@ def server_of(workers: Workers) -> Server:
         server = _other_server(workers)
     if min(server.num_blocks) <= 0:
         raise TensorcastError(f"no memory is left for the KV cache on the {model.gpu.name}; use more GPUs, or quantize")
-    return server
+    return _in_rounds(server, model.microbatches) if model.microbatches > 1 else server
 
 
 def check_fits(server: Server, traffic: Traffic) -> None:
-    """Raise if the longest request would not fit even in an empty cache."""
+    """Raise if the longest request would not fit even in an empty cache, or if the prompts take too many steps."""
+    num_steps = (traffic.input_len - traffic.cached_len).sum() // server.limits.prefill_chunk
+    if num_steps > MAX_PREFILL_STEPS:
+        raise TensorcastError(
+            f"the prompts take {num_steps:,} steps, and a simulation at most {MAX_PREFILL_STEPS:,}; simulate fewer "
+            "requests, or give a larger prefill_chunk"
+        )
     if len(traffic.arrival_s):
         longest = int((traffic.input_len + traffic.output_len).argmax())
         request = new_request(0, int(traffic.input_len[longest]), int(traffic.output_len[longest]))
