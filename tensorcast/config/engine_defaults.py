@@ -3,6 +3,7 @@
 The planner and the command line share them with the engine, and need no torch here.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -99,6 +100,7 @@ def padded_size(num_tokens: int) -> int:
     return -(-num_tokens // step) * step
 
 
+@functools.lru_cache(maxsize=4096)
 def prefill_budget(num_decodes: int, prefill_chunk: int) -> int:
     """Return the token budget of chunked prefill: the whole chunk, or a little less where that avoids padding."""
     total = num_decodes + prefill_chunk

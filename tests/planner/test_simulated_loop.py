@@ -103,7 +103,7 @@ def random_traffic(seed, count, rate):
 def servers(draw):
     specs = draw(SPECS)
     block_size = draw(st.integers(1, 5))
-    chunk = draw(st.sampled_from([16, 8, 3, 1]))
+    chunk = draw(st.sampled_from([16, 8, 4, 3, 1]))
     spare_blocks = draw(st.sampled_from([0, 3, 12, 500]))
     num_blocks = [spec.max_num_blocks(LONGEST, chunk, block_size) + spare_blocks for spec in specs]
     max_batch = draw(st.sampled_from([8, 4, 2, 1]))
@@ -120,6 +120,7 @@ def test_skipping_gives_the_times_of_the_engines_loop(monkeypatch):
 
     def counting_skip(scheduler, num_steps):
         reached.update(skipped=num_steps, skipped_while_waiting=num_steps * bool(scheduler.waiting))
+        reached.update(skipped_chunks=num_steps * bool(scheduler.running))
         return skip(scheduler, num_steps)
 
     @settings(max_examples=120, derandomize=True, deadline=None)
@@ -134,7 +135,7 @@ def test_skipping_gives_the_times_of_the_engines_loop(monkeypatch):
 
     monkeypatch.setattr(SkippingScheduler, "skip", counting_skip)
     check()
-    assert reached["skipped"] > 5000 and reached["skipped_while_waiting"] > 1000
+    assert reached["skipped"] > 5000 and reached["skipped_while_waiting"] > 1000 and reached["skipped_chunks"] > 300
     assert reached["preempted"] >= 15 and reached["snapshots"] >= 3
 
 

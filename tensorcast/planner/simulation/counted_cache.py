@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import cast
 
 from tensorcast.engine.kv_cache_manager import KVCacheManager, TableEntry
 from tensorcast.engine.kv_cache_spec import NULL_BLOCK, KVCacheSpec
@@ -20,8 +19,11 @@ class CountedCache(KVCacheManager):
     def __init__(self, specs: Sequence[KVCacheSpec], num_blocks: Sequence[int], block_size: int, prefix_cache: bool):
         super().__init__(specs, num_blocks, block_size, prefix_cache, expects_more_requests=True)
         self.decodes = SteadyDecodes(block_size)
-        # Of each group. The blocks that have left the windows of steady decodes are added only when they are needed.
-        self._free = [pool.num_blocks for pool in self.pools]
+        # All groups take blocks together, and only windows give any back early. Those that have left the windows of
+        # steady decodes are counted only when they are needed.
+        self._num_taken = 0
+        self._room = [pool.num_blocks for pool in self.pools]  # each group's blocks, and those that are back early
+        self._least_room = min(self._room, default=math.inf)
         self._free_slots = math.inf if self.states is None else self.states.pool.num_blocks
         self._none_passed = (0,) * len(self.specs)
 
@@ -35,24 +37,24 @@ class CountedCache(KVCacheManager):
     @property
     def num_free(self) -> float:
         """The blocks that each group is known to have."""
-        return min(self._free) if self._free else math.inf
+        return self._least_room - self._num_taken
 
     def has_blocks(self, count: int) -> bool:
         """Tell whether each group has this many free blocks."""
-        if count <= self.num_free:
+        if count <= self._least_room - self._num_taken:
             return True
-        return all(self._group_has(group, count) for group in range(len(self._free)))
+        return all(self._group_has(group, count) for group in range(len(self._room)))
 
     def _group_has(self, group: int, count: int) -> bool:
-        if count > self._free[group] and self.specs[group].window:
+        if count > self._room[group] - self._num_taken and self.specs[group].window:
             for request in self.decodes.requests.values():
                 self.decodes.update(request)
                 self.release_passed_blocks(request)
-        return count <= self._free[group]
+        return count <= self._room[group] - self._num_taken
 
     def take_blocks(self, count: int) -> None:
         """Take this many free blocks from each group."""
-        self._free = [free - count for free in self._free]
+        self._num_taken += count
         self._num_empty -= count
         if self._num_empty < 0:
             self._num_evicted -= self._num_empty
@@ -64,7 +66,7 @@ class CountedCache(KVCacheManager):
         spare_blocks += len(self.decodes.requests)
         for group, spec in enumerate(self.specs):
             needed = spec.max_num_blocks(num_tokens, prefill_chunk, self.block_size) + spare_blocks
-            if needed > self._free[group] and not self._group_has(group, needed):
+            if not self._group_has(group, needed):
                 return spec
         return None
 
@@ -75,10 +77,9 @@ class CountedCache(KVCacheManager):
         lacking = self._lacking_group(request, prefill_chunk, 0)
         return lacking is not None and not lacking.window
 
-    def admit(self, request: Request, req_index: int, prefill_chunk: int, spare_blocks: int) -> bool:
+    def admit(self, request: SimulatedRequest, req_index: int, prefill_chunk: int, spare_blocks: int) -> bool:  # type: ignore[override]
         if not self._free_slots or self._lacking_group(request, prefill_chunk, spare_blocks):
             return False
-        request = cast("SimulatedRequest", request)
         self._free_slots -= 1
         request.passed_blocks = self._none_passed
         if request.cached_len or request.evictable:
@@ -105,18 +106,19 @@ class CountedCache(KVCacheManager):
         self.take_blocks(count)
         return True
 
-    def release_passed_blocks(self, request: Request) -> None:
-        request = cast("SimulatedRequest", request)
+    def release_passed_blocks(self, request: SimulatedRequest) -> None:  # type: ignore[override]
         passed = [spec.first_position(request.num_computed_tokens) // self.block_size for spec in self.specs]
         for group, count in enumerate(passed):
-            self._free[group] += count - request.passed_blocks[group]
+            self._room[group] += count - request.passed_blocks[group]
+        self._least_room = min(self._room, default=math.inf)
         request.passed_blocks = passed
 
-    def release(self, request: Request) -> None:
-        request = cast("SimulatedRequest", request)
+    def release(self, request: SimulatedRequest) -> None:  # type: ignore[override]
         num_blocks = -(-request.num_computed_tokens // self.block_size)
-        for group, passed in enumerate(request.passed_blocks):
-            self._free[group] += num_blocks - passed
+        self._num_taken -= num_blocks
+        if self.has_windows:
+            self._room = [room - passed for room, passed in zip(self._room, request.passed_blocks, strict=True)]
+            self._least_room = min(self._room)
         self._free_slots += 1
         if self._keeps_preempted:
             num_full = min(request.num_computed_tokens, len(request.token_ids)) // self.block_size

@@ -122,7 +122,7 @@ class _Loop:
                 self._add_arrivals()
                 self._launch()
                 self.now += self.host.check_s
-            elif self._skip():
+            elif len(self.in_flight) == 1 and (self._skip_chunks() if self.scheduler.running else self._skip_decodes()):
                 continue
             else:
                 self._launch()
@@ -168,7 +168,7 @@ class _Loop:
             self.scheduler.output_lengths.append(request.max_new_tokens)
             self.num_unfinished -= 1
 
-    def _skip(self) -> bool:
+    def _skip_decodes(self) -> bool:
         """Run all decode steps up to the next arrival, end or lack of blocks. Return False if there are none.
 
         With one step in flight, the host reads each step's tokens when the next one starts. From one start to the next
@@ -176,7 +176,7 @@ class _Loop:
         """
         scheduler = self.scheduler
         count = scheduler.count_steady_steps()
-        if not count or len(self.in_flight) != 1:
+        if not count:
             return False
         num_decodes = len(scheduler.decodes.requests)
         context = scheduler.decodes.context / num_decodes
@@ -200,6 +200,27 @@ class _Loop:
         self.busy_s += _sum_of_steps(count, first_s, slope)
         scheduler.steps_in_flight = 1
         self.in_flight.append((self.gpu_free_at, (), scheduler.skip(count)))
+        return True
+
+    def _skip_chunks(self) -> bool:
+        """Run the steps in which only a long prompt's position changes, up to the next arrival, if there are any."""
+        _, sampled, ended = self.in_flight[0]
+        chunks = range(0) if sampled or ended else self.scheduler.repeating_chunks()
+        if not chunks:
+            return False
+        num_decodes, context = len(self.scheduler.decodes.requests), self.scheduler.decodes.context
+        size = chunks.step
+        host_s = self.host.step_s + self.host.sequence_s * (num_decodes + 1)
+        count = 0
+        while count < len(chunks) and self.now < self.arrivals[self.num_arrived]:
+            keys = size * (chunks[count] + size / 2)
+            seconds = self.prices.seconds(Step(num_decodes, context + count * num_decodes, 1, size, keys, (), ()))
+            self.now = max(self.now + host_s, self.gpu_free_at)
+            self.gpu_free_at = self.now + seconds
+            self.busy_s += seconds
+            count += 1
+        self.scheduler.skip_chunks(chunks[:count])
+        self.in_flight[0] = self.gpu_free_at, (), ()
         return True
 
 

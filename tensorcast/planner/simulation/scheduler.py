@@ -34,6 +34,8 @@ class _Load:
         self._free_places = list(range(max_num_reqs))
         self._places: dict[int, int] = {}
         self._others: deque[Request] = deque()
+        self._prompt_tokens = 0
+        self._prompt_tokens_per_step = 0.0  # if every output has its full length
 
     def add(self, request: Request) -> None:
         if not self._free_places:
@@ -42,15 +44,23 @@ class _Load:
         place = self._places[request.id] = self._free_places.pop()
         self._prompts[place] = request.num_prompt_tokens
         self._outputs[place] = request.max_new_tokens
+        self._prompt_tokens += request.num_prompt_tokens
+        self._prompt_tokens_per_step += request.num_prompt_tokens / request.max_new_tokens
 
     def remove(self, request: Request) -> None:
         place = self._places.pop(request.id)
         self._prompts[place] = 0
+        self._prompt_tokens -= request.num_prompt_tokens
+        self._prompt_tokens_per_step -= request.num_prompt_tokens / request.max_new_tokens
         self._free_places.append(place)
         if self._others:
             self.add(self._others.popleft())
 
-    def tokens_per_step(self, usual_output: float) -> float:
+    def tokens_per_step(self, usual_output: float, light: float) -> float:
+        """Return what `Scheduler._tokens_per_step` does, or else a quick upper bound that is below `light`."""
+        bound = len(self._places) + self._prompt_tokens_per_step + self._prompt_tokens / usual_output
+        if bound < light:
+            return bound
         steps = np.minimum(self._outputs, usual_output)
         return len(self._places) + float(self._prompts.dot(np.reciprocal(steps, out=steps)))
 
@@ -70,6 +80,8 @@ class SkippingScheduler(Scheduler):
         self.pads_steps = pads_steps
         self.decodes = kv_cache.decodes
         self.steps_in_flight = 0  # whose tokens the host has not read
+        self._last_chunk: ScheduledRequest | None = None  # if it was the only part of the last step, and did not sample
+        self._last_budget = 0
         follows_load = pads_steps and limits.least_chunk is not None and limits.least_chunk < limits.prefill_chunk
         self._load = _Load(limits.max_num_reqs) if follows_load else None
 
@@ -85,8 +97,8 @@ class SkippingScheduler(Scheduler):
         return count
 
     def _tokens_per_step(self, usual_output: float) -> float:
-        assert self._load is not None
-        return self._load.tokens_per_step(usual_output)
+        assert self._load is not None and self.limits.least_chunk is not None
+        return self._load.tokens_per_step(usual_output, light=self.limits.least_chunk)
 
     def _release(self, request: Request) -> None:
         """Give a request the tokens that the host has read by now, which are those that it keeps if it is preempted."""
@@ -109,11 +121,15 @@ class SkippingScheduler(Scheduler):
         decodes = self.decodes
         running = cast("list[SimulatedRequest]", self.running)
         budget = self.choose_budget(self.pads_steps)
-        while not self.kv_cache.has_blocks(decodes.new_blocks(1)):
+        new_blocks = decodes.new_blocks(1)
+        while new_blocks and not self.kv_cache.has_blocks(new_blocks):
             running.insert(0, decodes.pop_newest())
             self.kv_cache.release_passed_blocks(running[0])
-        self.kv_cache.take_blocks(decodes.new_blocks(1))
+            new_blocks = decodes.new_blocks(1)
+        self.kv_cache.take_blocks(new_blocks)
         parts = self.schedule(budget).parts
+        self._last_chunk = parts[0] if len(parts) == 1 and not parts[0].samples else None
+        self._last_budget = budget
         num_decodes = len(decodes.requests)
         if not (parts or num_decodes):
             return None
@@ -124,18 +140,19 @@ class SkippingScheduler(Scheduler):
         sampled = []
         ended: list[Request] = [*self._advance_decodes(1)]
         for part in parts:
-            num_tokens = part.stop - part.start
+            request, _, _, start, stop, samples, _, _ = part
+            num_tokens = stop - start
             if num_tokens == 1:
                 num_decodes += 1
-                context += part.start
+                context += start
             else:
                 prefills += 1
                 prefill_tokens += num_tokens
-                prefill_keys += num_tokens * (part.start + part.stop) / 2
-            if part.samples:
+                prefill_keys += num_tokens * (start + stop) / 2
+            if samples:
                 sampled.append(part)
-                if part.request.req_index is None:
-                    ended.append(part.request)
+                if request.req_index is None:
+                    ended.append(request)
         while running and running[0].num_pending_tokens:
             decodes.add(running.pop(0))
         return Step(num_decodes, context, prefills, prefill_tokens, prefill_keys, sampled, ended)
@@ -158,3 +175,37 @@ class SkippingScheduler(Scheduler):
         """Schedule up to `count_steady_steps` steps at once, and return the requests that the last one ends."""
         self.kv_cache.take_blocks(self.decodes.new_blocks(num_steps))
         return self._advance_decodes(num_steps)
+
+    def repeating_chunks(self) -> range:
+        """Return the starts of the next chunks of a long prompt, while each step is like the last one.
+
+        That holds until a request arrives or ends, blocks run out, or the end of the prompt comes within reach.
+        """
+        last, cache = self._last_chunk, self.kv_cache
+        if last is None:
+            return range(0)
+        size = last.stop - last.start
+        within_reach = last.request.num_prompt_tokens - self._last_budget - cache.block_size
+        count = len(range(last.stop, within_reach, size))
+        if not count or size == 1 or len(self.running) != 1 or (self.waiting and size < self._last_budget):
+            return range(0)
+        is_cut_for_snapshot = cache.states is not None and cache.prefix_cache
+        if is_cut_for_snapshot and (last.start % cache.block_size or size % cache.block_size):
+            return range(0)
+        if self.decodes.requests:
+            count = min(count, self.decodes.steps_to_first_end() - 1)
+        most_blocks = self.decodes.new_blocks(count) + count * size // cache.block_size + 1
+        if most_blocks > cache.num_free or self.choose_budget(self.pads_steps) != self._last_budget:
+            return range(0)
+        return range(last.stop, last.stop + count * size, size)
+
+    def skip_chunks(self, chunks: range) -> None:
+        """Schedule the first few of the `repeating_chunks` at once."""
+        (request,) = self.running
+        num_tokens = len(chunks) * chunks.step
+        self._allocate_or_preempt(request, num_tokens)
+        self._advance(request, num_tokens)
+        if self.kv_cache.has_windows:
+            self.kv_cache.release_passed_blocks(request)
+        self.skip(len(chunks))
+        self._last_chunk = None

@@ -71,6 +71,7 @@ class StepPrices:
     def __init__(self, step_seconds: StepSeconds, pads_steps: bool) -> None:
         self._exact = functools.cache(step_seconds)
         self._pads_steps = pads_steps
+        self._padded = functools.cache(padded_size) if pads_steps else int
         self._line = functools.cache(self._find_line)
         self._without_caches = functools.cache(self._find_without_caches)
         self._prefill_caches = functools.cache(self._find_prefill_caches)
@@ -107,12 +108,13 @@ class StepPrices:
         decodes, context, prefills, prefill_tokens, prefill_keys, _, _ = step
         seconds = 0.0
         if decodes:
-            intercept, slope, _ = self.decode_line(decodes, context / decodes)
-            seconds = intercept + slope * (context / decodes)
+            mean_context = context / decodes
+            intercept, slope, _ = self._line(decodes, bisect.bisect(CONTEXTS, mean_context))
+            seconds = intercept + slope * mean_context
         if not prefills:
             return seconds
         tokens = decodes + prefill_tokens
-        seconds += self._without_caches(padded_size(tokens) if self._pads_steps else tokens, decodes)
+        seconds += self._without_caches(self._padded(tokens), decodes)
         # Equal prompts with this context would attend to as many keys.
         prefill_context = max(round(prefill_keys / prefill_tokens - prefill_tokens / prefills / 2), 0)
         if prefill_context or prefills > 1:
