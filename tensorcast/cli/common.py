@@ -3,10 +3,12 @@
 import argparse
 import dataclasses
 import json
+from collections.abc import Iterable
 
 from tensorcast.config.formats import HEADS, KV_CACHES, SCHEMES
 from tensorcast.config.options import ENGINES, QuantConfig
 from tensorcast.config.parallel import FLAGS, ParallelConfig
+from tensorcast.config.speculative import Speculative
 from tensorcast.utils.errors import TensorcastError, require_count
 
 SIZE_HELP = {
@@ -86,6 +88,29 @@ def add_engine(parser: argparse.ArgumentParser) -> None:
         choices=ENGINES,
         help="the engine whose kernels are estimated (default: %(default)s)",
     )
+
+
+def add_speculation(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("speculative decoding").add_argument
+    add("--speculative", type=str.lower, metavar="METHOD", help="speculative decoding: mtp, ngram, draft or dflash")
+    add("--draft-tokens", type=int, metavar="N", help="with --speculative: the tokens that are drafted in a step")
+    add("--draft-model", "--draft", metavar="MODEL", help="with --speculative: the model that drafts")
+    add("--acceptance", type=float, metavar="X", help="with --speculative: the chance that a draft token is accepted")
+
+
+def read_speculation(args: argparse.Namespace) -> Speculative | None:
+    given = {"tokens": args.draft_tokens, "model": args.draft_model}
+    fields = {name: value for name, value in given.items() if value is not None}
+    if args.speculative is None and fields:
+        raise TensorcastError("--draft-tokens and --draft-model need --speculative")
+    return None if args.speculative is None else Speculative(args.speculative, **fields)
+
+
+def read_prefill_layout(args: argparse.Namespace, flags: Iterable[str]) -> ParallelConfig | None:
+    """Return the layout that flags such as `--prefill-tp` give, or None if none is given."""
+    given = {FLAGS[f"--{flag}"]: getattr(args, f"prefill_{flag}".replace("-", "_")) for flag in flags}
+    sizes = {name: size for name, size in given.items() if size is not None}
+    return ParallelConfig(**sizes) if sizes else None
 
 
 def read_quantization(args: argparse.Namespace) -> QuantConfig | str | None:

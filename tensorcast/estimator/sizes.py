@@ -1,6 +1,7 @@
 """The sizes of one prefill or decode step of a language model."""
 
 import bisect
+import math
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
@@ -76,6 +77,33 @@ def largest(fits: Callable[[int], bool], least: int, too_large: int) -> int | No
         return None
     larger_sizes = range(least + 1, too_large)
     return least + bisect.bisect_left(larger_sizes, True, key=lambda size: not fits(size))
+
+
+def largest_within(excess: Callable[[int], float], least: int, most: int, tolerance: float = 0.0) -> int | None:
+    """Return the largest size up to `most` whose excess is at most 0, or None if that of `least` is above it.
+
+    The excess must grow with the size. This interpolates, so a nearly linear one takes only a few calls. The result
+    may fall short by the share `tolerance`.
+    """
+    low, low_excess = least, excess(least)
+    if low_excess > 0:
+        return None
+    high, high_excess = most, excess(most)
+    if high_excess <= 0:
+        return most
+    moves_of_one_end = 0  # in a row; positive for the low end
+    while high - low > (step := max(int(low * tolerance), 1)):
+        if abs(moves_of_one_end) >= 3:  # the excess is far from linear
+            size = math.isqrt(low * high)
+        else:
+            size = int(low + (high - low) * low_excess / (low_excess - high_excess))
+        size = max(min(size, high - step), low + step)
+        size_excess = excess(size)
+        if size_excess <= 0:
+            low, low_excess, moves_of_one_end = size, size_excess, max(moves_of_one_end, 0) + 1
+        else:
+            high, high_excess, moves_of_one_end = size, size_excess, min(moves_of_one_end, 0) - 1
+    return low
 
 
 def workspace(gpu: Hardware, engine: str) -> int:

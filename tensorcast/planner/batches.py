@@ -4,21 +4,42 @@ import heapq
 import itertools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from tensorcast.planner.serving_estimate import ServingEstimate
+from tensorcast.estimator.sizes import largest_within
 
 SIGNIFICANT_BITS = 6  # of the batch sizes that are tried: each size up to 64, and then steps of at most 3%
+TOLERANCE = 2.0 ** (1 - SIGNIFICANT_BITS)
 SLACK = 1.02  # a larger batch may be a little faster, where it takes another kernel
+
+
+class Latencies(Protocol):
+    @property
+    def tpot_s(self) -> float: ...
+
+    @property
+    def ttft_s(self) -> float: ...
 
 
 class Limits(NamedTuple):
     tpot_s: float = math.inf
     ttft_s: float = math.inf
 
-    def ratio(self, estimate: ServingEstimate) -> float:
+    def ratio(self, latencies: Latencies) -> float:
         """Return the larger of the two latencies' ratios to their limits. Up to 1, both limits are met."""
-        return max(estimate.tpot_s / self.tpot_s, estimate.ttft_s / self.ttft_s)
+        return max(latencies.tpot_s / self.tpot_s, latencies.ttft_s / self.ttft_s)
+
+    def scaled(self, factor: float) -> "Limits":
+        return Limits(self.tpot_s * factor, self.ttft_s * factor)
+
+
+class Load(NamedTuple):
+    """One replica, while each of its data-parallel ranks has `batch` requests."""
+
+    batch: int
+    tpot_s: float
+    ttft_s: float
+    requests_per_s: float
 
 
 def _between(low: int, high: int) -> int | None:
@@ -31,46 +52,75 @@ def _between(low: int, high: int) -> int | None:
 
 
 class BatchSearch:
-    """A branch-and-bound search over batch sizes.
+    """The loads of one layout. It starts by finding the batch at which the latency, which grows, reaches the limits."""
 
-    Latency grows with the batch. So an interval's throughput is at most its largest size over its smallest's latency.
-    """
-
-    def __init__(self, estimate: Callable[[int], ServingEstimate], max_batch: int, limits: Limits) -> None:
-        self.estimate = estimate
+    def __init__(self, estimate: Callable[[int], Load], max_batch: int, limits: Limits) -> None:
+        self._estimate = estimate
+        self._tried: dict[int, Load] = {}
+        self.max_batch = max_batch
         self.limits = limits
-        self.doublings: list[ServingEstimate] = []  # at sizes 1, 2, 4 and so on, up to the first that is too slow
-        powers_of_two = [2**power for power in range((max_batch - 1).bit_length())]
-        for batch in (*powers_of_two, max_batch):
-            self.doublings.append(estimate(batch))
-            if limits.ratio(self.doublings[-1]) > SLACK:
-                break
+        largest_within(lambda batch: limits.ratio(self.at(batch)) - 1, 1, max_batch, TOLERANCE)
+        if self.best is None:
+            self.refine()
 
-    def _throughput(self, estimate: ServingEstimate) -> float:
-        """Return the tokens a second for each GPU, or 0 beyond the limits."""
-        return estimate.tokens_per_s_per_gpu if self.limits.ratio(estimate) <= 1 else 0.0
+    def at(self, batch: int) -> Load:
+        if batch not in self._tried:
+            self._tried[batch] = self._estimate(batch)
+        return self._tried[batch]
 
-    def best(self, threshold: float = 0.0) -> ServingEstimate | None:
-        """Return the highest throughput within the limits. Sizes that cannot pass `threshold` are skipped."""
-        tried = list(self.doublings)
+    @property
+    def best(self) -> Load | None:
+        """The highest throughput within the limits, among the sizes that were tried."""
+        allowed = [load for load in self._tried.values() if self.limits.ratio(load) <= 1]
+        return max(allowed, key=lambda load: load.requests_per_s, default=None)
+
+    def refine(self, threshold: float = 0.0) -> None:
+        """Try every size that could beat both the best so far and `threshold` requests a second.
+
+        Padding and kernel choices make throughput uneven. But an interval's throughput is at most its largest size over
+        its smallest's latency, so this is a branch-and-bound search.
+        """
         intervals: list[tuple[float, int, int, int]] = []  # a heap of (-throughput bound, low, middle, high)
 
         def add_interval(low: int, high: int) -> None:
             middle = _between(low, high)
-            if middle is None:
-                return
-            smallest = self.estimate(low)
-            if self.limits.ratio(smallest) <= SLACK:
-                bound = SLACK * smallest.tokens_per_s_per_gpu * (high - 1) / low
+            smallest = self.at(low)
+            if middle is not None and self.limits.ratio(smallest) <= SLACK:
+                bound = SLACK * smallest.requests_per_s * (high - 1) / low
                 heapq.heappush(intervals, (-bound, low, middle, high))
 
-        for smaller, larger in itertools.pairwise(self.doublings):
-            add_interval(smaller.batch, larger.batch)
+        for low, high in itertools.pairwise(sorted({*self._tried, self.max_batch + 1})):
+            add_interval(low, high)
         while intervals:
             negated_bound, low, middle, high = heapq.heappop(intervals)
-            if -negated_bound <= max(threshold, *map(self._throughput, tried)):
+            best = self.best
+            if -negated_bound <= max(threshold, best.requests_per_s if best else 0.0):
                 break
-            tried.append(self.estimate(middle))
             add_interval(low, middle)
             add_interval(middle, high)
-        return max(filter(self._throughput, tried), key=self._throughput, default=None)
+
+    def for_rate(self, requests_per_s: float) -> Load:
+        """Return the smallest batch within the limits that serves a rate. It is about the mean batch then."""
+        best = self.best
+        assert best is not None
+
+        def spare_requests(batch: int) -> float:
+            """By Little's law, this is nearly linear in the batch. It is above 0 only where the batch keeps up."""
+            return batch * (1 - requests_per_s / self.at(batch).requests_per_s) + 1e-9
+
+        too_small = largest_within(spare_requests, 1, best.batch) or 0
+        load = self.at(min(too_small + 1, best.batch))
+        return load if self.limits.ratio(load) <= 1 else best
+
+    def interpolated_rate(self, limits: Limits) -> float:
+        """Return the requests a second under other limits, from the sizes that were tried, or 0 if none meets them."""
+        loads = [self._tried[batch] for batch in sorted(self._tried)]
+        rate = max((load.requests_per_s for load in loads if limits.ratio(load) <= 1), default=0.0)
+        for low, high in itertools.pairwise(loads):
+            if limits.ratio(low) <= 1 < limits.ratio(high):
+                latencies = (low.tpot_s, high.tpot_s, limits.tpot_s), (low.ttft_s, high.ttft_s, limits.ttft_s)
+                share = min((limit - start) / (end - start) for start, end, limit in latencies if end > limit)
+                batch = low.batch + share * (high.batch - low.batch)
+                seconds = (1 - share) * low.batch / low.requests_per_s + share * high.batch / high.requests_per_s
+                rate = max(rate, batch / seconds)
+        return rate

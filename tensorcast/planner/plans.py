@@ -4,35 +4,60 @@ from collections.abc import Iterable
 
 from tabulate import tabulate
 
-from tensorcast.planner.batches import Limits
+from tensorcast.planner import summary
 from tensorcast.planner.page import render
 from tensorcast.planner.plan import Plan
+from tensorcast.planner.question import Question
 
 PRINTED_PLANS = 10
 
 
 class Plans(list[Plan]):
-    """The best batch size of each layout and precision, and the plans on the Pareto frontier. The best comes first."""
+    """The best plan of each layout and precision, and the plans on the Pareto frontier. The best comes first."""
 
-    def __init__(self, plans: Iterable[Plan] = (), limits: Limits | None = None, notes: Iterable[str] = ()) -> None:
+    def __init__(self, plans: Iterable[Plan], question: Question, notes: Iterable[str] = ()) -> None:
         super().__init__(plans)
-        self._limits = limits or Limits()
+        self._question = question
         self.notes = list(notes)
 
     @property
     def frontier(self) -> list[Plan]:
         """Return the plans on the Pareto frontier, with the lowest latency first."""
-        return sorted((plan for plan in self if plan.frontier), key=lambda plan: plan.tpot_s)
+        return sorted((plan for plan in self if plan.frontier), key=lambda plan: plan.limited_tpot_s)
 
-    def to_html(self, title: str = "tensorcast plan") -> str:
-        """Return a self-contained page with the frontier's plot, and each plan with its command."""
-        return render(self, title, self._limits.tpot_s)
+    @property
+    def best_by_hardware(self) -> dict[str, Plan]:
+        """Return the best plan that uses only one kind of GPU, for each kind that has one."""
+        return summary.best_by_hardware(self)
+
+    def to_html(self, title: str | None = None) -> str:
+        """Return a self-contained report. It names a local model by its folder alone."""
+        return render(self, self._question, self.notes, title)
+
+    def _printed(self) -> list[tuple[int, Plan]]:
+        """Return the ranks to print: the first plan of each layout, and always the best of each kind."""
+        firsts: dict[object, Plan] = {}
+        for plan in self:
+            firsts.setdefault(summary.layout_key(plan), plan)
+        always = [*self.best_by_hardware.values(), *summary.best_by_mode(self).values()]
+        wanted = set(map(id, [*list(firsts.values())[:PRINTED_PLANS], *always]))
+        return [(rank, plan) for rank, plan in enumerate(self, 1) if id(plan) in wanted]
 
     def __str__(self) -> str:
-        ranked = list(enumerate(self[:PRINTED_PLANS], 1))
-        rows = [{"": str(rank), **plan._row()} for rank, plan in ranked]
-        lines = [tabulate(rows, "keys", disable_numparse=True)]
-        if len(self) > PRINTED_PLANS:
-            lines.append(f"and {len(self) - PRINTED_PLANS} more, which the JSON and the HTML report list")
-        commands = [f"{rank}: {plan.command}" for rank, plan in ranked]
-        return "\n".join([*lines, "", *commands, "", *self.notes])
+        if not self:
+            return "no plans"
+        question = self._question
+        printed = self._printed()
+        heading = f"{question.names.model}: {summary.traffic_text(question)}"
+        lines = [heading, "", *summary.recommendation_lines(self[0], question), ""]
+        lines.append(tabulate(summary.table_rows(printed), "keys", disable_numparse=True))
+        if len(self) > len(printed):
+            lines.append(f"and {len(self) - len(printed)} more, which the JSON and the HTML report list")
+        lines += [*summary.table_legend([plan for _, plan in printed]), ""]
+
+        leaders = set(map(id, [self[0], *self.best_by_hardware.values()]))
+        for rank, plan in printed:
+            if len(plan.launches) == 1 or id(plan) in leaders:
+                for command, where in plan.launches:
+                    lines.append(f"{rank}: {command}  # {where}" if where else f"{rank}: {command}")
+        return "\n".join([*lines, "", *self.notes])

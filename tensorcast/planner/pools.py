@@ -43,6 +43,11 @@ def _prefill_rate(prefill: PrefillWorker, decode: DecodeWorker, gpus: int) -> fl
     return min(prefill.requests_per_s, senders / transfer_s if transfer_s else math.inf)
 
 
+def unqueued_ttft_s(prefill: PrefillWorker, decode: ServingModel, transfer_s: float) -> float:
+    """Return the time to first token of a request that finds the prefill pool idle."""
+    return POOL_FRONT_END_S + prefill.seconds + transfer_s
+
+
 def matched_workers(prefill: PrefillWorker, decode: DecodeWorker, decode_workers: int) -> int:
     """Return the fewest prefill workers that keep a decode pool full, with some headroom."""
     rate = _prefill_rate(prefill, decode, prefill.gpus + decode_workers * decode.gpus)

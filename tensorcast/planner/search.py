@@ -1,36 +1,24 @@
-"""Tries layouts, precisions and batch sizes on each kind of GPU, and ranks the plans that meet the limits."""
+"""Sizes each candidate, alone and paired with a prefill pool, and ranks the deployments that meet the limits."""
 
-import dataclasses
+import itertools
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, NoReturn
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import NoReturn
 
-from tensorcast.config.engine_defaults import MAX_BATCH
-from tensorcast.config.hardware import Hardware
-from tensorcast.config.options import cost_options, overrides_declared
-from tensorcast.config.parallel import MAX_WORLD, ParallelConfig
-from tensorcast.cost.formatting import show_bytes, show_seconds
-from tensorcast.cost.model.kernels import OURS
-from tensorcast.estimator.model_spec import ModelSpec
-from tensorcast.estimator.sizes import largest
-from tensorcast.planner.batches import BatchSearch, Limits
-from tensorcast.planner.commands import Quant, command_for
-from tensorcast.planner.layouts import all_layouts, usual_layouts
+from tensorcast.cost.formatting import show_bytes
+from tensorcast.planner import tails
+from tensorcast.planner.batches import BatchSearch, Latencies
+from tensorcast.planner.designs import Candidate, Deployment, Design, Prefill
+from tensorcast.planner.digits import show_limit, show_time
 from tensorcast.planner.plan import Plan
-from tensorcast.planner.plans import Plans
-from tensorcast.planner.serving_estimate import ServingEstimate
-from tensorcast.planner.serving_model import ServingModel
-from tensorcast.planner.steady_state import Workload
-from tensorcast.planner.steps import Scenario
+from tensorcast.planner.plan_builder import build_plan
+from tensorcast.planner.question import Question
 from tensorcast.utils.errors import TensorcastError
 
-MAX_REPLICA_GPUS = 64  # when only a request rate is given
-LARGEST_TRIED_BATCH = 4096
-MAX_LAYOUTS = 1024
-CONTENDER_SHARE = 0.9  # a layout has all its batch sizes searched only if it could reach this share of the best
-
-Layouts = Sequence[ParallelConfig] | Literal["all"] | None  # None stands for the usual layouts
+CONTENDER_SHARE = 0.85  # a layout has all its batch sizes searched only if it comes this near to a better result
+MORE_REPLICAS = 1.5, 2, 3, 4  # for a request rate, the frontier tries so many times the fewest replicas
+MAX_SIMULATED = 6  # for each kind of GPU, with and without split serving
+ENOUGH_SIMULATED = 2
 
 
 class NoPlan(TensorcastError):
@@ -39,204 +27,200 @@ class NoPlan(TensorcastError):
     nearest: Plan
 
 
-class Candidate(NamedTuple):
-    """Everything about a plan except its batch size."""
-
-    gpu: Hardware
-    quant: Quant
-    parallel: ParallelConfig
+def _group(deployment: Deployment) -> Hashable:
+    """Return what a deployment is compared within: its kinds of GPU, and whether it is split."""
+    design = deployment.design
+    return design.main.gpu.name, design.prefill and design.prefill.candidate.gpu.name
 
 
-@dataclass
+def _groups(deployments: Iterable[Deployment]) -> list[list[Deployment]]:
+    groups: dict[Hashable, list[Deployment]] = {}
+    for deployment in deployments:
+        groups.setdefault(_group(deployment), []).append(deployment)
+    return list(groups.values())
+
+
+def _rank(deployment: Deployment) -> tuple[float, float]:
+    """Order by requests for a unit of money, which for a given rate means by the bill, and then by latency."""
+    return -deployment.efficiency, deployment.tpot_s
+
+
+def _pareto_frontier(deployments: Iterable[Deployment]) -> list[Deployment]:
+    frontier: list[Deployment] = []
+    for deployment in sorted(deployments, key=lambda found: ((found.tail or found).tpot_s, -found.efficiency)):
+        if not frontier or deployment.efficiency > frontier[-1].efficiency:
+            frontier.append(deployment)
+    return frontier
+
+
 class Search:
-    model_name: str  # for the plans' commands
-    spec: ModelSpec
-    scenario: Scenario
-    limits: Limits
-    engine: str
-    gpus: int | None
-    request_rate: float | None
-    prices: dict[str, float]  # of an hour on one GPU, by its name
-    memory_fraction: float
-    models: list[tuple[Candidate, ServingModel]] = dataclasses.field(default_factory=list)
-    errors: list[str] = dataclasses.field(default_factory=list)  # of the layouts that the model cannot take
+    def __init__(self, question: Question, candidates: Sequence[Candidate], prefills: Sequence[Candidate]) -> None:
+        """`prefills` are the candidates for a prefill pool, and are empty without split serving."""
+        self.question = question
+        self.candidates = candidates
+        self.targets = question.targets
+        fitting = [candidate for candidate in candidates if candidate.max_batch]
+        self.whole = [self._whole_design(candidate) for candidate in fitting]
+        self.split = list(self._split_designs(fitting, [candidate for candidate in prefills if candidate.max_batch]))
+        self.missed: list[Deployment] = []  # those that the simulation has ruled out
 
-    def _serving_model(self, candidate: Candidate) -> ServingModel:
-        options = cost_options(
-            {"hardware": candidate.gpu, "quant": candidate.quant, "parallel": candidate.parallel, "engine": self.engine}
-        )
-        spec = self.spec._replace(unquantized=overrides_declared(candidate.quant))
-        return ServingModel(spec, options, self.scenario)
+    def _whole_design(self, candidate: Candidate) -> Design:
+        max_batch = min(candidate.max_batch, candidate.model.workload.saturating_batch * candidate.model.microbatches)
+        return Design(candidate, BatchSearch(candidate.whole_load, max_batch, self.targets))
 
-    def _layouts(self, gpu: Hardware, unsharded: ServingModel, layouts: Layouts) -> Iterable[ParallelConfig]:
-        if layouts is not None and layouts != "all":
-            yield from layouts
+    def _split_designs(self, decodes: Sequence[Candidate], prefills: Sequence[Candidate]) -> Iterator[list[Design]]:
+        """Yield the pairings of each decode layout. No engine here receives a KV cache into a pipeline."""
+        pools = [Prefill(candidate, candidate.model.as_prefill()) for candidate in prefills]
+        for decode in decodes:
+            partners = [pool for pool in pools if pool.candidate.precision == decode.precision]
+            if partners and decode.parallel.pipeline_parallel_size == 1:
+                batches = BatchSearch(decode.decode_load, decode.max_batch, self.targets)
+                yield [Design(decode, batches, pool) for pool in partners]
+
+    def _sized(self, design: Design) -> Deployment | None:
+        question = self.question
+        if question.request_rate:
+            return design.for_rate(question.request_rate, self.targets, question.margin)
+        assert question.gpus is not None
+        return design.on_gpus(question.gpus, self.targets)
+
+    def _is_affordable(self, deployment: Deployment) -> bool:
+        return deployment.gpus <= (self.question.gpus or math.inf)
+
+    def _refined(self, deployment: Deployment, best_efficiency: float) -> Deployment:
+        """Search all of a layout's batch sizes, if they could save a replica or beat the best on its kind of GPU."""
+        design = deployment.design
+        if not self.question.request_rate:
+            worthwhile = best_efficiency * design.main.cost
+        elif deployment.replicas > 1:
+            worthwhile = deployment.rate / (deployment.replicas - 1)
+        else:
+            return deployment
+        if design.capacity(0) < CONTENDER_SHARE * worthwhile:
+            return deployment
+        design.batches.refine(worthwhile)
+        return self._sized(design) or deployment
+
+    def _whole_deployments(self) -> Iterator[Deployment]:
+        for group in _groups(filter(None, map(self._sized, self.whole))):
+            best_efficiency = 0.0
+            for deployment in sorted(group, key=lambda found: -found.efficiency):
+                if deployment.efficiency >= CONTENDER_SHARE**2 * best_efficiency:
+                    deployment = self._refined(deployment, max(best_efficiency, deployment.efficiency))
+                best_efficiency = max(best_efficiency, deployment.efficiency)
+                yield deployment
+
+    def _split_deployments(self) -> Iterator[Deployment]:
+        """Yield each decode layout with its best prefill pool on the same GPU, and on another if that is better."""
+
+        def order(deployment: Deployment) -> tuple[float, float]:
+            return -deployment.efficiency, deployment.ttft_s
+
+        for pairings in self.split:
+            sized = sorted(filter(None, map(self._sized, pairings)), key=order)
+            for deployment in sized:
+                assert deployment.design.prefill is not None
+                is_same_gpu = deployment.design.prefill.candidate.gpu == deployment.design.main.gpu
+                if is_same_gpu or deployment is sized[0]:
+                    yield deployment
+                if is_same_gpu:
+                    break
+
+    def _faster(self, deployment: Deployment) -> Iterator[Deployment]:
+        """Yield the same design at lighter loads, which trade cost for latency."""
+        if self.question.request_rate:
+            counts = {math.ceil(deployment.replicas * factor) for factor in MORE_REPLICAS}
+            yield from (deployment.changed(replicas=count) for count in sorted(counts))
             return
-        gpus = self.gpus or MAX_REPLICA_GPUS
-        counts = [gpus]
-        if self.request_rate:
-            counts.append(2 ** (gpus.bit_length() - 1))  # replicas are added as needed, so some GPUs may stay unused
-        has_experts = unsharded.experts_format is not None
-        for count in counts:
-            if layouts == "all":
-                yield from all_layouts(count, has_experts)
-            else:
-                yield from usual_layouts(count, gpu, unsharded.memory(1).weights, has_experts)
+        for power in range((deployment.load.batch - 1).bit_length()):
+            load = deployment.design.batches.at(2**power)
+            rate = deployment.replicas * load.requests_per_s
+            if rate < deployment.rate and self.targets.ratio(load) <= 1:
+                yield Deployment(deployment.design, deployment.replicas, deployment.prefills, rate, load)
 
-    def candidates(self, gpu: Hardware, quant: Quant, layouts: Layouts) -> list[Candidate]:
-        """List the distinct layouts to try for one GPU and precision."""
-        unsharded = self._serving_model(Candidate(gpu, quant, ParallelConfig()))
-        distinct: dict[ParallelConfig, None] = {}
-        for layout in self._layouts(gpu, unsharded, layouts):
-            distinct[layout] = None
-            if len(distinct) > MAX_LAYOUTS:
-                raise TensorcastError(f"that is more than {MAX_LAYOUTS} layouts; leave out layouts, or list some")
-        return [Candidate(gpu, quant, layout) for layout in distinct]
+    def _frontier_points(self, deployments: Sequence[Deployment]) -> Iterator[Deployment]:
+        """Yield lighter loads of each group's best design, and of the one that is fastest for a lone request."""
+        for group in _groups(deployments):
+            best = min(group, key=_rank)
+            fastest = min(group, key=lambda found: found.design.batches.at(1).tpot_s)
+            for deployment in dict.fromkeys((best, fastest)):
+                yield from filter(self._is_affordable, self._faster(deployment))
 
-    def add(self, candidate: Candidate) -> None:
-        """Trace a candidate for `run`. If the model cannot be sharded that way, add a note instead."""
-        try:
-            self.models.append((candidate, self._serving_model(candidate)))
-        except TensorcastError as error:
-            self.errors.append(str(error))
+    def _simulated(self, deployments: Sequence[Deployment]) -> Iterator[Deployment]:
+        """Yield the finalists that meet the limits at the percentile. The mean's result is the best each can reach."""
+        for group in _groups(deployments):
+            passed: list[Deployment] = []
+            for start in sorted(group, key=_rank)[:MAX_SIMULATED]:
+                if len(passed) >= ENOUGH_SIMULATED and start.efficiency <= max(found.efficiency for found in passed):
+                    break
+                held = tails.held_to_percentile(start, self.question)
+                is_feasible = tails.meets(held, self.question) and self._is_affordable(held)
+                (passed if is_feasible else self.missed).append(held)
+            yield from passed
 
-    def _gpus_used(self, replica_size: int, estimate: ServingEstimate) -> int:
-        """Return the GPUs of as many replicas as the request rate needs, or else of as many as there is room for."""
-        fits = estimate.memory.needed <= estimate.memory.capacity
-        if self.request_rate and fits:
-            replicas = math.ceil(self.request_rate / estimate.requests_per_s_per_gpu / replica_size)
-        else:
-            replicas = (self.gpus or replica_size) // replica_size
-        return replicas * replica_size
-
-    def _plan(self, candidate: Candidate, estimate: ServingEstimate) -> Plan:
-        replica_size = candidate.parallel.replica_size
-        gpus = self._gpus_used(replica_size, estimate)
-        parallel = dataclasses.replace(candidate.parallel, world_size=gpus if gpus <= MAX_WORLD else replica_size)
-        price = self.prices.get(candidate.gpu.name)
-        cost = None if price is None else price / 3600 / estimate.tokens_per_s_per_gpu * 1e6
-        workload = Workload(self.scenario.input_len, self.scenario.output_len, estimate.prefill_chunk)
-        command = command_for(
-            self.model_name, parallel, candidate.quant, estimate.batch, workload, candidate.gpu.gpus_per_node
-        )
-        return Plan(
-            **vars(estimate),
-            parallel=parallel,
-            quant=candidate.quant,
-            gpus=gpus,
-            cost_per_million_tokens=cost,
-            command=command,
-        )
-
-    def _price(self, gpu: Hardware) -> float:
-        return self.prices.get(gpu.name, 1)
-
-    def _efficiency(self, plan: Plan) -> float:
-        """Return the tokens a second for a unit of money. Without prices, every GPU costs 1."""
-        return plan.tokens_per_s_per_gpu / self._price(plan.hardware)
-
-    def _sort_key(self, plan: Plan) -> tuple[float, float]:
-        if self.request_rate:
-            return plan.gpus * self._price(plan.hardware), plan.tpot_s
-        return -self._efficiency(plan), plan.tpot_s
-
-    def _is_feasible(self, plan: Plan) -> bool:
-        return self.limits.ratio(plan) <= 1 and plan.gpus <= (self.gpus or math.inf)
-
-    def _with_smallest_batch(self, candidate: Candidate, batches: BatchSearch, fullest: Plan) -> Plan:
-        """Shrink a plan's batch to the smallest that serves the request rate, which is about its real load."""
-
-        def needs_more_gpus(batch: int) -> bool:
-            return self._plan(candidate, batches.estimate(batch)).gpus > fullest.gpus
-
-        too_small = largest(needs_more_gpus, 1, fullest.batch) or 0
-        plan = self._plan(candidate, batches.estimate(too_small + 1))
-        return plan if self.limits.ratio(plan) <= 1 else fullest
-
-    def _pareto_frontier(self, plans: Sequence[Plan]) -> list[Plan]:
-        frontier: list[Plan] = []
-        for plan in sorted(plans, key=lambda plan: (plan.tpot_s, -self._efficiency(plan))):
-            if not frontier or self._efficiency(plan) > self._efficiency(frontier[-1]):
-                frontier.append(plan)
-        return frontier
-
-    def _missed_limits(self, plan: Plan) -> str:
+    def _missed_limits(self, found: Latencies) -> str:
+        question = self.question
+        statistic = "" if question.percentile is None or not self.missed else f" at {question.statistic}"
         latencies = [
-            ("per output token (max_tpot_s)", plan.tpot_s, self.limits.tpot_s),
-            ("to first token (max_ttft_s)", plan.ttft_s, self.limits.ttft_s),
+            ("per output token (max_tpot_s)", found.tpot_s, self.targets.tpot_s, question.limits.tpot_s),
+            ("to first token (max_ttft_s)", found.ttft_s, self.targets.ttft_s, question.limits.ttft_s),
         ]
-        return " and ".join(
-            f"the time {name} binds, at {show_seconds(seconds)} against {show_seconds(limit)}"
-            for name, seconds, limit in latencies
-            if seconds > limit
-        )
+        causes = []
+        for name, seconds, target, limit in latencies:
+            if seconds > target:
+                margin = f" less the margin of {question.margin:.0%}" if seconds <= limit else ""
+                causes.append(
+                    f"the time {name} binds, at {show_time(seconds)}{statistic} against {show_limit(limit)}{margin}"
+                )
+        return " and ".join(causes) or "the queue keeps growing under random arrivals"
 
-    def _raise_no_plan(self, tried: Sequence[Plan]) -> NoReturn:
-        """Name the limit that binds. `tried` are the estimated plans, all of which fit in memory."""
-        if not self.models:
-            raise TensorcastError(f"no layout works for this model: {self.errors[0]}")
-        fast_enough = [plan for plan in tried if self.limits.ratio(plan) <= 1]
-        if fast_enough:
-            nearest = min(fast_enough, key=lambda plan: (plan.gpus, -self._efficiency(plan)))
-            cause = f"the request rate binds, as it takes {nearest.gpus} GPUs and there are {self.gpus}"
-        elif tried:
-            nearest = min(tried, key=self.limits.ratio)
-            cause = self._missed_limits(nearest)
+    def _lone_requests(self, design: Design) -> Deployment:
+        """Return a design at a batch of 1, whether or not it meets the limits."""
+        question = self.question
+        load = design.batches.at(1)
+        replicas = max((question.gpus or 0) // design.main.gpus, 1)
+        if question.request_rate and design.main.max_batch:
+            replicas = math.ceil(question.request_rate / load.requests_per_s)
+        return Deployment(design, replicas, 0, replicas * load.requests_per_s, load)
+
+    def _raise_no_plan(self, too_large: Sequence[Deployment]) -> NoReturn:
+        """Name the limit that binds. `too_large` meet the limits on the mean, with more GPUs than there are."""
+        question = self.question
+        if self.missed:
+            too_large = [found for found in self.missed if tails.meets(found, question)]
+        if too_large:
+            nearest = min(too_large, key=lambda found: (found.gpus, *_rank(found)))
+            cause = f"the request rate binds, as it takes {nearest.gpus} GPUs and there are {question.gpus}"
+        elif self.missed or self.whole:
+            tried = self.missed or map(self._lone_requests, self.whole)
+            nearest = min(tried, key=lambda found: self.targets.ratio(found.tail or found))
+            cause = self._missed_limits(nearest.tail or nearest)
+            if not self.missed and self.targets.ratio(nearest) <= 1:
+                cause = f"the number of GPUs binds, as no layout that is fast enough fills exactly {question.gpus}"
         else:
-            single_requests = [self._plan(candidate, model.estimate(1)) for candidate, model in self.models]
-            nearest = min(single_requests, key=lambda plan: plan.memory.needed / plan.memory.capacity)
-            room = nearest.memory.capacity * self.memory_fraction
+            smallest = min(self.candidates, key=lambda found: found.model.memory(1).needed / found.gpu.memory)
+            nearest = self._lone_requests(Design(smallest, BatchSearch(smallest.whole_load, 1, self.targets)))
+            room = smallest.gpu.memory * question.memory_fraction
             cause = (
-                f"memory binds, as one request takes {show_bytes(nearest.memory.needed)} of "
+                f"memory binds, as one request takes {show_bytes(smallest.model.memory(1).needed)} of "
                 f"{show_bytes(room)} on each GPU; allow more GPUs or fewer bits"
             )
-        error = NoPlan(f"no plan meets the limits: {cause}.\nThe nearest: {nearest}")
-        error.nearest = nearest
+        plan = build_plan(nearest, question)
+        error = NoPlan(f"no plan meets the limits: {cause}.\nThe nearest: {plan}")
+        error.nearest = plan
         raise error
 
-    def _batch_searches(self) -> list[tuple[Candidate, BatchSearch]]:
-        """Start a search over batch sizes for each candidate that has memory for one request."""
-        searches = []
-        for candidate, model in self.models:
-            in_memory = model.largest_batch(candidate.gpu.memory * self.memory_fraction)
-            max_batch = model.num_running(min(in_memory, self.scenario.max_batch or LARGEST_TRIED_BATCH))
-            if max_batch:
-                searches.append((candidate, BatchSearch(model.estimate, max_batch, self.limits)))
-        return searches
-
-    def _notes(self, best: Plan) -> list[str]:
-        notes = [*best.notes, *(f"A layout was not tried: {error}." for error in dict.fromkeys(self.errors))]
-        if self.request_rate:
-            notes.append("Times and costs are at each plan's batch, so they leave out GPUs that the rate keeps idle.")
-        if self.engine == OURS and self.scenario.max_batch is None and best.batch == MAX_BATCH:
-            notes.append(f"The engine runs {MAX_BATCH} requests at once by default; give max_batch to try more.")
-        if self.engine != OURS:
-            notes.append(f"The times are {self.engine}'s, and the commands run the same layouts on tensorcast.")
-        return notes
-
-    def run(self) -> Plans:
-        """Find the best batch size of each candidate that was added, and rank the plans."""
-        searches = self._batch_searches()
-        tried = [self._plan(candidate, estimate) for candidate, batches in searches for estimate in batches.doublings]
-        best_efficiency = max((self._efficiency(plan) for plan in tried if self._is_feasible(plan)), default=0.0)
-        winners = []
-        for candidate, batches in searches:
-            threshold = 0.0 if self.request_rate else CONTENDER_SHARE * best_efficiency * self._price(candidate.gpu)
-            estimate = batches.best(threshold)
-            if estimate is None:
-                continue
-            plan = self._plan(candidate, estimate)
-            tried.append(plan)
-            best_efficiency = max(best_efficiency, self._efficiency(plan))
-            if self.request_rate:
-                plan = self._with_smallest_batch(candidate, batches, plan)
-            if self._is_feasible(plan):
-                winners.append(plan)
+    def run(self) -> list[Plan]:
+        """Return each layout's best deployment and those on the Pareto frontier, the best first."""
+        sized = [*self._whole_deployments(), *self._split_deployments()]
+        winners = list(filter(self._is_affordable, sized))
+        lighter: Iterable[Deployment] = ()
+        if self.question.percentile is None:
+            lighter = self._frontier_points(winners)
+        else:
+            winners = list(self._simulated(winners))
         if not winners:
-            self._raise_no_plan(tried)
-
-        frontier = self._pareto_frontier([*winners, *filter(self._is_feasible, tried)])
-        plans = [dataclasses.replace(plan, frontier=True) for plan in frontier]
-        plans += [plan for plan in winners if plan not in frontier]
-        plans.sort(key=self._sort_key)
-        return Plans(plans, self.limits, self._notes(plans[0]))
+            self._raise_no_plan([found for found in sized if not self._is_affordable(found)])
+        frontier = _pareto_frontier(itertools.chain(winners, lighter))
+        ranked = sorted(dict.fromkeys([*winners, *frontier]), key=_rank)
+        return [build_plan(found, self.question, frontier=found in frontier) for found in ranked]

@@ -9,7 +9,7 @@ from tensorcast.config.options import Options
 from tensorcast.cost.model.kernels import OURS
 from tensorcast.cost.model.memory import Memory
 from tensorcast.estimator.model_spec import ModelSpec
-from tensorcast.estimator.sizes import MAX_TOKENS, NO_CACHE, StepSizes, largest
+from tensorcast.estimator.sizes import MAX_TOKENS, NO_CACHE, StepSizes, largest_within
 from tensorcast.planner.engine_overheads import queueing_of
 from tensorcast.planner.engine_steps import steps_of
 from tensorcast.planner.expected_error import expected_error, features_of
@@ -103,7 +103,8 @@ class ServingModel:
         by_cache = int(capacity - one_request.weights) // max(one_request.kv_cache, 1)
         most_tokens = min(self.scenario.cache_tokens or MAX_TOKENS, MAX_TOKENS)
         by_tokens = most_tokens // (self.workload.input_len + self.workload.output_len)
-        return largest(lambda batch: self.memory(batch).needed <= capacity, 1, min(by_cache, by_tokens) + 1) or 0
+        most = max(min(by_cache, by_tokens), 1)
+        return largest_within(lambda batch: self.memory(batch).needed - capacity, 1, most) or 0
 
     @functools.cached_property
     def max_batch(self) -> int:

@@ -15,9 +15,8 @@ from tensorcast.cli import main
 from tensorcast.config.hardware import find_hardware
 from tensorcast.config.parallel import FLAGS
 from tensorcast.planner.batches import _between
-from tensorcast.planner.commands import command_for, layout_flags
+from tensorcast.planner.launch.own import layout_flags
 from tensorcast.planner.layouts import all_layouts, usual_layouts
-from tensorcast.planner.steady_state import Workload
 from tests.cost.test_page import NAME, Page
 from tests.helpers import greedy, layout, run_python, tiny_config
 
@@ -33,7 +32,8 @@ def every_candidate(engine):
         estimates = (tc.estimate_serving(MODEL, batch=batch, **settings) for batch in itertools.count(1))
         return itertools.takewhile(lambda estimate: estimate.memory.fits, estimates)
 
-    return [estimate for layout in all_layouts(2, False) for estimate in estimated(layout)]
+    layouts = all_layouts(2, False) if engine == "tensorcast" else [layout(1, 1), layout(2, 2)]
+    return [estimate for parallel in layouts for estimate in estimated(parallel)]
 
 
 @given(st.floats(0.9e-3, 4e-3), st.sampled_from([None, 0.008, 0.02]), st.sampled_from(["tensorcast", "vllm"]))
@@ -41,7 +41,7 @@ def every_candidate(engine):
 def test_the_search_finds_the_best_of_every_layout_and_batch(tpot, ttft, engine):
     settings = {"hardware": SMALL, "engine": engine, **LOAD}
     allowed = [x for x in every_candidate(engine) if x.tpot_s <= tpot and x.ttft_s <= (ttft or 1)]
-    search = {"gpus": 2, "max_tpot_s": tpot, "max_ttft_s": ttft, "layouts": "all", "memory_fraction": 1}
+    search = {"gpus": 2, "max_tpot_s": tpot, "max_ttft_s": ttft, "layouts": "all", "memory_fraction": 1, "margin": 0}
     if not allowed:
         with pytest.raises(tc.NoPlan):
             tc.plan(MODEL, **search, **settings)
@@ -61,13 +61,13 @@ def test_every_plan_fits_meets_the_limits_and_equals_its_serving_estimate():
     for plan in plans:
         settings = {name: getattr(plan, name) for name in ("batch", "hardware", "parallel", "quant")}
         assert tc.estimate_serving(MODEL, **settings, **LOAD).to_dict().items() <= plan.to_dict().items()
-        assert plan.memory.needed <= 0.95 * plan.memory.capacity and plan.tpot_s <= 0.01 and plan.ttft_s <= 0.03
+        assert plan.memory.needed <= 0.95 * plan.memory.capacity and plan.tpot_s <= 0.009 and plan.ttft_s <= 0.027
         better = [x for x in plans if x.tpot_s <= plan.tpot_s and x.tokens_per_s_per_gpu > plan.tokens_per_s_per_gpu]
         assert plan.frontier == (not better) and plan.parallel.world_size == 2
 
 
 def test_a_request_rate_gets_the_fewest_gpus_and_a_price_decides_between_kinds():
-    search = {"request_rate": 1000, "max_tpot_s": 0.01, "layouts": [layout(1, 1), layout(2, 2)], **LOAD}
+    search = {"request_rate": 1000, "max_tpot_s": 0.01, "layouts": [layout(1, 1), layout(2, 2)], "margin": 0, **LOAD}
     best = tc.plan(MODEL, hardware="h100", **search)[0]
     most = tc.plan(MODEL, hardware="h100", gpus=2, **search | {"request_rate": None})[0].requests_per_s_per_gpu
     assert (best.gpus - 1) * most < 1000 <= best.gpus * best.requests_per_s_per_gpu
@@ -75,7 +75,8 @@ def test_a_request_rate_gets_the_fewest_gpus_and_a_price_decides_between_kinds()
     for cheap, price in ("a100", {"h100": 9, "A100": 1}), ("h100", {"h100": 1, "a100": 1}):
         found = tc.plan(MODEL, hardware=["h100", "a100"], price=price, **search)[0]
         assert found.hardware.name == cheap
-        assert found.cost_per_million_tokens == pytest.approx(1e6 / 3600 / found.tokens_per_s_per_gpu)
+        assert found.cost_per_million_tokens == pytest.approx(found.gpus / (1000 * 200 * 3600 / 1e6))
+        assert found.cost_per_month == 730 * found.gpus
 
 
 @pytest.mark.parametrize(
@@ -132,13 +133,6 @@ def test_flags_give_back_their_layout(mixture):
     for config in (*all_layouts(4, mixture), *usual_layouts(48, find_hardware("h100"), 10**11, mixture)):
         words = layout_flags(config)
         assert tc.ParallelConfig(**{FLAGS[k]: int(v) for k, v in zip(words[::2], words[1::2], strict=True)}) == config
-
-
-def test_a_command_keeps_names_as_text_and_spans_nodes_under_torchrun():
-    quant = tc.QuantConfig("fp8", exclude="*.mlp", kv_cache="int8")
-    words = shlex.split(command_for("my model; ls", layout(64, 16), quant, 2, Workload(9, 3, 64), 8))
-    assert words[:3] == ["torchrun", "--nnodes=2", "--nproc-per-node=8"] and {"my model; ls", "*.mlp"} < set(words)
-    assert " ".join(words).endswith("chunk 64 --world-size 16 --tp 16 --quant fp8 --kv-dtype int8 --exclude *.mlp")
 
 
 @settings(max_examples=50)

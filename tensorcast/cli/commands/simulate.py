@@ -3,9 +3,7 @@
 import argparse
 
 from tensorcast.cli import common
-from tensorcast.config.parallel import FLAGS, ParallelConfig
 from tensorcast.config.pool import Pool
-from tensorcast.config.speculative import Speculative
 from tensorcast.planner.simulation.api import simulate
 from tensorcast.utils.errors import TensorcastError
 
@@ -36,10 +34,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--max-batch", type=int, metavar="N", help="the most requests that run at once; by default the engine's own")
     add("--cache-tokens", type=int, metavar="N", help="the most tokens in the KV cache; by default what memory allows")
     add("--no-prefix-cache", action="store_true", help="compute every prompt whole")
-    add("--speculative", type=str.lower, metavar="METHOD", help="speculative decoding: mtp, ngram, draft or dflash")
-    add("--draft-tokens", type=int, metavar="N", help="with --speculative: the tokens that are drafted in a step")
-    add("--draft-model", metavar="MODEL", help="with --speculative: the model that drafts")
-    add("--acceptance", type=float, metavar="X", help="with --speculative: the chance that a draft token is accepted")
+    common.add_speculation(parser)
 
     add = parser.add_argument_group("split serving, in which the other flags describe the decode pool").add_argument
     add("--prefill-workers", type=int, metavar="N", help="workers that only prefill")
@@ -51,21 +46,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _read_prefill(args: argparse.Namespace) -> Pool | None:
-    given = {FLAGS[f"--{flag}"]: getattr(args, f"prefill_{flag}".replace("-", "_")) for flag in PREFILL_SIZES}
-    sizes = {name: size for name, size in given.items() if size is not None}
+    layout = common.read_prefill_layout(args, PREFILL_SIZES)
     if args.prefill_workers is not None:
-        return Pool(ParallelConfig(**sizes) if sizes else None, args.prefill_workers, hardware=args.prefill_hardware)
-    if sizes or args.prefill_hardware:
+        return Pool(layout, args.prefill_workers, hardware=args.prefill_hardware)
+    if layout or args.prefill_hardware:
         raise TensorcastError("a prefill pool needs --prefill-workers")
     return None
-
-
-def _read_speculative(args: argparse.Namespace) -> Speculative | None:
-    given = {"tokens": args.draft_tokens, "model": args.draft_model}
-    fields = {name: value for name, value in given.items() if value is not None}
-    if args.speculative is None and fields:
-        raise TensorcastError("--draft-tokens and --draft-model need --speculative")
-    return None if args.speculative is None else Speculative(args.speculative, **fields)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -79,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
         num_requests=args.num_requests,
         seed=args.seed,
         time_unit=args.time_unit,
-        speculative=_read_speculative(args),
+        speculative=common.read_speculation(args),
         acceptance=args.acceptance,
         workers=args.workers,
         prefill=_read_prefill(args),

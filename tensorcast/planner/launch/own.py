@@ -1,30 +1,15 @@
-"""Writes the shell command that runs a plan."""
+"""Writes the command that runs a plan on tensorcast's own engine."""
 
-import os
 import shlex
 from typing import Any
 
 from tensorcast.config.options import QuantConfig
 from tensorcast.config.parallel import FLAGS, ParallelConfig
-from tensorcast.hf import catalog
-from tensorcast.hf.hub import at_revision, split_revision
-from tensorcast.planner.steady_state import Workload
-
-Quant = str | QuantConfig | None  # as the backend's `quant` option takes it
+from tensorcast.planner.launch.server import FIRST_NODE, Launch, Server, gpus_per_host
+from tensorcast.planner.precision import Quant
 
 PROMPT = "Hello"
 FIELDS_WITHOUT_FLAG = "modules", "granularity", "symmetric", "static"  # of QuantConfig
-
-
-def name_for_command(model: object) -> str:
-    """Return the Hub id or the absolute path under which a command finds the model."""
-    if not isinstance(model, str | os.PathLike):
-        return getattr(model, "name_or_path", "") or "MODEL"
-    name = os.path.expanduser(model)
-    if os.path.exists(name):
-        return os.path.abspath(name)
-    repository, revision = split_revision(name)
-    return at_revision(catalog.hub_id(repository), revision)
 
 
 def _quant_flags(quant: Quant) -> list[str] | None:
@@ -64,28 +49,32 @@ def layout_flags(parallel: ParallelConfig) -> list[str]:
     return flags
 
 
-def _launcher(ranks: int, gpus_per_node: int) -> list[str]:
-    """Return the start of the command: tensorcast itself on one node, and torchrun on the fewest equal nodes."""
-    if ranks <= gpus_per_node:
+def describe_layout(parallel: ParallelConfig) -> str:
+    """Name a layout in the words of its flags, as in "tp 8 ep 8"."""
+    return " ".join(layout_flags(parallel)).replace("--", "") or "tp 1"
+
+
+def _launcher(server: Server) -> list[str]:
+    """Return the start of the command: tensorcast itself on one node, and torchrun on several."""
+    if server.hosts == 1:
         return ["tensorcast"]
-    fewest = -(-ranks // gpus_per_node)
-    nodes = next(count for count in range(fewest, ranks + 1) if ranks % count == 0)
-    sizes = [f"--nnodes={nodes}", f"--nproc-per-node={ranks // nodes}"]
-    return ["torchrun", *sizes, "--rdzv-backend=c10d", "--rdzv-endpoint=FIRST_NODE", "-m", "tensorcast"]
+    sizes = [f"--nnodes={server.hosts}", f"--nproc-per-node={server.parallel.replica_size // server.hosts}"]
+    return ["torchrun", *sizes, "--rdzv-backend=c10d", f"--rdzv-endpoint={FIRST_NODE}", "-m", "tensorcast"]
 
 
-def command_for(
-    model: str, parallel: ParallelConfig, quant: Quant, batch: int, workload: Workload, gpus_per_node: int
-) -> str:
+def launch(server: Server) -> Launch:
     """Return the command for a plan. Beyond one node it starts one replica, because replicas do not communicate."""
-    quant_flags = _quant_flags(quant)
+    quant_flags = _quant_flags(server.quant)
     if quant_flags is None:
-        return "# pass this plan's quant and parallel to tensorcast.load"
-    ranks = parallel.world_size if parallel.world_size <= gpus_per_node else parallel.replica_size
-    words = [*_launcher(ranks, gpus_per_node), "generate", model, PROMPT]
-    words += ["--batch", str(batch)]
-    words += ["--max-new-tokens", str(workload.output_len)]
-    words += ["--prefill-chunk", str(workload.prefill_chunk)]
+        return Launch("# pass this plan's quant and parallel to tensorcast.load")
+    ranks = server.parallel.replica_size
+    where = server.where("each node" if server.hosts > 1 else "")
+    if ranks * server.replicas <= gpus_per_host(server.gpu):
+        ranks, where = ranks * server.replicas, ""
+    words = [*_launcher(server), "generate", server.names.model, PROMPT]
+    words += ["--batch", str(server.batch)]
+    words += ["--max-new-tokens", str(server.scenario.output_len)]
+    words += ["--prefill-chunk", str(server.prefill_chunk)]
     if ranks > 1:
         words += ["--world-size", str(ranks)]
-    return shlex.join([*words, *layout_flags(parallel), *quant_flags])
+    return Launch(shlex.join([*words, *layout_flags(server.parallel), *quant_flags]), where)

@@ -1,0 +1,173 @@
+"""Turns a sized deployment into a `Plan`: its estimate, its range of GPU counts, its bill, its commands and risks."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+from tensorcast.config.parallel import MAX_WORLD
+from tensorcast.cost.model.kernels import OURS
+from tensorcast.planner.designs import Candidate, Deployment
+from tensorcast.planner.digits import show_limit, show_time
+from tensorcast.planner.expected_error import ExpectedError
+from tensorcast.planner.launch import ENGINE_TITLES, as_script, launches_of
+from tensorcast.planner.launch.server import Role, Server
+from tensorcast.planner.plan import Plan
+from tensorcast.planner.pools import split_estimate
+from tensorcast.planner.precision import checkpoint_scheme
+from tensorcast.planner.question import HOURS_IN_MONTH, Question
+from tensorcast.planner.serving_estimate import ServingEstimate
+from tensorcast.planner.serving_model import ServingModel, bottleneck_of
+
+SPREAD_ARRIVALS = "The time to first token of split serving is for requests that arrive at random, and not all at once."
+
+
+def _split_estimate(deployment: Deployment) -> ServingEstimate:
+    """Estimate two pools at the deployment's rate. `split_estimate` is for clients that keep a batch in flight."""
+    design = deployment.design
+    assert design.prefill is not None
+    batch = deployment.load.batch
+    prefill, decode = design.prefill.worker, design.main.model.as_decode(batch)
+    estimate = split_estimate(prefill, deployment.prefills, decode, deployment.replicas)
+    assert estimate.prefill is not None
+    notes = [*decode.model.notes(batch, batch), *prefill.model.step_notes, SPREAD_ARRIVALS, *estimate.error.unmeasured]
+    per_gpu = deployment.rate / deployment.gpus
+    return dataclasses.replace(
+        estimate,
+        ttft_s=deployment.ttft_s,
+        tpot_s=deployment.tpot_s,
+        requests_per_s=deployment.rate,
+        requests_per_s_per_gpu=per_gpu,
+        tokens_per_s_per_gpu=per_gpu * decode.model.scenario.output_len,
+        bottleneck=bottleneck_of(decode.step),
+        prefill=dataclasses.replace(estimate.prefill, utilization=deployment.prefill_utilization),
+        notes=tuple(dict.fromkeys(notes)),
+    )
+
+
+def _whole_estimate(deployment: Deployment, question: Question) -> ServingEstimate:
+    model = deployment.design.main.model
+    estimate = model.estimate(deployment.load.batch)
+    per_gpu = estimate.requests_per_s_per_gpu
+    if question.percentile is not None and not question.request_rate:  # the rate lies between those of two batches
+        per_gpu = deployment.rate / deployment.gpus
+        tokens = per_gpu * question.scenario.output_len
+        estimate = dataclasses.replace(estimate, requests_per_s_per_gpu=per_gpu, tokens_per_s_per_gpu=tokens)
+    return dataclasses.replace(estimate, total_gpus=deployment.gpus, requests_per_s=per_gpu * deployment.gpus)
+
+
+def _gpus_range(deployment: Deployment, error: ExpectedError, question: Question) -> tuple[int, int | None]:
+    """Return the GPUs that the rate takes at the fast and the slow end of the error, without the margin."""
+    if deployment.tail is not None:
+        # The percentile is taken to need the same share of spare capacity at both ends.
+        by_mean = deployment.gpus_if(1, 1, question.targets) or deployment.gpus
+        deployment = deployment.changed(rate=deployment.rate * max(deployment.gpus / by_mean, 1))
+    fewest = deployment.gpus_if(error.tpot.low, error.throughput.high, question.limits)
+    most = deployment.gpus_if(error.tpot.high, error.throughput.low, question.limits)
+    return min(fewest or deployment.gpus, deployment.gpus), most and max(most, deployment.gpus)
+
+
+def _max_length(model: ServingModel, candidate: Candidate, question: Question) -> int | None:
+    """Return the longest request that the KV cache is sure to hold, if that is less than the model allows."""
+    scenario = question.scenario
+    in_memory = model.largest_batch(candidate.gpu.memory * question.memory_fraction)
+    tokens = max(in_memory, 1) * (scenario.input_len + scenario.output_len)
+    return tokens if tokens < (model.trace.limit or math.inf) else None
+
+
+def _server(candidate: Candidate, question: Question, role: Role, replicas: int, batch: int) -> Server:
+    """Describe a pool whose ranks admit `batch` requests."""
+    model = candidate.model.for_prompts if role == "prefill" else candidate.model
+    return Server(
+        names=question.names,
+        scenario=question.scenario,
+        gpu=candidate.gpu,
+        parallel=candidate.parallel,
+        replicas=replicas,
+        role=role,
+        quant=candidate.quant,
+        precision=candidate.precision,
+        checkpoint_scheme=checkpoint_scheme(model.spec),
+        batch=batch,
+        max_running=batch,
+        prefill_chunk=model.workload.prefill_chunk,
+        memory=model.memory(batch),
+        memory_fraction=question.memory_fraction,
+        max_length=_max_length(candidate.model, candidate, question),
+    )
+
+
+def _servers(deployment: Deployment, estimate: ServingEstimate, question: Question) -> list[Server]:
+    design = deployment.design
+    main = _server(design.main, question, design.prefill and "decode", deployment.replicas, estimate.batch)
+    main = main._replace(prefill_chunk=estimate.prefill_chunk)
+    if question.request_rate or question.percentile is not None:
+        main = main._replace(max_running=deployment.room_for_bursts)
+    if design.prefill is None:
+        return [main]
+    candidate, worker = design.prefill
+    prompts = worker.batch * candidate.parallel.pipeline_parallel_size
+    prefill = _server(candidate, question, "prefill", deployment.prefills, prompts)
+    # A prompt keeps its place until the decode pool has read its KV cache.
+    return [prefill._replace(max_running=max(min(4 * prompts + 8, candidate.max_batch), prompts)), main]
+
+
+def _latency_risks(deployment: Deployment, estimate: ServingEstimate, question: Question) -> Iterator[str]:
+    found = deployment.tail or estimate
+    latencies = [
+        ("time per output token", estimate.error.tpot.high * found.tpot_s, question.limits.tpot_s),
+        ("time to first token", estimate.error.ttft.high * found.ttft_s, question.limits.ttft_s),
+    ]
+    for name, slow_s, limit in latencies:
+        if slow_s > limit:
+            yield f"The {name} may reach {show_time(slow_s)}, which is above the limit of {show_limit(limit)}."
+
+
+def _launch_risks(server: Server, question: Question) -> Iterator[str]:
+    engine = ENGINE_TITLES[question.engine]
+    if question.engine == OURS:
+        if question.scenario.speculative:
+            yield "tensorcast's engine does not speculate yet, so the command runs without it, and slower than planned."
+        return
+    model, _ = server.checkpoint(can_quantize=question.engine != "trtllm")
+    if not question.names.model.startswith(model):
+        yield f"{engine} needs a checkpoint that is quantized this way already; put its name in place of {model}."
+
+
+def build_plan(deployment: Deployment, question: Question, frontier: bool = False) -> Plan:
+    main = deployment.design.main
+    is_split = deployment.design.prefill is not None
+    estimate = _split_estimate(deployment) if is_split else _whole_estimate(deployment, question)
+    world_size = main.gpus if is_split or deployment.gpus > MAX_WORLD else deployment.gpus
+    servers = _servers(deployment, estimate, question)
+    launches = launches_of(question.engine, servers)
+    shared_names = question.names.without_paths()
+    cost = deployment.cost if question.prices else None
+    tokens_per_hour = deployment.rate * question.scenario.output_len * 3600
+    risks = [
+        *estimate.error.unmeasured,
+        *([] if estimate.complete else ["The estimate is incomplete, and its notes say what it leaves out."]),
+        *_latency_risks(deployment, estimate, question),
+        *_launch_risks(servers[-1], question),
+    ]
+    tail = deployment.tail
+    return Plan(
+        **{field.name: getattr(estimate, field.name) for field in dataclasses.fields(estimate)},
+        engine=question.engine,
+        parallel=dataclasses.replace(main.parallel, world_size=world_size),
+        quant=main.quant,
+        precision=str(main.precision),
+        replicas=deployment.replicas,
+        gpus=deployment.gpus,
+        gpus_range=_gpus_range(deployment, estimate.error, question),
+        request_rate=deployment.rate,
+        cost_per_million_tokens=cost and cost / tokens_per_hour * 1e6,
+        cost_per_month=cost and cost * HOURS_IN_MONTH,
+        percentile=question.percentile if tail else None,
+        percentile_tpot_s=tail and tail.tpot_s,
+        percentile_ttft_s=tail and tail.ttft_s,
+        command=as_script(launches),
+        launches=launches,
+        launches_without_paths=launches_of(question.engine, [x._replace(names=shared_names) for x in servers]),
+        risks=tuple(risks),
+        frontier=frontier,
+    )
