@@ -225,7 +225,7 @@ def measure(folder: Path, names: list[str], seconds: float, seed: int, tiny: boo
 def compare_steps(name: str, hardware: str, log: dict[str, Any]) -> None:
     """Print the measured and the priced time of the steps, by their size."""
     spec = ModelSpec.find(name, CASES[name].layers, None)
-    prices = prices_of(
+    (prices,) = prices_of(
         ServingModel(spec, cost_options({"hardware": hardware}), Scenario(1, 1, None, ENGINE["max_batch"]))
     )
     by_size = defaultdict(list)

@@ -118,12 +118,17 @@ class ServingModel:
         """Return how many requests of a batch run at once. The others wait in the queue."""
         return min(self.num_admitted(batch), self.workload.saturating_batch * self.microbatches)
 
-    def step_time(self, step: Step, in_flight: int = 1) -> StepTime:
-        """Return the time from a step to the next step of the same requests, while so many steps are in a pipeline."""
+    def stage_times(self, step: Step) -> list[StepTime]:
+        """Return the time that each pipeline stage takes for a step, with any speculation."""
         stages = self.steps.stage_times(step)
         if self.speculation:
             added = self.speculation.added_time(step).scaled(1 / len(stages))
             stages = [total_time([stage, added]) for stage in stages]
+        return stages
+
+    def step_time(self, step: Step, in_flight: int = 1) -> StepTime:
+        """Return the time from a step to the next step of the same requests, while so many steps are in a pipeline."""
+        stages = self.stage_times(step)
         whole = total_time(stages)
         slowest_s = max(stage.seconds for stage in stages)
         return whole.scaled(max(in_flight * slowest_s / whole.seconds, 1))

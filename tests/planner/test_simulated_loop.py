@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tensorcast.engine.kv_cache_spec import KVCacheSpec
 from tensorcast.engine.scheduler import StepLimits
-from tensorcast.planner.simulation.loop import DecodeLine, Host, Server, serve
+from tensorcast.planner.simulation.loop import DecodeLine, Host, Loop, Server
 from tensorcast.planner.simulation.scheduler import SkippingScheduler, Step
 from tensorcast.planner.simulation.traffic import Traffic, poisson_arrivals
 from tests.engine.simulated import SimulatedModel, new_request
@@ -128,7 +128,7 @@ def test_skipping_gives_the_times_of_the_engines_loop(monkeypatch):
     def check(server, seed, rate):
         traffic = random_traffic(seed, 8, rate)
         first_token_s, last_token_s, preemptions = stepped(server, traffic)
-        served = serve(server, Prices(), traffic)
+        served = Loop(server, Prices(), traffic).run()
         np.testing.assert_allclose([served.first_token_s, served.last_token_s], [first_token_s, last_token_s], 1e-12)
         assert served.preemptions == preemptions
         reached.update(preempted=preemptions > 0, snapshots=server.prefix_cache and server.specs[-1].recurrent)
@@ -144,7 +144,7 @@ def test_a_preempted_request_computes_only_what_the_prefix_cache_has_lost(seed):
     server = Server([FULL], [24], 4, StepLimits(8, 16, 8), True, True, Host())
     traffic = random_traffic(seed, 40, 1.0)
     _, last_token_s, preemptions = stepped(server, traffic)
-    served = serve(server, Prices(), traffic)
+    served = Loop(server, Prices(), traffic).run()
     assert served.preemptions == preemptions >= 5
     np.testing.assert_allclose(served.last_token_s, last_token_s, 1e-12)
-    assert serve(server._replace(prefix_cache=False), Prices(), traffic).last_token_s.max() > max(last_token_s)
+    assert Loop(server._replace(prefix_cache=False), Prices(), traffic).run().last_token_s.max() > max(last_token_s)

@@ -8,7 +8,8 @@ import numpy as np
 
 from tensorcast.planner.expected_error import ExpectedError, expected_error
 from tensorcast.planner.pools import POOL_FRONT_END_S, transfer_seconds
-from tensorcast.planner.simulation.loop import Served, serve
+from tensorcast.planner.simulation.loop import Loop, Served
+from tensorcast.planner.simulation.pipeline_loop import PipelineLoop
 from tensorcast.planner.simulation.results import Percentiles, Simulation
 from tensorcast.planner.simulation.traffic import Floats, Traffic, equal_requests, poisson_arrivals
 from tensorcast.planner.simulation.workers import Workers, check_fits, prices_of, server_of
@@ -21,12 +22,15 @@ def _serve_in_turn(workers: Workers, traffic: Traffic) -> Served:
     """Deal requests round robin, in the order of their arrival. The results are in the order of `traffic`."""
     server = server_of(workers)
     check_fits(server, traffic)
+    stages = prices_of(workers.model)
     order = np.argsort(traffic.arrival_s, kind="stable")
     first_token_s, last_token_s = np.empty((2, len(order)))
     results = []
     for number in range(min(workers.count, len(order))):
         own = order[number :: workers.count]
-        results.append(serve(server, prices_of(workers.model), traffic.take(own)))
+        share = traffic.take(own)
+        loop = PipelineLoop(server, stages, share) if len(stages) > 1 else Loop(server, stages[0], share)
+        results.append(loop.run())
         first_token_s[own] = results[-1].first_token_s
         last_token_s[own] = results[-1].last_token_s
     return Served(

@@ -17,6 +17,8 @@ from tensorcast.planner.simulation.scheduler import SkippingScheduler, Step
 from tensorcast.planner.simulation.steady_decodes import SimulatedRequest
 from tensorcast.planner.simulation.traffic import Floats, Traffic
 
+STEPS_IN_FLIGHT = 2  # as on a GPU
+
 
 class Host(NamedTuple):
     """The CPU's seconds, during which the GPU may run an earlier step."""
@@ -94,7 +96,7 @@ def _steps_to_fill(gap_s: float, first_s: float, growth_s: float) -> int:
     return count + (_sum_of_steps(count, first_s, growth_s) < gap_s)
 
 
-class _Loop:
+class Loop:
     """Does what `Engine.step` does, for a caller that adds the requests that have arrived before each call."""
 
     def __init__(self, server: Server, prices: Prices, traffic: Traffic) -> None:
@@ -105,6 +107,7 @@ class _Loop:
         self.lengths = zip(*(column.tolist() for column in traffic[1:]), strict=True)
         self.first_token_s = [math.inf] * len(traffic.arrival_s)
         self.last_token_s = [math.inf] * len(traffic.arrival_s)
+        self.max_in_flight = max(STEPS_IN_FLIGHT, server.limits.num_stages)
         self.num_arrived = 0
         self.num_unfinished = 0
         self.last_to_find_no_queue = 0
@@ -114,7 +117,8 @@ class _Loop:
         self.gpu_free_at = -math.inf
         self.in_flight: deque[tuple[float, Sequence[ScheduledRequest], Sequence[Request]]] = deque()  # with their ends
 
-    def run(self) -> None:
+    def run(self) -> Served:
+        """Serve the requests, which are in the order of their arrival and each fit in the cache."""
         while self.num_unfinished or self.num_arrived < len(self.first_token_s):
             if not self.num_unfinished:
                 self.now = max(self.now, self.arrivals[self.num_arrived])
@@ -122,12 +126,20 @@ class _Loop:
                 self._add_arrivals()
                 self._launch()
                 self.now += self.host.check_s
-            elif len(self.in_flight) == 1 and (self._skip_chunks() if self.scheduler.running else self._skip_decodes()):
+            elif self._skip():
                 continue
             else:
                 self._launch()
             if self.in_flight:
                 self._collect()
+        return Served(
+            first_token_s=np.array(self.first_token_s),
+            last_token_s=np.array(self.last_token_s),
+            preemptions=self.scheduler.counters.preemptions,
+            most_running=self.scheduler.limits.max_num_reqs - self.fewest_free_places,
+            busy_s=self.busy_s,
+            keeps_up=self.last_to_find_no_queue >= (self.num_arrived - 1) // 2,
+        )
 
     def _add_arrivals(self) -> None:
         if not self.scheduler.waiting:
@@ -142,7 +154,7 @@ class _Loop:
 
     def _launch(self) -> None:
         scheduler = self.scheduler
-        while len(self.in_flight) < 2:
+        while len(self.in_flight) < self.max_in_flight:
             scheduler.steps_in_flight = len(self.in_flight)
             step = scheduler.next_step()
             if step is None:
@@ -150,11 +162,15 @@ class _Loop:
             num_free_places = len(scheduler.free_req_indices) - len(step.ended)
             if num_free_places < self.fewest_free_places:
                 self.fewest_free_places = num_free_places
-            seconds = self.prices.seconds(step)
             self.now += self.host.step_s + self.host.sequence_s * (step.decodes + step.prefills)
-            self.gpu_free_at = max(self.now, self.gpu_free_at) + seconds
-            self.busy_s += seconds
-            self.in_flight.append((self.gpu_free_at, step.sampled, step.ended))
+            self.in_flight.append((self._execute(step), step.sampled, step.ended))
+
+    def _execute(self, step: Step) -> float:
+        """Queue a step on the GPU, and return the time at which it ends."""
+        seconds = self.prices.seconds(step)
+        self.gpu_free_at = max(self.now, self.gpu_free_at) + seconds
+        self.busy_s += seconds
+        return self.gpu_free_at
 
     def _collect(self) -> None:
         end, sampled, ended = self.in_flight.popleft()
@@ -167,6 +183,11 @@ class _Loop:
             self.last_token_s[request.id] = now
             self.scheduler.output_lengths.append(request.max_new_tokens)
             self.num_unfinished -= 1
+
+    def _skip(self) -> bool:
+        if len(self.in_flight) != 1:
+            return False
+        return self._skip_chunks() if self.scheduler.running else self._skip_decodes()
 
     def _skip_decodes(self) -> bool:
         """Run all decode steps up to the next arrival, end or lack of blocks. Return False if there are none.
@@ -222,17 +243,3 @@ class _Loop:
         self.scheduler.skip_chunks(chunks[:count])
         self.in_flight[0] = self.gpu_free_at, (), ()
         return True
-
-
-def serve(server: Server, prices: Prices, traffic: Traffic) -> Served:
-    """Run requests, which are in the order of their arrival and each fit in the cache, on one server."""
-    loop = _Loop(server, prices, traffic)
-    loop.run()
-    return Served(
-        first_token_s=np.array(loop.first_token_s),
-        last_token_s=np.array(loop.last_token_s),
-        preemptions=loop.scheduler.counters.preemptions,
-        most_running=server.limits.max_num_reqs - loop.fewest_free_places,
-        busy_s=loop.busy_s,
-        keeps_up=loop.last_to_find_no_queue >= (loop.num_arrived - 1) // 2,
-    )

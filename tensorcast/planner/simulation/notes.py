@@ -16,8 +16,6 @@ def notes_on(deployment: Deployment, traffic: Traffic) -> Iterator[str]:
         yield f"Requests are dealt in turn to {deployment.workers.count} schedulers."
     if any(pool.model.options.parallel.dp_ranks_share_layers for pool in deployment.pools):
         yield "Ranks that share layers are simulated apart, so one rank's prefill does not stall the others' decodes."
-    if any(pool.model.microbatches > 1 for pool in deployment.pools):
-        yield "A pipeline is simulated in whole rounds of its microbatches, so its time to first token is rough."
     if model.options.engine != OURS:
         yield f"The steps have the times of {model.options.engine}, but tensorcast's scheduler forms them."
     for pool in deployment.pools:
@@ -25,4 +23,4 @@ def notes_on(deployment: Deployment, traffic: Traffic) -> Iterator[str]:
     limit = model.trace.limit
     num_too_long = int((traffic.input_len + traffic.output_len > limit).sum()) if limit else 0
     if num_too_long:
-        yield f"The config allows {limit} positions, and {num_too_long} requests have more. A server would refuse them."
+        yield f"The config allows {limit} positions, so a server would refuse {num_too_long} of the requests."

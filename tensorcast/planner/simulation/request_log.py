@@ -114,8 +114,7 @@ def _find_header(text: str, path: Path) -> tuple[int, str]:
     raise _lacks_lengths(path, [text.lstrip().partition("\n")[0]])
 
 
-def _csv_records(text: str, path: Path) -> Iterator[Record]:
-    num_titles, delimiter = _find_header(text, path)
+def _csv_records(text: str, path: Path, num_titles: int, delimiter: str) -> Iterator[Record]:
     lines = itertools.islice(io.StringIO(text), num_titles, None)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     try:
@@ -129,16 +128,16 @@ def _csv_records(text: str, path: Path) -> Iterator[Record]:
                 raise TensorcastError(f"{path}, line {number} has {len(row)} values for {len(header)} columns")
             is_request = "".join(row).strip() and not row[0].startswith("#") and row != header
             if is_request:
-                yield number, dict(zip(header, row, strict=False))
+                yield number, dict(zip(header, row + [""] * len(header), strict=False))
     except csv.Error as error:
         raise TensorcastError(f"{path}, line {num_titles + reader.line_num} is not valid CSV: {error}") from error
 
 
-def _count(value: object) -> float:
-    """Read a number of tokens. It has no fraction, so a mark before three digits separates thousands."""
+def _count(value: object, points_group: bool = False) -> float:
+    """Read a number of tokens. Points group digits only in the countries whose CSV files have semicolons."""
     if isinstance(value, str):
         text = value.strip()
-        is_grouped = not text.isdigit() and GROUPED_DIGITS.fullmatch(text)
+        is_grouped = not text.isdigit() and (points_group or "." not in text) and GROUPED_DIGITS.fullmatch(text)
         return float(re.sub(r"\D", "", text) if is_grouped else text.replace(",", "."))
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise ValueError(value)
@@ -186,14 +185,14 @@ def _time_unit(column: str, names: Iterable[str], first_time: float) -> tuple[st
     return "s", f"The log's {column} is read in seconds; time_unit changes that."
 
 
-def _read_row(record: Mapping[str, object], columns: Mapping[str, str], clock: _Clock) -> list[float]:
+def _read_row(record: Mapping[str, object], columns: Mapping[str, str], clock: _Clock, delimiter: str) -> list[float]:
     row = []
     for field in Traffic._fields:
         value = record.get(columns[field]) if field in columns else 0
         if field == "cached_len" and value in (None, ""):
             value = 0
         try:
-            row.append(clock.read(value) if field == "arrival_s" else _count(value))
+            row.append(clock.read(value) if field == "arrival_s" else _count(value, delimiter == ";"))
         except (ValueError, OverflowError):
             form = "a number of tokens"
             if field == "arrival_s":
@@ -209,7 +208,8 @@ def read_log(path: Path, time_unit: str | None = None) -> RequestLog:
     if not text.strip():
         raise TensorcastError(f"the request log {path} is empty")
     opening = text.lstrip()[0]
-    records = _json_records(text, path) if opening in "{[" else _csv_records(text, path)
+    num_titles, delimiter = (0, ",") if opening in "{[" else _find_header(text, path)
+    records = _json_records(text, path) if opening in "{[" else _csv_records(text, path, num_titles, delimiter)
     place = f"{path}, {'record' if opening == '[' else 'line'}"
 
     clock = _Clock()
@@ -221,11 +221,14 @@ def read_log(path: Path, time_unit: str | None = None) -> RequestLog:
     for number, record in records:
         if not record.keys() <= names.keys():  # a JSON log may give a cached length only where there is one
             names |= dict.fromkeys(record)
-            columns = _find_columns(names) | columns
+            found = _find_columns(names)
+            if columns and "arrival_s" in found.keys() - columns.keys():
+                raise TensorcastError(f"{place} {number} has a time, and the requests before it have none")
+            columns = found | columns
             if not {"input_len", "output_len"} <= columns.keys():
                 raise _lacks_lengths(path, names)
         try:
-            row = _read_row(record, columns, clock)
+            row = _read_row(record, columns, clock, delimiter)
         except TensorcastError as error:
             raise TensorcastError(f"{place} {number}: {error}") from None
         if row[1] and row[2]:
@@ -237,7 +240,7 @@ def read_log(path: Path, time_unit: str | None = None) -> RequestLog:
     if not rows:
         raise TensorcastError(f"{path} has no request with both input and output tokens")
 
-    notes = [f"{num_failed} requests without input or output tokens are left out."] if num_failed else []
+    notes = [f"Requests without input or output tokens are left out: {num_failed}."] if num_failed else []
     if "arrival_s" in columns and not clock.has_dates:
         unit, note = (time_unit, None) if time_unit else _time_unit(columns["arrival_s"], names, rows[0][0])
         notes += [note] if note else []

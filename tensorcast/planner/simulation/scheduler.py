@@ -70,7 +70,7 @@ class SkippingScheduler(Scheduler):
 
     The oldest running requests leave `running` once they decode. They would be served first and get one token each, so
     that is done for all at once. The inherited code schedules the rest. It gets the newest of them back when blocks run
-    out, and so decides every admission, chunk and preemption.
+    out, and so decides every admission, chunk and preemption. In a pipeline, it schedules everything.
     """
 
     kv_cache: CountedCache
@@ -91,6 +91,8 @@ class SkippingScheduler(Scheduler):
             self._load.add(request)
 
     def count_decodes(self) -> int:
+        if self.limits.num_stages > 1:
+            return super().count_decodes()
         count = len(self.decodes.requests)
         for request in self.running:
             count += request.num_uncomputed_tokens == 1
@@ -153,7 +155,7 @@ class SkippingScheduler(Scheduler):
                 sampled.append(part)
                 if request.req_index is None:
                     ended.append(request)
-        while running and running[0].num_pending_tokens:
+        while running and running[0].num_pending_tokens and self.limits.num_stages == 1:
             decodes.add(running.pop(0))
         return Step(num_decodes, context, prefills, prefill_tokens, prefill_keys, sampled, ended)
 

@@ -20,15 +20,18 @@ def _nodes(first: int, per_doubling: int) -> list[int]:
     return sorted({math.floor(first * 2**power * share) for power in range(34) for share in shares})
 
 
+def _with_jumps(sizes: list[int]) -> list[int]:
+    """Add the sizes at which a step's time jumps, because it outgrows a CUDA graph or the tiles of its kernels."""
+    return sorted({*sizes, *(size + 1 for size in sizes if size == padded_size(size))})
+
+
 CONTEXTS = [0, *_nodes(64, 2)]
 PREFILL_CONTEXTS = [0, *_nodes(128, 1)]
-STEP_TOKENS = _nodes(2, 4)
-PREFILL_TOKENS = _nodes(2, 2)
-PREFILLS = [1, 2, 4, MAX_PREFILLS]
+STEP_TOKENS = _with_jumps(_nodes(2, 4))
+PREFILL_TOKENS = _with_jumps(_nodes(2, 2))
+PREFILLS = [1, 2, 3, 4, 8, MAX_PREFILLS]
 DECODES_BESIDE_PREFILLS = [0, *_nodes(1, 1)[::2]]
-DECODES = _nodes(1, 4)
-# A step's time jumps where it outgrows a CUDA graph, and so does that of kernels at powers of two.
-DECODES = sorted({*DECODES, *(size + 1 for size in DECODES if size == padded_size(size))})
+DECODES = _with_jumps(_nodes(1, 4))
 
 
 class StepSeconds(Protocol):
@@ -59,6 +62,12 @@ def _interpolate(function: Callable[..., float], *axes: list[tuple[int, float]])
 def _rounded(size: int) -> int:
     shift = size.bit_length() - SIGNIFICANT_BITS
     return size if shift <= 0 else (size + (1 << shift - 1)) >> shift << shift
+
+
+def _rounded_up(size: int) -> int:
+    """Round so that a size stays on its side of a jump."""
+    shift = max(size.bit_length() - SIGNIFICANT_BITS - 1, 0)
+    return -(-size >> shift) << shift
 
 
 class StepPrices:
@@ -99,7 +108,9 @@ class StepPrices:
 
     def _find_prefill_caches(self, tokens: int, context: int, prefills: int) -> float:
         def change(tokens: int, context: int, prefills: int) -> float:
-            return self._exact(0, 0, tokens, min(prefills, tokens // 2), context) - self._exact(0, 0, tokens, 1, 0)
+            decodes = self._padded(tokens) - tokens  # or else the prompt would be padded
+            plain_s = self._exact(decodes, 0, tokens, 1, 0)
+            return self._exact(decodes, 0, tokens, min(prefills, tokens // 2), context) - plain_s
 
         sizes = _around(PREFILL_TOKENS, tokens), _around(PREFILL_CONTEXTS, context), _around(PREFILLS, prefills)
         return _interpolate(change, *sizes)
@@ -113,44 +124,13 @@ class StepPrices:
             seconds = intercept + slope * mean_context
         if not prefills:
             return seconds
-        tokens = decodes + prefill_tokens
-        seconds += self._without_caches(self._padded(tokens), decodes)
+        tokens = self._padded(decodes + prefill_tokens)  # the last prompt takes in the padding
+        seconds += self._without_caches(tokens, decodes)
         # Equal prompts with this context would attend to as many keys.
         prefill_context = max(round(prefill_keys / prefill_tokens - prefill_tokens / prefills / 2), 0)
         if prefill_context or prefills > 1:
-            seconds += self._prefill_caches(_rounded(prefill_tokens), _rounded(prefill_context), prefills)
+            seconds += self._prefill_caches(_rounded_up(tokens - decodes), _rounded(prefill_context), prefills)
         return seconds
-
-
-class RoundPrices(NamedTuple):
-    """Prices a pipeline by rounds, in which every request gets one token.
-
-    The microbatches keep their order, so a round takes as long as the slowest of them needs to come round again.
-    """
-
-    alone: Prices  # of one microbatch through all stages
-    in_full_pipeline: Prices  # where it also waits for the slowest stage
-    microbatches: int
-    prefill_chunk: int
-
-    def _among(self, in_flight: int) -> Prices:
-        return self.in_full_pipeline if in_flight >= self.microbatches else self.alone
-
-    def decode_line(self, decodes: int, context: float) -> DecodeLine:
-        return self._among(decodes).decode_line(math.ceil(decodes / self.microbatches), context)
-
-    def seconds(self, step: Step) -> float:
-        decodes = math.ceil(step.decodes / self.microbatches)
-        chunks = math.ceil(step.prefill_tokens / self.prefill_chunk)
-        tokens = min(step.prefill_tokens, self.prefill_chunk)
-        slowest = step._replace(
-            decodes=decodes,
-            context=step.context * decodes / max(step.decodes, 1),
-            prefills=math.ceil(step.prefills / chunks) if chunks else 0,
-            prefill_tokens=max(tokens, 2) if chunks else 0,
-            prefill_keys=step.prefill_keys * tokens / max(step.prefill_tokens, 1),
-        )
-        return self._among(step.decodes + chunks).seconds(slowest)
 
 
 class SpeculativePrices(NamedTuple):

@@ -11,7 +11,7 @@ from tensorcast.engine.scheduler import StepLimits
 from tensorcast.planner.paged_steps import PagedSteps
 from tensorcast.planner.serving_model import ServingModel
 from tensorcast.planner.simulation.loop import Host, Prices, Server, new_request, new_scheduler
-from tensorcast.planner.simulation.step_prices import RoundPrices, SpeculativePrices, StepPrices
+from tensorcast.planner.simulation.step_prices import SpeculativePrices, StepPrices
 from tensorcast.planner.simulation.traffic import Traffic
 from tensorcast.planner.steps import Step
 from tensorcast.utils.errors import TensorcastError
@@ -19,6 +19,7 @@ from tensorcast.utils.errors import TensorcastError
 OUR_HOST = Host(step_s=350e-6, sequence_s=3e-6, prompt_token_s=0.2e-6, check_s=0.3e-3)
 CHECK_LAYER_S = 50e-6  # what each layer of the model adds to `check_s`
 MAX_PREFILL_STEPS = 20_000_000  # these cannot be skipped, and take some minutes
+MAX_PIPELINE_TOKENS = 100_000_000  # nor can these
 
 
 class Workers(NamedTuple):
@@ -36,20 +37,16 @@ class Workers(NamedTuple):
 
 
 @functools.lru_cache(maxsize=32)
-def prices_of(model: ServingModel) -> Prices:
-    """Return the prices of a model's steps. They are kept, so that a search can try it at many rates."""
+def prices_of(model: ServingModel) -> list[Prices]:
+    """Return the prices of a model's steps on each pipeline stage. A search reuses them for many rates."""
     pads_steps = isinstance(model.steps, PagedSteps) and model.steps.uses_cuda_graphs
-    prices: Prices = StepPrices(model.step_seconds, pads_steps)
-    if model.microbatches > 1:
+    stage_times = functools.cache(model.stage_times)
 
-        def in_full_pipeline(*sizes: float) -> float:
-            return model.step_time(Step(*sizes), model.microbatches).seconds
+    def of_stage(stage: int) -> Prices:
+        prices = StepPrices(lambda *sizes: stage_times(Step(*sizes))[stage].seconds, pads_steps)
+        return SpeculativePrices(prices, model.scenario.tokens_per_step) if model.speculation else prices
 
-        full = StepPrices(in_full_pipeline, pads_steps)
-        prices = RoundPrices(prices, full, model.microbatches, model.workload.prefill_chunk)
-    if model.speculation is not None:
-        prices = SpeculativePrices(prices, model.scenario.tokens_per_step)
-    return prices
+    return [of_stage(stage) for stage in range(model.microbatches)]
 
 
 def _our_server(workers: Workers, steps: PagedSteps) -> Server:
@@ -76,13 +73,6 @@ def _other_server(workers: Workers) -> Server:
     return Server([KVCacheSpec()], [num_blocks], BLOCK_SIZE, limits, False, workers.prefix_cache, Host())
 
 
-def _in_rounds(server: Server, microbatches: int) -> Server:
-    """Schedule all of a pipeline's microbatches as one step, in which each has a prefill chunk."""
-    limits = server.limits._replace(prefill_chunk=microbatches * server.limits.prefill_chunk, least_chunk=None)
-    host = server.host._replace(step_s=microbatches * server.host.step_s)
-    return server._replace(limits=limits, host=host, pads_steps=False)
-
-
 def server_of(workers: Workers) -> Server:
     """Return what each worker's scheduler has, or raise if the engine would not start."""
     model = workers.model
@@ -95,7 +85,7 @@ def server_of(workers: Workers) -> Server:
         server = _other_server(workers)
     if min(server.num_blocks) <= 0:
         raise TensorcastError(f"no memory is left for the KV cache on the {model.gpu.name}; use more GPUs, or quantize")
-    return _in_rounds(server, model.microbatches) if model.microbatches > 1 else server
+    return server._replace(limits=server.limits._replace(num_stages=model.microbatches))
 
 
 def check_fits(server: Server, traffic: Traffic) -> None:
@@ -106,6 +96,8 @@ def check_fits(server: Server, traffic: Traffic) -> None:
             f"the prompts take {num_steps:,} steps, and a simulation at most {MAX_PREFILL_STEPS:,}; simulate fewer "
             "requests, or give a larger prefill_chunk"
         )
+    if server.limits.num_stages > 1 and traffic.output_len.sum() > MAX_PIPELINE_TOKENS:
+        raise TensorcastError(f"a pipeline is simulated for at most {MAX_PIPELINE_TOKENS:,} output tokens in all")
     if len(traffic.arrival_s):
         longest = int((traffic.input_len + traffic.output_len).argmax())
         request = new_request(0, int(traffic.input_len[longest]), int(traffic.output_len[longest]))
