@@ -221,5 +221,6 @@ def plan(
     prefills: list[Candidate] = []
     if disaggregate and engine != OURS and output_len > 1:
         prefills = _traced(candidates, kinds, precisions, checked_prefills, progress) if checked_prefills else mains
-    found = Search(question, mains, prefills).run()
-    return Plans(found, question, search_notes(found, question, candidates.errors))
+    search = Search(question, mains, prefills)
+    found = search.run()
+    return Plans(found, question, search_notes(found, question, candidates.errors, search.binding_limit))

@@ -24,7 +24,10 @@ def show_limit(seconds: float) -> str:
 
 
 def show_times(bounds: tuple[float, float]) -> str:
-    return " to ".join(map(show_time, bounds))
+    """Format a range, with its unit once if both ends share it."""
+    low, high = map(show_time, bounds)
+    number, unit = low.split()
+    return f"{number if unit == high.split()[1] else low} to {high}"
 
 
 def counted(count: int, noun: str) -> str:

@@ -121,9 +121,7 @@ def render(plans: Sequence[Plan], question: Question, notes: Sequence[str], titl
     ranked = list(enumerate(plans, 1))
     ranks = {id(plan): rank for rank, plan in ranked}
     by_hardware = summary.best_by_hardware(plans)
-    firsts: dict[object, tuple[int, Plan]] = {}
-    for rank, plan in ranked:
-        firsts.setdefault(summary.layout_key(plan), (rank, plan))
+    leading = summary.leading(plans, LISTED_PLANS)
     best = plans[0]
     return fill(
         "plans.html",
@@ -138,9 +136,10 @@ def render(plans: Sequence[Plan], question: Question, notes: Sequence[str], titl
         risks=summary.risks_of(best),
         by_hardware=[(name, ranks.get(id(by_hardware.get(name))), by_hardware.get(name)) for name in question.hardware],
         plot=_plot(plans, question),
-        first_rows=summary.table_rows(list(firsts.values())[:LISTED_PLANS]),
+        first_rows=summary.table_rows(leading),
         all_rows=summary.table_rows(ranked),
-        legend=summary.table_legend(plans),
+        legend=summary.table_legend([plan for _, plan in leading]),
+        full_legend=summary.table_legend(plans),
         notes=notes,
         coverage=f"{COVERAGE:.0%}",
         hours=HOURS_IN_MONTH,

@@ -14,15 +14,14 @@ from tensorcast.planner.serving_estimate import ServingEstimate
 
 def layout_cells(parallel: ParallelConfig) -> dict[str, str]:
     """Return the sizes of one replica by their column. DP counts the groups whose attention runs on other tokens."""
-    sizes: dict[str, Any] = {
-        "tensor_parallel_size": parallel.tensor_parallel_size,
-        "expert_parallel_size": parallel.expert_parallel_size,
-        "pipeline_parallel_size": parallel.pipeline_parallel_size,
+    settings = [setting.split() for setting in " ".join(layout_flags(parallel)).split("--") if setting]
+    return {
+        "DP": str(parallel.replica_size // parallel.ranks_per_dp_rank),
+        "TP": str(parallel.tensor_parallel_size),
+        "EP": str(parallel.expert_parallel_size),
+        "PP": str(parallel.pipeline_parallel_size),
+        "other": ", ".join(" ".join(words) for words in settings if words[0] not in ("tp", "ep", "pp")),
     }
-    words = " ".join(layout_flags(parallel)).split("--")
-    others = [word.strip() for word in words if word and word.split()[0] not in ("tp", "ep", "pp")]
-    cells = {"DP": str(parallel.replica_size // parallel.ranks_per_dp_rank)}
-    return cells | dict(zip(("TP", "EP", "PP"), map(str, sizes.values()), strict=True)) | {"other": ", ".join(others)}
 
 
 def _pool_text(replicas: int, noun: str, parallel: ParallelConfig, gpu: str) -> str:
@@ -77,6 +76,11 @@ class Plan(ServingEstimate):
         return self.ttft_s if self.percentile_ttft_s is None else self.percentile_ttft_s
 
     @property
+    def served_tokens_per_s_per_gpu(self) -> float:
+        """The throughput at `request_rate`. It is less than at the plan's batch, if the rate leaves GPUs idle."""
+        return self.tokens_per_s_per_gpu * self.request_rate / self.requests_per_s
+
+    @property
     def gpus_by_kind(self) -> dict[str, int]:
         kinds = {self.hardware.name: self.replicas * self.parallel.replica_size}
         if self.prefill:
@@ -111,7 +115,7 @@ class Plan(ServingEstimate):
             **layout_cells(self.parallel),
             "precision": self.precision,
             "batch": str(self.batch),
-            "tokens/s/GPU": show_rough(self.tokens_per_s_per_gpu),
+            "tokens/s/GPU": show_rough(self.served_tokens_per_s_per_gpu),
             f"TPOT{statistic}": show_time(self.limited_tpot_s),
             f"TTFT{statistic}": show_time(self.limited_ttft_s),
             "error": f"±{self.error.median:.0%}{'*' if self.error.unmeasured else ''}",
@@ -132,7 +136,7 @@ class Plan(ServingEstimate):
             f"{self.gpus_text()} (likely {self.range_text()}) as {self.layout_text()}",
             f"{self.precision}; batch {self.batch}",
             f"TPOT {show_time(self.limited_tpot_s)} and TTFT {show_time(self.limited_ttft_s)}{statistic}",
-            f"{show_rough(self.tokens_per_s_per_gpu)} tokens/s/GPU",
+            f"{show_rough(self.served_tokens_per_s_per_gpu)} tokens/s/GPU",
             f"error ±{self.error.median:.0%}{', never measured like this' if self.error.unmeasured else ''}",
         ]
         if self.cost_per_million_tokens is not None:

@@ -119,7 +119,7 @@ def _latency_risks(deployment: Deployment, estimate: ServingEstimate, question: 
     ]
     for name, slow_s, limit in latencies:
         if slow_s > limit:
-            yield f"The {name} may reach {show_time(slow_s)}, which is above the limit of {show_limit(limit)}."
+            yield f"The {name} may reach {show_time(slow_s)}, against a limit of {show_limit(limit)}."
 
 
 def _launch_risks(server: Server, question: Question) -> Iterator[str]:

@@ -34,20 +34,11 @@ class Plans(list[Plan]):
         """Return a self-contained report. It names a local model by its folder alone."""
         return render(self, self._question, self.notes, title)
 
-    def _printed(self) -> list[tuple[int, Plan]]:
-        """Return the ranks to print: the first plan of each layout, and always the best of each kind."""
-        firsts: dict[object, Plan] = {}
-        for plan in self:
-            firsts.setdefault(summary.layout_key(plan), plan)
-        always = [*self.best_by_hardware.values(), *summary.best_by_mode(self).values()]
-        wanted = set(map(id, [*list(firsts.values())[:PRINTED_PLANS], *always]))
-        return [(rank, plan) for rank, plan in enumerate(self, 1) if id(plan) in wanted]
-
     def __str__(self) -> str:
         if not self:
             return "no plans"
         question = self._question
-        printed = self._printed()
+        printed = summary.leading(self, PRINTED_PLANS)
         heading = f"{question.names.model}: {summary.traffic_text(question)}"
         lines = [heading, "", *summary.recommendation_lines(self[0], question), ""]
         lines.append(tabulate(summary.table_rows(printed), "keys", disable_numparse=True))

@@ -5,11 +5,10 @@ import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NoReturn
 
-from tensorcast.cost.formatting import show_bytes
 from tensorcast.planner import tails
-from tensorcast.planner.batches import BatchSearch, Latencies
+from tensorcast.planner.batches import BatchSearch
 from tensorcast.planner.designs import Candidate, Deployment, Design, Prefill
-from tensorcast.planner.digits import show_limit, show_time
+from tensorcast.planner.diagnosis import diagnose
 from tensorcast.planner.plan import Plan
 from tensorcast.planner.plan_builder import build_plan
 from tensorcast.planner.question import Question
@@ -42,7 +41,7 @@ def _groups(deployments: Iterable[Deployment]) -> list[list[Deployment]]:
 
 def _rank(deployment: Deployment) -> tuple[float, float]:
     """Order by requests for a unit of money, which for a given rate means by the bill, and then by latency."""
-    return -deployment.efficiency, deployment.tpot_s
+    return -deployment.efficiency, (deployment.tail or deployment).tpot_s
 
 
 def _pareto_frontier(deployments: Iterable[Deployment]) -> list[Deployment]:
@@ -62,7 +61,7 @@ class Search:
         fitting = [candidate for candidate in candidates if candidate.max_batch]
         self.whole = [self._whole_design(candidate) for candidate in fitting]
         self.split = list(self._split_designs(fitting, [candidate for candidate in prefills if candidate.max_batch]))
-        self.missed: list[Deployment] = []  # those that the simulation has ruled out
+        self.missed: list[Deployment] = []  # those that take too many GPUs, or that the simulation has ruled out
 
     def _whole_design(self, candidate: Candidate) -> Design:
         max_batch = min(candidate.max_batch, candidate.model.workload.saturating_batch * candidate.model.microbatches)
@@ -158,54 +157,24 @@ class Search:
                 (passed if is_feasible else self.missed).append(held)
             yield from passed
 
-    def _missed_limits(self, found: Latencies) -> str:
-        question = self.question
-        statistic = "" if question.percentile is None or not self.missed else f" at {question.statistic}"
-        latencies = [
-            ("per output token (max_tpot_s)", found.tpot_s, self.targets.tpot_s, question.limits.tpot_s),
-            ("to first token (max_ttft_s)", found.ttft_s, self.targets.ttft_s, question.limits.ttft_s),
-        ]
-        causes = []
-        for name, seconds, target, limit in latencies:
-            if seconds > target:
-                margin = f" less the margin of {question.margin:.0%}" if seconds <= limit else ""
-                causes.append(
-                    f"the time {name} binds, at {show_time(seconds)}{statistic} against {show_limit(limit)}{margin}"
-                )
-        return " and ".join(causes) or "the queue keeps growing under random arrivals"
+    def _diagnosis(self, gpu: str | None = None) -> tuple[str, Deployment | None]:
+        """Name the limit that binds, on one kind of GPU or on all, and return the deployment that misses it least."""
 
-    def _lone_requests(self, design: Design) -> Deployment:
-        """Return a design at a batch of 1, whether or not it meets the limits."""
-        question = self.question
-        load = design.batches.at(1)
-        replicas = max((question.gpus or 0) // design.main.gpus, 1)
-        if question.request_rate and design.main.max_batch:
-            replicas = math.ceil(question.request_rate / load.requests_per_s)
-        return Deployment(design, replicas, 0, replicas * load.requests_per_s, load)
+        def is_meant(candidate: Candidate) -> bool:
+            return gpu in (None, candidate.gpu.name)
 
-    def _raise_no_plan(self, too_large: Sequence[Deployment]) -> NoReturn:
-        """Name the limit that binds. `too_large` meet the limits on the mean, with more GPUs than there are."""
-        question = self.question
-        if self.missed:
-            too_large = [found for found in self.missed if tails.meets(found, question)]
-        if too_large:
-            nearest = min(too_large, key=lambda found: (found.gpus, *_rank(found)))
-            cause = f"the request rate binds, as it takes {nearest.gpus} GPUs and there are {question.gpus}"
-        elif self.missed or self.whole:
-            tried = self.missed or map(self._lone_requests, self.whole)
-            nearest = min(tried, key=lambda found: self.targets.ratio(found.tail or found))
-            cause = self._missed_limits(nearest.tail or nearest)
-            if not self.missed and self.targets.ratio(nearest) <= 1:
-                cause = f"the number of GPUs binds, as no layout that is fast enough fills exactly {question.gpus}"
-        else:
-            smallest = min(self.candidates, key=lambda found: found.model.memory(1).needed / found.gpu.memory)
-            nearest = self._lone_requests(Design(smallest, BatchSearch(smallest.whole_load, 1, self.targets)))
-            room = smallest.gpu.memory * question.memory_fraction
-            cause = (
-                f"memory binds, as one request takes {show_bytes(smallest.model.memory(1).needed)} of "
-                f"{show_bytes(room)} on each GPU; allow more GPUs or fewer bits"
-            )
-        plan = build_plan(nearest, question)
+        missed = [found for found in self.missed if is_meant(found.design.main)]
+        designs = [design for design in self.whole if is_meant(design.main)]
+        return diagnose(self.question, missed, designs, list(filter(is_meant, self.candidates)))
+
+    def binding_limit(self, gpu: str) -> str:
+        """Say why a kind of GPU has no plan."""
+        return self._diagnosis(gpu)[0]
+
+    def _raise_no_plan(self) -> NoReturn:
+        cause, nearest = self._diagnosis()
+        assert nearest is not None
+        plan = build_plan(nearest, self.question)
         error = NoPlan(f"no plan meets the limits: {cause}.\nThe nearest: {plan}")
         error.nearest = plan
         raise error
@@ -214,13 +183,14 @@ class Search:
         """Return each layout's best deployment and those on the Pareto frontier, the best first."""
         sized = [*self._whole_deployments(), *self._split_deployments()]
         winners = list(filter(self._is_affordable, sized))
+        self.missed += [found for found in sized if found not in winners]
         lighter: Iterable[Deployment] = ()
         if self.question.percentile is None:
             lighter = self._frontier_points(winners)
         else:
             winners = list(self._simulated(winners))
         if not winners:
-            self._raise_no_plan([found for found in sized if not self._is_affordable(found)])
+            self._raise_no_plan()
         frontier = _pareto_frontier(itertools.chain(winners, lighter))
         ranked = sorted(dict.fromkeys([*winners, *frontier]), key=_rank)
         return [build_plan(found, self.question, frontier=found in frontier) for found in ranked]

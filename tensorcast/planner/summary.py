@@ -1,12 +1,11 @@
 """The sentences and table rows about a list of plans, which the terminal and the report share."""
 
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 from tensorcast.config.engine_defaults import MAX_BATCH
 from tensorcast.cost.model.kernels import OURS
 from tensorcast.planner.digits import show_limit, show_rough, show_time, show_times
-from tensorcast.planner.expected_error import COVERAGE
 from tensorcast.planner.launch import ENGINE_TITLES
 from tensorcast.planner.launch.own import layout_flags
 from tensorcast.planner.plan import Plan
@@ -38,10 +37,20 @@ def best_by_mode(plans: Iterable[Plan]) -> dict[bool, Plan]:
     return best
 
 
-def layout_key(plan: Plan) -> Hashable:
+def _layout_key(plan: Plan) -> Hashable:
     """Return what plans have in common if they differ only in their load."""
     prefill = plan.prefill and (plan.prefill.hardware.name, *layout_flags(plan.prefill.parallel))
     return plan.hardware.name, plan.precision, tuple(layout_flags(plan.parallel)), prefill
+
+
+def leading(plans: Sequence[Plan], count: int) -> list[tuple[int, Plan]]:
+    """Return with their ranks the best plans of the first `count` layouts, and the best of each GPU and mode."""
+    firsts: dict[Hashable, Plan] = {}
+    for plan in plans:
+        firsts.setdefault(_layout_key(plan), plan)
+    always = [*best_by_hardware(plans).values(), *best_by_mode(plans).values()]
+    wanted = set(map(id, [*list(firsts.values())[:count], *always]))
+    return [(rank, plan) for rank, plan in enumerate(plans, 1) if id(plan) in wanted]
 
 
 def table_rows(ranked: Iterable[tuple[int, Plan]]) -> list[dict[str, str]]:
@@ -54,10 +63,7 @@ def table_rows(ranked: Iterable[tuple[int, Plan]]) -> list[dict[str, str]]:
 
 
 def table_legend(plans: Sequence[Plan]) -> list[str]:
-    lines = [
-        f"error: the median error to expect on TPOT. range: the GPUs for this traffic, as {COVERAGE:.0%} of measured "
-        "servers would need them."
-    ]
+    lines = ["The range is the number of GPUs at the fast and the slow end of the error, which is the median on TPOT."]
     causes = dict.fromkeys(cause for plan in plans for cause in plan.error.unmeasured)
     return [*lines, f"* A wider error is assumed. {' '.join(causes)}"] if causes else lines
 
@@ -139,12 +145,18 @@ def _split_notes(plans: Sequence[Plan], question: Question) -> Iterator[str]:
             )
 
 
-def search_notes(plans: Sequence[Plan], question: Question, errors: Iterable[str]) -> list[str]:
-    """Return the notes on a whole search. `errors` are those of the layouts that it left out."""
+def search_notes(
+    plans: Sequence[Plan], question: Question, errors: Iterable[str], binding_limit: Callable[[str], str]
+) -> list[str]:
+    """Return the notes on a whole search.
+
+    `errors` are those of the layouts that it left out, and `binding_limit` says why a kind of GPU has no plan.
+    """
     best = plans[0]
     notes = list(_split_notes(plans, question)) if question.disaggregate else []
     found = {name for plan in plans for name in plan.gpus_by_kind}
-    notes += [f"No plan on the {name} meets the limits." for name in question.hardware if name not in found]
+    without_plan = [name for name in question.hardware if name not in best_by_hardware(plans)]
+    notes += [f"No plan on the {name} alone meets the limits: {binding_limit(name)}." for name in without_plan]
     if len(found) > 1 and not question.prices:
         notes.append("Without prices, every kind of GPU is taken to cost the same.")
     if question.percentile is not None:
