@@ -152,10 +152,12 @@ class Design:
 
 
 class Tail(NamedTuple):
-    """The simulated latencies at a percentile."""
+    """The simulated latencies at a percentile, and their means."""
 
     tpot_s: float
     ttft_s: float
+    mean_tpot_s: float
+    mean_ttft_s: float
     keeps_up: bool
 
 

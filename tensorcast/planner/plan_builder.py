@@ -48,7 +48,7 @@ def _whole_estimate(deployment: Deployment, question: Question) -> ServingEstima
     model = deployment.design.main.model
     estimate = model.estimate(deployment.load.batch)
     per_gpu = estimate.requests_per_s_per_gpu
-    if question.percentile is not None and not question.request_rate:  # the rate lies between those of two batches
+    if deployment.tail is not None and not question.request_rate:  # the rate lies between those of two batches
         per_gpu = deployment.rate / deployment.gpus
         tokens = per_gpu * question.scenario.output_len
         estimate = dataclasses.replace(estimate, requests_per_s_per_gpu=per_gpu, tokens_per_s_per_gpu=tokens)
@@ -137,6 +137,9 @@ def build_plan(deployment: Deployment, question: Question, frontier: bool = Fals
     main = deployment.design.main
     is_split = deployment.design.prefill is not None
     estimate = _split_estimate(deployment) if is_split else _whole_estimate(deployment, question)
+    tail = deployment.tail
+    if tail is not None:
+        estimate = dataclasses.replace(estimate, tpot_s=tail.mean_tpot_s, ttft_s=tail.mean_ttft_s)
     world_size = main.gpus if is_split or deployment.gpus > MAX_WORLD else deployment.gpus
     servers = _servers(deployment, estimate, question)
     launches = launches_of(question.engine, servers)
@@ -149,7 +152,6 @@ def build_plan(deployment: Deployment, question: Question, frontier: bool = Fals
         *_latency_risks(deployment, estimate, question),
         *_launch_risks(servers[-1], question),
     ]
-    tail = deployment.tail
     return Plan(
         **{field.name: getattr(estimate, field.name) for field in dataclasses.fields(estimate)},
         engine=question.engine,

@@ -63,7 +63,9 @@ def table_rows(ranked: Iterable[tuple[int, Plan]]) -> list[dict[str, str]]:
 
 
 def table_legend(plans: Sequence[Plan]) -> list[str]:
-    lines = ["The range is the number of GPUs at the fast and the slow end of the error, which is the median on TPOT."]
+    lines = [
+        "The range is the GPUs needed at the fast and the slow end of the estimate. The error is the median on TPOT."
+    ]
     causes = dict.fromkeys(cause for plan in plans for cause in plan.error.unmeasured)
     return [*lines, f"* A wider error is assumed. {' '.join(causes)}"] if causes else lines
 
@@ -106,7 +108,7 @@ def recommendation_lines(best: Plan, question: Question) -> list[str]:
     ttft = f"{show_time(ttft_s)} ({show_times(best.error.ttft.around(ttft_s))})"
     tokens = show_rough(best.request_rate * question.scenario.output_len)
     lines = [
-        f"Best    {best.gpus_text()} with {ENGINE_TITLES[best.engine]}, and likely {best.range_text()} in practice",
+        f"Best    {best.gpus_text()} with {ENGINE_TITLES[best.engine]}; this traffic likely takes {best.range_text()}",
         f"Layout  {best.layout_text()}, in {best.precision}",
         f"Speed   {question.statistic} TPOT {tpot}, {question.statistic} TTFT {ttft}",
         f"Limits  {limits_text(question)}",
@@ -138,10 +140,10 @@ def _split_notes(plans: Sequence[Plan], question: Question) -> Iterator[str]:
         )
         yield f"For each token, the best split plan costs {change} the best plan with one pool{verdict}."
         whole, targets = best[False], question.targets
-        if question.percentile is None and whole.ttft_s / targets.ttft_s > whole.tpot_s / targets.tpot_s:
+        if whole.ttft_s / targets.ttft_s > whole.tpot_s / targets.tpot_s:
             yield (
                 "One pool is limited by its time to first token, which is fitted to benchmarks that send requests in "
-                "bursts. Give a percentile to compare both under random arrivals."
+                "bursts. With smoother traffic it takes fewer GPUs, which tensorcast simulate can show."
             )
 
 
@@ -161,6 +163,8 @@ def search_notes(
         notes.append("Without prices, every kind of GPU is taken to cost the same.")
     if question.percentile is not None:
         notes.append("Percentiles come from a simulation of equal requests with Poisson arrivals, dealt round robin.")
+    if question.engine != OURS and (best.replicas > 1 or best.prefill):
+        notes.append("Servers that share a machine each need their own GPUs (CUDA_VISIBLE_DEVICES) and ports.")
     commands = " ".join(plan.command for plan in plans)
     replaced = [f"{word} by {meaning}" for word, meaning in PLACEHOLDERS.items() if word in commands]
     if replaced:

@@ -24,7 +24,13 @@ def _simulated(deployment: Deployment, percentile: float) -> Deployment:
         ranks = deployment.prefills * prefill.candidate.parallel.data_parallel_size
         prefill_workers = Workers(prefill.worker.model, ranks)
     found = simulate_rate(workers, deployment.rate, prefill_workers)
-    tail = Tail(found.tpot_s.percentile(percentile), found.ttft_s.percentile(percentile), found.keeps_up)
+    tail = Tail(
+        tpot_s=found.tpot_s.percentile(percentile),
+        ttft_s=found.ttft_s.percentile(percentile),
+        mean_tpot_s=found.tpot_s["mean"],
+        mean_ttft_s=found.ttft_s["mean"],
+        keeps_up=found.keeps_up,
+    )
     return dataclasses.replace(deployment, tail=tail)
 
 
