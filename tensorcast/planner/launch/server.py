@@ -69,6 +69,12 @@ class Server(NamedTuple):
         return next(count for count in range(fewest, ranks + 1) if ranks % count == 0)
 
     @property
+    def decode_tokens(self) -> int:
+        """Return the tokens in the largest decode step of a data-parallel rank."""
+        speculative = self.scenario.speculative
+        return self.max_running * (speculative.tokens + 1 if speculative else 1)
+
+    @property
     def new_scheme(self) -> str | None:
         """Return the scheme that the plan asks for, unless the checkpoint has it already."""
         scheme = as_quant_config(self.quant).scheme
@@ -81,10 +87,14 @@ class Server(NamedTuple):
 
     @property
     def suits_deepep(self) -> bool:
-        """Tell whether tokens travel between data-parallel ranks to block-FP8 experts on Hopper, as DeepEP's do."""
+        """Tell whether tokens travel between Hopper nodes to block-FP8 experts, which DeepEP was made for.
+
+        The engines' defaults would gather every token on every rank.
+        """
         layout = self.parallel
         dispatches = layout.data_parallel_size > 1 and layout.expert_parallel_size == layout.stage_size
-        return dispatches and self.precision.experts == "fp8_block" and self.gpu.capability == 90
+        spans_nodes = layout.stage_size > self.gpu.gpus_per_node
+        return dispatches and spans_nodes and self.precision.experts == "fp8_block" and self.gpu.capability == 90
 
     def checkpoint(self, can_quantize: bool) -> tuple[str, str | None]:
         """Return the checkpoint to serve and its revision. One that must be quantized first gets a word to replace."""

@@ -21,6 +21,7 @@ from tensorcast.planner.launch.server import (
 
 ALGORITHMS = {"ngram": "NGRAM", "draft": "STANDALONE", "mtp": "EAGLE", "dflash": "DFLASH"}
 INIT_PORT = 5000
+DEEPEP_TOKENS = 128  # that a rank may dispatch in a decode step by default
 
 
 def why_missing(layout: ParallelConfig, method: str | None) -> str | None:
@@ -53,6 +54,15 @@ def _static_share(server: Server) -> float:
     return server.memory_fraction - (memory.activations + memory.reserved) / memory.capacity
 
 
+def _environment(server: Server) -> list[str]:
+    """Make room in DeepEP's buffers for a decode step that is larger than they are by default."""
+    tokens = -(-server.decode_tokens // server.parallel.tensor_parallel_size)
+    if not server.suits_deepep or server.role == "prefill" or tokens <= DEEPEP_TOKENS:
+        return []
+    room = -(-tokens // DEEPEP_TOKENS) * DEEPEP_TOKENS
+    return ["env", f"SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK={room}"]
+
+
 def _words(server: Server) -> list[str]:
     layout = server.parallel
     ranks = layout.data_parallel_size
@@ -75,7 +85,15 @@ def _words(server: Server) -> list[str]:
         ("--mem-fraction-static", share(_static_share(server))),
         ("--disaggregation-mode", server.role),
     )
-    return ["python", "-m", "sglang.launch_server", *settings, *_speculation(server), *listening(server)]
+    return [
+        *_environment(server),
+        "python",
+        "-m",
+        "sglang.launch_server",
+        *settings,
+        *_speculation(server),
+        *listening(server),
+    ]
 
 
 def launches(server: Server) -> list[Launch]:

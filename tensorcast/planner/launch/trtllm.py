@@ -63,8 +63,6 @@ def launches(server: Server) -> list[Launch]:
     file_settings = _file_settings(server)
     file = f"{server.role or 'server'}.yaml"
     microbatch = -(-server.max_running // layout.pipeline_parallel_size)
-    speculative = server.scenario.speculative
-    decode_tokens = microbatch * (speculative.tokens + 1 if speculative else 1)
     settings = flags(
         ("--revision", revision),
         ("--tp_size", layout.stage_size),
@@ -73,7 +71,7 @@ def launches(server: Server) -> list[Launch]:
         ("--enable_attention_dp", layout.data_parallel_size > 1),
         ("--kv_cache_dtype", server.precision.kv_cache == "fp8" and "fp8"),
         ("--max_batch_size", microbatch),
-        ("--max_num_tokens", max(server.prefill_chunk, decode_tokens)),
+        ("--max_num_tokens", max(server.prefill_chunk, server.decode_tokens)),
         ("--enable_chunked_prefill", True),
         ("--kv_cache_free_gpu_memory_fraction", share(min(_cache_share(server), 0.95))),
         ("--extra_llm_api_options", bool(file_settings) and file),

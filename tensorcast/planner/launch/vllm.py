@@ -19,7 +19,9 @@ from tensorcast.planner.launch.server import (
 
 METHODS = {"ngram": "ngram", "draft": "draft_model", "mtp": "mtp", "dflash": "dflash"}
 KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
+DEEPEP_MODES = {"prefill": "deepep_high_throughput", "decode": "deepep_low_latency"}
 NGRAM_LENGTH = 4
+LEAST_STEP_TOKENS = 256
 
 
 def why_missing(layout: ParallelConfig, method: str | None) -> str | None:
@@ -42,11 +44,10 @@ def _speculative_config(server: Server) -> dict[str, Any] | None:
     return config
 
 
-def _all_to_all(server: Server) -> str | None:
-    """Choose DeepEP between nodes, where the default would gather every token on every rank."""
-    if not server.suits_deepep or server.parallel.stage_size <= server.gpu.gpus_per_node:
-        return None
-    return "deepep_high_throughput" if server.role == "prefill" else "deepep_low_latency"
+def _step_tokens(server: Server) -> int:
+    """Return the most tokens in a step. DeepEP's low-latency mode gets few, because its buffers grow with them."""
+    is_low_latency = server.role == "decode" and server.suits_deepep
+    return max(LEAST_STEP_TOKENS if is_low_latency else server.prefill_chunk, server.decode_tokens)
 
 
 def _words(server: Server) -> list[str]:
@@ -59,11 +60,11 @@ def _words(server: Server) -> list[str]:
         ("--data-parallel-size", above_one(layout.data_parallel_size)),
         ("--pipeline-parallel-size", above_one(layout.pipeline_parallel_size)),
         ("--enable-expert-parallel", layout.expert_parallel_size > 1),
-        ("--all2all-backend", _all_to_all(server)),
+        ("--all2all-backend", server.suits_deepep and server.role and DEEPEP_MODES[server.role]),
         ("--quantization", server.quantizes_on_load and "fp8"),
         ("--kv-cache-dtype", server.precision.kv_cache == "fp8" and "fp8"),
         ("--max-num-seqs", server.max_running),
-        ("--max-num-batched-tokens", max(server.prefill_chunk, server.max_running)),
+        ("--max-num-batched-tokens", _step_tokens(server)),
         ("--max-model-len", server.max_length),
         ("--gpu-memory-utilization", share(server.memory_fraction)),
         ("--enable-prefix-caching", server.scenario.cached_len > 0),
