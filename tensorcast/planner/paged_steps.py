@@ -21,7 +21,7 @@ from tensorcast.cost.model.kernels import OURS
 from tensorcast.cost.model.memory import Memory
 from tensorcast.cost.model.reserve import Reserve, nccl_bytes, runtime_bytes
 from tensorcast.cost.model.timing import timer_for
-from tensorcast.engine.cache_sizes import CacheDemand
+from tensorcast.engine.cache_sizes import CacheDemand, total_bytes
 from tensorcast.engine.kv_cache_spec import KVCacheSpec
 from tensorcast.engine.scheduler import StepLimits
 from tensorcast.estimator.sizes import PagedSizes, largest, workspace
@@ -31,9 +31,9 @@ from tensorcast.planner.steps import Scenario, Step, StepTime, TimedSteps, time_
 
 SMALL_SAMPLING_KERNELS = 2  # after the one that reads the logits: the choice of the tokens, and their copy to the host
 SAMPLER_STATE_PER_LOGITS_BYTE = 2  # for its penalties, the sampler keeps 32 bits for each 16-bit logit
-HALF_FOR_STATES = (
-    "The cache is divided as in a default Engine, where state slots may take half of it. With the cache_tokens and the "
-    "max_batch that a load needs, more requests may fit."
+DEFAULT_DIVISION = (
+    "The cache is divided among its kinds of layer as in an Engine that does not know the lengths. With the max_batch "
+    "and the cache_tokens that this load needs, more requests may fit."
 )
 
 
@@ -74,9 +74,9 @@ class PagedSteps:
         self.max_length = min(trace.limit or MAX_LENGTH, MAX_LENGTH)
         self.cache_tokens = scenario.cache_tokens
         self.has_states = self.specs[-1].recurrent
-        self._divides_cache = self.has_states and len(self.specs) > 1 and not scenario.sizes_cache
+        self._divides_cache = len(self.specs) > 1 and not scenario.sizes_cache
         self._demand = functools.cache(self._find_demand)
-        self.notes = [HALF_FOR_STATES] if self._divides_cache and self.cache_tokens is None else []
+        self.notes = [DEFAULT_DIVISION] if self._divides_cache and self.cache_tokens is None else []
 
     def has_cache(self) -> bool:
         return True
@@ -208,13 +208,22 @@ class PagedSteps:
         return batch * (math.ceil(self.length / BLOCK_SIZE) + 1) * BLOCK_SIZE
 
     def _unused_share(self, batch: int, held: int, block_bytes: list[int]) -> int:
-        """Return the memory that a hybrid's engine gives to one kind of cache, while a batch needs the other."""
+        """Return the memory that an engine gives to some KV cache groups, while a batch needs it in another."""
         if not (self._divides_cache and all(block_bytes)):
             return 0
         demand = self._demand(self.max_batch, self.cache_tokens)
-        demand = demand._replace(claimed_slots=max(demand.claimed_slots, batch))
-        kv_bytes = held - (batch + 1) * block_bytes[-1]  # one more for the null slot
-        return demand.least_budget(block_bytes, kv_bytes, batch) - kv_bytes - batch * block_bytes[-1]
+        num_kv_groups = len(self.specs) - self.has_states
+        state_bytes = sum(block_bytes[num_kv_groups:])
+        kv_bytes = held - (batch + 1) * state_bytes  # one more for the null slot
+        # All groups get as many blocks, so those of windows get as many as full attention needs, if they want them.
+        level = self.tokens_for(batch) // BLOCK_SIZE
+        groups = zip(self.specs[:num_kv_groups], demand.blocks, strict=False)
+        levelled = [min(level, wanted) if spec.window else level for spec, wanted in groups]
+        budget = max(kv_bytes, total_bytes(levelled, block_bytes[:num_kv_groups]))
+        if self.has_states:
+            demand = demand._replace(claimed_slots=max(demand.claimed_slots, batch))
+            budget = demand.least_budget(block_bytes, budget, batch)
+        return budget - kv_bytes - batch * state_bytes
 
     def num_blocks(
         self, max_batch: int, cache_tokens: int | None, prefix_cache: bool, other_bytes: int = 0

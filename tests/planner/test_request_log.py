@@ -88,6 +88,7 @@ def test_a_log_reads_as_the_rows_that_were_written(rows):
         ("time,isl,osl\n0,1,200,5\n", "line 2 has 4 values for 3 columns"),
         ("time,isl,osl\n\n0,5.5,5\n", "line 3: input_len must be a whole number from 1 to 1048576, not 5.5"),
         ("time,isl,osl\n0,5,-5\n", "line 2: output_len .* not -5"),
+        ("time,isl,osl\n# a comment\n#REF!,5,5\n", "line 3: time must be"),
         ("time,isl,osl\nnan,5,5\n", "line 2: arrival_s must be a finite number"),
         ("time,isl,osl\n01/02/2024 10:00,5,5\n", "line 2: time must be a number or a date such as"),
         ("time,isl,osl\n2024-01-02 10:00,5,5\n7,5,5\n", "line 3: .* in one form"),

@@ -154,7 +154,8 @@ def test_a_hybrid_runs_as_many_requests_as_its_estimate_says():
 
     long = serving_model("Qwen3.5-27B", Scenario(7700, 300))  # now the keys and values run out first
     blocks, slots = server_of(Workers(long)).num_blocks
-    assert long.max_batch == blocks // (8000 // 16 + 1) < slots
+    # An estimate leaves room for the logits of its own batch, and a default engine for those of 256 requests.
+    assert abs(long.max_batch - blocks / (8000 // 16 + 1)) < 1 and long.max_batch < slots
 
 
 @pytest.mark.slow

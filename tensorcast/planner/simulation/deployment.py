@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -144,19 +145,19 @@ def simulate_rate(
         return traffic._replace(arrival_s=poisson_arrivals(count, request_rate, seed, every=pool.count))
 
     traffic = share_of(workers)
-    alone = workers._replace(count=1)
+    alone = replace(workers, count=1)
     if prefill is None:
         served = _serve_in_turn(alone, traffic)
     else:
         if transfer_s is None:
             transfer_s = deployment.transfer_s_per_token * load.input_len
         prompts = _prompts_of(share_of(prefill))
-        prefilled = _serve_in_turn(prefill._replace(count=1), prompts)
+        prefilled = _serve_in_turn(replace(prefill, count=1), prompts)
         ttft_s = prefilled.last_token_s - prompts.arrival_s + transfer_s
         decoded = prefilled._replace(last_token_s=traffic.arrival_s, preemptions=0, most_running=0, busy_s=0.0)
         if load.output_len > 1:
             decoded = _serve_in_turn(alone, _answers_of(traffic, traffic.arrival_s))
-        times = {"first_token_s": traffic.arrival_s + ttft_s, "last_token_s": decoded.last_token_s + ttft_s}
-        served = _with_prefill(decoded, prefilled)._replace(**times)
+        served = _with_prefill(decoded, prefilled)
+        served = served._replace(first_token_s=traffic.arrival_s + ttft_s, last_token_s=served.last_token_s + ttft_s)
     counted = slice(int(margin), -int(margin))
     return deployment.result(traffic, served, counted=counted, share=workers.count)

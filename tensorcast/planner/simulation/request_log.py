@@ -126,7 +126,7 @@ def _csv_records(text: str, path: Path, num_titles: int, delimiter: str) -> Iter
             number = num_titles + reader.line_num
             if "".join(row[len(header) :]).strip():
                 raise TensorcastError(f"{path}, line {number} has {len(row)} values for {len(header)} columns")
-            is_request = "".join(row).strip() and not row[0].startswith("#") and row != header
+            is_request = "".join(row).strip() and not row[0].startswith("# ") and row != header
             if is_request:
                 yield number, dict(zip(header, row + [""] * len(header), strict=False))
     except csv.Error as error:

@@ -203,7 +203,7 @@ class SkippingScheduler(Scheduler):
 
     def skip_chunks(self, chunks: range) -> None:
         """Schedule the first few of the `repeating_chunks` at once."""
-        (request,) = self.running
+        (request,) = cast("list[SimulatedRequest]", self.running)
         num_tokens = len(chunks) * chunks.step
         self._allocate_or_preempt(request, num_tokens)
         self._advance(request, num_tokens)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from tensorcast.config.engine_defaults import BLOCK_SIZE, MAX_LENGTH, MAX_REQUESTS, PrefillChunks
 from tensorcast.cost.model.kernels import OURS
@@ -22,7 +22,8 @@ MAX_PREFILL_STEPS = 20_000_000  # these cannot be skipped, and take some minutes
 MAX_PIPELINE_TOKENS = 100_000_000  # nor can these
 
 
-class Workers(NamedTuple):
+@dataclass(frozen=True)
+class Workers:
     """Equal tensor-parallel groups, each with a scheduler of its own."""
 
     model: ServingModel
@@ -76,7 +77,7 @@ def _other_server(workers: Workers) -> Server:
 def server_of(workers: Workers) -> Server:
     """Return what each worker's scheduler has, or raise if the engine would not start."""
     model = workers.model
-    workers = workers._replace(cache_tokens=workers.cache_tokens or model.scenario.cache_tokens)
+    workers = replace(workers, cache_tokens=workers.cache_tokens or model.scenario.cache_tokens)
     if isinstance(model.steps, PagedSteps):
         server = _our_server(workers, model.steps)
     elif model.options.engine == OURS:
