@@ -59,6 +59,13 @@ TARGETS = {("tpot_s", "p50"): 0.05, ("ttft_s", "p50"): 0.15, ("tpot_s", "p99"): 
 READY_TIMEOUT_S = 150
 SPEED_REQUESTS = 100_000
 SPEED_TARGET_S = 20
+SPEED_LOADS = [  # with the rate, and the lengths if they are not mixed
+    ("Llama-3.1-8B", 2, None),
+    ("Llama-3.1-8B", 60, None),
+    ("Llama-3.1-8B", 18, (1024, 256)),
+    ("Llama-3.1-8B", 3, (4096, 512)),
+    ("Qwen3.5-27B", 4, None),
+]
 
 Row = tuple[float, int, int]
 
@@ -269,14 +276,14 @@ def score(folder: Path, with_steps: bool) -> int:
 def speed() -> int:
     """Time simulations whose traces are cached. Each prices its steps anew."""
     slowest_s = 0.0
-    for name, rate in ("Llama-3.1-8B", 2), ("Llama-3.1-8B", 18), ("Llama-3.1-8B", 60), ("Qwen3.5-27B", 4):
-        rows = requests_at(rate, SPEED_REQUESTS, seed=0)
+    for name, rate, lengths in SPEED_LOADS:
+        rows = [(arrival_s, *(lengths or mixed)) for arrival_s, *mixed in requests_at(rate, SPEED_REQUESTS, seed=0)]
         tc.simulate(name, rows[:2], hardware="h100")
         start = time.process_time()
         found = tc.simulate(name, rows, hardware="h100")
         seconds = time.process_time() - start
         slowest_s = max(slowest_s, seconds)
-        print(f"{name}, {rate} requests a second, a batch of up to {found.most_running}: {seconds:.1f} s", flush=True)
+        print(f"{name}, {lengths or 'mixed'}, {rate} a second, batch {found.most_running}: {seconds:.1f} s", flush=True)
     return int(slowest_s >= SPEED_TARGET_S)
 
 
