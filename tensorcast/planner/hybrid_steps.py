@@ -9,7 +9,7 @@ from tensorcast.estimator.sizes import PagedSizes
 from tensorcast.estimator.trace_store import CostTrace
 from tensorcast.planner.paged_steps import state_slot_bytes
 from tensorcast.planner.static_steps import SizedTrace, StaticSteps
-from tensorcast.planner.steps import Step, StepTime
+from tensorcast.planner.steps import Step
 
 RECURRENT_FIELD = re.compile(r"conv_kernel|d_conv|conv_L_cache|linear_attention")
 
@@ -36,7 +36,7 @@ class HybridSteps(StaticSteps):
     def has_cache(self) -> bool:
         return True
 
-    def _sized(self, step: Step) -> SizedTrace:
+    def sized(self, step: Step) -> SizedTrace:
         prefill_tokens = math.ceil(step.prefill_tokens)
         decodes = round(step.decodes) if prefill_tokens else max(round(step.decodes), 1)
         batch = decodes + math.ceil(step.prefills)
@@ -56,10 +56,10 @@ class HybridSteps(StaticSteps):
         return SizedTrace(self.trace, self.trace.evaluator.values(sizes.named()))
 
     def _decode_step(self, batch: float, context: float) -> SizedTrace:
-        return self._sized(Step(batch, context))
+        return self.sized(Step(batch, context))
 
     def _mixed_step(self, step: Step) -> SizedTrace:
-        return self._sized(step)
+        return self.sized(step)
 
-    def stage_times(self, step: Step) -> list[StepTime]:
-        return self._stage_times(self._sized(step))  # a paged step has its decodes' attention
+    def _decodes_apart(self, step: Step) -> list[SizedTrace]:
+        return []  # a paged step has its decodes' attention

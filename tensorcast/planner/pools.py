@@ -4,22 +4,15 @@ import dataclasses
 import math
 
 from tensorcast.estimator.sizes import largest
+from tensorcast.planner.engine_overheads import queueing_of
 from tensorcast.planner.expected_error import expected_error
 from tensorcast.planner.serving_estimate import PrefillPool, ServingEstimate
 from tensorcast.planner.serving_model import DecodeWorker, PrefillWorker, ServingModel, bottleneck_of
+from tensorcast.planner.steady_state import pool_ttft
 from tensorcast.utils.errors import TensorcastError
 
 LINK_EFFICIENCY = 0.8  # assumed for a KV transfer
 PREFILL_UTILIZATION = 0.9  # the most that `matched_workers` plans with
-POOL_QUEUE = 0.15
-POOL_FRONT_END_S = 0.19
-
-
-def check_pools(prefill: ServingModel, decode: ServingModel) -> None:
-    """Raise if one pool cannot use the other's KV cache."""
-    if prefill.kv_cache != decode.kv_cache:
-        dtypes = [pool.kv_cache or "16 bits" for pool in (prefill, decode)]
-        raise TensorcastError(f"both pools must keep their KV cache in one dtype, not in {dtypes[0]} and {dtypes[1]}")
 
 
 def transfer_seconds(prefill: ServingModel, decode: ServingModel, gpus: int, tokens: int | None = None) -> float:
@@ -87,8 +80,9 @@ def split_estimate(
     is_starved = running < admitted
     fed = model.as_decode(min(max(math.floor(running), 1), admitted)) if is_starved else decode
     decode_s = (output_len - 1) * fed.tpot_s
-    unqueued_s = POOL_FRONT_END_S + prefill.seconds + transfer_s + POOL_QUEUE * (in_flight - 1) / supply
-    ttft_s = max(unqueued_s, in_flight / min(supply, decode_workers * decode.requests_per_s) - decode_s)
+    waits = queueing_of(model.options.engine, in_pool=True)
+    prefilled_s = pool_ttft(in_flight, supply, prefill.seconds + transfer_s, prefill.full_step_s, decode_s, waits)
+    ttft_s = max(float(prefilled_s), in_flight / (decode_workers * decode.requests_per_s) - decode_s)
     requests_per_s = in_flight / (ttft_s + decode_s)
 
     same_gpus = prefill.model.gpu == model.gpu

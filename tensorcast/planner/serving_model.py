@@ -39,6 +39,7 @@ class PrefillWorker(NamedTuple):
     batch: int  # the prompts in one step of a data-parallel rank
     requests_per_s: float  # the most that the whole worker sustains
     seconds: float  # for one prompt, when it is alone
+    full_step_s: float  # for `batch` prompts
     memory: Memory
     gpus: int
 
@@ -82,6 +83,8 @@ class ServingModel:
         self.workload = self.steps.workload
         self.kv_cache = options.kv_cache
         self.queueing = queueing_of(options.engine)
+        # The data-parallel ranks that share layers, and so step together.
+        self.lockstep_ranks = options.parallel.stage_size // options.parallel.tensor_parallel_size
         self.features = features_of(options.parallel, self.gpu, scenario)
         self.batch_limit = scenario.max_batch or (MAX_BATCH if options.engine == OURS else None)
         self.omitted = self.trace.omitted if self.steps.has_cache() else [*self.trace.omitted, NO_CACHE]
@@ -201,12 +204,13 @@ class ServingModel:
         prompts = model.num_admitted(min(batch or in_chunk, in_chunk))
         layout = self.options.parallel
         in_flight = self.microbatches
-        requests_per_s = layout.data_parallel_size * prompts * in_flight / model._prefill_seconds(prompts, in_flight)
+        full_step_s = model._prefill_seconds(prompts, in_flight)
+        requests_per_s = layout.data_parallel_size * prompts * in_flight / full_step_s
         # The chunks of one prompt follow each other through a pipeline.
         overlap = (load.num_chunks + in_flight - 1) / (load.num_chunks * in_flight)
         seconds = model._prefill_seconds(1, 1) * overlap
         memory = model.memory(prompts * in_flight)
-        return PrefillWorker(model, prompts, requests_per_s, seconds, memory, layout.world_size)
+        return PrefillWorker(model, prompts, requests_per_s, seconds, full_step_s, memory, layout.world_size)
 
     def _tpot_s(self, step_s: float) -> float:
         load = self.workload
@@ -267,7 +271,7 @@ class ServingModel:
         load = self.workload
         layout = self.options.parallel
         mix, decode, mixed_s, prefill_chunk = self._steady_steps(running)
-        mean = latency(running, load.decode_steps, mix, decode.seconds, mixed_s, self.queueing)
+        mean = latency(running, self.lockstep_ranks, load.decode_steps, mix, decode.seconds, mixed_s, self.queueing)
         requests_per_s_per_gpu = running / float(mean.end_to_end) / layout.ranks_per_dp_rank
         error = expected_error(self.options.engine, [self.gpu], self.features)
         return ServingEstimate(

@@ -22,6 +22,8 @@ from tensorcast.cost.model.timing import timer_for
 from tensorcast.estimator.sizes import StepSizes, workspace
 from tensorcast.estimator.trace_cache import NotOneGraph, TraceCache
 from tensorcast.estimator.trace_store import CostTrace
+from tensorcast.planner.engine_overheads import overheads_of, step_parts
+from tensorcast.planner.kernel_times import KernelTimes, counter_for, total_kernels
 from tensorcast.planner.steps import Scenario, Step, StepTime, time_of, total_time
 from tensorcast.utils.errors import TensorcastError
 
@@ -51,6 +53,7 @@ class StaticSteps:
         self.timer = timer_for(self.gpu, options.engine)
         self.workload = scenario.workload(scenario.prefill_chunk or OTHERS_PREFILL_CHUNK)
         self._traces = traces
+        self._counter = counter_for(self.gpu, options.engine)
         self.trace = self._first_trace()
         self.has_states = self.trace.started is not None
         # A recurrent layer that has no op of ours loops over the prompt, so its graph holds for one length only.
@@ -96,7 +99,7 @@ class StaticSteps:
         trace = self._trace(sizes)
         return SizedTrace(trace, trace.evaluator.values(sizes.named() | {"batch": sequences}))
 
-    def _sized(self, step: Step) -> SizedTrace:
+    def sized(self, step: Step) -> SizedTrace:
         return self._mixed_step(step) if step.prefill_tokens else self._decode_step(step.decodes, step.context)
 
     def _largest_step(self, batch: int) -> SizedTrace:
@@ -135,15 +138,29 @@ class StaticSteps:
         return step.trace.evaluator.step(step.values, self.timer)
 
     def step_cost(self, step: Step) -> StepCost:
-        return self._cost(self._sized(step))
+        return self._cost(self.sized(step))
 
-    def _stage_times(self, step: SizedTrace) -> list[StepTime]:
-        return [time_of(self._cost(stage)) for stage in step.stages()]
+    def _decodes_apart(self, step: Step) -> list[SizedTrace]:
+        """Return the stages of a decode step whose reads of the cache are missing from `sized(step)`, if any are."""
+        return self._decode_step(step.decodes, step.context).stages() if step.prefill_tokens and step.decodes else []
+
+    def _kernels(self, stage: SizedTrace) -> KernelTimes[float]:
+        return self._counter.count(stage.trace.graph, stage.values, self.options.parallel)
+
+    def stage_kernels(self, step: Step) -> list[KernelTimes[float]]:
+        """Return the kernels that each pipeline stage of another engine runs in a step."""
+        kernels = [self._kernels(stage) for stage in self.sized(step).stages()]
+        for index, stage in enumerate(self._decodes_apart(step)):
+            kernels[index] = total_kernels([kernels[index], self._kernels(stage).cache_reads_only()])
+        return kernels
 
     def stage_times(self, step: Step) -> list[StepTime]:
-        times = self._stage_times(self._sized(step))
-        if not (step.prefill_tokens and step.decodes):
-            return times
-        alone = self._stage_times(self._decode_step(step.decodes, step.context))
-        reads = [StepTime(attention=decode.attention) for decode in alone]
-        return [total_time(parts) for parts in zip(times, reads, strict=True)]
+        if self.options.engine != OURS:
+            fit = overheads_of(self.options.engine)
+            stages = self.stage_kernels(step)
+            parts = (step_parts(kernels, step.decodes, step.prefill_tokens > 0, fit) for kernels in stages)
+            return [StepTime(*map(float, stage)) for stage in parts]
+        times = [time_of(self._cost(stage)) for stage in self.sized(step).stages()]
+        for index, stage in enumerate(self._decodes_apart(step)):
+            times[index] = total_time([times[index], StepTime(attention=time_of(self._cost(stage)).attention)])
+        return times

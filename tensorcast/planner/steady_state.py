@@ -72,8 +72,9 @@ class Queueing(NamedTuple, Generic[Value]):
     """What a request waits for before its first token, besides its own prefill."""
 
     queue: Value  # the share of the other requests' prompts that it waits behind
-    wait_steps: Value
+    wait_prefills: Value  # the further steps with prompt tokens that it waits for
     front_end_s: Value  # tokenizing, and the way to the scheduler and back
+    dp_spread: Value  # 0 if data-parallel ranks prefill in the same steps, and 1 if each stalls the others in turn
 
 
 class Latency(NamedTuple, Generic[Value]):
@@ -88,20 +89,41 @@ class Latency(NamedTuple, Generic[Value]):
 
 
 def latency(
-    batch: Value, decode_steps: Value, mix: BatchMix[Value], decode_s: Value, mixed_s: Value, waits: Queueing[Value]
+    batch: Value,
+    dp_ranks: Value,
+    decode_steps: Value,
+    mix: BatchMix[Value],
+    decode_s: Value,
+    mixed_s: Value,
+    waits: Queueing[Value],
 ) -> Latency[Value]:
     """Return the mean latency of a request, from the times of a step without prompt tokens and of one with them.
 
-    A request waits behind the share `queue` of the other requests' prompts. The rest of them delay its decode steps.
+    `batch` requests run on each of `dp_ranks` data-parallel ranks that step together.
     """
     mixed_s = np.maximum(mixed_s, decode_s)
     own_prefill_steps = mix.steps - decode_steps
     counted_steps = np.maximum(decode_steps, 1)
-    other_prefill_steps = np.minimum(mix.mixed_steps - own_prefill_steps, counted_steps)
-    delay = other_prefill_steps * (mixed_s - decode_s)
-
-    stalled = (1 - waits.queue) * delay / counted_steps
+    mixed_steps = mix.mixed_steps * dp_ranks**waits.dp_spread
+    delay = np.minimum(mixed_steps - own_prefill_steps, counted_steps) * (mixed_s - decode_s)
+    stalled = delay / counted_steps
     step = decode_s + stalled
-    waiting = waits.queue * delay + np.minimum(waits.wait_steps, batch - 1) * step
+
+    others = batch * dp_ranks - 1
+    step_in_progress = np.minimum(others, 0.5) * step
+    waiting = step_in_progress + np.minimum(waits.wait_prefills, others) * mixed_s + waits.queue * delay
     ttft = waits.front_end_s + waiting + own_prefill_steps * mixed_s
     return Latency(ttft, step, stalled, ttft + decode_steps * step)
+
+
+def pool_ttft(
+    in_flight: Value, supply: Value, prompt_s: Value, full_step_s: Value, decode_s: Value, waits: Queueing[Value]
+) -> Value:
+    """Return the mean time to first token when a prefill pool can `supply` so many prompts a second.
+
+    A prompt takes `prompt_s` alone, with its transfer, and a request then decodes for `decode_s`. The requests in
+    flight that do not decode are waiting, so by Little's law a slow pool sets a lower bound.
+    """
+    others = in_flight - 1
+    waiting = waits.wait_prefills * full_step_s * others / in_flight + waits.queue * others / supply
+    return np.maximum(waits.front_end_s + prompt_s + waiting, in_flight / supply - decode_s)

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorcast.planner.engine_overheads import queueing_of
 from tensorcast.planner.expected_error import ExpectedError, expected_error
-from tensorcast.planner.pools import POOL_FRONT_END_S, transfer_seconds
+from tensorcast.planner.pools import transfer_seconds
 from tensorcast.planner.simulation.loop import Loop, Served
 from tensorcast.planner.simulation.pipeline_loop import PipelineLoop
 from tensorcast.planner.simulation.results import Percentiles, Simulation
@@ -101,7 +102,7 @@ class Deployment(NamedTuple):
         """Describe a run in which these requests were one in every `share`. Only the `counted` give percentiles."""
         later_tokens = np.where(traffic.output_len > 1, traffic.output_len - 1, np.nan)
         duration_s = float(served.last_token_s.max())
-        front_end_s = self.workers.model.queueing.front_end_s if self.prefill is None else POOL_FRONT_END_S
+        front_end_s = queueing_of(self.workers.model.options.engine, in_pool=self.prefill is not None).front_end_s
         sent_s = traffic.arrival_s - front_end_s
         error = self.error
         return Simulation(
