@@ -1,193 +1,179 @@
-"""Fits what each engine adds to its kernels' times, and scores `estimate_serving` on held-out runs.
+"""Fits tensorcast/planner/engines.json to measured servers, and scores `estimate_serving` with each model left out.
 
-Usage: python -m benchmarks.serving TABLE [--check]. TABLE is a CSV file of measured servers. With --check nothing is
-written, and a stale tensorcast/planner/engines.json or an error above its target fails.
+Usage: python -m benchmarks.serving TABLES [--check]. TABLES is the folder of serving.csv and fleet.csv, beside the
+folder "models" of their configs. With --check nothing is fitted or written: a sample of the runs is estimated with the
+stored fit, which fails if an error misses its target or has moved since the fit.
 """
 
-import csv
 import json
 import sys
-import zlib
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+from unittest import mock
 
 import numpy as np
-from scipy.optimize import least_squares
 from tabulate import tabulate
 
 import tensorcast as tc
-from tensorcast.config.options import cost_options
-from tensorcast.estimator.model_spec import ModelSpec
-from tensorcast.planner.serving_model import ServingModel
-from tensorcast.planner.steady_state import (
-    NO_OVERHEADS,
-    OVERHEADS_FILE,
-    BatchMix,
-    Overheads,
-    StepTimes,
-    latency,
-)
+from benchmarks.measured_servers import Run, read_runs
+from benchmarks.serving_fit import ENGINES, PRIORS, Fit, fit_engines, sample_of
+from tensorcast.config.hardware import find_hardware
+from tensorcast.planner.engine_overheads import FITS_FILE, fits
+from tensorcast.planner.expected_error import COVERAGE, FEATURES, features_of
 from tensorcast.planner.steps import Scenario
+from tensorcast.utils.files import write_text
 
-Fit = dict[str, Any]  # one engine's entry in engines.json
-
-TARGETS = {"dense": 0.09, "mixtures": 0.15}  # for the median error of the time per output token
-START = Overheads(500, -5, 10, 1, 0.1, 3, 1)
-SCALE = Overheads(500, 10, 5, 0.2, 0.1, 5, 0.2)
-LOWER_BOUNDS = Overheads(0, -12, 0, 0.5, 0, 0, 0.1)
-UPPER_BOUNDS = Overheads(20000, 100, 100, 2, 1, 20, 2)
-REGULARIZATION = 0.1  # pulls each parameter towards START
-NOISE = 0.05  # the relative error beyond which the robust loss becomes linear
-TTFT_WEIGHT = 0.15
-FOLDS = 4
-MIN_RUNS = 5  # for a format of experts to get a factor of its own
-NO_FIT = NO_OVERHEADS._asdict() | {"experts": {}}
+FIGURES = "tpot", "ttft", "throughput"
+TPOT_TARGET = 0.12  # for the median error over all aggregated runs
+GROUP_TARGET = 0.20  # the same for each model, and for split serving
+TTFT_TARGET = 0.35
+LEAST_RUNS = 5  # for a GPU or a feature to count as measured on an engine
+CHECKED_MODELS = "DeepSeek", "Qwen3-32B", "gpt-oss-120b"
+STALE = 0.005  # the change in a mean error that calls for a new fit
 
 
-class Run(NamedTuple):
-    """One measured server, with our times for its steps."""
-
-    row: dict[str, str]
-    experts_format: str | None
-    running: int
-    mix: BatchMix[float]
-    times: StepTimes[float]
-
-
-def _layout(row: dict[str, str]) -> tc.ParallelConfig:
-    """Read a row's layout. Experts on more ranks than attention mean data-parallel attention."""
-    tp, moe_tp, moe_ep = (max(int(row[name]), 1) for name in ("tp", "moe_tp", "moe_ep"))
-    if moe_tp * moe_ep == 1:
-        return tc.ParallelConfig(tensor_parallel_size=tp)
-    return tc.ParallelConfig(tensor_parallel_size=tp, expert_parallel_size=moe_ep, expert_tensor_parallel_size=moe_tp)
+def ratios(runs: Sequence[Run], engines: dict[str, Fit]) -> np.ndarray:
+    """Return measured over estimated values, with a row for each run and a column for each of FIGURES."""
+    rows = []
+    with mock.patch.dict(fits(), engines=engines):
+        for run in runs:
+            found = tc.estimate_serving(**run.arguments)
+            later_tokens = run.arguments["output_len"] - 1
+            # With a fixed number of requests in flight, the throughput is inverse to a request's time.
+            throughput = (found.ttft_s + later_tokens * found.tpot_s) / (run.ttft_s + later_tokens * run.tpot_s)
+            rows.append((run.tpot_s / found.tpot_s, run.ttft_s / found.ttft_s, throughput))
+    return np.array(rows)
 
 
-def read_runs(path: Path) -> list[Run]:
-    runs = []
-    for row in csv.DictReader(path.read_text().splitlines()):
-        spec = ModelSpec.find(row["model"].removesuffix("-FP8"), None, None)
-        quant = row["gemm_dtype"] or None
-        options = {"hardware": row["gpu"], "engine": row["framework"], "quant": quant, "parallel": _layout(row)}
-        model = ServingModel(spec, cost_options(options), Scenario(int(row["isl"]), int(row["osl"])))
-        running = model.num_running(int(row["batch"]))
-        mix, times, *_ = model.steps.timed(running)
-        runs.append(Run(row, model.experts_format, running, mix, times))
-    return runs
+def median_errors(measured_over_estimated: np.ndarray) -> np.ndarray:
+    return np.median(abs(1 / measured_over_estimated - 1), axis=0)
 
 
-class RunArrays:
-    """Several runs, with one array for each of their figures."""
-
-    def __init__(self, runs: Sequence[Run]) -> None:
-        def column(name: str) -> np.ndarray:
-            return np.array([run.row[name] for run in runs], float)
-
-        self.experts_formats = [run.experts_format for run in runs]
-        self.running = np.array([run.running for run in runs])
-        self.mix = BatchMix(*np.array([run.mix for run in runs]).T)
-        self.times = StepTimes(*np.array([run.times for run in runs]).T)
-        self.batch = column("batch")
-        self.output_len = column("osl")
-        self.tpot_s = column("tpot_ms") / 1e3
-        self.ttft_s = column("ttft_ms") / 1e3
-
-    def ratios(self, fit: Fit) -> np.ndarray:
-        """Return predicted over measured times: one row per output token, and one to the first token."""
-        experts = np.array([fit["experts"].get(name, 1) for name in self.experts_formats])
-        overheads = Overheads(**fit | {"experts": experts})
-        predicted = latency(self.running, self.output_len, self.mix, self.times, overheads)
-        ttft = predicted.queued_ttft(self.output_len, self.batch, self.running)
-        return np.array([predicted.tpot / self.tpot_s, ttft / self.ttft_s])
+def ranges(measured_over_estimated: np.ndarray) -> np.ndarray:
+    """Return the low and the high factor of each figure's central range."""
+    return np.quantile(measured_over_estimated, [(1 - COVERAGE) / 2, (1 + COVERAGE) / 2], axis=0)
 
 
-def fit_engine(runs: Sequence[Run]) -> Fit:
-    """Fit one engine's overheads by robust least squares on the logarithm of time."""
-    arrays = RunArrays(runs)
-    counts = Counter(run.experts_format for run in runs if run.experts_format)
-    formats = sorted(name for name, count in counts.items() if count >= MIN_RUNS)
-    shared = [name for name in Overheads._fields if name != "experts"]
+def score(runs: Sequence[Run], left_out: np.ndarray) -> list[str]:
+    """Print the errors, and return the targets that they miss.
 
-    def as_vector(overheads: Overheads) -> np.ndarray:
-        return np.array([getattr(overheads, name) for name in shared] + [overheads.experts] * len(formats), float)
+    A run counts as covered by the range that the other models' errors give, so its own model has no part in that.
+    """
+    models = np.array([run.model for run in runs])
+    is_split = np.array([run.is_split for run in runs])
+    covered = np.zeros(len(runs), bool)
+    for model in set(models):
+        low, high = ranges(left_out[models != model, 0])
+        covered |= (models == model) & (low <= left_out[:, 0]) & (left_out[:, 0] <= high)
 
-    def as_fit(vector: Sequence[float]) -> Fit:
-        experts = dict(zip(formats, vector[len(shared) :], strict=True))
-        return dict(zip(shared, vector, strict=False)) | {"experts": experts}
-
-    start = as_vector(START)
-    scale = as_vector(SCALE)
-
-    def residuals(vector: np.ndarray) -> np.ndarray:
-        tpot, ttft = np.log(arrays.ratios(as_fit(vector)))
-        return np.concatenate([tpot, TTFT_WEIGHT * ttft, REGULARIZATION * (vector - start) / scale])
-
-    bounds = as_vector(LOWER_BOUNDS), as_vector(UPPER_BOUNDS)
-    solution = least_squares(residuals, start, bounds=bounds, loss="soft_l1", f_scale=NOISE, x_scale=scale)
-    return as_fit([float(f"{value:.3g}") for value in solution.x])
-
-
-def fit_engines(runs: Sequence[Run]) -> dict[str, Fit]:
-    engines = sorted({run.row["framework"] for run in runs})
-    return {engine: fit_engine([run for run in runs if run.row["framework"] == engine]) for engine in engines}
-
-
-def ratios(runs: Sequence[Run], fits: dict[str, Fit]) -> np.ndarray:
-    return np.hstack([RunArrays([run]).ratios(fits.get(run.row["framework"], NO_FIT)) for run in runs])
-
-
-def held_out_ratios(runs: Sequence[Run], folds: Sequence[Hashable]) -> np.ndarray:
-    """Predict each run from a fit to the runs of the other folds."""
-    result = np.zeros((2, len(runs)))
-    for fold in set(folds):
-        held_out = [index for index, own in enumerate(folds) if own == fold]
-        training = [run for run, own in zip(runs, folds, strict=True) if own != fold]
-        result[:, held_out] = ratios([runs[index] for index in held_out], fit_engines(training))
-    return result
-
-
-def _shape_fold(run: Run) -> int:
-    shape = [run.row[name] for name in ("batch", "isl", "osl")]
-    return zlib.crc32(repr(shape).encode()) % FOLDS
-
-
-def score(runs: Sequence[Run]) -> list[str]:
-    """Print the median errors, and return the targets that they miss."""
-    trials = {
-        "shapes left out": held_out_ratios(runs, [_shape_fold(run) for run in runs]),
-        "a model left out": held_out_ratios(runs, [run.row["model"] for run in runs]),
-        "kernels alone": ratios(runs, {}),
-    }
-    has_experts = np.array([run.experts_format is not None for run in runs])
+    groups = {model: (models == model) & ~is_split for model in sorted(set(models))}
+    groups |= {"all aggregated": ~is_split, "split": is_split}
     rows = []
     problems = []
-    for trial, predicted in trials.items():
-        for group, selected in ("dense", ~has_experts), ("mixtures", has_experts):
-            tpot_error, ttft_error = np.median(abs(predicted[:, selected] - 1), 1)
-            rows.append((trial, group, selected.sum(), tpot_error, ttft_error))
-            if trial == "shapes left out" and tpot_error > TARGETS[group]:
-                problems.append(f"{group} miss {TARGETS[group]:.0%}")
-    print(tabulate(rows, ("median error", "", "runs", "per output token", "to first token"), floatfmt=".1%"))
+    for name, selected in groups.items():
+        tpot, ttft, throughput = median_errors(left_out[selected])
+        rows.append((name, selected.sum(), tpot, ttft, throughput, covered[selected].mean()))
+        if tpot > (TPOT_TARGET if name == "all aggregated" else GROUP_TARGET):
+            problems.append(f"{name}: the time per output token misses its target")
+        if name == "all aggregated" and ttft > TTFT_TARGET:
+            problems.append(f"{name}: the time to first token misses its target")
+    print(tabulate(rows, ("left out", "runs", "TPOT", "TTFT", "throughput", "TPOT in range"), floatfmt=".1%"))
     return problems
 
 
-def main(path: Path, check: bool) -> int:
-    runs = read_runs(path)
-    problems = score(runs)
-    fits = fit_engines(runs)
-    if check:
-        stored = json.loads(OVERHEADS_FILE.read_text())
-        tpot_change, _ = abs(ratios(runs, stored) / ratios(runs, fits) - 1)
-        if tpot_change.mean() > 0.01:
-            problems.append(f"{OVERHEADS_FILE.name} is stale")
-    else:
-        lines = (f"  {json.dumps(engine)}: {json.dumps(fit)}" for engine, fit in fits.items())
-        OVERHEADS_FILE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+def _error(left_out: np.ndarray) -> dict[str, Any]:
+    bounds = ranges(left_out).T.round(2).tolist()
+    return {"median": round(float(median_errors(left_out)[0]), 3), **dict(zip(FIGURES, bounds, strict=True))}
+
+
+def _features(run: Run) -> set[str]:
+    gpu = find_hardware(run.arguments["hardware"])
+    layouts = [run.arguments["parallel"], *([run.arguments["prefill"].parallel] if run.is_split else [])]
+    found = {name for layout in layouts for name in features_of(layout, gpu, Scenario(1, 1))}
+    return found | {"split"} if run.is_split else found
+
+
+def _measured(runs: Sequence[Run]) -> dict[str, list[str]]:
+    gpus = Counter(run.arguments["hardware"] for run in runs)
+    features = Counter(name for run in runs for name in _features(run))
+    return {
+        "gpus": sorted(name for name, count in gpus.items() if count >= LEAST_RUNS),
+        "features": [name for name in FEATURES if features[name] >= LEAST_RUNS],
+    }
+
+
+def checked_runs(runs: Sequence[Run]) -> list[Run]:
+    """Return a sample that needs few traces: each checked model's most common deployment, aggregated and split."""
+
+    def deployment(run: Run) -> tuple[object, ...]:
+        pool = run.arguments.get("prefill")
+        return run.model, run.is_split, run.arguments["quant"], run.arguments["parallel"], pool and pool.parallel
+
+    most_common: dict[tuple[object, ...], tuple[object, ...]] = {}
+    for key, count in Counter(map(deployment, runs)).most_common():
+        if key[0] in CHECKED_MODELS and count >= LEAST_RUNS:
+            most_common.setdefault(key[:2], key)
+    return [run for run in runs if deployment(run) in most_common.values()]
+
+
+def _mean_errors(measured_over_estimated: np.ndarray) -> list[float]:
+    return abs(np.log(measured_over_estimated)).mean(axis=0).round(4).tolist()
+
+
+def _write(sections: dict[str, dict[str, Any]]) -> None:
+    """Write JSON with one line for each entry of a section."""
+    texts = []
+    for name, entries in sections.items():
+        lines = ",\n".join(f"    {json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
+        texts.append(f'  "{name}": {{\n{lines}\n  }}')
+    write_text(FITS_FILE, "{\n" + ",\n".join(texts) + "\n}\n")
+
+
+def fit(runs: Sequence[Run]) -> list[str]:
+    usual = {name: prior.usual for name, prior in PRIORS.items()}
+    with mock.patch.dict(fits(), engines=dict.fromkeys(ENGINES, usual)):  # the stored fit may lack a new parameter
+        samples = [sample_of(run) for run in runs]
+    left_out = np.zeros((len(runs), len(FIGURES)))
+    for model in sorted({run.model for run in runs}):
+        others = [index for index, run in enumerate(runs) if run.model != model]
+        engines = fit_engines([runs[index] for index in others], [samples[index] for index in others])
+        left_out[[run.model == model for run in runs]] = ratios([run for run in runs if run.model == model], engines)
+
+    engines = fit_engines(runs, samples)
+    is_split = np.array([run.is_split for run in runs])
+    runs_of = {engine: [run for run in runs if run.arguments["engine"] == engine] for engine in ENGINES}
+    sections = {
+        "engines": engines,
+        "error": {"aggregated": _error(left_out[~is_split]), "split": _error(left_out[is_split])},
+        "measured": {engine: _measured(own) for engine, own in runs_of.items()},
+        "check": dict(zip(FIGURES, _mean_errors(ratios(checked_runs(runs), engines)), strict=True)),
+    }
+    _write(sections)
+    return score(runs, left_out)
+
+
+def check(runs: Sequence[Run]) -> list[str]:
+    found = ratios(checked_runs(runs), fits()["engines"])
+    tpot, ttft, _ = median_errors(found)
+    print(f"{len(found)} runs: the median error is {tpot:.1%} per output token, and {ttft:.1%} to the first token")
+    problems = ["the time per output token misses its target"] if tpot > GROUP_TARGET else []
+    for figure, error in zip(FIGURES, _mean_errors(found), strict=True):
+        if abs(error - fits()["check"][figure]) > STALE:
+            problems.append(f"{FITS_FILE.name} is stale: the mean error of {figure} has moved to {error:.1%}")
+    return problems
+
+
+def main(folder: Path, only_check: bool) -> int:
+    runs, dropped = read_runs(folder)
+    print(f"{len(runs)} runs, without", "; ".join(f"{count} rows that are {why}" for why, count in dropped.items()))
+    runs.sort(key=lambda run: (run.model, str(run.arguments["quant"])))  # few models are traced at a time
+    problems = check(runs) if only_check else fit(runs)
     for problem in problems:
         print(problem)
     return int(bool(problems))
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1]), "--check" in sys.argv[2:]))
+    sys.exit(main(Path(sys.argv[1]).resolve(), "--check" in sys.argv[2:]))

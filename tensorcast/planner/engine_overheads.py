@@ -24,7 +24,6 @@ class Overheads(NamedTuple, Generic[Value]):
     sequence_us: Value
     eager_us: Value
     linear_us: Value
-    small_us: Value
     attention_us: Value
     experts_us: Value
     experts: Value
@@ -74,7 +73,7 @@ def step_parts(
     weights = kernels.weights_s + (1 - computing) * experts
     compute = kernels.compute_s + computing * experts
     attention = kernels.attention_s + kernels.cache_s + fit.attention_us * US * kernels.cache_reads
-    small_kernels = kernels.small_s + (fit.small_us * kernels.small_kernels + fit.linear_us * kernels.linears) * US
+    small_kernels = kernels.small_s + fit.linear_us * US * kernels.linears
 
     all_reduces_us = fit.all_reduce_us * kernels.all_reduces + fit.round_us * kernels.all_reduce_rounds
     latencies = (all_reduces_us + fit.exchange_us * kernels.exchanges) * US
@@ -84,5 +83,5 @@ def step_parts(
     host = (fit.step_us + fit.sequence_us * decodes) * US
     if has_prompts:
         on_gpu = weights + compute + attention + small_kernels + communication
-        host = host + _longer(on_gpu, fit.eager_us * US * kernels.launches, 4) - on_gpu
+        host = host + _longer(on_gpu, fit.eager_us * US * kernels.launches, 2) - on_gpu
     return weights, compute, attention, communication, small_kernels, host

@@ -13,7 +13,7 @@ from typing import Generic, NamedTuple
 from tensorcast.config.hardware import Hardware
 from tensorcast.config.kernel_fits import COLLECTIVE_KINDS
 from tensorcast.config.parallel import ParallelConfig
-from tensorcast.cost.model.cost_graph import CostGraph
+from tensorcast.cost.model.cost_graph import CostGraph, CostOp
 from tensorcast.cost.model.fit_selection import FitSelector
 from tensorcast.cost.model.kernels import MODELS, rates_of, regimes
 from tensorcast.cost.model.timing import (
@@ -35,6 +35,8 @@ EXPERTS_EFFICIENCY = 0.7
 QUERY_TILE = 16  # the rows that the queries of one KV head are padded to
 SMALLEST_GEMM = 16, 128, 128
 SMALLEST_MESSAGE = 1024
+LAUNCH_WEIGHTS = {"stream": 0.5, "quantize": 0}  # the host's time for a call, where a GEMM or attention takes 1
+DISPATCH_OPS = "tensorcast.pack_rows", "tensorcast.dispatch", "tensorcast.combine"
 
 
 class KernelTimes(NamedTuple, Generic[Value]):
@@ -51,14 +53,13 @@ class KernelTimes(NamedTuple, Generic[Value]):
     computing_experts: Value  # the layers of experts that are bound by compute
     expert_layers: Value
     small_s: Value
-    small_kernels: Value
     all_reduce_s: Value
     all_reduces: Value
     all_reduce_rounds: Value  # log2 of the ranks, for each all-reduce
     exchange_s: Value  # the other collectives
     exchanges: Value
     network_s: Value  # collectives that span nodes, with their launches
-    launches: Value  # of all kinds
+    launches: Value  # of all kinds, by LAUNCH_WEIGHTS
 
     def cache_reads_only(self) -> "KernelTimes[float]":
         """Return what decodes add to a step that already counts their tokens."""
@@ -88,11 +89,10 @@ class KernelCounter:
         """Add up the kernels of a graph, at the sizes that `values` gives its terms."""
         sums = NO_KERNELS._asdict()
         for block, runs in Counter(call.block for call in graph.calls).items():
-            calls = [call for op in graph.blocks[block] for call in _calls_of(op.work, values)]
-            for call in _without_token_exchange(calls, layout):
+            for call in _block_calls(graph.blocks[block], values, layout):
                 for name, amount in self._parts(call).items():
                     sums[name] += runs * amount
-                sums["launches"] += runs
+                sums["launches"] += runs * LAUNCH_WEIGHTS.get(call.kind, 1)
         return KernelTimes(**sums)
 
     def _measured(self, call: KernelCall) -> float:
@@ -109,10 +109,8 @@ class KernelCounter:
             return self._gemm(format, *sizes)
         if kind == "matmul":
             return {"compute_s": self._measured(call)}
-        if kind == "stream":
-            return {"small_s": self._streaming(sizes[0]), "small_kernels": 1}
-        if kind == "quantize":
-            return {"small_s": self._streaming(sizes[0])}  # the kernel before it does that
+        if kind in ("stream", "quantize"):
+            return {"small_s": self._streaming(sizes[0])}
         if kind == "latent_decode":
             return self._cache_read(format, *sizes)
         if kind == "attention" and sizes[1] <= MAX_DECODE_TOKENS:
@@ -145,7 +143,7 @@ class KernelCounter:
         channels = sum(sizes[LINEAR_SIZES:])
         has_epilogue = bool(linear.activation or linear.gated)
         values = linear.tokens * (2 * linear.k * linear.norm + 1.5 * channels * has_epilogue)
-        small = {"small_s": self._streaming(values * ACTIVATION_BYTES), "small_kernels": linear.norm + has_epilogue}
+        small = {"small_s": self._streaming(values * ACTIVATION_BYTES)}
         return self._gemm(format, linear.tokens, channels, linear.k) | small
 
     def _cache_read(
@@ -159,6 +157,8 @@ class KernelCounter:
         return {"cache_s": (memory**3 + compute**3) ** (1 / 3), "cache_reads": 1}
 
     def _experts(self, call: KernelCall) -> Parts:
+        if call.format == "mxfp4_w4a16" and self.gpu.fp4:
+            call = call._replace(format="mxfp4")  # the engines quantize the activations too, to use the tensor cores
         tokens, hidden, intermediate, top_k, count, share, _ = call.sizes
         rates = rates_of(self.gpu, call.format)
         expert_size = 3 * hidden * intermediate
@@ -192,14 +192,18 @@ def _calls_of(work: Work, values: Sequence[float]) -> list[KernelCall]:
     return [KernelCall(kind, format, tuple(values[int(term)] for term in sizes)) for kind, format, sizes in launched]
 
 
-def _without_token_exchange(calls: list[KernelCall], layout: ParallelConfig) -> list[KernelCall]:
-    """Replace a block's dispatch and combine with an all-reduce, if all ranks of the experts have the same tokens.
+def _block_calls(block: Sequence[CostOp], values: Sequence[float], layout: ParallelConfig) -> list[KernelCall]:
+    """Return the calls that another engine makes for a block of ops.
 
-    Our graph gives each of those ranks a part of the tokens to send. Other engines run each rank's experts on all.
+    Where all ranks of the experts have the same tokens, our graph gives each rank a part of them to dispatch. Other
+    engines run each rank's experts on all of them, and sum the results in an all-reduce.
     """
     ranks = layout.tensor_parallel_size
+    has_same_tokens = layout.expert_parallel_size > 1 and layout.stage_size == ranks and not layout.sequence_parallel
+    ops = [op for op in block if not (has_same_tokens and op.name in DISPATCH_OPS)]
+    calls = [call for op in ops for call in _calls_of(op.work, values)]
     experts = [call for call in calls if call.kind == "experts"]
-    if not experts or layout.expert_parallel_size == 1 or layout.stage_size > ranks or layout.sequence_parallel:
+    if not (has_same_tokens and experts):
         return calls
 
     def is_exchange(call: KernelCall) -> bool:
