@@ -15,6 +15,13 @@ LINK_EFFICIENCY = 0.8  # assumed for a KV transfer
 PREFILL_UTILIZATION = 0.9  # the most that `matched_workers` plans with
 
 
+def check_pools(prefill: ServingModel, decode: ServingModel) -> None:
+    """Raise if one pool cannot use the other's KV cache."""
+    if prefill.kv_cache != decode.kv_cache:
+        dtypes = [pool.kv_cache or "16 bits" for pool in (prefill, decode)]
+        raise TensorcastError(f"both pools must keep their KV cache in one dtype, not in {dtypes[0]} and {dtypes[1]}")
+
+
 def transfer_seconds(prefill: ServingModel, decode: ServingModel, gpus: int, tokens: int | None = None) -> float:
     """Return the time to send the KV cache of one prompt, or of so many tokens, in a deployment of `gpus` GPUs.
 
@@ -38,7 +45,7 @@ def _prefill_rate(prefill: PrefillWorker, decode: DecodeWorker, gpus: int) -> fl
 
 def unqueued_ttft_s(prefill: PrefillWorker, decode: ServingModel, transfer_s: float) -> float:
     """Return the time to first token of a request that finds the prefill pool idle."""
-    return POOL_FRONT_END_S + prefill.seconds + transfer_s
+    return queueing_of(decode.options.engine, in_pool=True).front_end_s + prefill.seconds + transfer_s
 
 
 def matched_workers(prefill: PrefillWorker, decode: DecodeWorker, decode_workers: int) -> int:

@@ -34,7 +34,7 @@ def test_a_single_request_takes_its_prefill_and_then_decode_steps_at_the_mean_co
 
 
 def test_a_share_of_the_steps_carries_another_requests_prompt():
-    found = latency(5, 100, batch_mix(5, Workload(1000, 101, 8192)), 0.01, 0.11, NO_QUEUEING)
+    found = latency(5, 1, 100, batch_mix(5, Workload(1000, 101, 8192)), 0.01, 0.11, NO_QUEUEING)
     assert found.step == pytest.approx(0.96 * 0.01 + 0.04 * 0.11)
     assert found.ttft == pytest.approx(0.11 + 0.5 * found.step)
 
