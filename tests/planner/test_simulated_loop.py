@@ -85,7 +85,7 @@ def stepped(server, traffic):
         del to_arrive[: len(arrived)]
         for number, (_, input_len, output_len, _) in arrived:
             core.add(new_request(number, [1] * input_len, output_len, salt=str(number), stops=()))
-            model.now += server.host.prompt_token_s * input_len
+            model.now += server.host.request_s + server.host.prompt_token_s * input_len
         core.launch()
         model.now += server.host.check_s * bool(arrived)
         for output in core.collect():
@@ -108,7 +108,7 @@ def servers(draw):
     num_blocks = [spec.max_num_blocks(LONGEST, chunk, block_size) + spare_blocks for spec in specs]
     max_batch = draw(st.sampled_from([8, 4, 2, 1]))
     limits = StepLimits(max_batch, chunk, 8, draw(st.sampled_from([2, None])))
-    host = draw(st.sampled_from([Host(0.41, 0.03, 0.01, 4.7), Host(3.9, 0.41, 0, 0.3), Host()]))
+    host = draw(st.sampled_from([Host(0.41, 0.03, 0.2, 0.01, 4.7), Host(3.9, 0.41, 0, 0, 0.3), Host()]))
     # What the prefix cache keeps of a preempted request has a test of its own.
     prefix_cache = spare_blocks == 500 and draw(st.booleans())
     return Server(specs, num_blocks, block_size, limits, draw(st.booleans()), prefix_cache, host)

@@ -25,6 +25,7 @@ class Host(NamedTuple):
 
     step_s: float = 0.0  # to schedule and launch a step, and to hand out its tokens
     sequence_s: float = 0.0  # for each request in a step
+    request_s: float = 0.0  # to add a request
     prompt_token_s: float = 0.0  # to check and hash a token of a new prompt
     check_s: float = 0.0  # after the launch that follows an arrival, to see whether the model has changed
 
@@ -148,7 +149,7 @@ class Loop:
         while self.arrivals[self.num_arrived] <= deadline:
             input_len, output_len, cached_len = next(self.lengths)
             self.scheduler.arrive(new_request(self.num_arrived, input_len, output_len, cached_len))
-            self.now += self.host.prompt_token_s * input_len
+            self.now += self.host.request_s + self.host.prompt_token_s * input_len
             self.num_arrived += 1
             self.num_unfinished += 1
 

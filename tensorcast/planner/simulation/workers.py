@@ -16,8 +16,8 @@ from tensorcast.planner.simulation.traffic import Traffic
 from tensorcast.planner.steps import Step
 from tensorcast.utils.errors import TensorcastError
 
-OUR_HOST = Host(step_s=350e-6, sequence_s=3e-6, prompt_token_s=0.2e-6, check_s=0.3e-3)
-CHECK_LAYER_S = 50e-6  # what each layer of the model adds to `check_s`
+OUR_HOST = Host(step_s=350e-6, sequence_s=3e-6, request_s=200e-6, prompt_token_s=0.2e-6, check_s=0.3e-3)
+CHECK_LAYER_S = 100e-6  # what each layer of the model adds to `check_s`
 MAX_PREFILL_STEPS = 20_000_000  # these cannot be skipped, and take some minutes
 MAX_PIPELINE_TOKENS = 100_000_000  # nor can these
 
