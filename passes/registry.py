@@ -24,7 +24,7 @@ from tensorcast.utils.errors import TensorcastError, require_choice
 from tensorcast.utils.extensions import Registration, track
 
 # compiler/pipeline.py says what each stage is for. Users' rewrites and passes go with those in the middle.
-MIDDLE_STAGES = ("recognize", "quantize", "shard", "quantize_cache", "fuse")
+MIDDLE_STAGES = ("recognize", "quantize", "shard", "quantize_cache", "fuse", "pipeline")
 STAGES = ("capture", *MIDDLE_STAGES, "finish", "schedule", "lower")
 ALL_OTHERS = "*"  # in `before` or `after`: every rewrite of the stage that does not say the same
 

@@ -10,11 +10,14 @@ from torch.fx import GraphModule
 from tensorcast.config.hardware import find_hardware
 from tensorcast.config.options import Options
 from tensorcast.cost.analysis.builder import CostGraphBuilder, bind_symbols
+from tensorcast.cost.analysis.layer_table import layer_table
 from tensorcast.cost.analysis.resident import storage_key
 from tensorcast.cost.analysis.sizes import CONTEXT, sizes_of
 from tensorcast.cost.model.evaluator import CostEvaluator
 from tensorcast.cost.model.events import BlockCall, BlockEvents, Event, InputMemory, StepCost
+from tensorcast.cost.model.kernels import OURS
 from tensorcast.cost.model.runtime import open_runtimes
+from tensorcast.cost.model.stages import cut_into_stages
 from tensorcast.cost.model.timing import timer_for
 from tensorcast.graph.nodes import fake_value, inputs_of
 from tensorcast.graph.program import Program, module_path
@@ -38,7 +41,13 @@ class _CallCosts:
 
         builder = CostGraphBuilder(program)
         builder.symbols |= {symbol: builder.terms.size(str(symbol)) for symbol in self._locations}
-        self._evaluator = CostEvaluator(builder.build(options))
+        graph = builder.build(options)
+        self._stages: list[tuple[range, CostEvaluator]] = []
+        if program.stages:
+            table = layer_table(builder, graph.resident)
+            graph, stages = cut_into_stages(graph, table, options.parallel, self._timer.gpu, options.engine == OURS)
+            self._stages = [(stage.layers, CostEvaluator(stage.graph)) for stage in stages]
+        self._evaluator = CostEvaluator(graph)
         costs = [node.meta["cost"] for node in program.nodes()]
         self._needs_context = any(CONTEXT in cost.bytes.free_symbols for cost in costs)
 
@@ -56,17 +65,24 @@ class _CallCosts:
             context = self._cached_tokens(inputs)
         sizes = {str(symbol): int(sizes_of(inputs[index])[axis]) for symbol, (index, axis) in self._locations.items()}
         sizes["context"] = FULL_CONTEXT if context is None else context
-        step = self._evaluator.step(self._evaluator.values(sizes), self._timer)
+        values = self._evaluator.values(sizes)
+        step = self._evaluator.step(values, self._timer)
 
         # The cost graph knows an input by its index. Across graphs and calls, it is known by its storage.
         tensors: dict[object, Tensor] = {index: x for index, x in enumerate(inputs) if isinstance(x, Tensor)}
-        memory = [source._replace(storage=storage_key(tensors[source.storage])) for source in step.inputs]
+
+        def by_storage(step: StepCost) -> list[InputMemory]:
+            return [source._replace(storage=storage_key(tensors[source.storage])) for source in step.inputs]
+
+        stages = [(layers, evaluator.step(values, self._timer)) for layers, evaluator in self._stages]
+        stages = [(layers, stage._replace(inputs=by_storage(stage))) for layers, stage in stages]
+        memory = by_storage(step)
         # A parameter that the passes made needless is freed, so it must not count as an unread weight.
         memory += [InputMemory("weights", storage_key(x), None, 0) for x in inputs if isinstance(x, nn.Parameter)]
         notes = list(step.notes)
         if self._needs_context and context is None:
             notes.append(UNKNOWN_CONTEXT)
-        return step._replace(inputs=memory, notes=notes)
+        return step._replace(inputs=memory, notes=notes, stages=stages)
 
 
 def _uncaptured_step(report: Report) -> StepCost:

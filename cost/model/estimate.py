@@ -194,15 +194,31 @@ class Estimate:
             cache_padding=self._tally.cache_padding,
         )
 
+    def _stage_estimates(self) -> list[tuple[range, "Estimate"]]:
+        """Return the stages that `estimate_step` has set, or else collect them from the steps of compiled calls."""
+        if self._stages:
+            return self._stages
+        stages = []
+        for number, (layers, _) in enumerate(max((step.stages for step in self._steps), key=len, default=())):
+            stage = Estimate()
+            stage.hardware = self.hardware
+            for step in self._steps:  # every stage runs a graph that has too few layers to be cut
+                own = step.stages[number][1] if number < len(step.stages) else step
+                stage._steps.append(own._replace(cuda_graph=step.cuda_graph))
+            stage._tally = self._tally.only_inputs_of(stage._steps)
+            stages.append((layers, stage))
+        return stages
+
     @property
     def stages(self) -> list[StageCost]:
         """The stages of a pipeline. The list is empty without one."""
-        return [StageCost(layers, stage.latency_s, stage.memory) for layers, stage in self._stages]
+        return [StageCost(layers, stage.latency_s, stage.memory) for layers, stage in self._stage_estimates()]
 
     @property
     def memory(self) -> Memory:
-        if self._stages:
-            fullest = max((stage.memory for _, stage in self._stages), key=lambda memory: memory.needed)
+        stages = self.stages
+        if stages:
+            fullest = max((stage.memory for stage in stages), key=lambda memory: memory.needed)
             return dataclasses.replace(fullest, fits=fullest.fits and self._counts_all_memory)
         if self.hardware is None:
             return Memory.on(0, 0, 0, 0, Reserve(), counted=False)

@@ -72,6 +72,7 @@ class StepCost(NamedTuple):
     cuda_graph: CudaGraphMemory | None = None  # None if no CUDA graph would replay this call
     collectives: frozenset[Collective] = frozenset()
     has_fallbacks: bool = False  # whether an op would run its PyTorch body, which a note then names
+    stages: Sequence[tuple[range, "StepCost"]] = ()  # of a pipeline in a compiled call: their layers and their parts
 
     @property
     def runs(self) -> list[tuple[Event, int]]:

@@ -1,6 +1,7 @@
 """The memory of one rank: how it is added up over the steps of an estimate, and whether it fits."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -94,6 +95,13 @@ class MemoryTally:
                 input_activations += size
         self.returned_cache = max(self.returned_cache, step.returned_cache)
         self.activations = max(self.activations, step.peak + input_activations)
+
+    def only_inputs_of(self, steps: Sequence[StepCost]) -> "MemoryTally":
+        """Return the tally of one stage of a pipeline, which has only the weights and caches that its steps read."""
+        own = {(source.storage, source.transform) for step in steps for source in step.inputs}
+        weights = {key: size for key, size in self.weights.items() if key in own}
+        caches = {key: size for key, size in self.caches.items() if key in own}
+        return dataclasses.replace(self, weights=weights, caches=caches)
 
     @property
     def unread_weights(self) -> int:

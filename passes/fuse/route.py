@@ -214,7 +214,7 @@ def _read_routing(ids: Node, weights: Node) -> RouteArgs[Node] | None:
 
 def _sharding_moves_routes(options: Options) -> bool:
     """Tell whether sharding puts collectives between a router and its experts, or renumbers the experts."""
-    if not options.shards or "shard" in options.disable:
+    if not options.splits_tensors or "shard" in options.disable:
         return False
     parallel = options.parallel
     splits_like_attention = parallel.expert_tensor_parallel_size == parallel.tensor_parallel_size

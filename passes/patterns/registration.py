@@ -160,7 +160,7 @@ def _place(before: tuple[str, ...], after: tuple[str, ...]) -> _Place:
     earliest = max((max(stages[name]) for name in after), default=0)
     latest = min((min(stages[name]) for name in before), default=len(STAGES))
     # Patterns run between capture and lowering, and not in "quantize_cache", which most compilations skip.
-    allowed = [stage for stage in MIDDLE_STAGES if stage != "quantize_cache"]
+    allowed = [stage for stage in MIDDLE_STAGES if stage not in ("quantize_cache", "pipeline")]
     fitting = [stage for stage in allowed if earliest <= STAGES.index(stage) <= latest]
     fitting = [stage for stage in fitting if not (stage in before and stage in after)]
     if not fitting:

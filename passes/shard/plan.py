@@ -129,14 +129,15 @@ class _Planner:
 
     def _raise_too_many_ranks(self, part: str, what: str, most: int) -> NoReturn:
         asked = getattr(self.config, part)
+        ranks = self.config.world_size // self.config.pipeline_parallel_size
         if part != EXPERT_PARALLEL and asked == self.config.tensor_parallel_size:
             part = ATTENTION  # the size that the user has set, which is this one's default
         if most == 1:
             works = "only 1 works"
-        elif asked >= self.config.world_size and most > MAX_LISTED_SIZES:
+        elif asked >= ranks and most > MAX_LISTED_SIZES:
             works = f"sizes that work: 1 to {most}"
         else:
-            sizes = divisors(self.config.world_size) if asked < self.config.world_size else range(1, most + 1)
+            sizes = divisors(ranks) if asked < ranks else range(1, most + 1)
             works = f"sizes that work: {', '.join(str(size) for size in sizes if size <= most)}"
         raise TensorcastError(f"{part} {asked} cannot work: there are only {most} {what} to share out; {works}")
 

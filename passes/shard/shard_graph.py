@@ -112,7 +112,7 @@ def _shard_node(node: Node, local: LocalGraph, exchange: TokenExchange, all_redu
 def shard_tensors(module: GraphModule, context: PassContext) -> None:
     """Keep this rank's slice of each weight and op, and insert the all-reduces and other collectives."""
     options = context.options
-    if not options.shards:
+    if not options.splits_tensors:
         return
     graph = module.graph
     shard_embeddings(graph, context)

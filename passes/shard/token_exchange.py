@@ -76,7 +76,7 @@ class TokenExchange:
 
     def __init__(self, graph: Graph, context: PassContext) -> None:
         self.config = context.options.parallel
-        self.rank = context.rank % self.config.replica_size
+        self.rank = context.rank % self.config.stage_size
         self.tp_size = self.config.tensor_parallel_size
         self.written = written_storages(graph)
         self._sizes = Sizes(graph)
@@ -104,7 +104,7 @@ class TokenExchange:
         `shape` is that of the value in this rank's TP group.
         """
         own_count = self.size_argument(math.prod(shape[:-1]), before)
-        by_dp_rank = emit(before, token_ops.token_counts, own_count, self.tp_size, self.config.replica_size)
+        by_dp_rank = emit(before, token_ops.token_counts, own_count, self.tp_size, self.config.stage_size)
         own_group = self.rank // group_size
         first = own_group - own_group % groups
         return emit(before, token_ops.shares, by_dp_rank, self.tp_size, group_size, first, first + groups)

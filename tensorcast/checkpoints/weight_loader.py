@@ -13,7 +13,7 @@ from tensorcast.hf.loading import build_with_buffers
 from tensorcast.hf.prepared import example_inputs_of
 from tensorcast.weights.owned import placeholder_weight
 from tensorcast.weights.store import WeightStore
-from tensorcast.weights.transforms import WeightTransform, quantize_weight
+from tensorcast.weights.transforms import NO_ROWS, WeightTransform, quantize_weight
 
 
 def placeholder_model(config: PreTrainedConfig, device: torch.device) -> PreTrainedModel:
@@ -57,6 +57,9 @@ def _fill(
 ) -> None:
     """Load one weight. If the model reads only its quantized or sharded form, keep that and leave a placeholder."""
     parameter = weight.parameter
+    if transforms == [NO_ROWS]:  # another stage of a pipeline holds it, so this rank does not read it
+        store.transform_into(parameter, parameter, transforms, name)
+        return
     gets_quantized = any(step.function is quantize_weight for transform in transforms for step in transform)
     if not transforms:
         parameter.data = weight.values()

@@ -17,7 +17,7 @@ from tensorcast.cli.prompts import Prompt
 from tensorcast.config.options import QuantConfig
 from tensorcast.config.parallel import ParallelConfig
 from tensorcast.config.sampling import SamplingParams
-from tensorcast.distributed.groups import check_world, own_device
+from tensorcast.distributed.groups import check_world, leads_dp_rank, own_device
 from tensorcast.engine.generate import generate
 from tensorcast.engine.intake import Intake
 from tensorcast.hf.configs import find_config
@@ -147,8 +147,8 @@ class TextGenerator:
 
     def print_each(self) -> None:
         """Print a line of JSON as each prompt finishes. The DP ranks take the prompts in turn."""
-        dp_rank, tp_rank = divmod(self.rank, self.parallel.tensor_parallel_size)
-        dp_size = self.parallel.world_size // self.parallel.tensor_parallel_size
+        dp_rank = self.parallel.dp_rank_of(self.rank)
+        dp_size = self.parallel.data_parallel_size
         limit = self.settings["max_new_tokens"]
         limits = [limit if index % dp_size == dp_rank else 0 for index in range(len(self.prompts))]
         unfinished: dict[int, list[int]] = {}
@@ -165,4 +165,4 @@ class TextGenerator:
                     print(line, flush=True)
 
         settings: dict[str, Any] = self.settings | {"max_new_tokens": limits}
-        generate(self.model, self.prompts, **settings, on_token=on_token if tp_rank == 0 else None)
+        generate(self.model, self.prompts, **settings, on_token=on_token if leads_dp_rank(self.parallel) else None)

@@ -6,6 +6,7 @@ quantize        replace linears and experts by quantized ones
 shard           keep this rank's part of each op, and insert all-reduce and the other collectives
 quantize_cache  store the KV cache in 8 bits
 fuse            join ops into the fused ops that have kernels (declared in passes/fuse)
+pipeline        keep this rank's stage of a pipeline, and insert the sends and receives
 finish          restore the layouts that a caller can observe, and check the placements
 schedule        move independent work next to the collectives
 lower           rewrite the flat graph of kernels; an estimate leaves this stage out
@@ -33,8 +34,9 @@ from tensorcast.passes.linears import mark_parts
 from tensorcast.passes.patterns import register_rewrite
 from tensorcast.passes.quantize import plan_schemes, quantize_linears
 from tensorcast.passes.quantize_cache import quantize_caches
-from tensorcast.passes.registry import ALL_OTHERS, GraphFunction, graph_rewrite
+from tensorcast.passes.registry import ALL_OTHERS, GraphFunction, Rewrite, declare, graph_rewrite
 from tensorcast.passes.shard import check_placements, shard_tensors
+from tensorcast.passes.stages import blocks_across_stages, cut_stages, plan_stages
 
 # `register_rewrite` is exported from here, because it needs all built-in rewrites to be declared.
 __all__ = ["SWITCHES", "has_stage", "register_rewrite"]
@@ -44,6 +46,8 @@ SWITCHES = ("kernels", "inductor", "lone_ranks", "recurrent_ops")  # what `disab
 
 def has_stage(stage: str, options: Options) -> bool:
     """Tell whether a built-in stage is part of a compilation with these options."""
+    if stage == "pipeline":  # an estimate describes all stages, and cuts its cost graph instead
+        return options.has_pipeline and options.target == "triton"
     return stage != "quantize_cache" or bool(options.kv_cache)
 
 
@@ -123,6 +127,18 @@ def _forget_absorbed(module: GraphModule, _: PassContext) -> None:
 
 graph_rewrite("quantize_linears", stage="quantize", required="disable its stage, 'quantize', instead")(quantize_linears)
 graph_rewrite("shard_tensors", stage="shard", required="disable its stage, 'shard', instead")(shard_tensors)
+declare(
+    Rewrite(
+        "plan_stages",
+        "shard",
+        plan_stages,
+        after=(ALL_OTHERS,),
+        when=lambda options: options.has_pipeline,
+        required="a pipeline needs it",
+        crossed_blocks=blocks_across_stages,
+    )
+)
+graph_rewrite("cut_stages", stage="pipeline", required="a pipeline needs it")(cut_stages)
 graph_rewrite("quantize_caches", stage="quantize_cache", required="disable its stage, 'quantize_cache', instead")(
     quantize_caches
 )

@@ -121,6 +121,8 @@ def _title(options: Options, model: nn.Module | None) -> str:
         parts.append(options.quant.scheme)
     if options.parallel.tensor_parallel_size > 1:
         parts.append(f"TP {options.parallel.tensor_parallel_size}")
+    if options.has_pipeline:
+        parts.append(f"PP {options.parallel.pipeline_parallel_size}")
     if options.parallel.expert_parallel_size > 1:
         parts.append(f"EP {options.parallel.expert_parallel_size}")
     if options.parallel.world_size > 1:

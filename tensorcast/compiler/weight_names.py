@@ -20,12 +20,14 @@ class Sources(NamedTuple):
 
     names: Sequence[str | None]  # for each input; a size has none
     repeated: RepeatedLayers | None  # the layers that the trace has left out
+    last_stage_keeps_results: bool = False  # in a pipeline; the other stages' results then hold no values
 
     def attach(self, program: Program) -> None:
         """Record the names on the inputs of a program that has just been traced."""
         for node, name in zip(inputs_of(program.top.graph), self.names, strict=True):
             if name is not None:
                 meta_of(node)["source"] = name
+        program.last_stage_keeps_results = self.last_stage_keeps_results
         if self.repeated is not None:
             check_writes(program.top.graph, self.repeated)
             program.repeated = self.repeated

@@ -258,6 +258,10 @@ class Options:
         }
         for name, value in normalized.items():
             object.__setattr__(self, name, value)
+        if self.has_pipeline and {"shard", "pipeline"} & set(self.disable):
+            raise TensorcastError(
+                "a pipeline needs the stages 'shard' and 'pipeline'; use a pipeline_parallel_size of 1"
+            )
         for kind in self.admit:
             require_choice("kind of kernel to admit", kind, ("experimental", "approximate"))
 
@@ -275,8 +279,17 @@ class Options:
 
     @property
     def shards(self) -> bool:
-        """Tell whether the shard pass has anything to do."""
-        return self.parallel.replica_size > 1 or self.keeps_single_rank_collectives
+        """Tell whether a rank runs only a part of the model."""
+        return self.splits_tensors or self.has_pipeline
+
+    @property
+    def splits_tensors(self) -> bool:
+        """Tell whether the ranks of a stage, or of a model without a pipeline, split its weights."""
+        return self.parallel.stage_size > 1 or self.keeps_single_rank_collectives
+
+    @property
+    def has_pipeline(self) -> bool:
+        return self.parallel.pipeline_parallel_size > 1
 
     @property
     def keeps_single_rank_collectives(self) -> bool:
@@ -294,7 +307,7 @@ class Options:
     @property
     def changes_cache(self) -> bool:
         """Tell whether a rank's KV cache differs from the one that the model sees: it is split or quantized."""
-        return self.parallel.tensor_parallel_size > 1 or bool(self.kv_cache)
+        return self.parallel.ranks_per_dp_rank > 1 or bool(self.kv_cache)
 
     @property
     def repacks_weights(self) -> bool:

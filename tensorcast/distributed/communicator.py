@@ -28,6 +28,12 @@ class Group(Protocol):
         its `out` is `x`. With `overlap`, other work may run before the returned function is called.
         """
 
+    def transfer(self, kind: str, x: Tensor, peer: int) -> Wait:
+        """Start a "send" of a contiguous tensor to the group's rank number `peer`.
+
+        A "receive" or a "broadcast" from that rank overwrites the tensor.
+        """
+
 
 class Communicator(Protocol):
     """One rank's connection to all the others."""

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 import torch
 
+from tensorcast.config.parallel import ParallelConfig
 from tensorcast.distributed import watchdog
-from tensorcast.distributed.groups import gather_numbers
+from tensorcast.distributed.groups import gather_in_dp_rank, gather_numbers
 from tensorcast.distributed.process_groups import abort_nccl, captured_graphs
 
 # The mode of a step is one of these two, or the id of the CUDA graph to replay.
@@ -24,15 +25,17 @@ _graph_ids = itertools.count()
 class CudaGraphSync:
     ranks: int  # this many consecutive ranks must agree
     timeout_s: float
+    pipeline: ParallelConfig | None = None  # with one, they must also agree with the same ranks of the other stages
 
     def agree(self, wanted: int) -> tuple[int, int]:
         """Agree on this step's mode. Return the mode and, for a capture, the id of the new graph.
 
         If any rank must run eagerly, all do. If they want to replay different graphs, they capture a new one.
         """
-        if self.ranks == 1:
+        if self.ranks == 1 and self.pipeline is None:
             return wanted, 0
-        messages = gather_numbers([wanted, next(_graph_ids)], self.ranks)
+        own = [wanted, next(_graph_ids)]
+        messages = gather_numbers(own, self.ranks) if self.pipeline is None else gather_in_dp_rank(own, self.pipeline)
         modes = {mode for mode, _ in messages}
         new_id = messages[0][1]
         if EAGER in modes:

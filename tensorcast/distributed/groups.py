@@ -49,24 +49,51 @@ def group(size: int, stride: int, device: torch.device) -> Group:
     return communicator.group(size, stride, device)
 
 
-def gather_numbers(numbers: list[int], size: int) -> list[list[int]]:
-    """All-gather a list of integers over `size` consecutive ranks. It runs on the hosts, and waits for no GPU."""
+def gather_numbers(numbers: list[int], size: int, stride: int = 1) -> list[list[int]]:
+    """All-gather a list of integers over `size` ranks. It runs on the hosts, and waits for no GPU."""
     own = torch.tensor([numbers], dtype=torch.int64, device="cpu")
     everyone = own.new_empty((size, len(numbers)))
-    wait = group(size, 1, own.device).start("all_gather", everyone, own)
+    wait = group(size, stride, own.device).start("all_gather", everyone, own)
     wait()
     return everyone.tolist()
 
 
-def broadcast_bytes(message: bytes, size: int) -> bytes:
-    """Return the message of the first of `size` consecutive ranks. The others pass an empty one."""
-    ((length,), *_) = gather_numbers([len(message)], size)
+def gather_in_dp_rank(numbers: list[int], config: ParallelConfig) -> list[list[int]]:
+    """All-gather integers over the ranks that pass the same inputs: one TP group in each stage of a pipeline."""
+    everyone = [numbers]
+    for size, stride in _dp_rank_groups(config):
+        flat = gather_numbers([number for own in everyone for number in own], size, stride)
+        everyone = [row[start : start + len(numbers)] for row in flat for start in range(0, len(row), len(numbers))]
+    return everyone
+
+
+def _dp_rank_groups(config: ParallelConfig) -> list[tuple[int, int]]:
+    """Return the size and stride of the TP group and of the pipeline group, where they have several ranks."""
+    shapes = (config.tensor_parallel_size, 1), (config.pipeline_parallel_size, config.stage_size)
+    return [(size, stride) for size, stride in shapes if size > 1]
+
+
+def leads_dp_rank(config: ParallelConfig) -> bool:
+    """Tell whether this is the first of the ranks that pass the same inputs."""
+    return rank() % config.tensor_parallel_size == 0 and config.stage_of(rank()) == 0
+
+
+def broadcast_bytes(message: bytes, size: int, stride: int = 1, source: int = 0) -> bytes:
+    """Return the message of the group's rank number `source`. The others pass an empty one."""
+    (length,) = gather_numbers([len(message)], size, stride)[source]
     if not length:
         return b""
     data = torch.frombuffer(bytearray(message or length), dtype=torch.uint8)
-    wait = group(size, 1, data.device).start("all_reduce", data, data)
+    wait = group(size, stride, data.device).transfer("broadcast", data, source)
     wait()
     return data.numpy().tobytes()
+
+
+def broadcast_in_dp_rank(message: bytes, config: ParallelConfig) -> bytes:
+    """Return the message of the first of the ranks that pass the same inputs. The others pass an empty one."""
+    for size, stride in _dp_rank_groups(config):
+        message = broadcast_bytes(message, size, stride)
+    return message
 
 
 def own_device() -> torch.device:

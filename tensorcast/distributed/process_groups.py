@@ -72,6 +72,23 @@ class TorchGroup:
 
         return wait
 
+    def transfer(self, kind: str, x: Tensor, peer: int) -> Wait:
+        data = x.cpu() if self.on_host else x
+        rank = dist.get_global_rank(self.handle, peer)
+        with _reporting_lost_ranks(self.timeout_s):
+            if kind == "broadcast":
+                work = dist.broadcast(data, rank, group=self.handle, async_op=True)
+            else:
+                work = (dist.isend if kind == "send" else dist.irecv)(data, rank, group=self.handle)
+
+        def wait() -> None:
+            with _reporting_lost_ranks(self.timeout_s):
+                work.wait()
+            if data is not x and kind != "send":
+                x.copy_(data)
+
+        return wait
+
 
 @dataclass
 class _World:
@@ -175,20 +192,22 @@ class TorchCommunicator:
             return
         world.timeout_s = config.timeout_s
         wanted = [(size, stride, device) for size, stride in config.group_shapes]
-        wanted += [(config.tensor_parallel_size, 1, CPU), (config.replica_size, 1, CPU)]  # for the hosts' messages
+        for_hosts = [(size, 1) for size in (config.tensor_parallel_size, config.stage_size, config.replica_size)]
+        for_hosts.append((config.pipeline_parallel_size, config.stage_size))
+        wanted += [(size, stride, CPU) for size, stride in for_hosts]
         for size, stride, place in wanted:
             if size > 1:
                 self.group(size, stride, place, renew=True)
         world.joined.add((config, device.type))
 
     def exchange_at_compile(self, config: ParallelConfig, text: str) -> str:
-        """All ranks compile a layout's first graph. Only the ranks of one TP group compile the same later ones."""
+        """All ranks compile a layout's first graph. Only the ranks of one DP rank compile the same later ones."""
         world = _world()
         number = world.compiles[config]
         world.compiles[config] += 1
-        if number and config.tensor_parallel_size == 1:
+        if number and config.ranks_per_dp_rank == 1:
             return text
-        peers = self.rank() // config.tensor_parallel_size if number else "all"
+        peers = config.dp_rank_of(self.rank()) if number else "all"
         key = f"tensorcast/{config}/{number}/{peers}"
         try:
             return _default_group().get_group_store().compare_set(key, "", text).decode()

@@ -47,15 +47,15 @@ def _decode(messages: tuple[tuple[int, ...], ...]) -> Counts:
     return tuple(zip(*by_dp_rank, strict=True))
 
 
-def exchange(counts: Sequence[int], structure: int, tp_size: int, replica_size: int, parts: int = 0) -> Counts:
+def exchange(counts: Sequence[int], structure: int, tp_size: int, stage_size: int, parts: int = 0) -> Counts:
     """Return the token counts of all DP ranks, after checking that their graphs match.
 
     `structure` is a hash of the graph's collectives between DP ranks, and `parts` of what it computes between those.
     """
     own = _encode(structure, parts, tuple(counts))
-    messages = gather_numbers(own, replica_size)
+    messages = gather_numbers(own, stage_size)
     if any(message[STRUCTURE] == FINISHED for message in messages):
-        messages = gather_numbers(own, replica_size)  # the finished ranks have now started an idle step
+        messages = gather_numbers(own, stage_size)  # the finished ranks have now started an idle step
     tp_groups_agree = all(message == messages[rank - rank % tp_size] for rank, message in enumerate(messages))
     if tp_groups_agree and any(message[PARTS] != parts for message in messages):
         raise PartsDiffer(
@@ -72,12 +72,12 @@ def exchange(counts: Sequence[int], structure: int, tp_size: int, replica_size: 
     return _decode(tuple(map(tuple, messages[::tp_size])))
 
 
-def others_have_work(replica_size: int) -> bool:
+def others_have_work(stage_size: int) -> bool:
     """Tell the other DP ranks that this one has finished. If some have not, it must now run one idle step."""
-    return any(message[STRUCTURE] != FINISHED for message in gather_numbers(_encode(FINISHED, 0, ()), replica_size))
+    return any(message[STRUCTURE] != FINISHED for message in gather_numbers(_encode(FINISHED, 0, ()), stage_size))
 
 
-def step_until_all_finish(step: Callable[[], object], replica_size: int) -> None:
+def step_until_all_finish(step: Callable[[], object], stage_size: int) -> None:
     """Run idle steps until every DP rank has finished, because the others' tokens still need this rank's weights."""
-    while others_have_work(replica_size):
+    while others_have_work(stage_size):
         step()

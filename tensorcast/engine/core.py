@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tensorcast.distributed.step_sync import others_have_work
 from tensorcast.engine.kv_cache_manager import KVCacheManager
+from tensorcast.engine.last_stage import from_last_stage
 from tensorcast.engine.model_runner import ModelRunner
 from tensorcast.engine.request import Logprobs, Output, Request
 from tensorcast.engine.sampling import NO_TOKEN, Sampled, SampledRows, Sampler
@@ -14,7 +15,7 @@ from tensorcast.engine.scheduler import Counters, ScheduledRequest, ScheduledSte
 
 # While the host waits for a step's tokens, the GPU already has the next step. The number is fixed, so that all ranks
 # make the same schedule.
-STEPS_IN_FLIGHT = {"cuda": 2}  # any other device has one
+STEPS_IN_FLIGHT = {"cuda": 2}  # any other device has one, and a pipeline at least one for each stage
 
 
 class _StepInFlight(NamedTuple):
@@ -26,7 +27,7 @@ class _StepInFlight(NamedTuple):
 
 
 class EngineCore:
-    """Runs checked requests on a model runner. Under tensor parallelism, all ranks must make the same calls."""
+    """Runs checked requests on a model runner. With a sharded model, all ranks must make the same calls."""
 
     def __init__(
         self,
@@ -40,14 +41,14 @@ class EngineCore:
         """`limits` and `num_blocks` may be below the runner's own."""
         self.runner = runner
         self.sampler = sampler
-        self.limits = limits
+        self.limits = limits._replace(num_stages=runner.num_stages)
         self.num_blocks = num_blocks
         self.prefix_cache = prefix_cache
         self.expects_more_requests = expects_more_requests
         self.counters = Counters()
         self.requests: dict[int, Request] = {}  # the unfinished ones, oldest first
         self.outputs: list[Output] = []  # not yet handed out
-        self._max_in_flight = STEPS_IN_FLIGHT.get(runner.device.type, 1)
+        self._max_in_flight = max(STEPS_IN_FLIGHT.get(runner.device.type, 1), runner.num_stages)
         self._in_flight: deque[_StepInFlight] = deque()
         self._owes_step = False  # to other DP ranks, which share layers with this one
         self.restart()
@@ -90,9 +91,7 @@ class EngineCore:
 
     def _is_needed_by_other_ranks(self) -> bool:
         parallel = self.runner.parallel
-        self._owes_step = self._owes_step or (
-            parallel.dp_ranks_share_layers and others_have_work(parallel.replica_size)
-        )
+        self._owes_step = self._owes_step or (parallel.dp_ranks_share_layers and others_have_work(parallel.stage_size))
         return self._owes_step
 
     def launch(self) -> None:
@@ -108,6 +107,11 @@ class EngineCore:
             self.runner.run_idle_step()
 
     def _launch(self, step: ScheduledStep) -> _StepInFlight:
+        if not self.runner.has_logits:
+            model_input, *_ = self.runner.execute(step)
+            return _StepInFlight(
+                step.admitted, model_input.sampled, model_input.scored, self.runner.mark_progress(), list
+            )
         for part in step.admitted:
             request = part.request
             if request.max_new_tokens:
@@ -135,10 +139,13 @@ class EngineCore:
             step = self._in_flight.popleft()
             for part in step.admitted:
                 self._count_prompt(part)
-            scores = iter(step.wait_for_scores())
+            step_scores, tokens = step.wait_for_scores(), step.wait_for_tokens()
+            if self.runner.num_stages > 1:
+                step_scores, tokens = from_last_stage(step_scores, tokens, self.runner.parallel)
+            scores = iter(step_scores)
             for part in step.scored:
                 self._add_prompt_logprobs(part, scores)
-            for part, (token, logprobs) in zip(step.sampled, step.wait_for_tokens(), strict=True):
+            for part, (token, logprobs) in zip(step.sampled, tokens, strict=True):
                 self._add_token(part, token, logprobs)
         if not self.requests:
             self._in_flight.clear()  # they ran past a stop token

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tensorcast.config.engine_defaults import BLOCK_SIZE, MAX_BATCH, MAX_LENGTH, MAX_REQUESTS, check_engine_sizes
 from tensorcast.config.sampling import SamplingParams
-from tensorcast.distributed.groups import gather_numbers
+from tensorcast.distributed.groups import gather_in_dp_rank
 from tensorcast.engine import memory
 from tensorcast.engine.cache_sizes import CacheDemand
 from tensorcast.engine.core import EngineCore
@@ -71,7 +71,7 @@ class Engine:
     """Generates for many requests at once, each with its own sampling settings.
 
     Making one compiles the model's step or loads it from disk, allocates the KV cache, and captures every CUDA graph.
-    `add` and `abort` may be called from any thread. Under tensor parallelism, every rank calls `has_work` and `step`
+    `add` and `abort` may be called from any thread. With a sharded model, every rank calls `has_work` and `step`
     together and gets the same outputs, and only the first rank's `add` and `abort` count.
     """
 
@@ -92,10 +92,10 @@ class Engine:
         self._model = model
         self._prepared = prepared_for(model)
         self._intake = Intake(model, tokenizer, "Engine")
-        self._num_ranks = self._prepared.options.parallel.tensor_parallel_size
-        check_time_limit(self._intake.settings, self._num_ranks)
+        self._parallel = self._prepared.options.parallel
+        check_time_limit(self._intake.settings, self._parallel.ranks_per_dp_rank)
         self._block_size = block_size
-        self._inbox = Inbox(self._num_ranks, self._intake)
+        self._inbox = Inbox(self._parallel, self._intake)
         self._ids = itertools.count()
         self._step_lock = threading.RLock()
         self._needs_model_check = False
@@ -249,11 +249,13 @@ class Engine:
         self._tower_settings = tower_settings(self._prepared.model) if runner.step.takes_images else None
         if runner.pads_steps:
             runner.capture(padded_shapes(core.limits))
-        core.sampler.warm_up(runner.run_dummy(StepShape.padded(1, False, core.limits)))
+        logits = runner.run_dummy(StepShape.padded(1, False, core.limits))
+        if runner.has_logits:
+            core.sampler.warm_up(logits)
         self._is_warm = True
 
     def _on_any_rank(self, flag: bool) -> bool:
-        return flag if self._num_ranks == 1 else any(other for (other,) in gather_numbers([flag], self._num_ranks))
+        return any(other for (other,) in gather_in_dp_rank([flag], self._parallel))
 
     def _launch_on_current_model(self) -> None:
         """Launch steps for new requests, which must see the model as it is now, and no prefix from before a change.

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tensorcast.config.engine_defaults import BLOCK_SIZE, MAX_BATCH, check_engine_sizes
 from tensorcast.config.sampling import SamplingParams
-from tensorcast.distributed.groups import gather_numbers
+from tensorcast.distributed.groups import gather_in_dp_rank
 from tensorcast.engine.intake import Intake, check_time_limit, require_list, to_python
 from tensorcast.engine.job import Job, run_job
 from tensorcast.engine.kept import kept_state
@@ -95,7 +95,7 @@ def generate(
             "the model's generation config sets watermarking_config, which generate applies only when it is greedy; "
             "model.generate samples with it"
         )
-    check_time_limit(intake.settings, prepared.options.parallel.tensor_parallel_size)
+    check_time_limit(intake.settings, prepared.options.parallel.ranks_per_dp_rank)
     params = dataclasses.replace(params, seed=_choose_seed(params, prepared))
     listed = require_list(prompts, "prompts", "prompts, each a list of token ids or a processor's output")
     requests = _requests_of(intake, listed, params, max_new_tokens)
@@ -195,12 +195,11 @@ def _run_on_last_step(model: PreTrainedModel, prepared: Prepared, job: Job, bloc
 
 
 def _choose_seed(params: SamplingParams, prepared: Prepared) -> int:
-    """Return the given seed, or draw one from torch's generator. A tensor-parallel group uses its first rank's."""
+    """Return the given seed, or draw one from torch's generator. The ranks of a DP rank use that of their first."""
     if params.seed is not None or not params.temperature:
         return params.seed or 0
     seed = int(torch.randint(2**62, (), device="cpu"))
-    num_ranks = prepared.options.parallel.tensor_parallel_size
-    return gather_numbers([seed], num_ranks)[0][0] if num_ranks > 1 else seed
+    return gather_in_dp_rank([seed], prepared.options.parallel)[0][0]
 
 
 def _requests_of(

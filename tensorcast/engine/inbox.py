@@ -9,6 +9,7 @@ from typing import Any
 
 import safetensors.torch
 
+from tensorcast.config.parallel import ParallelConfig
 from tensorcast.config.sampling import SamplingParams
 from tensorcast.distributed import groups
 from tensorcast.engine.intake import Intake
@@ -19,11 +20,11 @@ Command = Request | int  # a request to add, or the id of one to abort
 
 
 class Inbox:
-    """The first rank of a tensor-parallel group admits. What the other ranks put into their inbox is dropped."""
+    """The first rank of a DP rank admits. What the other ranks put into their inbox is dropped."""
 
-    def __init__(self, num_ranks: int, intake: Intake) -> None:
-        self._num_ranks = num_ranks
-        self._admits = groups.rank() % num_ranks == 0
+    def __init__(self, parallel: ParallelConfig, intake: Intake) -> None:
+        self._parallel = parallel
+        self._admits = groups.leads_dp_rank(parallel)
         self._intake = intake
         self._lock = threading.Lock()
         self._arrived: list[Command] = []
@@ -59,10 +60,10 @@ class Inbox:
             arrived = self._arrived
             self._arrived = []
             self._agreed += arrived
-        if self._num_ranks == 1:
+        if self._parallel.ranks_per_dp_rank == 1:
             return
         message = json.dumps(list(map(_encode, arrived))).encode() if arrived else b""
-        message = groups.broadcast_bytes(message, self._num_ranks)
+        message = groups.broadcast_in_dp_rank(message, self._parallel)
         if message and not self._admits:
             self._agreed += list(map(self._decode, json.loads(message)))
 

@@ -123,9 +123,9 @@ class Intake:
         return request
 
 
-def check_time_limit(settings: GenerationSettings, tensor_parallel_size: int) -> None:
-    if settings.max_time is not None and tensor_parallel_size > 1:
+def check_time_limit(settings: GenerationSettings, num_ranks: int) -> None:
+    if settings.max_time is not None and num_ranks > 1:
         raise TensorcastError(
-            "the model's generation config sets max_time, at which the ranks of a tensor-parallel group would stop at "
+            "the model's generation config sets max_time, at which the ranks of a sharded model would stop at "
             "different tokens; set model.generation_config.max_time to None"
         )

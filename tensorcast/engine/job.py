@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tensorcast.config.engine_defaults import MAX_PREFILL_CHUNK, padded_size
-from tensorcast.distributed.groups import gather_numbers
+from tensorcast.config.parallel import ParallelConfig
+from tensorcast.distributed.groups import gather_in_dp_rank
 from tensorcast.engine import memory
 from tensorcast.engine.cache_sizes import blocks_to_run_at_once, divide_memory, total_bytes
 from tensorcast.engine.core import EngineCore
@@ -54,13 +55,14 @@ class Job:
             self.on_token(output.request, token, output.finish is not None)  # type: ignore[misc]
 
 
-def _check_same_on_all_ranks(job: Job, num_ranks: int) -> None:
+def _check_same_on_all_ranks(job: Job, parallel: ParallelConfig) -> None:
     described = [(request.token_ids, vars(request.params)) for request in job.requests]
     images = [image.digest for request in job.requests if request.images for image in request.images.images]
     settings = job.prefill_chunk, job.max_batch, job.cache_tokens, job.prefix_cache
-    checksums = gather_numbers([zlib.crc32(ascii((described, images, settings)).encode())], num_ranks)
+    checksums = gather_in_dp_rank([zlib.crc32(ascii((described, images, settings)).encode())], parallel)
     if any(checksum != checksums[0] for checksum in checksums):
-        raise TensorcastError(f"the {num_ranks} ranks of a TP group must pass the same prompts and settings")
+        group = "pipeline" if parallel.pipeline_parallel_size > 1 else "TP group"
+        raise TensorcastError(f"the {len(checksums)} ranks of a {group} must pass the same prompts and settings")
 
 
 def _limits_of(prepared: Prepared, step: PagedStep, job: Job) -> StepLimits:
@@ -118,8 +120,8 @@ def run_job(prepared: Prepared, step: PagedStep, job: Job, confirm: Callable[[],
     `confirm` is called while the GPU works on the first step. If it returns False, so does this, and no request has
     got a result.
     """
-    if prepared.options.parallel.tensor_parallel_size > 1:
-        _check_same_on_all_ranks(job, prepared.options.parallel.tensor_parallel_size)
+    if prepared.options.parallel.ranks_per_dp_rank > 1:
+        _check_same_on_all_ranks(job, prepared.options.parallel)
     limits = _limits_of(prepared, step, job)
     lengths = [request.max_computed_tokens for request in job.requests]
     runner = _take_runner(prepared, step, job, limits, max(lengths, default=0) + 1)

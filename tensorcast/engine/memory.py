@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from tensorcast.config.engine_defaults import GPU_MEMORY_UTILIZATION
-from tensorcast.distributed.groups import gather_numbers
+from tensorcast.distributed.groups import gather_in_dp_rank
 from tensorcast.engine.cache_sizes import total_bytes
 from tensorcast.engine.model_input import StepShape
 from tensorcast.engine.model_runner import ModelRunner
@@ -29,9 +29,8 @@ def _free_gpu_bytes(device: torch.device) -> int:
 
 
 def _least_of_group(runner: ModelRunner, numbers: list[int]) -> list[int]:
-    """Return the least of each number over the ranks of a TP group, which must agree on the number of blocks."""
-    size = runner.parallel.tensor_parallel_size
-    return numbers if size == 1 else [min(values) for values in zip(*gather_numbers(numbers, size), strict=True)]
+    """Return the least of each number over the ranks of a DP rank, which must agree on the number of blocks."""
+    return [min(values) for values in zip(*gather_in_dp_rank(numbers, runner.parallel), strict=True)]
 
 
 def cache_budget(

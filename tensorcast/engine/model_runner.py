@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tensorcast.distributed import groups
 from tensorcast.engine import step_trace
 from tensorcast.engine.bound_step import BoundStep
 from tensorcast.engine.image_runner import ImageRunner
@@ -80,11 +81,17 @@ class ModelRunner:
         with compiling_launches(self._sampler_launches() if needs_kernels else []):
             self._steps = [BoundStep(prepared, step, self._fixed, [self._views(shape)[1] for shape in first])]
         self.pads_steps = self._steps[0].uses_cuda_graphs
+        self.num_stages = self.parallel.pipeline_parallel_size
+        self.has_logits = self.parallel.stage_of(groups.rank()) == self.num_stages - 1  # other stages' hold no values
+        if self.num_stages > 1:  # one stage may have an op that rules out CUDA graphs, and all need the same shapes
+            self.pads_steps = all(pads for (pads,) in groups.gather_in_dp_rank([self.pads_steps], self.parallel))
 
     @property
     def only_replays(self) -> bool:
         """Whether a step reads only the memory that was bound, so that it is safe even if the model has changed."""
-        return self._keeps_memory and self.pads_steps and not any(bound.has_checks for bound in self._steps)
+        may_differ = self.num_stages > 1  # each stage has its own ops, and all must launch the same steps
+        has_checks = may_differ or any(bound.has_checks for bound in self._steps)
+        return self._keeps_memory and self.pads_steps and not has_checks
 
     def new_sampler(self, settings: GenerationSettings, max_num_reqs: int, max_length: int) -> Sampler:
         sizes = max_num_reqs, max_length, self.step.vocab_size

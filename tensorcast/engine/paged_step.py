@@ -9,7 +9,7 @@ from torch import Tensor
 from tensorcast.compiler.report_costs import new_report
 from tensorcast.config.engine_defaults import PrefillChunks
 from tensorcast.cost.analysis.prefill_chunk import default_prefill_chunks
-from tensorcast.distributed.groups import gather_numbers
+from tensorcast.distributed.groups import gather_in_dp_rank
 from tensorcast.engine.image_step import IMAGE_DATA
 from tensorcast.engine.kv_cache import KVCacheLayout
 from tensorcast.engine.step_trace import TraceSizes, trace_step
@@ -66,12 +66,11 @@ class PagedStep:
         return default_prefill_chunks(self.program, self.device)
 
     def prefill_chunks(self, prepared: Prepared, given: int | None) -> PrefillChunks:
-        """Return the user's chunk, or those that suit this model and GPU. A TP group takes its first rank's."""
+        """Return the user's chunk, or those that suit this model and GPU. A DP rank takes its first rank's."""
         if given is not None:
             return PrefillChunks(given, given)
         chunks = self._own_prefill_chunks
-        num_ranks = prepared.options.parallel.tensor_parallel_size
-        return PrefillChunks(*gather_numbers(list(chunks), num_ranks)[0]) if num_ranks > 1 else chunks
+        return PrefillChunks(*gather_in_dp_rank(list(chunks), prepared.options.parallel)[0])
 
     def with_checks(self, prepared: Prepared) -> Callable[..., object]:
         """Return the lowered step inside the checks that `torch.compile` makes at each call."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 from transformers import PreTrainedModel
 
 from tensorcast._compat.dynamo import traced_code
@@ -40,6 +40,7 @@ from tensorcast.lowering.binding import held_forms
 from tensorcast.ops.recurrent_ssd import paged_ssd_scan
 from tensorcast.utils.errors import first_line
 from tensorcast.utils.libraries import traces_user_code
+from tensorcast.weights.transforms import WeightTransform
 
 # The sources of a step's inputs, besides those of the KV cache.
 BLOCK_TABLE = "<block table>"  # followed by the group's number
@@ -136,10 +137,21 @@ class _Tracer:
                 tracing.check_capture()
                 outlines.append(_outline(module, inputs, tensors))
 
-        trace = trace_model(self.prepared, self.short, forward.step, [tensors], named, inspect, self.image_forward)
+        trace = trace_model(
+            self.prepared,
+            self.short,
+            forward.step,
+            [tensors],
+            named,
+            inspect,
+            self.image_forward,
+            last_stage_keeps_results=True,
+        )
         if trace.program is None:
             raise Unpageable(trace.report.skipped[-1].reason)
-        flat = trace.program.inlined().graph
+        # All stages of a pipeline must come to the same verdict, so each checks the graph from before the cut.
+        own = trace.program.inlined().graph
+        flat = trace.report.programs["fuse"].inlined().graph if self.prepared.options.has_pipeline else own
         groups = _groups_by_source(layout)
         check_graph(flat, [groups.get(node.meta.get("source", "")) for node in inputs_of(flat)])
         if self.has_user_code:
@@ -147,14 +159,13 @@ class _Tracer:
             self._compare_with_one_token(forward, layout, outlines[-1])
         check_effect([trace.report], self.prepared.options)
 
-        held = {node.meta["source"]: forms for node, forms in held_forms(flat).items() if node.meta["role"] == "cache"}
-        for source, forms in held.items():
+        for source, forms in _held_caches(flat).items():
             is_quantized = any(x.itemsize == 1 for nodes in forms.values() for x in fake_tensors(nodes[0]))
             stays_wide = layout.specs[groups[source]].recurrent or source.endswith(INDEX_KEYS)
             if self.prepared.requires_quantized_cache and not (is_quantized or stays_wide):
                 raise_cache_not_quantized(trace.report)
         specs = [*layout.specs[:-1], layout.specs[-1]._replace(depends_on_prompt_end=_clamps_prompts(flat))]
-        held_as = {source: list(forms) for source, forms in held.items()}
+        held_as = {source: list(forms) for source, forms in _held_caches(own).items()}
         return trace, dataclasses.replace(layout, specs=specs, forms=held_as)
 
     def _find_kv_shapes(self) -> list[LayerTensors]:
@@ -185,6 +196,11 @@ class _Tracer:
                 raise Unpageable(tracing.BRANCHES)
 
         capture_only(self.prepared, self.short, forward.step, [tensors], compare)
+
+
+def _held_caches(graph: Graph) -> dict[str, dict[WeightTransform, list[Node]]]:
+    """Return the forms in which a graph holds each tensor of the KV cache, by its source."""
+    return {node.meta["source"]: forms for node, forms in held_forms(graph).items() if node.meta["role"] == "cache"}
 
 
 def _groups_by_source(layout: KVCacheLayout) -> dict[str, int]:

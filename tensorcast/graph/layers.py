@@ -63,19 +63,15 @@ def find_layers(graph: Graph) -> list[str]:
 
 
 def positions_of(graph: Graph, numbers: Mapping[str, int]) -> dict[Node, int]:
-    """Return the number of the layer that each op runs in or after. Ops before the first layer get -1."""
+    """Return the entry of `numbers` for the layer that each op runs in or after. Ops before the first layer get -1."""
     positions = {}
     latest = -1
     for node in graph.nodes:
-        if node.op in ("call_function", "call_module") and not is_free_of_data(node):
+        is_weight = weight_source(node) is not None  # passes may put a view or a transform of one anywhere
+        if node.op in ("call_function", "call_module") and not is_weight:
             latest = numbers.get(member_of(node) or "", latest)
         positions[node] = latest
     return positions
-
-
-def is_free_of_data(node: Node) -> bool:
-    """Tell whether a node is only a view or a transform of an input, which passes may put anywhere."""
-    return weight_source(node) is not None
 
 
 def readers_of(node: Node) -> Iterator[Node]:

@@ -44,6 +44,7 @@ class NodeMeta(TypedDict, total=False):
     made_by: str  # the rewrite that made or last changed the node
     shared: bool  # compute the node once for all blocks that give it the same inputs
     placement: object  # how ranks share the value: see passes/shard/placement.py; absent if it is replicated
+    in_other_stage: bool  # on a parameter or an owned KV cache: only other stages of a pipeline use it
 
     # Lowering
     op: OpOverload  # the op that the node's kernel implements

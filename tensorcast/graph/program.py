@@ -39,6 +39,9 @@ class Program:
     copies: dict[str, int] = field(default_factory=dict)
     # The layers that a trace has left out, until the capture stage writes them out.
     repeated: RepeatedLayers | None = None
+    # In a pipeline: the stage of each layer by its path, and whether the other stages go without the graph's results.
+    stages: dict[str, int] = field(default_factory=dict)
+    last_stage_keeps_results: bool = False
     # What each node's fake value was last computed from. Fake evaluation is slow, and most stages change little.
     _evaluated: dict[Node, tuple[object, ...]] = field(default_factory=dict, init=False, repr=False)
 
@@ -84,6 +87,8 @@ class Program:
     def copy(self) -> "Program":
         blocks = {name: LazyGraphModule(block, copy_graph(block.graph)) for name, block in self.blocks.items()}
         copy = Program(LazyGraphModule(self._constants() | blocks, copy_graph(self.top.graph)), self.copies)
+        copy.stages = self.stages
+        copy.last_stage_keeps_results = self.last_stage_keeps_results
         for node, copied in zip(self.nodes(), copy.nodes(), strict=True):
             if _is_current(node, self._evaluated.get(node, ())):
                 copy._evaluated[copied] = _evaluation_state(copied)

@@ -44,7 +44,7 @@ def check_quantized(tensors: Iterable[Tensor], report: Report) -> None:
     """Raise if the graph of `report` left some of an owned cache's keys or values unquantized."""
     for tensor in tensors:
         owned = OwnedCache.of(placeholder_of(tensor))
-        if owned and owned.buffers and all(buffer.itemsize > 1 for buffer in owned.buffers):
+        if owned and owned.buffers and all(buffer.numel() and buffer.itemsize > 1 for buffer in owned.buffers):
             raise_cache_not_quantized(report)
 
 

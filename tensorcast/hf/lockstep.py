@@ -68,4 +68,4 @@ def one_generation(model: "PreTrainedModel") -> Iterator[None]:
         _generating.reset(token)
     parallel = model._tensorcast.options.parallel
     if parallel.dp_ranks_share_layers:
-        step_until_all_finish(lambda: _dummy_step(model, generating=True), parallel.replica_size)
+        step_until_all_finish(lambda: _dummy_step(model, generating=True), parallel.stage_size)

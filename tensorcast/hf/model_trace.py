@@ -118,6 +118,7 @@ def trace_model(
     named: Mapping[str, Tensor],
     inspect: Inspect | None = None,
     forward: Callable[..., object] | None = None,
+    last_stage_keeps_results: bool = False,
 ) -> ModelTrace:
     """Trace `function(forward, *args)`, and run the model's passes on it. `named` has the tensors among `args`.
 
@@ -143,7 +144,8 @@ def trace_model(
                 unnamed[names[id(value)]] = value
         if short is not None and unnamed:
             raise NotRepeatable("it reads tensors that belong to no module")
-        sources = Sources([names.get(id(value)) for value in inputs], None if short is None else short.layers)
+        repeated = None if short is None else short.layers
+        sources = Sources([names.get(id(value)) for value in inputs], repeated, last_stage_keeps_results)
         results.append((prepared.backend.rewrite(module, inputs, report, sources), reads))
 
     capture_only(prepared, short, function, args, rewrite, forward)

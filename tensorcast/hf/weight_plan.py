@@ -10,13 +10,13 @@ from torch.fx import GraphModule
 from tensorcast._compat.frames import Untraceable
 from tensorcast.compiler.checks import check_effect
 from tensorcast.cost.analysis.memory import resident_forms
-from tensorcast.graph.nodes import scale_groups
+from tensorcast.graph.nodes import ndim_of, scale_groups
 from tensorcast.graph.repeat import NotRepeatable
 from tensorcast.hf.model_trace import ModelTrace, trace_model
 from tensorcast.hf.stored_traces import StoredTraces
 from tensorcast.utils.errors import first_line
 from tensorcast.utils.libraries import traces_user_code
-from tensorcast.weights.transforms import WeightTransform
+from tensorcast.weights.transforms import NO_ROWS, WeightTransform
 
 if TYPE_CHECKING:
     from tensorcast.hf.compiled_forward import Prepared
@@ -42,6 +42,8 @@ def _plan_of(prepared: "Prepared", trace: ModelTrace) -> WeightPlan:
     parameters = {name for name, _ in prepared.model.named_parameters()}
     named = {node: node.meta["source"] for node in forms if node.meta.get("source") in parameters}
     transforms = {name: list(forms[node]) for node, name in named.items() if forms[node] and () not in forms[node]}
+    elsewhere = [node for node in named if node.meta.get("in_other_stage")]
+    transforms |= {named.pop(node): [NO_ROWS] for node in elsewhere if ndim_of(node)}
     return WeightPlan(transforms, [[named[node] for node in group] for group in scale_groups(named)])
 
 

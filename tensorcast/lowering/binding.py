@@ -10,7 +10,7 @@ from tensorcast.graph.rewrite import erase_dead
 from tensorcast.weights.binding import Binding, Derived
 from tensorcast.weights.owned import OwnedCache, local_cache
 from tensorcast.weights.store import WeightStore, needs_original
-from tensorcast.weights.transforms import TransformStep, WeightTransform, transform_results
+from tensorcast.weights.transforms import NO_HEADS, TransformStep, WeightTransform, transform_results
 
 
 def _is_cache(source: Node) -> bool:
@@ -44,7 +44,8 @@ def held_forms(graph: Graph) -> dict[Node, dict[WeightTransform, list[Node]]]:
     transformed = transform_results(graph)
     for source in inputs_of(graph):
         if _is_cache(source) and source not in transformed:
-            transformed[source] = {(TransformStep(Tensor.contiguous, ()),): [source]}
+            form = NO_HEADS if source.meta.get("in_other_stage") else (TransformStep(Tensor.contiguous, ()),)
+            transformed[source] = {form: [source]}
     return transformed
 
 

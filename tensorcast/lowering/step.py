@@ -51,4 +51,8 @@ class CompiledStep:
         if not (uses_nccl() and communicates):
             return None
         config = self.options.parallel
-        return CudaGraphSync(config.replica_size if self.counts else config.tensor_parallel_size, config.timeout_s)
+        if self.counts:
+            return CudaGraphSync(config.replica_size, config.timeout_s)
+        return CudaGraphSync(
+            config.tensor_parallel_size, config.timeout_s, config if self.options.has_pipeline else None
+        )

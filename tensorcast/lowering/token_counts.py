@@ -24,6 +24,7 @@ from tensorcast.lowering.weight_identity import WeightIdentity
 from tensorcast.ops import tokens
 from tensorcast.ops.collectives import group_of
 from tensorcast.ops.registry import traits_of
+from tensorcast.ops.stages import TRANSFERS
 
 
 def of_any_size(graph: Graph) -> set[Node]:
@@ -73,7 +74,7 @@ class Counts:
         if not config.dp_ranks_share_layers:
             return tuple((count,) for count in own)
         parts = self.parts_hash ^ self.weights(inputs)
-        return step_sync.exchange(own, self.structure_hash, config.tensor_parallel_size, config.replica_size, parts)
+        return step_sync.exchange(own, self.structure_hash, config.tensor_parallel_size, config.stage_size, parts)
 
     def reads_routes(self, counts: step_sync.Counts) -> bool:
         """Tell whether the host must read the experts' routes in this step, which rules out a CUDA graph."""
@@ -107,7 +108,7 @@ def _structure_hash(graph: Graph, sites: Sequence[Node], tp_size: int) -> int:
     structure: list[object] = [len(sites)]
     for node in graph.nodes:
         span = collective_span(node)
-        if span and tp_size % span:
+        if span and tp_size % span and meta_of(node)["op"] not in TRANSFERS:
             structure.append((op_name(meta_of(node)["op"]), span))
     return zlib.crc32(repr(structure).encode())
 

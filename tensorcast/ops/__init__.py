@@ -20,6 +20,7 @@ from tensorcast.ops import (
     rope,
     route,
     sparse,
+    stages,
 )
 
 __all__ = [
@@ -42,4 +43,5 @@ __all__ = [
     "rope",
     "route",
     "sparse",
+    "stages",
 ]

@@ -18,7 +18,7 @@ from tensorcast.ops.registry import InputSource, Traits, define, op_spec
 Pending = Callable[[], Tensor]
 
 
-def _bytes(x: Tensor) -> Tensor:
+def as_bytes(x: Tensor) -> Tensor:
     """View a tensor as bytes. Backends lack some dtypes, and moving values needs none."""
     return x.view(-1).view(torch.uint8) if x.numel() else x.new_empty(0, dtype=torch.uint8)
 
@@ -56,7 +56,7 @@ def begin_all_gather(x: Tensor, dim: int, sizes: Sequence[int], stride: int = 1,
             return parts.movedim(0, dim).reshape(_resized(x, dim, sum(sizes))).contiguous()
         return torch.cat([part.narrow(dim, 0, size) for part, size in zip(parts, sizes, strict=True)], dim).contiguous()
 
-    return _begin("all_gather", len(sizes), stride, _bytes(parts), _bytes(own), overlap, joined)
+    return _begin("all_gather", len(sizes), stride, as_bytes(parts), as_bytes(own), overlap, joined)
 
 
 def begin_reduce_scatter(x: Tensor, dim: int, sizes: Sequence[int], index: int, overlap: bool = False) -> Pending:
@@ -80,7 +80,9 @@ def begin_all_to_all(
     out = x.new_empty(_resized(x, 0, sum(received)))
     row_bytes = math.prod(x.shape[1:]) * x.itemsize
     splits = [[count * row_bytes for count in counts] for counts in (received, sent)]
-    wait = group(len(sent), stride, x.device).start("all_to_all", _bytes(out), _bytes(x.contiguous()), overlap, splits)
+    wait = group(len(sent), stride, x.device).start(
+        "all_to_all", as_bytes(out), as_bytes(x.contiguous()), overlap, splits
+    )
 
     def finish() -> Tensor:
         wait()
@@ -139,5 +141,7 @@ def group_of(op: object, args: Sequence[Any]) -> tuple[int, int]:
     named = dict(zip(op_spec(op).argument_names, args, strict=False))
     if "group_size" in named:
         return named["group_size"], 1
+    if "stages" in named:
+        return named["stages"], named["stride"]
     per_rank = named["sizes"] if "sizes" in named else named["sent"]
     return len(per_rank), named.get("stride", 1)

@@ -5,7 +5,7 @@ One thread runs at a time, because Dynamo is not thread-safe. It lets the next o
 
 import contextlib
 import threading
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
@@ -39,6 +39,7 @@ class SimulatedWorld:
         self.outside_compiled_calls = outside_compiled_calls()
         # The collectives that some ranks have started, by their group, their number in that group and their kind.
         self.started: defaultdict[tuple[range, int, str], dict[int, _Contribution]] = defaultdict(dict)
+        self.sent: defaultdict[tuple[int, int], deque[Tensor]] = defaultdict(deque)  # by sender and receiver
         self.waiting: dict[int, Callable[[], bool]] = {}  # for each waiting rank, whether it can go on
 
     def is_deadlocked(self) -> bool:
@@ -57,6 +58,8 @@ def _result(kind: str, contributions: list[_Contribution], index: int) -> Tensor
     """Compute the result of a collective for the group's rank number `index`."""
     if kind == "all_to_all":
         return torch.cat([tensor.split(list(sent))[index] for tensor, (_, sent) in contributions])
+    if kind == "broadcast":
+        return contributions[contributions[0].splits[0][0]].tensor
     stacked = torch.stack([contribution.tensor for contribution in contributions])
     if kind == "all_gather":
         return stacked.flatten(0, 1)
@@ -119,6 +122,30 @@ class SimulatedGroup:
                 raise TensorcastError(f"rank {rank} lost another rank: {absent} never came to its {kind}")
             result = _result(kind, [arrived[member] for member in self.members], self.members.index(rank))
             out.copy_(result.view(out.shape))
+
+        return wait
+
+    def transfer(self, kind: str, x: Tensor, peer: int) -> Wait:
+        """A send waits until it is received, as it may on real ranks, so that a wrong order is a deadlock here too."""
+        if kind == "broadcast":
+            return self.start(kind, x, x, splits=[[peer]])
+        world = self.communicator.world
+        rank = self.communicator.own_rank
+        other = self.members[peer]
+        is_send = kind == "send"
+        queue = world.sent[rank, other] if is_send else world.sent[other, rank]
+        if is_send:
+            queue.append(x.clone())
+
+        def is_ready() -> bool:
+            return bool(queue) != is_send
+
+        def wait() -> None:
+            world.wait_until(rank, is_ready)
+            if not is_ready():
+                raise TensorcastError(f"rank {rank} lost another rank: {other} never came to its {kind}")
+            if not is_send:
+                x.copy_(queue.popleft())
 
         return wait
 

@@ -31,8 +31,8 @@ def _read(placeholder: Tensor) -> Tensor:
         return placeholder.new_zeros(placeholder.shape)
     if any(step.function is take for transform in owned.transforms for step in transform):
         raise TensorcastError(
-            "this KV cache is sharded, so each rank holds only its own heads; pass it back to the prepared model, or "
-            "give generate a cache of your own to read"
+            "this KV cache is sharded, so each rank holds only its own heads and layers; pass it back to the prepared "
+            "model, or give generate a cache of your own to read"
         )
     if len(owned.buffers) == 1:
         return owned.buffers[0].clone()

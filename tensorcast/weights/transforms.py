@@ -32,7 +32,7 @@ def take(source: Tensor, dim: int, runs: Runs) -> Tensor:
     """Copy some ranges of an axis into a dense tensor. This is how a rank gets its shard."""
     lengths = [stop - start for start, stop in runs]
     out = source.new_empty((*source.shape[:dim], sum(lengths), *source.shape[dim + 1 :]))
-    if not is_fake(source):
+    if runs and not is_fake(source):
         for part, (start, stop) in zip(out.split(lengths, dim), runs, strict=True):
             part.copy_(source.narrow(dim, start, stop - start))
     return out
@@ -65,6 +65,9 @@ class TransformStep(NamedTuple):
 
 
 WeightTransform = tuple[TransformStep, ...]
+# What a rank holds of a weight or a KV cache that only other stages of a pipeline use: no rows, and no heads.
+NO_ROWS: WeightTransform = (TransformStep(take, (0, ())),)
+NO_HEADS: WeightTransform = (TransformStep(take, (1, ())),)
 
 
 def is_transform(node: Node) -> bool:

@@ -17,6 +17,7 @@ from tests.helpers import ROOT, run_python
         (2, ["small_cases", "callers_cache", "quantized_activations", "loaded", "paged", "llama4_text"]),
         pytest.param(3, ["different_extensions", "quantized_weights"], marks=pytest.mark.slow),
         pytest.param(4, ["owned_cache", "deepseek_v3"], marks=pytest.mark.slow),
+        pytest.param(4, ["pipelined"], marks=pytest.mark.slow),
         pytest.param(3, ["smollm"], marks=[pytest.mark.hub, pytest.mark.slow]),
     ],
 )
@@ -24,12 +25,19 @@ def test_ranks_under_torchrun_match_one_process(ranks, cases):
     assert run_python("-m", "tests.scripts.sharded", *cases, ranks=ranks).stdout.count("passed") == ranks * len(cases)
 
 
-@pytest.mark.parametrize("fate", ["dies", "stalls"])
 @pytest.mark.slow
-def test_the_others_end_with_an_error_when_a_rank(fate, tmp_path):
+def test_the_command_line_generates_the_same_tokens_in_a_pipeline(folder):
+    command = "-m", "tensorcast", "generate", str(folder), "w3 w4 w5", "--max-new-tokens=4", "--json"
+    whole, pipelined = (json.loads(run_python(*command, *flags).stdout) for flags in ((), ("--pp=2",)))
+    assert pipelined == whole and len(whole["tokens"][0]) == 4
+
+
+@pytest.mark.parametrize(("fate", "op"), [("dies", "all_reduce"), ("stalls", "all_reduce"), ("stalls", "receive")])
+@pytest.mark.slow
+def test_the_others_end_with_an_error_when_a_rank(fate, op, tmp_path):
     """No launcher stands over these ranks to end them."""
     env = os.environ | {"WORLD_SIZE": "2", "TENSORCAST_STORE": str(tmp_path / "store"), "GLOO_SOCKET_IFNAME": "lo"}
-    command, pipes = [sys.executable, "-m", "tests.scripts.lost", fate], {"stderr": subprocess.PIPE, "text": True}
+    command, pipes = [sys.executable, "-m", "tests.scripts.lost", fate, op], {"stderr": subprocess.PIPE, "text": True}
     survivor, lost = (subprocess.Popen(command, env=env | {"RANK": rank}, cwd=ROOT, **pipes) for rank in "01")
     try:
         message = survivor.communicate(timeout=200)[1]
@@ -48,5 +56,6 @@ def test_ranks_on_one_gpu_run_our_kernels_and_match_the_whole_model(ranks, backe
     print(done.stdout)
     for row in json.loads(done.stdout):
         assert (row["status"], row["backend"], row["replays"] > 0) == ("passed", backend, backend == "nccl"), row
-        assert row["kernels"] > 10 and "all_reduce" in row["collectives"], row
+        assert row["kernels"] > (5 if row["layout"] == "pipeline" else 10), row
+        assert ("send" if row["layout"] == "pipeline" else "all_reduce") in row["collectives"], row
     assert "all_to_all" in row["collectives"]

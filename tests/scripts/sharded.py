@@ -110,6 +110,26 @@ def paged():
         torch.manual_seed(0)
 
 
+def pipelined():
+    """Two stages, each with tensor and expert parallelism over half of the ranks."""
+    model, (ids, mask), prompts = tiny_model("qwen3_moe"), padded_batch(), random_prompts(9, 1, 20)
+    half = RANKS // 2
+    config = tc.ParallelConfig(tensor_parallel_size=half, expert_parallel_size=half, pipeline_parallel_size=2)
+    logits, expected = model(ids, attention_mask=mask).logits, each_alone(model, prompts, 5)
+    tc.prepare(model, parallel=config)
+    torch.testing.assert_close(model(ids, attention_mask=mask).logits[mask == 1], logits[mask == 1], **CLOSE)
+    engine = tc.Engine(model, max_batch=4, cache_tokens=64, prefill_chunk=7)
+    tokens = [[] for _ in prompts]
+    for prompt in prompts if RANK == 0 else ():
+        engine.add(prompt, tc.SamplingParams(max_new_tokens=5, temperature=0))
+    while engine.has_work():
+        for output in engine.step():
+            tokens[output.request] += output.tokens
+    assert tokens == expected
+    stage = config.stage_of(RANK)
+    assert_op_counts(tc.reports(model)[-1], {"tensorcast.send": 1 - stage, "tensorcast.receive": stage})
+
+
 class Gate(nn.Module):
     def __init__(self):
         super().__init__()

@@ -32,6 +32,7 @@ class StoredProgram(Program):
     def __init__(self, read_parts: Callable[[], list[Any]]) -> None:
         self._read_parts = read_parts
         self._evaluated = {}
+        self.stages = {}  # only the passes read them, and those have run
 
     @functools.cached_property
     def top(self) -> GraphModule:  # type: ignore[override]

@@ -67,7 +67,7 @@ def _model(ranks: int, device: torch.device) -> transformers.PreTrainedModel:
 
 
 def _layouts(ranks: int) -> dict[str, ParallelConfig]:
-    return {
+    layouts = {
         "tensor, sequence": ParallelConfig(
             world_size=ranks, tensor_parallel_size=ranks, embedding_parallel="row", sequence_parallel=True
         ),
@@ -78,6 +78,11 @@ def _layouts(ranks: int) -> dict[str, ParallelConfig]:
             expert_parallel_size=ranks,
         ),
     }
+    if ranks % 2 == 0:
+        half = ranks // 2
+        stages = ParallelConfig(tensor_parallel_size=half, expert_parallel_size=half, pipeline_parallel_size=2)
+        layouts = {"pipeline": stages} | layouts
+    return layouts
 
 
 def _generated_logits(model: transformers.PreTrainedModel, dp_rank: int, device: torch.device) -> Tensor:
@@ -109,7 +114,7 @@ def _collectives_in(compiled: list[Report]) -> str:
 
 def _verdict(name: str, config: ParallelConfig, device: torch.device) -> Verdict:
     model = _model(config.world_size, device)
-    dp_rank = groups.rank() // config.tensor_parallel_size
+    dp_rank = config.dp_rank_of(groups.rank())
     sharded = prepare(copy.deepcopy(model), parallel=config, disable="lone_ranks" if config.world_size == 1 else ())
     expected = _generated_logits(model, dp_rank, device)
     found = _generated_logits(sharded, dp_rank, device)
