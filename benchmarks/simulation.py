@@ -2,10 +2,11 @@
 
 Usage: python -m benchmarks.simulation measure FOLDER [MODEL ...] [--seconds X] [--seed N] [--tiny]
        python -m benchmarks.simulation score FOLDER [--steps]
-       python -m benchmarks.simulation speed
+       python -m benchmarks.simulation recorded|speed
 
     measure   on an idle GPU: runs a light and a heavy load on each model, with random weights and fewer layers
     score     on any machine: simulates the same requests, and fails if a percentile misses its target
+    recorded  on any machine: simulates the fixed loads whose times on an H100 docs/performance.md gives
     speed     times simulations of 100,000 requests, and fails if one takes 20 s
 
 `measure` writes FOLDER/requests.csv, with each request's measured times. For finding the cause of a gap, it also writes
@@ -66,6 +67,25 @@ SPEED_LOADS = [  # with the rate, and the lengths if they are not mixed
     ("Llama-3.1-8B", 3, (4096, 512)),
     ("Qwen3.5-27B", 4, None),
 ]
+
+# From `benchmarks.engine` and `benchmarks.models targets` on an H100, through `generate`.
+FP8 = tc.QuantConfig("fp8", kv_cache="fp8")
+RECORDED_RATES = [  # the model, its precision, the requests in flight, their lengths, and tokens a second
+    ("Llama-3.1-8B", None, 8, 1024, 256, 1149),
+    ("Llama-3.1-8B", None, 32, 1024, 256, 3290),
+    ("Llama-3.1-8B", None, 128, 1024, 256, 5585),
+    ("Llama-3.1-8B", None, 64, 4096, 256, 1694),
+    ("Llama-3.1-8B", None, 128, 2048, 128, 2111),
+    ("Qwen3-32B", FP8, 8, 1024, 128, 419),
+    ("Qwen3-32B", FP8, 32, 1024, 256, 1273),
+]
+RECORDED_MS = {  # a token at batches of 1 and 32 after 1,024 tokens, and the first token of 4,096
+    "Qwen3.5-27B": (17.86, 23.76, 334),
+    "Qwen3.5-35B-A3B": (2.80, 17.99, 74.2),
+    "gemma-4-26B-A4B": (3.31, 18.77, 80.0),
+    "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": (2.78, 18.51, 64.6),
+    "gpt-oss-20b": (2.97, 14.50, 67.1),
+}
 
 Row = tuple[float, int, int]
 
@@ -273,6 +293,25 @@ def score(folder: Path, with_steps: bool) -> int:
     return int(num_missed > 0 or not rows)
 
 
+def recorded() -> int:
+    """Print the simulation's error on each recorded load. A request starts whenever another ends."""
+    for name, quant, in_flight, input_len, output_len, rate in RECORDED_RATES:
+        requests = [(0, input_len, output_len)] * (4 * in_flight)
+        ends = np.sort(tc.simulate(name, requests, hardware="h100", quant=quant, max_batch=in_flight).e2e_s.samples)
+        simulated = in_flight * output_len / (ends[2 * in_flight] - ends[in_flight])
+        print(f"{name}, {in_flight} x {input_len} x {output_len}: {rate} tokens a second, {simulated / rate - 1:+.1%}")
+    for name, measured_ms in RECORDED_MS.items():
+        settings = {"hardware": "h100", "quant": "none", "max_batch": 32, "prefix_cache": False, "cache_tokens": 40960}
+        seconds = []
+        for batch in 1, 32:  # the last request decodes while all others still do
+            requests = [(0, 1024, 200)] * (batch - 1) + [(0, 1024, 49)]
+            seconds.append(tc.simulate(name, requests, **settings).tpot_s.samples[-1])
+        seconds.append(tc.simulate(name, [(0, 4096, 1)], **settings).ttft_s["max"])
+        errors = [f"{ms} ms, {1e3 * time_s / ms - 1:+.1%}" for ms, time_s in zip(measured_ms, seconds, strict=True)]
+        print(f"{name}: a token at batch 1 {errors[0]}; at batch 32 {errors[1]}; the first of 4,096 {errors[2]}")
+    return 0
+
+
 def speed() -> int:
     """Time simulations whose traces are cached. Each prices its steps anew."""
     slowest_s = 0.0
@@ -290,7 +329,7 @@ def speed() -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(dest="command", required=True)
-    measuring, scoring, _ = map(commands.add_parser, ("measure", "score", "speed"))
+    measuring, scoring, *_ = map(commands.add_parser, ("measure", "score", "recorded", "speed"))
     for command in measuring, scoring:
         command.add_argument("folder", type=Path)
     measuring.add_argument("names", nargs="*", metavar="MODEL", help=f"any of {', '.join(CASES)}")
@@ -299,6 +338,8 @@ def main() -> int:
     measuring.add_argument("--tiny", action="store_true")
     scoring.add_argument("--steps", action="store_true")
     args = parser.parse_args()
+    if args.command == "recorded":
+        return recorded()
     if args.command == "speed":
         return speed()
     if args.command == "score":

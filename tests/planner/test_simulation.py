@@ -108,7 +108,8 @@ def test_workers_and_data_parallel_ranks_take_requests_in_turn():
 def test_a_prefill_pool_keeps_prompts_from_stalling_decodes():
     rows = [(0, 100, 300), *[(0.01 * index, 8000, 1) for index in range(5, 15)]]
     alone, together, split = simulate(rows[:1]), simulate(rows), simulate(rows, prefill=tc.Pool(workers=2))
-    assert split.tpot_s["max"] == pytest.approx(alone.tpot_s["max"], rel=0.01) and split.gpus == 3
+    added_s = 299 * (split.tpot_s["max"] - alone.tpot_s["max"])
+    assert 0 < added_s < 0.005 and split.gpus == 3  # the decode pool's host takes the request in
     assert together.tpot_s["max"] > 1.5 * split.tpot_s["max"]
 
 
