@@ -59,6 +59,8 @@ class SimulatedModel:
     """Serves as both the runner and the sampler. It reads a step only from the packed inputs, as a device would."""
 
     parallel = ParallelConfig()
+    num_stages = 1
+    has_logits = True
 
     def __init__(self, specs, block_size, limits, on_gpu, long_rope=None):
         self.layout = SimpleNamespace(specs=specs, block_size=block_size, long_rope=long_rope)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from tensorcast.engine.kv_cache_spec import KVCacheSpec
 from tensorcast.engine.scheduler import StepLimits
 from tensorcast.planner.simulation.loop import DecodeLine, Host, Loop, Server
+from tensorcast.planner.simulation.pipeline_loop import PipelineLoop
 from tensorcast.planner.simulation.scheduler import SkippingScheduler, Step
 from tensorcast.planner.simulation.traffic import Traffic, poisson_arrivals
 from tests.engine.simulated import SimulatedModel, new_request
@@ -45,7 +46,9 @@ class TimedModel(SimulatedModel):
         super().__init__(server.specs, server.block_size, server.limits, on_gpu=True)
         self.pads_steps = server.pads_steps
         self.host = server.host
-        self.now = self.gpu_free_at = -math.inf
+        self.num_stages = server.limits.num_stages
+        self.now = -math.inf
+        self.stage_free_at = [-math.inf] * self.num_stages
 
     def execute(self, step):
         decodes = [part.start for part in step.parts if part.stop - part.start == 1]
@@ -53,11 +56,13 @@ class TimedModel(SimulatedModel):
         keys = sum(position + 0.5 for prefill in prefills for position in prefill)
         priced = Step(len(decodes), sum(decodes), len(prefills), sum(map(len, prefills)), keys, (), ())
         self.now += self.host.step_s + self.host.sequence_s * len(step.parts)
-        self.gpu_free_at = max(self.now, self.gpu_free_at) + Prices().seconds(priced)
+        end = self.now
+        for stage, free_at in enumerate(self.stage_free_at):
+            end = self.stage_free_at[stage] = max(end, free_at) + Prices().seconds(priced)
         return super().execute(step)
 
     def _after_step(self, read):
-        end = self.gpu_free_at
+        end = self.stage_free_at[-1]
 
         def wait():
             self.now = max(self.now, end)
@@ -137,6 +142,22 @@ def test_skipping_gives_the_times_of_the_engines_loop(monkeypatch):
     check()
     assert reached["skipped"] > 5000 and reached["skipped_while_waiting"] > 1000 and reached["skipped_chunks"] > 300
     assert reached["preempted"] >= 15 and reached["snapshots"] >= 3
+
+
+def test_a_pipeline_gives_the_times_of_the_engines_loop(monkeypatch):
+    monkeypatch.setattr("tensorcast.engine.core.from_last_stage", lambda scores, tokens, _: (scores, tokens))
+
+    @settings(max_examples=25, derandomize=True, deadline=None)
+    @given(servers(), st.integers(2, 4), st.integers(0, 10**6), st.sampled_from([1.0, 0.01]))
+    def check(server, num_stages, seed, rate):
+        server = server._replace(limits=server.limits._replace(num_stages=num_stages))
+        traffic = random_traffic(seed, 8, rate)
+        *times, preemptions = stepped(server, traffic)
+        served = PipelineLoop(server, [Prices()] * num_stages, traffic).run()
+        np.testing.assert_allclose([served.first_token_s, served.last_token_s], times, 1e-12)
+        assert served.preemptions == preemptions
+
+    check()
 
 
 @pytest.mark.parametrize("seed", range(3))

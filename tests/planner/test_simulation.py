@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tensorcast as tc
+from benchmarks.simulation import Recorder, run_load
 from tensorcast.cli import main
 from tensorcast.config.options import cost_options
 from tensorcast.estimator.model_spec import ModelSpec
@@ -16,7 +17,7 @@ from tensorcast.planner.simulation.scheduler import Step
 from tensorcast.planner.simulation.traffic import poisson_arrivals
 from tensorcast.planner.simulation.workers import prices_of, server_of
 from tensorcast.planner.steps import Scenario
-from tests.helpers import run_python, tiny_config
+from tests.helpers import run_python, tiny_config, tiny_model
 from tests.hybrids import hybrid_model
 
 MODEL = "Qwen3-0.6B"
@@ -227,3 +228,17 @@ def test_a_second_process_simulates_without_torch():
     call = f"tc.simulate({MODEL!r}, [(0, 8, 8)], hardware='h100')"
     code = f"import sys, tensorcast as tc; {call}; print('torch' in sys.modules)"
     assert run_python("-c", code).stdout.strip() == "False"
+
+
+@pytest.mark.slow
+def test_the_benchmark_records_every_token_and_step_of_a_real_engine(monkeypatch):
+    monkeypatch.setattr("gc.freeze", lambda: None)
+    model = tiny_model()
+    model.generation_config.eos_token_id = model.config.eos_token_id = None
+    engine = tc.Engine(model, max_batch=4)
+    recorder = Recorder(engine)
+    times = run_load(engine, recorder, [(0.0, 9, 3), (0.05, 20, 5)], model.config.vocab_size)
+    assert all(arrival_s < first < last for arrival_s, (first, last) in zip((0, 0.05), times, strict=True))
+    steps = recorder.log()["steps"]
+    assert sum(step["decodes"] for step in steps) == 6 and all(step["start_s"] < step["end_s"] for step in steps)
+    assert [span for step in steps for span in step["prefills"]] == [(0, 9), (0, 20)]
