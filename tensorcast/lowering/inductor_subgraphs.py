@@ -49,7 +49,8 @@ def _hoist_weight_transforms(graph: Graph) -> set[Node]:
 
 def _is_for_inductor(node: Node, options: Options) -> bool:
     """Tell whether Inductor may have a node. Under CUDA graphs a user's op stays out, so that it can be watched."""
-    if node.op != "call_function" or has_kernels(node):
+    is_only_allocated = is_op(node, aten.empty_permuted)  # as for a pipeline's receive; Inductor must not merge two
+    if node.op != "call_function" or has_kernels(node) or is_only_allocated:
         return False
     return not (is_user_op(node.target) and options.cuda_graphs)
 

@@ -70,7 +70,9 @@ def test_a_model_that_is_compiled_whole_has_the_same_stages(tmp_path):
         assert stage.memory.weights == pytest.approx(other.memory.weights, abs=256)  # RoPE's frequencies
         assert stage.latency_s == pytest.approx(other.latency_s, rel=0.1)
     model = tiny_model("qwen3", num_hidden_layers=3)
-    found = tc.estimate(model, torch.zeros(2, 3).long(), parallel=tc.ParallelConfig(pipeline_parallel_size=2))
+    found = tc.estimate(
+        model, torch.zeros(2, 3).long(), hardware="h100", parallel=tc.ParallelConfig(pipeline_parallel_size=2)
+    )
     assert [list(stage.layers) for stage in found.stages] == [[0, 1], [2]] and len(sends(found)) == 1
 
 
