@@ -26,7 +26,14 @@ SCORED_GPUS = "h100", "h200"
 # The mean absolute error that each group of kernels should have on those GPUs.
 TARGETS = {"gemm": 0.10, "prefill": 0.10, "decode": 0.13, "experts": 0.13, "nccl": 0.07}
 # Regimes are scored together with the kind that they are a special case of.
-GENERAL_KINDS = {"gemv": "gemm", "few_gemm": "gemm", "few_experts": "experts", "wide_decode": "decode"}
+GENERAL_KINDS = {
+    "gemv": "gemm",
+    "few_gemm": "gemm",
+    "few_experts": "experts",
+    "wide_decode": "decode",
+    "narrow_prefill": "prefill",
+    "wide_prefill": "prefill",
+}
 MAX_DRIFT = 0.01  # between the predictions of a shipped fit and a fresh one
 
 

@@ -10,10 +10,11 @@ from tensorcast.config.hardware import Hardware
 from tensorcast.cost.analysis.masks import mark_masks, mark_paged_selections
 from tensorcast.cost.analysis.op_work import LOOKUPS, is_fusible, work_of
 from tensorcast.cost.analysis.sizes import node_bytes
-from tensorcast.cost.model.work import Work, roofline
-from tensorcast.graph.aliasing import is_free
-from tensorcast.graph.nodes import is_op, op_name
+from tensorcast.cost.model.work import KernelCall, Work, roofline
+from tensorcast.graph.aliasing import is_free, root_of
+from tensorcast.graph.nodes import aten, first_input, is_op, op_name
 from tensorcast.graph.program import Program
+from tensorcast.ops.attention import attention
 
 ZERO = sympy.Integer(0)
 NO_WORK = Work(ZERO)
@@ -78,6 +79,11 @@ def _is_read_outside(node: Node, group: set[Node]) -> bool:
     return any(user not in group or (is_free(user) and _is_read_outside(user, group)) for user in node.users)
 
 
+def _copies_attention_output(node: Node) -> bool:
+    """Tell whether a node only gives other strides to the result of our attention, which puts the tokens first."""
+    return is_op(node, aten.clone) and is_op(root_of(first_input(node)), attention)
+
+
 def _annotate_fused_kernel(group: set[Node], gpu: Hardware | None) -> None:
     """Give the kernel's whole cost to its last op. It moves only the values that enter or leave the group."""
     nodes = sorted(node for node in group if not is_free(node))
@@ -92,6 +98,8 @@ def _annotate_fused_kernel(group: set[Node], gpu: Hardware | None) -> None:
         node.meta["cost"] = SymbolicCost(stored=node in stored)
 
     work = Work(node_bytes(*reads.values(), *stored))
+    if len(nodes) == 1 and _copies_attention_output(nodes[0]):
+        work = work._replace(calls=(KernelCall("layout_copy", "bf16", (work.bytes,)),))
     names = tuple(op_name(node.target) for node in nodes)
     if len(nodes) == 1:
         nodes[0].meta["cost"] = _cost(names[0], (), work, gpu)

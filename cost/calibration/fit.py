@@ -19,6 +19,8 @@ from tensorcast.utils.errors import TensorcastError
 Array = NDArray[np.float64]
 
 FOLDS = 4
+BY_HEAD_SHAPE = "prefill", "narrow_prefill", "wide_prefill"
+HEAD_SIZES = 3  # the last sizes of those kinds: the heads, the KV heads and their width
 MIN_SAMPLES_PER_PARAMETER = 4
 NOISE = 0.08  # relative errors beyond this count linearly, so that outliers have less weight
 REGULARIZATION = 0.02  # keeps a parameter that the samples say nothing about near its start
@@ -86,14 +88,18 @@ def _solve(family: Family, gpu: Hardware, samples: Sequence[Sample]) -> dict[str
     return {name: float(f"{round(value, 6):.4g}") for name, value in zip(names, found.x, strict=True)}
 
 
-def _fold_of(sample: Sample) -> int:
-    """Pick a fold by a hash of the sizes, so that a shape is in the same fold for every engine and format."""
-    return zlib.crc32(repr(tuple(map(float, sample.sizes))).encode()) % FOLDS
+def _fold_of(family: Family, sample: Sample) -> int:
+    """Pick a fold by a hash of the sizes, so that a shape is in the same fold for every engine and format.
+
+    Prefill attention leaves out whole head shapes, with all their batch sizes and lengths, as a new model would.
+    """
+    sizes = sample.sizes[-HEAD_SIZES:] if family.kind in BY_HEAD_SHAPE else sample.sizes
+    return zlib.crc32(repr(tuple(map(float, sizes))).encode()) % FOLDS
 
 
 def held_out_errors(family: Family, gpu: Hardware, samples: Sequence[Sample]) -> list[float]:
     """Return each sample's absolute relative error under a fit on the other folds."""
-    folds = [(_fold_of(sample), sample) for sample in samples]
+    folds = [(_fold_of(family, sample), sample) for sample in samples]
     found: list[float] = []
     for held_out_fold in range(FOLDS):
         held_out = [sample for fold, sample in folds if fold == held_out_fold]

@@ -72,6 +72,11 @@ class FitSelector:
         distance = 3 if OURS in (fit.engine, self._engine) else 1
         return distance + 10 * (fit.error or UNSCORED_ERROR)  # kernels that fit badly say little about others
 
+    def has_own(self, kind: str, format: str) -> bool:
+        """Tell whether the engine's kernel of this kind and format was measured, on this GPU or another."""
+        fit = self.select((kind,), format).fit
+        return fit.format == format and self._is_from_this_engine(fit)
+
     def _select(self, kinds: tuple[str, ...], format: str) -> SelectedFit:
         """Return the nearest fit among those of the given kinds. Ties go to the earlier kind."""
 

@@ -22,6 +22,8 @@ US = 1e-6  # a microsecond
 TILE_ROWS, TILE_COLUMNS = np.array([(64, 32), (64, 64), (64, 128), (128, 64), (128, 128), (128, 256), (256, 128)]).T
 TILE_AREAS = TILE_ROWS * TILE_COLUMNS
 LARGEST_TILE = 128 * 256
+NARROW_HEAD = 64
+USUAL_HEAD = 160  # at most; a larger head no longer fits the tiles of 128
 SCAN_STATE = 128 * 128  # the values of a usual head's state
 
 
@@ -263,6 +265,8 @@ MODELS: dict[str, Callable[..., Values]] = {
     "wide_decode": decode,
     "latent_decode": decode,
     "prefill": prefill,
+    "narrow_prefill": prefill,
+    "wide_prefill": prefill,
     "latent_prefill": prefill,
     "experts": experts,
     "few_experts": experts,
@@ -292,6 +296,12 @@ def regimes(engine: str, kind: str, sizes: Sequence[float]) -> list[str]:
         _, _, queries, kv_heads, _, _ = sizes
         if choose_attention(queries / kv_heads) == "prefill":
             return ["wide_decode", kind]
+    elif kind == "prefill" and engine != OURS:  # they compile a kernel with its own tiles for each head size
+        head_size = sizes[-1] / 2
+        if head_size <= NARROW_HEAD:
+            return ["narrow_prefill", kind]
+        if head_size > USUAL_HEAD:
+            return ["wide_prefill", kind]
     elif kind == "experts":
         tokens, _, _, top_k, _, share, _ = sizes
         if choose_experts(tokens * top_k, share if engine == OURS else 1) == "gemv":

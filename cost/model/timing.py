@@ -125,8 +125,9 @@ class Timer:
             yield self._attention(format, *sizes)
         elif kind == "matmul":
             yield self._matmul(format, *sizes)
-        elif kind == "quantize":
-            if self.engine == OURS:  # other engines' GEMMs were measured together with their quantization
+        elif kind in ("quantize", "layout_copy"):
+            # Other engines' GEMMs were measured with their quantization, and their attention writes any layout.
+            if self.engine == OURS:
                 yield self.kernel("stream", format, *sizes)
         elif kind in COLLECTIVE_KINDS or kind == "send":
             yield self._collective(kind, *sizes)
@@ -187,7 +188,9 @@ class Timer:
         has_decode_tiles = self.engine == OURS and choose_attention(queries / kv_heads) == "decode"
         if has_decode_tiles or tokens <= MAX_DECODE_TOKENS:
             return self.kernel("decode", format, batch, read_keys, queries, kv_heads, width, width)
-        return self.kernel("prefill", "bf16", batch, tokens, visible_keys, heads, kv_heads, width)
+        if self.engine == OURS or not self._fits.has_own("prefill", format):
+            format = "bf16"  # a quantized cache is then dequantized, and the products take as long as in 16 bits
+        return self.kernel("prefill", format, batch, tokens, visible_keys, heads, kv_heads, width)
 
     def _matmul(self, format: str, flops: float, moved: float) -> Time:
         """Time any op with FLOPs that is no linear: as a square GEMM of as many FLOPs, or by its bytes if slower."""

@@ -60,6 +60,8 @@ KERNEL_KINDS: dict[str, tuple[str, ...]] = {
     "wide_decode": _DECODE,
     "latent_decode": _DECODE,
     "prefill": _PREFILL,
+    "narrow_prefill": _PREFILL,
+    "wide_prefill": _PREFILL,
     "latent_prefill": _PREFILL,
     "experts": _EXPERTS,
     "few_experts": _EXPERTS,

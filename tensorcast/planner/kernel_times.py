@@ -35,7 +35,8 @@ EXPERTS_EFFICIENCY = 0.7
 QUERY_TILE = 16  # the rows that the queries of one KV head are padded to
 SMALLEST_GEMM = 16, 128, 128
 SMALLEST_MESSAGE = 1024
-LAUNCH_WEIGHTS = {"stream": 0.5, "quantize": 0}  # the host's time for a call, where a GEMM or attention takes 1
+# The host's time for a call, where a GEMM or attention takes 1.
+LAUNCH_WEIGHTS = {"stream": 0.5, "quantize": 0, "layout_copy": 0}
 DISPATCH_OPS = "tensorcast.pack_rows", "tensorcast.dispatch", "tensorcast.combine"
 
 
@@ -107,6 +108,8 @@ class KernelCounter:
             return self._linear(format, sizes)
         if kind == "gemm":
             return self._gemm(format, *sizes)
+        if kind == "layout_copy":
+            return {}
         if kind == "matmul":
             return {"compute_s": self._measured(call)}
         if kind in ("stream", "quantize"):
