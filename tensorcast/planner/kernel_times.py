@@ -162,6 +162,9 @@ class KernelCounter:
     def _experts(self, call: KernelCall) -> Parts:
         if call.format == "mxfp4_w4a16" and self.gpu.fp4:
             call = call._replace(format="mxfp4")  # the engines quantize the activations too, to use the tensor cores
+        if call.format == "fp8" and not self._fits.has_own("experts", "fp8"):
+            # The one measured kernel for a single scale is slow on Hopper, which says nothing of other engines'.
+            call = min(call, call._replace(format="fp8_block"), key=self._measured)
         tokens, hidden, intermediate, top_k, count, share, _ = call.sizes
         rates = rates_of(self.gpu, call.format)
         expert_size = 3 * hidden * intermediate

@@ -9,13 +9,13 @@ from tensorcast.config.speculative import Speculative
 from tensorcast.cost.model.memory import Memory
 from tensorcast.estimator.model_spec import ModelSpec
 from tensorcast.planner.engine_steps import steps_of
+from tensorcast.planner.kernel_times import ATTENTION_EFFICIENCY
 from tensorcast.planner.steps import Scenario, Step, Steps, StepTime, total_time
 from tensorcast.utils.errors import TensorcastError
 
 LAYER_FIELDS = "num_hidden_layers", "n_layer", "num_layers"
 MTP_FIELDS = "num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules"
 DFLASH_LAYERS = 5  # assumed where no draft model is given
-ATTENTION_EFFICIENCY = 0.6  # assumed: the share of the tensor cores' rate that attention reaches while it verifies
 
 
 def _field(spec: ModelSpec, names: tuple[str, ...]) -> Any:
