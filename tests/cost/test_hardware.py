@@ -2,6 +2,7 @@ import dataclasses
 import json
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -9,6 +10,8 @@ import tensorcast as tc
 from tensorcast.config import hardware
 from tensorcast.config.hardware import FOLDER, built_in_names, find_hardware
 from tensorcast.cost.model.collectives import algorithms, at_full_rate
+from tensorcast.cost.model.fit_selection import FitSelector
+from tensorcast.cost.model.kernels import regimes
 from tensorcast.cost.model.timing import Timer
 from tensorcast.cost.model.work import KernelCall
 
@@ -124,3 +127,46 @@ def test_a_link_between_nodes_is_never_faster_than_the_slot_and_is_slow_where_un
     card = dataclasses.replace(find_hardware("l40s"), link_between_nodes=50e9)
     unknown = dataclasses.replace(find_hardware("h100"), link_between_nodes=None)
     assert (card.network, unknown.network) == (32e9, 12.5e9)
+
+
+@pytest.mark.parametrize("name", ["b300", "gb200", "gb300"])
+def test_a_blackwell_gpu_without_fits_takes_the_b200s(name):
+    selected = FitSelector(find_hardware(name), "trtllm").select(("gemm",), "nvfp4")
+    assert (selected.fit.measured_on, selected.fit.format) == ("b200", "nvfp4")
+    assert selected.added_error > 0
+
+
+def test_a_gpu_is_found_by_its_name_with_spaces():
+    assert find_hardware("RTX PRO 6000").name == "rtxpro6000"
+    cards = "NVIDIA RTX PRO 6000 Blackwell Server Edition", "NVIDIA RTX PRO 6000 Blackwell Workstation Edition"
+    assert [hardware.name_of_card(name) for name in (*cards, "NVIDIA L4", "NVIDIA GB200")] == [
+        "rtxpro6000",
+        None,
+        "l4",
+        "gb200",
+    ]
+
+
+def test_prefill_attention_has_a_fit_for_each_head_size_and_an_older_profile_keeps_its_one():
+    gpu = find_hardware("h200")
+    general = [fit for fit in gpu.kernels if fit.kind not in ("narrow_prefill", "wide_prefill")]
+    older = dataclasses.replace(gpu, kernels=tuple(general))
+
+    def kinds(profile):
+        regimes_by_head = [regimes("vllm", "prefill", (1, 512, 256, 8, 8, 2 * size)) for size in (64, 128, 256)]
+        return [FitSelector(profile, "vllm").select(tuple(kinds), "bf16").fit.kind for kinds in regimes_by_head]
+
+    assert kinds(gpu) == ["narrow_prefill", "prefill", "wide_prefill"]
+    assert kinds(older) == ["prefill"] * 3
+
+
+def test_only_our_attention_pays_for_a_copy_into_the_layout_of_its_result():
+    q = torch.empty(2, 8, 256, 64, dtype=torch.bfloat16, device="meta")
+
+    def attend(q, k, v):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    found = tc.estimate(attend, q, q.clone(), q.clone(), hardware="h100", engine="vllm")
+    attention = Timer(find_hardware("h100"), "vllm").kernel("prefill", "bf16", 2, 256, 128.5, 8, 8, 128)
+    assert found.latency_s == pytest.approx(attention.seconds, rel=1e-3)
+    assert Timer(find_hardware("h100"), "tensorcast").time([KernelCall("layout_copy", "bf16", (1e6,))]).seconds > 0
