@@ -47,7 +47,6 @@ PRIORS = {
     "wait_prefills": Prior(1, 1, 0.5),
     "front_end_s": Prior(0.015, 1, 0.5),
     "dp_spread": Prior(0.3, 1),
-    "pool_queue": Prior(0.1, 1),
     "pool_wait_prefills": Prior(0.5, 1, 0.5),
     "pool_front_end_s": Prior(0.1, 1),
 }
@@ -136,7 +135,7 @@ def predict(runs: Sample, is_split: np.ndarray, fit: Fit) -> tuple[np.ndarray, n
     """Return the times per output token and to the first token. A split run's decode pool is taken to be full."""
     overheads = Overheads(*(fit[name] for name in Overheads._fields))
     waits = Queueing(*(fit[name] for name in Queueing._fields))
-    pool_waits = Queueing(*(fit.get(f"pool_{name}", 0) for name in Queueing._fields))
+    pool_waits = Queueing(*(fit.get(f"pool_{name}", fit[name]) for name in Queueing._fields))
     decode_s = sum(step_parts(runs.decode, runs.decodes, False, overheads))
     mixed_s = sum(step_parts(runs.mixed, runs.mixed_decodes, True, overheads))
     together = latency(runs.running, runs.ranks, runs.decode_steps, runs.mix, decode_s, mixed_s, waits)

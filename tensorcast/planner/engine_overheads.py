@@ -50,7 +50,8 @@ def queueing_of(engine: str, in_pool: bool = False) -> Queueing[float]:
     fit = fits()["engines"].get(engine)
     if fit is None:
         return NO_QUEUEING
-    return Queueing(*(fit[f"pool_{name}" if in_pool and f"pool_{name}" in fit else name] for name in Queueing._fields))
+    prefix = "pool_" if in_pool else ""
+    return Queueing(*(fit.get(prefix + name, fit[name]) for name in Queueing._fields))
 
 
 def _longer(a: Value, b: Value, power: int) -> Value:

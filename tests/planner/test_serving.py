@@ -7,10 +7,13 @@ from hypothesis import strategies as st
 
 import tensorcast as tc
 from tensorcast.config.hardware import find_hardware
-from tensorcast.planner import serving_model
+from tensorcast.config.options import cost_options
+from tensorcast.estimator.model_spec import ModelSpec
 from tensorcast.planner.batches import SLACK
-from tensorcast.planner.engine_overheads import NO_QUEUEING
+from tensorcast.planner.engine_overheads import NO_QUEUEING, queueing_of
+from tensorcast.planner.serving_model import ServingModel
 from tensorcast.planner.steady_state import Workload, batch_mix, latency
+from tensorcast.planner.steps import Scenario
 from tests.helpers import layout, tiny_config
 from tests.hybrids import hybrid_config
 
@@ -22,12 +25,17 @@ MODEL = {"model": "Qwen3-0.6B", "hardware": "h100"}
     [(MODEL["model"], {}), (tiny_config("deepseek_v3"), {"parallel": layout(4, 2, expert_parallel_size=4)})],
 )
 @pytest.mark.slow
-def test_a_single_request_takes_its_prefill_and_then_decode_steps_at_the_mean_context(config, options, monkeypatch):
+def test_a_single_request_takes_its_prefill_and_then_decode_steps_at_the_mean_context(config, options):
     options = {"hardware": "h100", "engine": "vllm", **options}
-    monkeypatch.setattr(serving_model, "queueing_of", lambda *_: NO_QUEUEING)
     found = tc.estimate_serving(config, input_len=300, output_len=101, **options)
-    assert found.tpot_s == pytest.approx(tc.estimate_step(config, context=350, **options).latency_s)
-    assert found.ttft_s == pytest.approx(tc.estimate_step(config, tokens=300, **options).latency_s)
+    model = ServingModel(ModelSpec.find(config, None, None), cost_options(options), Scenario(300, 101))
+    if model.lockstep_ranks == 1:
+        assert found.tpot_s == pytest.approx(model.step_seconds(1, 350))
+        assert found.ttft_s == pytest.approx(model.queueing.front_end_s + model.step_seconds(0, 0, 300))
+    else:  # the other data-parallel rank's prompt delays this one's steps
+        assert (
+            model.step_seconds(1, 350) < found.tpot_s < model.step_seconds(1, 350) + model.step_seconds(0, 0, 300) / 100
+        )
     assert found.memory.kv_cache == tc.estimate_step(config, context=400, **options).memory.kv_cache
     ranks = options["parallel"].tensor_parallel_size if "parallel" in options else 1
     assert found.tokens_per_s_per_gpu == pytest.approx(101 / (found.ttft_s + 100 * found.tpot_s) / ranks)
@@ -89,7 +97,8 @@ def test_a_model_with_recurrent_ops_is_priced_at_its_prompts_own_length(engine):
         tc.estimate_serving(config, batch=4, input_len=length, output_len=50, hardware="h100", engine=engine)
         for length in (640, 64000)
     )
-    assert long.ttft_s > 3 * short.ttft_s and long.complete
+    front_end_s = queueing_of(engine).front_end_s
+    assert long.ttft_s - front_end_s > 3 * (short.ttft_s - front_end_s) and long.complete
     assert "chunks of 64 tokens" not in str(long) and "cannot be paged" not in str(long)
 
 
