@@ -100,7 +100,7 @@ class BatchSearch:
             add_interval(middle, high)
 
     def for_rate(self, requests_per_s: float) -> Load:
-        """Return the smallest batch within the limits that serves a rate. It is about the mean batch then."""
+        """Return the smallest batch within the limits that serves a rate, within 3%. It is about the mean batch."""
         best = self.best
         assert best is not None
 
@@ -108,9 +108,14 @@ class BatchSearch:
             """By Little's law, this is nearly linear in the batch. It is above 0 only where the batch keeps up."""
             return batch * (1 - requests_per_s / self.at(batch).requests_per_s) + 1e-9
 
-        too_small = largest_within(spare_requests, 1, best.batch) or 0
-        load = self.at(min(too_small + 1, best.batch))
-        return load if self.limits.ratio(load) <= 1 else best
+        def smallest_enough() -> Load:
+            enough = [load for batch, load in self._tried.items() if spare_requests(batch) > 0]
+            return min((load for load in enough if self.limits.ratio(load) <= 1), default=best)
+
+        most = smallest_enough().batch
+        least = max((batch for batch in self._tried if batch < most), default=most)
+        largest_within(spare_requests, least, most, TOLERANCE)
+        return smallest_enough()
 
     def interpolated_rate(self, limits: Limits) -> float:
         """Return the requests a second under other limits, from the sizes that were tried, or 0 if none meets them."""

@@ -104,7 +104,7 @@ class Search:
         for group in _groups(filter(None, map(self._sized, self.whole))):
             best_efficiency = 0.0
             for deployment in sorted(group, key=lambda found: -found.efficiency):
-                if deployment.efficiency >= CONTENDER_SHARE**2 * best_efficiency:
+                if deployment.efficiency >= CONTENDER_SHARE * best_efficiency:
                     deployment = self._refined(deployment, max(best_efficiency, deployment.efficiency))
                 best_efficiency = max(best_efficiency, deployment.efficiency)
                 yield deployment
