@@ -19,6 +19,7 @@ from tensorcast.hf.catalog import look_up
 
 IMPORTS = "import torch._dynamo; from transformers import Qwen3Model"
 WORKLOAD = "--input-len 1024 --output-len 256 --hardware h100"
+SPLIT = f"{WORKLOAD} --engine sglang --disaggregate"
 # The second command for a model finds the trace that the first one cached.
 COMMANDS = [
     "estimate Qwen3-32B --hardware h100 --batch 32 --context 4096",
@@ -30,6 +31,8 @@ COMMANDS = [
     f"plan Qwen3-32B --gpus 8 {WORKLOAD} --max-tpot-ms 200",
     f"plan DeepSeek-V3.1 --gpus 64 {WORKLOAD} --max-tpot-ms 50",
     f"plan DeepSeek-V3.1 --gpus 64 {WORKLOAD} --max-tpot-ms 200",
+    f"plan DeepSeek-V3.1 --gpus 64 {SPLIT} --max-tpot-ms 50",
+    f"plan DeepSeek-V3.1 --gpus 64 {SPLIT} --max-tpot-ms 200",
 ]
 
 

@@ -88,7 +88,7 @@ class FakeMemo:
     def _describe(self, value: object, operands: list[Tensor]) -> Hashable:
         """Return a key for an argument, and append its tensors to `operands`."""
         if isinstance(value, CONSTANTS):
-            return type(value), value
+            return repr(value)  # 1, 1.0 and True are equal, but give other dtypes
         if isinstance(value, torch.SymInt):
             return size_key(value)
         if isinstance(value, list | tuple):

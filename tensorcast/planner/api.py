@@ -4,7 +4,7 @@ import dataclasses
 import math
 import os
 from collections.abc import Mapping, Sequence
-from typing import Literal, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Literal, NoReturn, TypeAlias, TypeVar
 
 from tensorcast.config.formats import KV_CACHES
 from tensorcast.config.hardware import Hardware, find_hardware
@@ -26,6 +26,9 @@ from tensorcast.planner.serving import check_scenario
 from tensorcast.planner.steps import Scenario
 from tensorcast.planner.summary import search_notes
 from tensorcast.utils.errors import TensorcastError, require_choice, require_count, require_positive
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 MIN_PERCENTILE = 50  # the search starts from the plans that meet the limits on average
 MAX_PERCENTILE = 99.9  # a simulation has a few thousand requests
@@ -121,6 +124,13 @@ def _names(model: object, speculative: Speculative | None) -> ModelNames:
     return ModelNames(name_for_command(model), draft)
 
 
+def _progress_bar(description: str, progress: bool | None) -> "tqdm[NoReturn]":
+    from tqdm import tqdm
+
+    hidden = None if progress is None else not progress  # for None, tqdm shows it only in a terminal
+    return tqdm(total=0, desc=description, unit=" layouts", leave=False, disable=hidden)
+
+
 def _traced(
     candidates: Candidates,
     kinds: Sequence[Hardware],
@@ -129,11 +139,8 @@ def _traced(
     progress: bool | None,
 ) -> list[Candidate]:
     """Trace every layout under a progress bar. Precisions that come to the same formats are kept once."""
-    from tqdm import tqdm
-
     distinct: dict[object, Candidate] = {}
-    hide_bar = None if progress is None else not progress  # for None, tqdm shows it only in a terminal
-    with tqdm(total=0, desc="tracing", unit=" layouts", leave=False, disable=hide_bar) as bar:
+    with _progress_bar("tracing", progress) as bar:
         for quant in precisions:
             listed = [(gpu, layout) for gpu in kinds for layout in candidates.layouts(gpu, quant, layouts)]
             bar.total = bar.n + len(listed)
@@ -222,5 +229,6 @@ def plan(
     if disaggregate and engine != OURS and output_len > 1:
         prefills = _traced(candidates, kinds, precisions, checked_prefills, progress) if checked_prefills else mains
     search = Search(question, mains, prefills)
-    found = search.run()
+    with _progress_bar("simulating", percentile is not None and progress) as bar:
+        found = search.run(on_simulated=bar.update)
     return Plans(found, question, search_notes(found, question, candidates.errors, search.binding_limit))

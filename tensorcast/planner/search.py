@@ -2,13 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NoReturn
 
 from tensorcast.planner import tails
 from tensorcast.planner.batches import BatchSearch
 from tensorcast.planner.designs import Candidate, Deployment, Design, Prefill
 from tensorcast.planner.diagnosis import diagnose
+from tensorcast.planner.hybrid_steps import looks_recurrent
 from tensorcast.planner.plan import Plan
 from tensorcast.planner.plan_builder import build_plan
 from tensorcast.planner.question import Question
@@ -44,6 +45,10 @@ def _rank(deployment: Deployment) -> tuple[float, float]:
     return -deployment.efficiency, (deployment.tail or deployment).tpot_s
 
 
+def _is_pipeline(deployment: Deployment) -> bool:
+    return deployment.design.main.parallel.pipeline_parallel_size > 1
+
+
 def _pareto_frontier(deployments: Iterable[Deployment]) -> list[Deployment]:
     frontier: list[Deployment] = []
     for deployment in sorted(deployments, key=lambda found: ((found.tail or found).tpot_s, -found.efficiency)):
@@ -68,7 +73,14 @@ class Search:
         return Design(candidate, BatchSearch(candidate.whole_load, max_batch, self.targets))
 
     def _split_designs(self, decodes: Sequence[Candidate], prefills: Sequence[Candidate]) -> Iterator[list[Design]]:
-        """Yield the pairings of each decode layout. No engine here receives a KV cache into a pipeline."""
+        """Yield the pairings of each decode layout.
+
+        A decode pool is never a pipeline, as vLLM cannot receive a KV cache into one. Nor can it send recurrent states out
+        of one.
+        """
+        if self.question.engine == "vllm":
+            plain = [x for x in prefills if x.parallel.pipeline_parallel_size == 1]
+            prefills = plain if plain and looks_recurrent(plain[0].model.spec) else prefills
         pools = [Prefill(candidate, candidate.model.as_prefill()) for candidate in prefills]
         for decode in decodes:
             partners = [pool for pool in pools if pool.candidate.precision == decode.precision]
@@ -145,16 +157,21 @@ class Search:
             for deployment in dict.fromkeys((best, fastest)):
                 yield from filter(self._is_affordable, self._faster(deployment))
 
-    def _simulated(self, deployments: Sequence[Deployment]) -> Iterator[Deployment]:
-        """Yield the finalists that meet the limits at the percentile. The mean's result is the best each can reach."""
+    def _simulated(self, deployments: Sequence[Deployment], on_simulated: Callable[[], object]) -> Iterator[Deployment]:
+        """Yield the finalists that meet the limits at the percentile. The mean's result is the best each can reach.
+
+        A pipeline is slow to simulate, so it comes last, and is never tried as a mere alternative.
+        """
         for group in _groups(deployments):
             passed: list[Deployment] = []
-            for start in sorted(group, key=_rank)[:MAX_SIMULATED]:
-                if len(passed) >= ENOUGH_SIMULATED and start.efficiency <= max(found.efficiency for found in passed):
-                    break
+            for start in sorted(sorted(group, key=_rank)[:MAX_SIMULATED], key=_is_pipeline):
+                could_win = all(start.efficiency > found.efficiency for found in passed)
+                if not could_win and (len(passed) >= ENOUGH_SIMULATED or _is_pipeline(start)):
+                    continue
                 held = tails.held_to_percentile(start, self.question)
                 is_feasible = tails.meets(held, self.question) and self._is_affordable(held)
                 (passed if is_feasible else self.missed).append(held)
+                on_simulated()
             yield from passed
 
     def _diagnosis(self, gpu: str | None = None) -> tuple[str, Deployment | None]:
@@ -179,7 +196,7 @@ class Search:
         error.nearest = plan
         raise error
 
-    def run(self) -> list[Plan]:
+    def run(self, on_simulated: Callable[[], object]) -> list[Plan]:
         """Return each layout's best deployment and those on the Pareto frontier, the best first."""
         sized = [*self._whole_deployments(), *self._split_deployments()]
         winners = list(filter(self._is_affordable, sized))
@@ -188,7 +205,7 @@ class Search:
         if self.question.percentile is None:
             lighter = self._frontier_points(winners)
         else:
-            winners = list(self._simulated(winners))
+            winners = list(self._simulated(winners, on_simulated))
         if not winners:
             self._raise_no_plan()
         frontier = _pareto_frontier(itertools.chain(winners, lighter))
