@@ -18,7 +18,7 @@ from tensorcast.planner.question import HOURS_IN_MONTH, Question
 from tensorcast.planner.serving_estimate import ServingEstimate
 from tensorcast.planner.serving_model import ServingModel, bottleneck_of
 
-SPREAD_ARRIVALS = "The time to first token of split serving is for requests that arrive at random, and not all at once."
+SPREAD_ARRIVALS = "A split plan's time to first token is for random arrivals, whereas the measured servers got bursts."
 
 
 def _split_estimate(deployment: Deployment) -> ServingEstimate:
@@ -113,6 +113,9 @@ def _servers(deployment: Deployment, estimate: ServingEstimate, question: Questi
 
 def _latency_risks(deployment: Deployment, estimate: ServingEstimate, question: Question) -> Iterator[str]:
     found = deployment.tail or estimate
+    if deployment.tail and question.engine != OURS:
+        engine = ENGINE_TITLES[question.engine]
+        yield f"No percentile of {engine} was measured. These are simulated, and take the error of its means."
     latencies = [
         ("time per output token", estimate.error.tpot.high * found.tpot_s, question.limits.tpot_s),
         ("time to first token", estimate.error.ttft.high * found.ttft_s, question.limits.ttft_s),

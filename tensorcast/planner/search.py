@@ -19,6 +19,7 @@ CONTENDER_SHARE = 0.85  # a layout has all its batch sizes searched only if it c
 MORE_REPLICAS = 1.5, 2, 3, 4  # for a request rate, the frontier tries so many times the fewest replicas
 MAX_SIMULATED = 6  # for each kind of GPU, with and without split serving
 ENOUGH_SIMULATED = 2
+SIMULATED_FRONTIER_POINTS = 3
 
 
 class NoPlan(TensorcastError):
@@ -75,8 +76,8 @@ class Search:
     def _split_designs(self, decodes: Sequence[Candidate], prefills: Sequence[Candidate]) -> Iterator[list[Design]]:
         """Yield the pairings of each decode layout.
 
-        A decode pool is never a pipeline, as vLLM cannot receive a KV cache into one. Nor can it send recurrent states out
-        of one.
+        A decode pool is never a pipeline, as vLLM cannot receive a KV cache into one. Nor can it send recurrent
+        states out of one.
         """
         if self.question.engine == "vllm":
             plain = [x for x in prefills if x.parallel.pipeline_parallel_size == 1]
@@ -157,6 +158,17 @@ class Search:
             for deployment in dict.fromkeys((best, fastest)):
                 yield from filter(self._is_affordable, self._faster(deployment))
 
+    def _simulated_frontier_points(self, finalists: Sequence[Deployment], percentile: float) -> Iterator[Deployment]:
+        """Yield the best finalist at the next few lighter loads."""
+        best = min(finalists, key=_rank, default=None)
+        if best is None or _is_pipeline(best):
+            return
+        lighter = sorted(filter(self._is_affordable, self._faster(best)), key=lambda found: -found.efficiency)
+        for deployment in lighter[:SIMULATED_FRONTIER_POINTS]:
+            found = tails.simulated(deployment, percentile)
+            if tails.meets(found, self.question):
+                yield found
+
     def _simulated(self, deployments: Sequence[Deployment], on_simulated: Callable[[], object]) -> Iterator[Deployment]:
         """Yield the finalists that meet the limits at the percentile. The mean's result is the best each can reach.
 
@@ -201,11 +213,11 @@ class Search:
         sized = [*self._whole_deployments(), *self._split_deployments()]
         winners = list(filter(self._is_affordable, sized))
         self.missed += [found for found in sized if found not in winners]
-        lighter: Iterable[Deployment] = ()
         if self.question.percentile is None:
             lighter = self._frontier_points(winners)
         else:
             winners = list(self._simulated(winners, on_simulated))
+            lighter = self._simulated_frontier_points(winners, self.question.percentile)
         if not winners:
             self._raise_no_plan()
         frontier = _pareto_frontier(itertools.chain(winners, lighter))

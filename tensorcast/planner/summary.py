@@ -123,6 +123,11 @@ def recommendation_lines(best: Plan, question: Question) -> list[str]:
     return lines + [f"Risk    {risk}" for risk in risks_of(best)]
 
 
+def _unit_cost(plan: Plan) -> float:
+    """Return what a request a second costs, in money or else in GPUs."""
+    return (plan.cost_per_month or plan.gpus) / plan.request_rate
+
+
 def _split_notes(plans: Sequence[Plan], question: Question) -> Iterator[str]:
     """Say whether split serving pays."""
     best = best_by_mode(plans)
@@ -133,8 +138,7 @@ def _split_notes(plans: Sequence[Plan], question: Question) -> Iterator[str]:
     elif False not in best:
         yield "Only separate prefill and decode pools meet the limits."
     else:
-        costs = {split: (plan.cost_per_month or plan.gpus) / plan.request_rate for split, plan in best.items()}
-        ratio = costs[True] / costs[False]
+        ratio = _unit_cost(best[True]) / _unit_cost(best[False])
         verdict = ", which is within the error" if abs(ratio - 1) < best[True].error.median else ""
         change = (
             f"{abs(ratio - 1):.0%} {'less' if ratio < 1 else 'more'} than" if round(ratio, 2) != 1 else "as much as"
@@ -145,6 +149,14 @@ def _split_notes(plans: Sequence[Plan], question: Question) -> Iterator[str]:
                 "One pool is limited by its time to first token, which is fitted to benchmarks that send requests in "
                 "bursts. With smoother traffic it takes fewer GPUs, which tensorcast simulate can show."
             )
+
+
+def _rival_notes(plans: Sequence[Plan]) -> Iterator[str]:
+    """Name the other kinds of GPU whose best plan costs so nearly the same that the estimate cannot tell them apart."""
+    best = plans[0]
+    for name, rival in best_by_hardware(plans).items():
+        if name not in best.gpus_by_kind and _unit_cost(rival) / _unit_cost(best) - 1 < best.error.median:
+            yield f"The best plan on the {name} is within the error of the first, so either may be cheaper in practice."
 
 
 def search_notes(
@@ -159,7 +171,9 @@ def search_notes(
     found = {name for plan in plans for name in plan.gpus_by_kind}
     without_plan = [name for name in question.hardware if name not in best_by_hardware(plans)]
     notes += [f"No plan on the {name} alone meets the limits: {binding_limit(name)}." for name in without_plan]
-    if len(found) > 1 and not question.prices:
+    if question.prices:
+        notes += _rival_notes(plans)
+    elif len(found) > 1:
         notes.append("Without prices, every kind of GPU is taken to cost the same.")
     if question.percentile is not None:
         notes.append("Percentiles come from a simulation of equal requests with Poisson arrivals, dealt round robin.")

@@ -13,7 +13,8 @@ LOWEST_LOAD = 1 / 64  # of the rate that the mean allows
 RATE_TOLERANCE = 1.04
 
 
-def _simulated(deployment: Deployment, percentile: float) -> Deployment:
+def simulated(deployment: Deployment, percentile: float) -> Deployment:
+    """Return a deployment with its `tail`. Its ranks admit as many requests as its launch command lets them."""
     main, prefill = deployment.design.main, deployment.design.prefill
     max_running = deployment.room_for_bursts
     steps = main.model.steps
@@ -50,7 +51,7 @@ def _short_pools(deployment: Deployment, question: Question) -> list[str]:
 
 
 def _with_more_replicas(start: Deployment, question: Question, percentile: float) -> Deployment:
-    current = _simulated(start, percentile)
+    current = simulated(start, percentile)
     too_few = {}  # the last count of each pool that failed
     while not meets(current, question):
         counts = {}
@@ -60,12 +61,12 @@ def _with_more_replicas(start: Deployment, question: Question, percentile: float
             counts[pool] = count + max(count - first, first // FIRST_GROWTH, 1)
             if counts[pool] > MAX_GROWTH * first + 1:
                 return current
-        current = _simulated(current.changed(**counts), percentile)
+        current = simulated(current.changed(**counts), percentile)
 
     for pool, failed in too_few.items():
         while getattr(current, pool) - failed > 1:
             middle = (failed + getattr(current, pool)) // 2
-            trial = _simulated(current.changed(**{pool: middle}), percentile)
+            trial = simulated(current.changed(**{pool: middle}), percentile)
             if meets(trial, question):
                 current = trial
             else:
@@ -75,14 +76,14 @@ def _with_more_replicas(start: Deployment, question: Question, percentile: float
 
 def _at_lower_rate(start: Deployment, question: Question, percentile: float) -> Deployment:
     too_high = start.rate
-    best = _simulated(start.changed(rate=too_high / RATE_TOLERANCE), percentile)
+    best = simulated(start.changed(rate=too_high / RATE_TOLERANCE), percentile)
     while not meets(best, question):
         too_high = best.rate
         if too_high < LOWEST_LOAD * start.rate:
             return best
-        best = _simulated(start.changed(rate=too_high / 2), percentile)
+        best = simulated(start.changed(rate=too_high / 2), percentile)
     while too_high > RATE_TOLERANCE * best.rate * (1 + 1e-9):
-        trial = _simulated(start.changed(rate=(too_high * best.rate) ** 0.5), percentile)
+        trial = simulated(start.changed(rate=(too_high * best.rate) ** 0.5), percentile)
         if meets(trial, question):
             best = trial
         else:
