@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from tensorcast.config.hardware import Hardware
     from tensorcast.config.options import QuantConfig
     from tensorcast.config.parallel import ParallelConfig
+    from tensorcast.config.pool import Pool
     from tensorcast.config.sampling import SamplingParams
+    from tensorcast.config.speculative import Speculative
     from tensorcast.cost.model.estimate import Estimate
     from tensorcast.cost.model.runtime import Runtime
     from tensorcast.engine.engine import Engine
@@ -41,6 +43,8 @@ if TYPE_CHECKING:
     from tensorcast.planner.plans import Plan, Plans
     from tensorcast.planner.search import NoPlan
     from tensorcast.planner.serving import ServingEstimate, estimate_serving
+    from tensorcast.planner.simulation.api import simulate
+    from tensorcast.planner.simulation.results import Simulation
     from tensorcast.utils.errors import Interrupted, TensorcastError
     from tensorcast.utils.extensions import Registration
 
@@ -55,12 +59,15 @@ __all__ = [
     "Pass",
     "Plan",
     "Plans",
+    "Pool",
     "QuantConfig",
     "Registration",
     "Report",
     "Runtime",
     "SamplingParams",
     "ServingEstimate",
+    "Simulation",
+    "Speculative",
     "TensorcastError",
     "estimate",
     "estimate_serving",
@@ -81,6 +88,7 @@ __all__ = [
     "reports",
     "save",
     "score",
+    "simulate",
     "unregister_pass",
 ]
 _HOMES = {
@@ -92,7 +100,9 @@ _HOMES = {
     "config.hardware": ("Hardware",),
     "config.options": ("QuantConfig",),
     "config.parallel": ("ParallelConfig",),
+    "config.pool": ("Pool",),
     "config.sampling": ("SamplingParams",),
+    "config.speculative": ("Speculative",),
     "cost.model.estimate": ("Estimate",),
     "cost.model.runtime": ("Runtime",),
     "engine.engine": ("Engine",),
@@ -113,6 +123,8 @@ _HOMES = {
     "planner.plans": ("Plan", "Plans"),
     "planner.search": ("NoPlan",),
     "planner.serving": ("ServingEstimate", "estimate_serving"),
+    "planner.simulation.api": ("simulate",),
+    "planner.simulation.results": ("Simulation",),
     "utils.errors": ("Interrupted", "TensorcastError"),
     "utils.extensions": ("Registration",),
 }

@@ -125,10 +125,11 @@ class Timer:
             yield self._attention(format, *sizes)
         elif kind == "matmul":
             yield self._matmul(format, *sizes)
-        elif kind == "quantize":
-            if self.engine == OURS:  # other engines' GEMMs were measured together with their quantization
+        elif kind in ("quantize", "layout_copy"):
+            # Other engines' GEMMs were measured with their quantization, and their attention writes any layout.
+            if self.engine == OURS:
                 yield self.kernel("stream", format, *sizes)
-        elif kind in COLLECTIVE_KINDS:
+        elif kind in COLLECTIVE_KINDS or kind == "send":
             yield self._collective(kind, *sizes)
         else:
             yield self.kernel(kind, format, *sizes)
@@ -187,7 +188,9 @@ class Timer:
         has_decode_tiles = self.engine == OURS and choose_attention(queries / kv_heads) == "decode"
         if has_decode_tiles or tokens <= MAX_DECODE_TOKENS:
             return self.kernel("decode", format, batch, read_keys, queries, kv_heads, width, width)
-        return self.kernel("prefill", "bf16", batch, tokens, visible_keys, heads, kv_heads, width)
+        if self.engine == OURS or not self._fits.has_own("prefill", format):
+            format = "bf16"  # a quantized cache is then dequantized, and the products take as long as in 16 bits
+        return self.kernel("prefill", format, batch, tokens, visible_keys, heads, kv_heads, width)
 
     def _matmul(self, format: str, flops: float, moved: float) -> Time:
         """Time any op with FLOPs that is no linear: as a square GEMM of as many FLOPs, or by its bytes if slower."""
@@ -199,7 +202,8 @@ class Timer:
         phases: list[Time] = []
 
         def time_phase(kind: str, sent: float, count: float, link: float) -> float:
-            phases.append(self.kernel(kind, "bf16", sent, count, link=link))
+            fitted = "all_gather" if kind == "send" else kind  # between two ranks, that is one send in each direction
+            phases.append(self.kernel(fitted, "bf16", sent, count, link=link))
             return phases[-1].seconds
 
         seconds = min(algorithms(kind, tensor_bytes, int(ranks), int(stride), self.gpu, time_phase).values())

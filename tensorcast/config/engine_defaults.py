@@ -3,6 +3,7 @@
 The planner and the command line share them with the engine, and need no torch here.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -14,6 +15,9 @@ MAX_BLOCK_SIZE = 2**16
 PREFILL_CHUNK = 512  # the most prefill tokens in a step on a CPU, and the least that is chosen for a GPU
 MAX_PREFILL_CHUNK = 4096  # the most that is chosen, because every decoding request waits for the whole step
 MAX_BATCH = 256  # the most requests that run at once
+MAX_REQUESTS = 2**16  # the largest `max_batch`
+MAX_LENGTH = 2**20  # tokens in one request, whatever the model allows
+MIN_LOGITS = 256  # rows of logits in a step, so that a prompt's logprobs come quickly in an engine of any size
 MAX_PREFILLS = 32  # the most prompts that have tokens in one step
 GPU_MEMORY_UTILIZATION = 0.95  # the share of the free memory that the KV cache and the steps' working memory take
 MATH_PER_WEIGHT_READ = 4  # a full chunk's matrix products take at least this many times as long as reading the weights
@@ -96,6 +100,7 @@ def padded_size(num_tokens: int) -> int:
     return -(-num_tokens // step) * step
 
 
+@functools.lru_cache(maxsize=4096)
 def prefill_budget(num_decodes: int, prefill_chunk: int) -> int:
     """Return the token budget of chunked prefill: the whole chunk, or a little less where that avoids padding."""
     total = num_decodes + prefill_chunk

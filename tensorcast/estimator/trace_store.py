@@ -4,12 +4,13 @@ import functools
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorcast.config.engine_defaults import MatrixWork
 from tensorcast.cost.model.cost_graph import CostGraph
 from tensorcast.cost.model.evaluator import CostEvaluator
 from tensorcast.cost.model.expressions import ExprProgram, Term, evaluator, is_storable
+from tensorcast.cost.model.stages import LayerTable, StageGraph
 from tensorcast.estimator.sizes import StepSizes
 from tensorcast.utils.disk_cache import DiskCache
 from tensorcast.utils.lru import LRUCache
@@ -17,6 +18,18 @@ from tensorcast.utils.lru import LRUCache
 MAX_KEYS = 512  # in memory
 MAX_ENTRIES_PER_KEY = 16  # for prefill, decode, and other sizes at which the model takes another path
 ON_DISK = DiskCache("steps")
+# Kinds of tensor in a `LayerTable`, from which a stage of a pipeline gets its own figures.
+WHOLE_CACHE = "whole cache"
+CACHE_GROUP = "cache group {}"
+
+
+class CacheGroup(NamedTuple):
+    """One KV cache group of the engine: the fields of its `KVCacheSpec`, and its bytes on a rank."""
+
+    window: int
+    chunked: bool
+    recurrent: bool
+    size: Term
 
 
 @dataclass(frozen=True)
@@ -31,7 +44,25 @@ class CostTrace:
     limit: int | None  # of positions
     omitted: list[str]  # notes on the parts of the model that are in no figure
     quant_understood: bool  # whether the graph has all the quantization that the config declares
+    layer_table: LayerTable
+    cache_groups: Sequence[CacheGroup] = ()  # of the engine's paged step
     matrix_work: MatrixWork | None = None  # of the engine's paged step, which chooses its prefill chunk from it
+    # These two are set when a trace is cut into the stages of a pipeline, and are never stored.
+    pipeline: tuple["CostTrace", ...] = ()
+    stage_layers: range | None = None
+
+    @property
+    def stages(self) -> tuple["CostTrace", ...]:
+        """The trace of each stage of a pipeline. Without a pipeline, this trace is the only one."""
+        return self.pipeline or (self,)
+
+    def of_stage(self, stage: StageGraph) -> "CostTrace":
+        """Return the trace of one stage that was cut from this trace's graph."""
+        totals = stage.totals
+        groups = [group._replace(size=totals[CACHE_GROUP.format(n)]) for n, group in enumerate(self.cache_groups)]
+        return replace(
+            self, graph=stage.graph, whole_cache=totals[WHOLE_CACHE], cache_groups=groups, stage_layers=stage.layers
+        )
 
     @functools.cached_property
     def evaluator(self) -> CostEvaluator:
@@ -50,13 +81,15 @@ class CostTrace:
             return False
 
     def to_json(self) -> list[Any]:
-        return [getattr(self, field.name) for field in fields(self)]
+        return [getattr(self, field.name) for field in fields(self) if field.name not in ("pipeline", "stage_layers")]
 
     @classmethod
     def from_json(cls, values: Sequence[Any]) -> "CostTrace":
-        graph, *rest, work = values
+        graph, *rest, table, stored_groups, work = values
+        rest.append(LayerTable.from_json(table))
         trace = cls(CostGraph.from_json(graph), *rest)
-        return trace if work is None else replace(trace, matrix_work=MatrixWork(*work))
+        groups = [CacheGroup(*group) for group in stored_groups]
+        return trace if work is None else replace(trace, cache_groups=groups, matrix_work=MatrixWork(*work))
 
 
 Entry = CostTrace | str  # a string is the error that the passes raise for these options, at any sizes
