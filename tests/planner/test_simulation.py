@@ -161,6 +161,15 @@ def test_a_hybrid_runs_as_many_requests_as_its_estimate_says():
 
 
 @pytest.mark.slow
+def test_a_model_with_windows_runs_as_many_requests_as_its_estimate_says():
+    served = serving_model("gpt-oss-20b", Scenario(29700, 300))
+    server = server_of(Workers(served))
+    (blocks,) = [count for spec, count in zip(server.specs, server.num_blocks, strict=True) if not spec.window]
+    assert abs(served.max_batch - blocks / (30000 // 16 + 1)) < 1
+    assert serving_model("gpt-oss-20b", served.scenario._replace(sizes_cache=True)).max_batch > 1.5 * served.max_batch
+
+
+@pytest.mark.slow
 def test_the_simulated_engine_has_the_blocks_and_limits_of_a_real_one():
     model = hybrid_model(dtype="float32")
     engine = tc.Engine(model, max_batch=3, cache_tokens=200, prefill_chunk=32)
