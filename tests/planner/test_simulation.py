@@ -218,7 +218,7 @@ def test_bad_arguments_are_errors_that_name_the_cause(requests, arguments, messa
 def test_the_command_reads_a_log_and_stretches_it_to_a_rate(tmp_path, capsys):
     log = tmp_path / "log.csv"
     log.write_text("arrival_s,input_len,output_len\n0,700,20\n0.001,90,30\n0.004,50000,5\n")
-    command = ["simulate", MODEL, str(log), "--hardware", "h100"]
+    command = ["simulate", MODEL, "--hardware", "h100", str(log)]
     assert main([*command, "--request-rate", "0.5", "--json"]) == 0
     expected = simulate([(0, 700, 20), (1, 90, 30), (4, 50000, 5)])
     assert json.loads(capsys.readouterr().out) == json.loads(json.dumps(expected.to_dict()))

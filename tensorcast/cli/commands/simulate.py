@@ -14,7 +14,8 @@ PREFILL_SIZES = "world-size", "tp", "ep", "pp"
 def add_flags(parser: argparse.ArgumentParser) -> None:
     common.add_model(parser, needs_weights=False)
     add = parser.add_argument
-    add("log", nargs="?", metavar="LOG", help="a CSV or JSON lines file with each request's time and lengths")
+    log = add("log", metavar="LOG", help="a CSV or JSON lines file with each request's time and lengths; optional")
+    log.required = False  # with nargs="?", it could not follow a flag
     add("--hardware", required=True, metavar="GPU", help="the name or file of a GPU profile")
     common.add_engine(parser)
     common.add_layers(parser)

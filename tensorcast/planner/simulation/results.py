@@ -96,9 +96,9 @@ class Simulation:
         lines = [
             tabulate(rows, ["", *SHOWN], colalign=["left", *["right"] * len(SHOWN)], disable_numparse=True),
             "",
-            f"Served  {self.num_requests:,} requests in {_show_time(self.duration_s)}: "
-            f"{_rounded(self.requests_per_s)} a second, and {_rounded(self.tokens_per_s_per_gpu)} tokens a second for "
-            "each GPU",
+            f"Served  {self.num_requests:,} request{'s' * (self.num_requests > 1)} in "
+            f"{_show_time(self.duration_s)}: {_rounded(self.requests_per_s)} a second, and "
+            f"{_rounded(self.tokens_per_s_per_gpu)} tokens a second for each GPU",
             f"Load    {self.gpus} GPU{'s' * (self.gpus > 1)}, busy {self.utilization:.0%} of the time; a batch of up "
             f"to {self.most_running}; {self.preemptions:,} preemptions",
             f"Error   about {self.error.median:.0%} on TPOT, and more on waits, which soar near the highest rate",

@@ -7,9 +7,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from tensorcast.config.engine_defaults import MAX_PREFILLS, padded_size
 from tensorcast.planner.simulation.loop import DecodeLine, Prices
 from tensorcast.planner.simulation.scheduler import Step
+from tensorcast.planner.steps import StepTime
 
 SIGNIFICANT_BITS = 5  # of the sizes by which a prefill's attention is looked up
 
@@ -29,6 +32,7 @@ CONTEXTS = [0, *_nodes(64, 2)]
 PREFILL_CONTEXTS = [0, *_nodes(128, 1)]
 STEP_TOKENS = _with_jumps(_nodes(2, 4))
 PREFILL_TOKENS = _with_jumps(_nodes(2, 2))
+HOST_TOKENS = [tokens for tokens in _nodes(16, 2) if tokens <= 2**15]
 PREFILLS = [1, 2, 3, 4, 8, MAX_PREFILLS]
 DECODES_BESIDE_PREFILLS = [0, *_nodes(1, 1)[::2]]
 DECODES = _with_jumps(_nodes(1, 4))
@@ -131,6 +135,34 @@ class StepPrices:
         if prefill_context or prefills > 1:
             seconds += self._prefill_caches(_rounded_up(tokens - decodes), _rounded(prefill_context), prefills)
         return seconds
+
+
+class PricesWithHost:
+    """Adds what another engine's host takes to the GPU's time, which alone is a sum of parts.
+
+    A step with prompts is launched kernel by kernel, so the longer the GPU takes, the less of that shows.
+    """
+
+    def __init__(self, step_time: Callable[..., StepTime]) -> None:
+        step_time = functools.cache(step_time)
+        self._on_gpu = StepPrices(lambda *sizes: step_time(*sizes).seconds - step_time(*sizes).host, pads_steps=False)
+        self._one_decode_s = step_time(1, 0).host
+        self._sequence_s = step_time(2, 0).host - self._one_decode_s
+        prefills = [step_time(0, 0, tokens, 1, 0) for tokens in HOST_TOKENS]
+        self._gpu_s, self._host_s = np.array(sorted((time.seconds - time.host, time.host) for time in prefills)).T
+
+    def _host_of_decodes(self, decodes: int) -> float:
+        return self._one_decode_s + self._sequence_s * (decodes - 1)
+
+    def decode_line(self, decodes: int, context: float) -> DecodeLine:
+        intercept, slope, stop = self._on_gpu.decode_line(decodes, context)
+        return DecodeLine(intercept + self._host_of_decodes(decodes), slope, stop)
+
+    def seconds(self, step: Step) -> float:
+        gpu_s = self._on_gpu.seconds(step)
+        if not step.prefills:
+            return gpu_s + self._host_of_decodes(step.decodes)
+        return gpu_s + self._sequence_s * step.decodes + float(np.interp(gpu_s, self._gpu_s, self._host_s))
 
 
 class SpeculativePrices(NamedTuple):

@@ -11,7 +11,7 @@ from tensorcast.engine.scheduler import StepLimits
 from tensorcast.planner.paged_steps import PagedSteps
 from tensorcast.planner.serving_model import ServingModel
 from tensorcast.planner.simulation.loop import Host, Prices, Server, new_request, new_scheduler
-from tensorcast.planner.simulation.step_prices import SpeculativePrices, StepPrices
+from tensorcast.planner.simulation.step_prices import PricesWithHost, SpeculativePrices, StepPrices
 from tensorcast.planner.simulation.traffic import Traffic
 from tensorcast.planner.steps import Step
 from tensorcast.utils.errors import TensorcastError
@@ -44,7 +44,11 @@ def prices_of(model: ServingModel) -> list[Prices]:
     stage_times = functools.cache(model.stage_times)
 
     def of_stage(stage: int) -> Prices:
-        prices = StepPrices(lambda *sizes: stage_times(Step(*sizes))[stage].seconds, pads_steps)
+        prices: Prices
+        if model.options.engine == OURS:
+            prices = StepPrices(lambda *sizes: stage_times(Step(*sizes))[stage].seconds, pads_steps)
+        else:
+            prices = PricesWithHost(lambda *sizes: stage_times(Step(*sizes))[stage])
         return SpeculativePrices(prices, model.scenario.tokens_per_step) if model.speculation else prices
 
     return [of_stage(stage) for stage in range(model.microbatches)]
