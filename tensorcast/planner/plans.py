@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from tabulate import tabulate
 
 from tensorcast.planner import summary
-from tensorcast.planner.page import render
 from tensorcast.planner.plan import Plan
 from tensorcast.planner.question import Question
 
@@ -32,6 +31,8 @@ class Plans(list[Plan]):
 
     def to_html(self, title: str | None = None) -> str:
         """Return a self-contained report. It names a local model by its folder alone."""
+        from tensorcast.planner.page import render  # this imports jinja2
+
         return render(self, self._question, self.notes, title)
 
     def __str__(self) -> str:

@@ -1,7 +1,6 @@
 """Estimates what speculative decoding adds to a step: drafting the tokens, and verifying them."""
 
 import dataclasses
-from typing import Any
 
 from tensorcast.config.options import Options, QuantConfig
 from tensorcast.config.parallel import ParallelConfig
@@ -18,14 +17,8 @@ MTP_FIELDS = "num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modul
 DFLASH_LAYERS = 5  # assumed where no draft model is given
 
 
-def _field(spec: ModelSpec, names: tuple[str, ...]) -> Any:
-    """Return the first of some fields that the language model's config sets, or None."""
-    fields = spec.fields | (spec.fields.get("text_config") or {})
-    return next((fields[name] for name in names if fields.get(name)), None)
-
-
 def _num_layers(spec: ModelSpec) -> int:
-    layers = _field(spec, LAYER_FIELDS)
+    layers = spec.text_field(*LAYER_FIELDS)
     if not isinstance(layers, int):
         raise TensorcastError("to estimate speculation, the config must give num_hidden_layers")
     return min(layers, spec.layers or layers)
@@ -53,7 +46,7 @@ class Speculation:
             self.notes.append(f"The drafter is estimated as {layers} of the model's own layers.")
         elif method == "mtp":
             self.layer_share = 1 / _num_layers(spec)
-            if not _field(spec, MTP_FIELDS):
+            if not spec.text_field(*MTP_FIELDS):
                 self.notes.append("The config declares no MTP layer, so this needs a separate head of one layer.")
 
     def _draft_steps(self, options: Options, scenario: Scenario) -> Steps:
