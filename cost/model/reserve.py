@@ -15,6 +15,7 @@ NCCL_COMMUNICATOR = 390 * MIB  # measured with one rank
 # Buffers for peers cannot be measured on one GPU. These are from reports to NCCL's maintainers.
 NCCL_RINGS = 688 * MIB  # for each communicator
 NCCL_PEER = 448 * MIB  # for each peer in the node that an all-to-all reaches
+MAX_NCCL_PEERS = 7  # assumed: in a larger NVLink domain, more peers share as many channels
 NVLINK_4 = 450e9  # the link that NCCL_PEER was reported for; NCCL opens fewer channels on a slower one
 # The limits of lowering/cuda_graphs.py, which imports torch. A test keeps them equal.
 MAX_CUDA_GRAPH_OUTPUTS = 2**29  # for one graph; or a fiftieth of its inputs, if that is more
@@ -65,7 +66,7 @@ def nccl_bytes(collectives: Collection[Collective], gpu: Hardware) -> int:
     peers = 0
     for kind, ranks, stride in collectives:
         if kind == "all_to_all":
-            peers += gpu.ranks_in_node(ranks, stride) - 1
+            peers += min(gpu.ranks_in_node(ranks, stride) - 1, MAX_NCCL_PEERS)
     per_peer = int(NCCL_PEER * min(gpu.link_in_node / NVLINK_4, 1))
     return NCCL_LIBRARY + len(groups) * (NCCL_COMMUNICATOR + NCCL_RINGS) + peers * per_peer
 
