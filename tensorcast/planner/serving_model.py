@@ -81,7 +81,6 @@ class ServingModel:
         self.speculation = Speculation(spec, options, scenario, self.steps) if scenario.speculative else None
         self.trace = self.steps.trace
         self.workload = self.steps.workload
-        self.kv_cache = options.kv_cache
         self.queueing = queueing_of(options.engine)
         # The data-parallel ranks that share layers, and so step together.
         self.lockstep_ranks = options.parallel.stage_size // options.parallel.tensor_parallel_size
@@ -93,6 +92,8 @@ class ServingModel:
         self.microbatches = options.parallel.pipeline_parallel_size if is_pipelined else 1
         calls = [call for op in self.trace.graph.ops for call in op.work.calls]
         self.experts_format = next((call.format for call in calls if call.kind == "experts"), None)
+        cache_formats = {call.format for call in calls if call.kind in ("attention", "latent_decode")}
+        self.kv_cache = options.kv_cache or ("fp8" if "fp8" in cache_formats else None)  # a config may declare it
         self.weights_format = next((call.format for call in calls if call.kind == "linear"), None)
 
     def _memory(self, batch: int) -> Memory:

@@ -189,3 +189,13 @@ def test_a_bad_deployment_is_an_error(changes, message):
 def test_a_bad_pool_is_an_error(fields):
     with pytest.raises(tc.TensorcastError):
         tc.Pool(**fields)
+
+
+@pytest.mark.slow
+def test_a_cache_dtype_that_the_config_declares_is_reported_and_binds_the_prefill_pool():
+    declared = {"quant_method": "modelopt", "quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}
+    config = tiny_config("llama", quantization_config=declared, dtype="bfloat16")
+    load = {"input_len": 20, "output_len": 5, "hardware": "h100", "engine": "trtllm"}
+    assert tc.estimate_serving(config, **load).kv_cache == "fp8"
+    assert tc.estimate_serving(config, prefill=tc.Pool(quant="none"), **load).prefill.quant.kv_cache == "fp8"
+    assert tc.estimate_serving(config, quant="none", **load).kv_cache is None
