@@ -7,7 +7,7 @@ launch, whose time is fitted to whole servers, and the time that grows with its 
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
 from tensorcast.config.hardware import Hardware
@@ -62,17 +62,14 @@ class KernelTimes(NamedTuple, Generic[Value]):
     network_s: Value  # collectives that span nodes, with their launches
     launches: Value  # of all kinds, by LAUNCH_WEIGHTS
 
-    def cache_reads_only(self) -> "KernelTimes[float]":
-        """Return what decodes add to a step that already counts their tokens."""
-        return NO_KERNELS._replace(cache_s=float(self.cache_s), cache_reads=float(self.cache_reads))
-
 
 NO_KERNELS = KernelTimes[float](*[0.0] * len(KernelTimes._fields))
 Parts = dict[str, float]  # some fields of KernelTimes
 
 
-def total_kernels(parts: Iterable[KernelTimes[float]]) -> KernelTimes[float]:
-    return KernelTimes(*map(sum, zip(*parts, strict=True)))
+def with_cache_reads(mixed: KernelTimes[float], decode: KernelTimes[float]) -> KernelTimes[float]:
+    """Add a decode step's reads of the cache to a step that already counts its tokens."""
+    return mixed._replace(cache_s=mixed.cache_s + decode.cache_s, cache_reads=mixed.cache_reads + decode.cache_reads)
 
 
 class KernelCounter:

@@ -23,7 +23,7 @@ from tensorcast.estimator.sizes import StepSizes, workspace
 from tensorcast.estimator.trace_cache import NotOneGraph, TraceCache
 from tensorcast.estimator.trace_store import CostTrace
 from tensorcast.planner.engine_overheads import overheads_of, step_parts
-from tensorcast.planner.kernel_times import KernelTimes, counter_for, total_kernels
+from tensorcast.planner.kernel_times import KernelTimes, counter_for, with_cache_reads
 from tensorcast.planner.steps import Scenario, Step, StepTime, time_of, total_time
 from tensorcast.utils.errors import TensorcastError
 
@@ -151,7 +151,7 @@ class StaticSteps:
         """Return the kernels that each pipeline stage of another engine runs in a step."""
         kernels = [self._kernels(stage) for stage in self.sized(step).stages()]
         for index, stage in enumerate(self._decodes_apart(step)):
-            kernels[index] = total_kernels([kernels[index], self._kernels(stage).cache_reads_only()])
+            kernels[index] = with_cache_reads(kernels[index], self._kernels(stage))
         return kernels
 
     def stage_times(self, step: Step) -> list[StepTime]:

@@ -4,6 +4,7 @@ It gives the mix of prefill and decode in an average step, and the latency that 
 """
 
 import math
+from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -77,7 +78,8 @@ class Queueing(NamedTuple, Generic[Value]):
     dp_spread: Value  # 0 if data-parallel ranks prefill in the same steps, and 1 if each stalls the others in turn
 
 
-class Latency(NamedTuple, Generic[Value]):
+@dataclass(frozen=True)
+class Latency(Generic[Value]):
     ttft: Value
     step: Value  # the mean time from one of a request's decode steps to the next
     stalled: Value  # the part of `step` that other requests' prompts add
