@@ -32,6 +32,13 @@ class _CudaGraph(NamedTuple):
     number: int  # the same on all ranks that captured together
 
 
+def _least_size(condition: sympy.Basic, shards: int) -> sympy.Integer:
+    """Return the size whose path smaller ones take. Under sequence parallelism, so do shards of less than 2 tokens."""
+    terms = sympy.preorder_traversal(condition)
+    is_about_shard = any(type(term).__name__ == "FloorDiv" and term.args[1] == shards for term in terms)
+    return sympy.Integer(2 * shards if is_about_shard else 2)
+
+
 class BoundStep:
     """Runs one `PagedStep`. `fixed` are its KV cache and block tables, and `varying` the inputs of one shape.
 
@@ -59,7 +66,9 @@ class BoundStep:
 
         inputs = self._program_inputs(first[0])
         self._compiled = step.lower(prepared, inputs, [self._size_values(varying) for varying in first])
-        self._conditions = size_conditions(step.program)
+        parallel = prepared.options.parallel
+        shards = parallel.tensor_parallel_size if parallel.sequence_parallel else 1
+        self._conditions = [(each, _least_size(each, shards)) for each in size_conditions(step.program)]
         self._inputs: list[object] = []  # with the derived weights, once they are bound
         self._addresses = b""
 
@@ -95,8 +104,10 @@ class BoundStep:
         tensors = {**self._fixed, **varying}
         if any(tensors[source].shape[axis] != size for source, axis, size in self._constants):
             return False
-        values = {symbol: max(value, sympy.Integer(2)) for symbol, value in self._size_values(varying).items()}
-        return all(condition.xreplace(values) is not sympy.false for condition in self._conditions)
+        sizes = self._size_values(varying)
+        leasts = {least for _, least in self._conditions}
+        values = {least: {symbol: max(size, least) for symbol, size in sizes.items()} for least in leasts}
+        return all(condition.xreplace(values[least]) is not sympy.false for condition, least in self._conditions)
 
     def _program_inputs(self, varying: Tensors) -> list[object]:
         tensors = {**self.step.state.tensors(), **self.step.unnamed, **self._fixed, **varying}

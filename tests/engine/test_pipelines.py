@@ -108,6 +108,18 @@ def test_stages_combine_with_tensor_and_expert_parallelism(family, parallel):
 
 
 @SLOW
+def test_sequence_parallelism_needs_one_graph_for_steps_with_fewer_tokens_than_ranks():
+    """A pipeline's steps are small, and so are those of a lone request."""
+    model, prompts = tiny_model("qwen3"), random_prompts(9)
+    expected = each_alone(model, prompts, 4)
+
+    def check(own):
+        return tc.generate(own, prompts, 4, prefill_chunk=7), len(tc.reports(own))
+
+    assert on_ranks(model, pipeline(1, tp=4, sequence_parallel=True), check) == [(expected, 1)] * 4
+
+
+@SLOW
 def test_dp_ranks_that_share_experts_have_texts_of_their_own():
     """The first stage is dense, so only the second has anything to exchange."""
     model, prompts = tiny_model("qwen3_moe", mlp_only_layers=[0]), random_prompts(9, 1, 20, 5)
