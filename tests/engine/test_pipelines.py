@@ -205,7 +205,9 @@ def test_the_engine_keeps_a_step_in_flight_for_each_stage(stages, monkeypatch):
             for output in engine.step():
                 tokens[output.request] += output.tokens
         assert list(tokens.values()) == expected and engine.stats.preemptions
-        assert tc.score(own, prompts[2:4]) == [pytest.approx(row, abs=2e-4) for row in scores]
+        assert tc.score(own, prompts[2:4], block_size=4) == [pytest.approx(row, abs=2e-4) for row in scores]
+        depths.clear()  # that cache had room for too few requests to fill the stages
+        assert tc.generate(own, prompts, 8, block_size=4) == expected
         return engine._core.runner.layout.block_bytes()
 
     one_layer = 2 * 2 * 16 * 4 * 4  # keys and values, heads, head size, tokens, bytes

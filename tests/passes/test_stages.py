@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import tensorcast as tc
+from tensorcast.distributed.cuda_graph_sync import CAPTURE, EAGER, CudaGraphSync
 from tensorcast.ops import stages
 from tensorcast.testing import assert_matches_eager, run_ranks
 from tests.helpers import CLOSE, randomize, slow_except
@@ -224,3 +225,11 @@ def test_the_ranks_of_a_stage_are_consecutive():
             pipeline(size)
     with pytest.raises(tc.TensorcastError, match="a pipeline needs the stages"):
         tc.get_backend(parallel=pipeline(2), disable="pipeline")
+
+
+def test_the_stages_of_a_dp_rank_agree_on_cuda_graphs_apart_from_other_dp_ranks():
+    config = pipeline(2, tensor_parallel_size=2, mlp_tensor_parallel_size=4)
+    sync = CudaGraphSync(2, 1.0, config)
+    modes = run_ranks(8, lambda rank: sync.agree(EAGER if rank == 5 else CAPTURE))
+    assert [mode for mode, _ in modes] == [EAGER, EAGER, CAPTURE, CAPTURE] * 2
+    assert len({modes[rank] for rank in (2, 3, 6, 7)}) == 1
