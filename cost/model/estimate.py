@@ -199,7 +199,8 @@ class Estimate:
         if self._stages:
             return self._stages
         stages = []
-        for number, (layers, _) in enumerate(max((step.stages for step in self._steps), key=len, default=())):
+        first_cut = next((step.stages for step in self._steps if step.stages), ())
+        for number, (layers, _) in enumerate(first_cut):
             stage = Estimate()
             stage.hardware = self.hardware
             for step in self._steps:  # every stage runs a graph that has too few layers to be cut

@@ -130,7 +130,7 @@ def check_effect(reports: Sequence[Report], options: Options) -> None:
     """Raise if all the graphs of a model together have nothing quantized or sharded, although that was asked for."""
     _check_expert_parallelism(reports, options)
     quantizes_weights = options.quant and options.quant != QuantConfig(kv_cache=options.kv_cache)
-    if options.has_pipeline and not any(report.applied.get("shard", {}).get("plan_stages") for report in reports):
+    if options.has_pipeline and not any("plan_stages" in report.applied.get("shard", ()) for report in reports):
         reasons = dict.fromkeys(skip.reason for report in reports for skip in report.skipped if skip.op == "output")
         raise TensorcastError(f"there is nothing to divide among the stages: {'; '.join(reasons) or 'no graph ran'}")
     for stage, asked in {"quantize": quantizes_weights, "shard": options.splits_tensors}.items():

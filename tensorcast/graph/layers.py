@@ -88,7 +88,7 @@ def layers_sharing_caches(graph: Graph, numbers: Mapping[str, int]) -> Iterator[
     """Yield the first and the last of the layers that use each KV cache, [batch, heads, tokens, size]."""
     for source in inputs_of(graph):
         if meta_of(source).get("written") and is_tensor(source) and ndim_of(source) == 4:
-            members = map(member_of, readers_of(source))
+            members = (member_of(reader) or "" for reader in readers_of(source))
             layers = [numbers[member] for member in members if member in numbers]
             if layers:
                 yield min(layers), max(layers)
