@@ -165,6 +165,7 @@ ROPE = Table("rope", Heads, ("tokens",))
 EMBEDDING = Table("embedding", Tile, ("tokens",))
 MASKED_QUANTIZE = Table("masked_quantize", Tile)
 GEMV = Table("gemv", Gemv, ("itemsize", "k", "channels"))
+GEMV_TRANSPOSED = Table("gemv_transposed", Gemv, ("channels",))
 GEMV_INT4 = Table("gemv_int4", Gemv, ("k", "channels"))
 GEMV_INT4_MMA = Table("gemv_int4_mma", Gemv, ("k", "channels"))
 GEMV_FP4 = Table("gemv_fp4", Gemv, ("group", "k", "channels"))
@@ -228,6 +229,11 @@ def gemv(channels: int, k: int, itemsize: int, format: QuantFormat, gpu: Gpu) ->
         found = GEMV_FP4.look_up(gpu, format.group, k, channels)
     block_n = INTERPRETER_BLOCK_N if gpu.is_interpreter else found.block_n
     return Gemv(block_n, min(found.block_k, max(next_power_of_2(k), 128)), found.warps)
+
+
+def gemv_transposed(channels: int, k: int, gpu: Gpu) -> Gemv:
+    found = GEMV_TRANSPOSED.look_up(gpu, channels)
+    return found._replace(block_k=min(found.block_k, max(next_power_of_2(k), 128)))
 
 
 def gemv_int4_mma(channels: int, k: int, gpu: Gpu) -> Gemv:

@@ -3,15 +3,18 @@
 import torch
 from torch import Tensor
 
+from tensorcast.config.formats import parse_format
 from tensorcast.config.kernel_choice import GEMV, SMALL_GEMM, WIDE_GEMM
 from tensorcast.kernels import launch_settings
-from tensorcast.kernels.gpu import gpu_of
+from tensorcast.kernels.gpu import Gpu, gpu_of
 from tensorcast.kernels.integers import cdiv
 from tensorcast.kernels.launch import allocate, contiguous, launch
 from tensorcast.kernels.linear_problem import LinearProblem, Operands, count_blocks, linear_kernel, unsupported_operands
 from tensorcast.kernels.triton.gemm import gemm_kernel, split_k_reduce_kernel
 from tensorcast.kernels.triton.gemv import gemv_kernel
+from tensorcast.kernels.triton.gemv_transposed import gemv_transposed_kernel
 from tensorcast.kernels.weights import layout_constants, uses_8bit_mma
+from tensorcast.ops.linear import FusedLinearArgs
 
 
 def _takes_dp4a(problem: LinearProblem) -> bool:
@@ -38,9 +41,49 @@ def _takes_int4_mma(problem: LinearProblem) -> bool:
     return is_aligned and all(x.dtype == torch.bfloat16 for x in inputs)
 
 
-@linear_kernel(GEMV, unsupported_operands)
+def _gemv_declines(gpu: Gpu, args: FusedLinearArgs[Tensor]) -> str | None:
+    first, *others = args.weights
+    is_plain = not (others or args.gated or parse_format(args.format).qdtype) and args.x_scale is None
+    is_transposed = first.stride(0) == 1 and first.stride(1) != 1
+    return None if is_plain and is_transposed else unsupported_operands(gpu, args)
+
+
+def _gemv_transposed(problem: LinearProblem) -> list[Tensor]:
+    (projection,) = problem.projections
+    (out,) = problem.allocate_outputs()
+    norm = problem.norm
+    width, k = projection.weight.shape
+    setting = launch_settings.gemv_transposed(width, k, gpu_of(out))
+    launch(
+        gemv_transposed_kernel,
+        (cdiv(width, setting.block_n),),
+        problem.x,
+        projection.weight,
+        projection.bias,
+        out,
+        problem.residual,
+        contiguous(norm.weight),
+        contiguous(norm.bias),
+        width,
+        projection.weight.stride(1),
+        norm.eps,
+        norm.offset,
+        K=k,
+        NORM=norm.kind,
+        ACT=problem.activation,
+        BLOCK_N=setting.block_n,
+        BLOCK_K=setting.block_k,
+        num_warps=setting.warps,
+        num_stages=1,
+    )
+    return [out]
+
+
+@linear_kernel(GEMV, _gemv_declines)
 def gemv(problem: LinearProblem) -> list[Tensor]:
     """Run the norm, all projections and the epilogue of one token in one launch."""
+    if problem.weights[0].stride(1) != 1:
+        return _gemv_transposed(problem)
     x, format, norm = problem.x, problem.format, problem.norm
     k = x.shape[1]
     first = problem.projections[0].weight

@@ -55,6 +55,13 @@ def test_norm_and_rope_stay_in_registers():
     assert last_binary(ops.rope.qk_rope, "rope", args.flat()).metadata.shared == 0
 
 
+def test_a_transposed_weight_is_read_in_vectors_and_stays_in_registers():
+    args = plain_linear(empty(1, 6400), [empty(6400, 1600).T])
+    binary = last_binary(ops.linear.fused_linear, "gemv", args)
+    assert binary.name == "gemv_transposed_kernel"
+    assert binary.metadata.shared <= 1024 and "LDG.E.EF.128" in binary.asm["sass"]
+
+
 def test_a_gate_is_rounded_outside_the_special_function_unit():
     args = plain_linear(empty(TOKENS, 1024), [empty(4096, 1024), empty(4096, 1024)], activation="silu", gated=True)
     binary = last_binary(ops.linear.fused_linear, "dense", args)

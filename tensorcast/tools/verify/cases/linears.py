@@ -42,6 +42,11 @@ LAYERS = [
     Layer((32, 32), 1088, "unweighted", "gelu", bias=True, gated=True, group=32),
     Layer((144, 48, 16, 16), 1536, "gemma", bias=True),
 ]
+TRANSPOSED_LAYERS = [  # their weights are stored as [K, N], as GPT-2's are
+    Layer((50,), 173, "layer", "gelu_tanh", bias=True),
+    Layer((48,), 2688, "gemma", residual=True),
+    Layer((16,), 256, "none", bias=True, residual=True),
+]
 INT4_MMA_LAYERS = [  # these have the whole tiles that the GEMV needs for its tensor-core mainloop
     Layer((40, 24, 17), 1152, "gemma", bias=True, group=128, zeros=True),
     Layer((32, 32), 4096, "llama", "silu", gated=True, group=256),
@@ -84,6 +89,9 @@ def _fused_linear(draw: Source) -> Iterator[FusedLinearArgs[Tensor]]:
         for index, layer in enumerate(layers):
             if is_unquantized or is_bf16_decode or (turn + index) % 3 == 0:
                 yield _draw_layer(draw, layer, tokens)
+        for layer in TRANSPOSED_LAYERS if is_unquantized and tokens == 1 else ():
+            args = _draw_layer(draw, layer, tokens)
+            yield args.replace(weights=[weight.T.contiguous().T for weight in args.weights])
         if is_unquantized:  # fp32 results, as a router has them
             weight = draw(24, 128)
             yield FusedLinearArgs.from_linears([Linear(draw(tokens, 128), None, weight)], torch.float32)
