@@ -96,4 +96,4 @@ class Candidates:
         in_memory = model.largest_batch(gpu.memory * self.question.memory_fraction)
         max_batch = min(in_memory, model.batch_limit or LARGEST_TRIED_BATCH)
         price = self.question.prices.get(gpu.name, 1)
-        return Candidate(model, quant, precision_of(model, quant), price, max_batch)
+        return Candidate(model, quant, precision_of(model, quant), price, max_batch, self.question.random_arrivals)

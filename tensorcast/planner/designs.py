@@ -12,9 +12,20 @@ from tensorcast.planner.batches import BatchSearch, Limits, Load
 from tensorcast.planner.pools import PREFILL_UTILIZATION, transfer_seconds, unqueued_ttft_s
 from tensorcast.planner.precision import Precision, Quant
 from tensorcast.planner.serving_model import PrefillWorker, ServingModel
+from tensorcast.planner.steady_state import queue_wait
 
 BURST_FACTOR = 2  # with random arrivals, a rank admits this many times its mean batch, plus BURST_REQUESTS
 BURST_REQUESTS = 8
+LONE_SHARE = 0.25  # of the time for which a rank may be busy, and still count as serving one request at a time
+QUEUED_BATCH = 16  # a rank that runs fewer requests is also tried with a queue, which keeps it busier
+
+
+def _random_share(batch: int) -> float:
+    """Return the share of a full batch's throughput at which random arrivals have that batch's latency.
+
+    An arrival finds the mean number of requests there already, so with itself the batch is larger by one.
+    """
+    return max(1 - 1 / batch, LONE_SHARE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +37,7 @@ class Candidate:
     precision: Precision
     price: float  # of an hour on one GPU; without prices, every GPU costs 1
     max_batch: int  # that fits in the allowed memory, and that the engine admits
+    random_arrivals: bool  # or else a new request comes whenever one ends
 
     @property
     def gpu(self) -> Hardware:
@@ -43,14 +55,29 @@ class Candidate:
     def cost(self) -> float:
         return self.gpus * self.price
 
+    @property
+    def most_running(self) -> int:
+        """The most requests that run at once on a rank that both prefills and decodes."""
+        return max(min(self.max_batch, self.model.workload.saturating_batch * self.model.microbatches), 1)
+
+    @property
+    def most_in_flight(self) -> int:
+        return max(self.most_running, QUEUED_BATCH) if self.random_arrivals else self.most_running
+
     def whole_load(self, batch: int) -> Load:
-        """Estimate a replica that both prefills and decodes."""
-        estimate = self.model.estimate(batch)
-        return Load(batch, estimate.tpot_s, estimate.ttft_s, estimate.requests_per_s)
+        """Estimate a replica that both prefills and decodes. Requests beyond `most_running` wait."""
+        running = min(batch, self.most_running)
+        estimate = self.model.estimate(running)
+        if not self.random_arrivals:
+            return Load(batch, estimate.tpot_s, estimate.ttft_s, estimate.requests_per_s)
+        share = _random_share(batch)
+        rank_rate = estimate.requests_per_s / self.parallel.data_parallel_size
+        ttft_s = self.model.random_ttft_s(running, share * rank_rate, (batch - running) / rank_rate)
+        return Load(batch, estimate.tpot_s, ttft_s, share * estimate.requests_per_s)
 
     def decode_load(self, batch: int) -> Load:
         worker = self.model.as_decode(batch)
-        return Load(batch, worker.tpot_s, 0.0, worker.requests_per_s)
+        return Load(batch, worker.tpot_s, 0.0, _random_share(batch) * worker.requests_per_s)
 
 
 class Prefill(NamedTuple):
@@ -72,8 +99,7 @@ class PrefillQueue(NamedTuple):
     requests_per_s: float  # the most that one worker prefills and sends
 
     def ttft_s(self, utilization: float) -> float:
-        utilization = min(utilization, PREFILL_UTILIZATION)
-        return self.unqueued_s + self.service_s * utilization / (2 * (1 - utilization))
+        return self.unqueued_s + queue_wait(self.service_s, min(utilization, PREFILL_UTILIZATION))
 
     def capacity(self, max_ttft_s: float) -> float:
         """Return the requests a second that one worker takes within a limit."""
@@ -177,6 +203,11 @@ class Deployment:
         return self.given_load or self.design.batches.for_rate(self.rate / self.replicas)
 
     @property
+    def batch(self) -> int:
+        """The requests of the load that run, and do not wait."""
+        return self.load.batch if self.design.prefill else min(self.load.batch, self.design.main.most_running)
+
+    @property
     def gpus(self) -> int:
         return self.design.gpus(self.replicas, self.prefills)
 
@@ -207,7 +238,7 @@ class Deployment:
     @property
     def room_for_bursts(self) -> int:
         """The most requests that a rank should admit under random arrivals."""
-        return max(min(BURST_FACTOR * self.load.batch + BURST_REQUESTS, self.design.main.max_batch), self.load.batch)
+        return max(min(BURST_FACTOR * self.batch + BURST_REQUESTS, self.design.main.max_batch), self.batch)
 
     def changed(self, **changes: object) -> "Deployment":
         """Return this deployment with other counts or another rate, at the load that follows from them."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tensorcast.config.parallel import MAX_WORLD
 from tensorcast.cost.model.kernels import OURS
@@ -16,20 +16,27 @@ from tensorcast.planner.pools import split_estimate
 from tensorcast.planner.precision import checkpoint_scheme
 from tensorcast.planner.question import HOURS_IN_MONTH, Question
 from tensorcast.planner.serving_estimate import ServingEstimate
-from tensorcast.planner.serving_model import ServingModel, bottleneck_of
+from tensorcast.planner.serving_model import ASSUMPTIONS, ServingModel, bottleneck_of
 
-SPREAD_ARRIVALS = "A split plan's time to first token is for random arrivals, whereas the measured servers got bursts."
+RANDOM_ARRIVALS = (
+    "Requests are all alike and arrive at random, whereas the measured servers got bursts. "
+    "The network to the clients is left out."
+)
+
+
+def _under_random_arrivals(notes: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(RANDOM_ARRIVALS if note == ASSUMPTIONS else note for note in notes))
 
 
 def _split_estimate(deployment: Deployment) -> ServingEstimate:
     """Estimate two pools at the deployment's rate. `split_estimate` is for clients that keep a batch in flight."""
     design = deployment.design
     assert design.prefill is not None
-    batch = deployment.load.batch
+    batch = deployment.batch
     prefill, decode = design.prefill.worker, design.main.model.as_decode(batch)
     estimate = split_estimate(prefill, deployment.prefills, decode, deployment.replicas)
     assert estimate.prefill is not None
-    notes = [*decode.model.notes(batch, batch), *prefill.model.step_notes, SPREAD_ARRIVALS, *estimate.error.unmeasured]
+    notes = [*decode.model.notes(batch, batch), *prefill.model.step_notes, *estimate.error.unmeasured]
     per_gpu = deployment.rate / deployment.gpus
     return dataclasses.replace(
         estimate,
@@ -40,18 +47,24 @@ def _split_estimate(deployment: Deployment) -> ServingEstimate:
         tokens_per_s_per_gpu=per_gpu * decode.model.scenario.output_len,
         bottleneck=bottleneck_of(decode.step),
         prefill=dataclasses.replace(estimate.prefill, utilization=deployment.prefill_utilization),
-        notes=tuple(dict.fromkeys(notes)),
+        notes=_under_random_arrivals(notes),
     )
 
 
 def _whole_estimate(deployment: Deployment, question: Question) -> ServingEstimate:
-    model = deployment.design.main.model
-    estimate = model.estimate(deployment.load.batch)
+    main = deployment.design.main
+    estimate = main.model.estimate(deployment.batch)
     per_gpu = estimate.requests_per_s_per_gpu
-    if deployment.tail is not None and not question.request_rate:  # the rate lies between those of two batches
-        per_gpu = deployment.rate / deployment.gpus
-        tokens = per_gpu * question.scenario.output_len
-        estimate = dataclasses.replace(estimate, requests_per_s_per_gpu=per_gpu, tokens_per_s_per_gpu=tokens)
+    if question.random_arrivals or deployment.tail is not None:
+        at_batch = deployment.load.requests_per_s / main.gpus
+        per_gpu = at_batch if question.request_rate else deployment.rate / deployment.gpus
+        estimate = dataclasses.replace(
+            estimate,
+            ttft_s=deployment.ttft_s,
+            requests_per_s_per_gpu=per_gpu,
+            tokens_per_s_per_gpu=per_gpu * question.scenario.output_len,
+            notes=_under_random_arrivals(estimate.notes),
+        )
     return dataclasses.replace(estimate, total_gpus=deployment.gpus, requests_per_s=per_gpu * deployment.gpus)
 
 
@@ -100,7 +113,7 @@ def _servers(deployment: Deployment, estimate: ServingEstimate, question: Questi
     design = deployment.design
     main = _server(design.main, question, design.prefill and "decode", deployment.replicas, estimate.batch)
     main = main._replace(prefill_chunk=estimate.prefill_chunk)
-    if question.request_rate or question.percentile is not None:
+    if question.random_arrivals or question.percentile is not None:
         main = main._replace(max_running=deployment.room_for_bursts)
     if design.prefill is None:
         return [main]

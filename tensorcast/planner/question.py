@@ -30,5 +30,10 @@ class Question(NamedTuple):
         return self.limits.scaled(1 - self.margin)
 
     @property
+    def random_arrivals(self) -> bool:
+        """Whether requests arrive at random. With only a number of GPUs to fill, the batch is always full instead."""
+        return bool(self.request_rate or self.disaggregate)
+
+    @property
     def statistic(self) -> str:
         return "mean" if self.percentile is None else f"p{self.percentile:g}"

@@ -70,8 +70,7 @@ class Search:
         self.missed: list[Deployment] = []  # those that take too many GPUs, or that the simulation has ruled out
 
     def _whole_design(self, candidate: Candidate) -> Design:
-        max_batch = min(candidate.max_batch, candidate.model.workload.saturating_batch * candidate.model.microbatches)
-        return Design(candidate, BatchSearch(candidate.whole_load, max_batch, self.targets))
+        return Design(candidate, BatchSearch(candidate.whole_load, candidate.most_in_flight, self.targets))
 
     def _split_designs(self, decodes: Sequence[Candidate], prefills: Sequence[Candidate]) -> Iterator[list[Design]]:
         """Yield the pairings of each decode layout.

@@ -16,11 +16,13 @@ from tensorcast.planner.expected_error import expected_error, features_of
 from tensorcast.planner.paged_steps import PagedSteps
 from tensorcast.planner.serving_estimate import ServingEstimate
 from tensorcast.planner.speculation import Speculation
-from tensorcast.planner.steady_state import BatchMix, batch_mix, latency
+from tensorcast.planner.steady_state import BatchMix, Latency, batch_mix, latency, queue_wait
 from tensorcast.planner.steps import Scenario, Step, StepTime, time_of, total_time
 
 ASSUMPTIONS = "The batch is always full and all requests are alike. The network to the clients is left out."
 BOTTLENECKS = {"weights": "reading weights", "small_kernels": "small kernels", "host": "the host"}
+WAITED_STEPS = 1.5  # by a new request: the rest of the step that runs, and the one that is launched already
+MOST_UTILIZATION = 0.9  # of the queue for prefill; beyond it, requests wait to be admitted instead
 
 
 class SteadySteps(NamedTuple):
@@ -74,6 +76,7 @@ class ServingModel:
         self.scenario = scenario
         self.gpu = options.hardware
         self.estimate = functools.cache(self._estimate)
+        self._steady_steps = functools.cache(self._find_steady_steps)
         self.as_prefill = functools.cache(self._as_prefill)
         self.as_decode = functools.cache(self._as_decode)
         self.memory = functools.cache(self._memory)
@@ -167,7 +170,7 @@ class ServingModel:
         decode = self.decode_step(min(mix.decodes + 1, batch))
         return mix, decode, self.prefill_step(tokens, min(mix.decodes, batch - 1) / in_flight)
 
-    def _steady_steps(self, batch: int) -> SteadySteps:
+    def _find_steady_steps(self, batch: int) -> SteadySteps:
         if not isinstance(self.steps, PagedSteps) or self.microbatches > 1:
             mix, decode, mixed = self.steady_sizes(batch)
             in_flight = min(self.microbatches, batch)
@@ -267,12 +270,33 @@ class ServingModel:
             notes.append(f"{cause} {running} requests, and the others wait in the queue.")
         return notes
 
+    def _latency(self, running: int) -> Latency[float]:
+        mix, decode, mixed_s, _ = self._steady_steps(running)
+        decode_steps = self.workload.decode_steps
+        return latency(running, self.lockstep_ranks, decode_steps, mix, decode.seconds, mixed_s, self.queueing)
+
+    def random_ttft_s(self, running: int, requests_per_s: float, admission_s: float = 0.0) -> float:
+        """Return the mean time to first token when a rank gets random arrivals, and not a benchmark's bursts.
+
+        A request runs beside `running` - 1 others, and waits for earlier prompts or else `admission_s` for a place.
+        """
+        mix, _, mixed_s, _ = self._steady_steps(running)
+        mean = self._latency(running)
+        prefilling = mean.stalled / mean.step
+        # A full chunk also waits for the decodes of its step.
+        full_chunks = (running - 1) / (self.workload.saturating_batch * self.microbatches)
+        utilization = min(prefilling + full_chunks * (1 - prefilling), MOST_UTILIZATION)
+        queued_s = max(queue_wait(utilization / requests_per_s, utilization), admission_s)
+        steps_s = min(running - 1, 1) * WAITED_STEPS * mean.step
+        own_s = (mix.steps - self.workload.decode_steps) * mixed_s
+        return float(self.queueing.front_end_s + steps_s + queued_s + own_s)
+
     def _estimate(self, batch: int, workers: int = 1) -> ServingEstimate:
         running = self.num_running(batch)
         load = self.workload
         layout = self.options.parallel
-        mix, decode, mixed_s, prefill_chunk = self._steady_steps(running)
-        mean = latency(running, self.lockstep_ranks, load.decode_steps, mix, decode.seconds, mixed_s, self.queueing)
+        _, decode, _, prefill_chunk = self._steady_steps(running)
+        mean = self._latency(running)
         requests_per_s_per_gpu = running / float(mean.end_to_end) / layout.ranks_per_dp_rank
         error = expected_error(self.options.engine, [self.gpu], self.features)
         return ServingEstimate(

@@ -118,6 +118,11 @@ def latency(
     return Latency(ttft, step, stalled, ttft + decode_steps * step)
 
 
+def queue_wait(service_s: float, utilization: float) -> float:
+    """Return the mean wait in a queue with random arrivals and equal service times (M/D/1)."""
+    return service_s * utilization / (2 * (1 - utilization))
+
+
 def pool_ttft(
     in_flight: Value, supply: Value, prompt_s: Value, full_step_s: Value, decode_s: Value, waits: Queueing[Value]
 ) -> Value:

@@ -11,7 +11,6 @@ from tensorcast.planner.launch.own import layout_flags
 from tensorcast.planner.plan import Plan
 from tensorcast.planner.question import Question
 
-NEAR_LIMIT = 0.8
 PLACEHOLDERS = {
     "FIRST_NODE": "the address of a replica's first node",
     "NODE_RANK": "a node's number in its replica, from 0",
@@ -144,11 +143,6 @@ def _split_notes(plans: Sequence[Plan], question: Question) -> Iterator[str]:
             f"{abs(ratio - 1):.0%} {'less' if ratio < 1 else 'more'} than" if round(ratio, 2) != 1 else "as much as"
         )
         yield f"For each token, the best split plan costs {change} the best plan with one pool{verdict}."
-        if best[False].ttft_s > NEAR_LIMIT * question.targets.ttft_s:
-            yield (
-                "One pool is limited by its time to first token, which is fitted to benchmarks that send requests in "
-                "bursts. With smoother traffic it takes fewer GPUs, which tensorcast simulate can show."
-            )
 
 
 def _rival_notes(plans: Sequence[Plan]) -> Iterator[str]:

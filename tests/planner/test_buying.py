@@ -103,12 +103,42 @@ def test_split_pools_both_keep_up_and_neither_has_a_worker_to_spare():
         MODEL,
         hardware="h100",
         engine="vllm",
-        batch=math.ceil(300 * 199 * 0.012 / (split.replicas - 1)),
+        batch=math.ceil(300 * 199 * 0.012 / (split.replicas - 1)) + 1,  # an arrival joins the mean batch
         prefill=tc.Pool(workers=1000),
         **LOAD,
     )
     assert fewer.tpot_s > 0.012 or fewer.max_batch < fewer.batch
     assert split.command.count("vllm serve") == 2 and any("the best split plan costs" in x for x in plans.notes)
+
+
+@pytest.mark.parametrize(
+    "question",
+    [
+        {"input_len": 2000, "output_len": 400, "request_rate": 20},
+        {"input_len": 24000, "output_len": 100, "request_rate": 1.5},  # a batch of a few, which prompts stall
+        {"input_len": 24000, "output_len": 100, "request_rate": 1.5, "engine": "tensorcast"},
+    ],
+)
+def test_a_plan_for_a_rate_has_the_means_of_random_arrivals(question):
+    best = ask(**question, max_tpot_s=None, margin=0)[0]
+    found = tc.simulate(MODEL, **{"hardware": "h100", "engine": "vllm"} | question)
+    assert best.gpus == 1 and "arrive at random" in best.notes[0]
+    assert 0.95 < best.tpot_s / found.tpot_s["mean"] < 1.35  # the batch is rounded up
+    assert 0.8 < best.ttft_s / found.ttft_s["mean"] < 1.5
+
+
+def test_one_pool_and_split_pools_are_compared_under_the_same_arrivals():
+    plans = ask(disaggregate=True, max_ttft_s=0.15, max_tpot_s=None)
+    whole = next(plan for plan in plans if not plan.prefill)
+    in_bursts = tc.estimate_serving(MODEL, batch=whole.batch, hardware="h100", engine="vllm", **LOAD)
+    assert whole.tpot_s == in_bursts.tpot_s and whole.ttft_s <= 0.15 < in_bursts.ttft_s
+
+
+def test_a_server_of_one_request_at_a_time_is_kept_busy_by_a_queue():
+    lone = tc.estimate_serving(MODEL, hardware="h100", engine="vllm", **LOAD)
+    patient, hurried = (ask(max_batch=1, max_ttft_s=limit)[0] for limit in (None, 2 * lone.ttft_s))
+    assert patient.batch == 1 and 0.85 < 300 / (patient.gpus * lone.requests_per_s) <= 0.9
+    assert patient.ttft_s > 10 * lone.ttft_s and hurried.gpus > 2 * patient.gpus
 
 
 def test_split_pools_fill_the_given_gpus_and_may_be_of_different_kinds():
