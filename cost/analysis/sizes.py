@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from tensorcast.graph.nodes import Size, expression, fake_tensors, same
+from tensorcast.graph.nodes import Size, expression, fake_tensors, same, shape_of
 
 # The tokens that a KV cache holds already. That is a tensor's value, so the graph has no size for it.
 CONTEXT = sympy.Symbol("context", integer=True, nonnegative=True)
@@ -51,3 +51,8 @@ def sizes_of(value: object) -> Sequence[Size]:
     if isinstance(value, int | torch.SymInt) and not isinstance(value, bool):
         return [value]
     return []
+
+
+def rows_of(node: Node) -> sympy.Expr:
+    """Return the number of a tensor's vectors along its last dimension."""
+    return product(*shape_of(node)[:-1])

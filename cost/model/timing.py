@@ -31,6 +31,7 @@ from tensorcast.cost.model.work import KernelCall, LinearSizes
 
 MAX_DECODE_TOKENS = 8  # the prefill model is not fitted for so few new tokens, so the decode model times them
 POWER_LIMITED_KINDS = "gemm", "prefill", "experts"
+CACHE_READING_KINDS = "decode", "latent_decode"
 STAND_INS = {"ssd_step": "delta_step", "ssd_chunks": "delta_chunks"}  # whose fit is carried over if a kind has none
 ACTIVATION_BYTES = 2
 LINEAR_SIZES = len(LinearSizes._fields)
@@ -101,6 +102,8 @@ class Timer:
         rates = rates_of(self.gpu, format)
         if fit.engine == OURS and fit.kind in POWER_LIMITED_KINDS:
             rates = rates._replace(peak=rates.peak * self._sustained_clock(format))
+        if fit.engine == OURS and kind in CACHE_READING_KINDS and fit.format != format:
+            rates = rates._replace(bandwidth=rates.bandwidth * self._dequantizing_speed(format))
         if link is not None:
             rates = rates._replace(link=link)
             _, ranks = sizes
@@ -115,6 +118,17 @@ class Timer:
         """Return the speed under sustained load, as a share of that in the bursts that kernels are measured in."""
         return dict(self._fits.select(("sustained",), format).fit.parameters)["clock"]
 
+    def _dequantizing_speed(self, format: str) -> float:
+        """Return how fast our kernels read a quantized operand of a 16-bit product, as a share of a 16-bit one's rate.
+
+        Attention over a quantized cache converts each tile in registers. So does a weight-only GEMM, which is measured.
+        """
+        if format not in SCHEMES:
+            return 1.0
+        formats = SCHEMES[format].weights.info.weight_only_scheme, "bf16"
+        narrow, wide = (dict(self._fits.select(("few_gemm",), name).fit.parameters)["memory"] for name in formats)
+        return min(narrow / wide, 1.0)
+
     def _kernels(self, call: KernelCall) -> Iterator[Time]:
         kind, format, sizes = call
         if kind == "linear" and self.engine == OURS:
@@ -128,11 +142,17 @@ class Timer:
         elif kind in ("quantize", "layout_copy"):
             # Other engines' GEMMs were measured with their quantization, and their attention writes any layout.
             if self.engine == OURS:
-                yield self.kernel("stream", format, *sizes)
+                yield self._rows(*sizes) if kind == "quantize" else self.kernel("stream", format, *sizes)
+        elif kind == "rows":
+            yield self._rows(*sizes) if self.engine == OURS else self.kernel("stream", format, sizes[0])
         elif kind in COLLECTIVE_KINDS or kind == "send":
             yield self._collective(kind, *sizes)
         else:
             yield self.kernel(kind, format, *sizes)
+
+    def _rows(self, moved: float, rows: float) -> Time:
+        """Time our kernel with a program for each row. Few rows leave SMs idle, and their share of the bandwidth."""
+        return self.kernel("stream", "bf16", moved * max(self.gpu.sms / max(rows, 1), 1))
 
     def _stream_activations(self, values: float) -> Time:
         """Time a memory-bound kernel that reads and writes this many activations in all."""

@@ -36,7 +36,7 @@ QUERY_TILE = 16  # the rows that the queries of one KV head are padded to
 SMALLEST_GEMM = 16, 128, 128
 SMALLEST_MESSAGE = 1024
 # The host's time for a call, where a GEMM or attention takes 1.
-LAUNCH_WEIGHTS = {"stream": 0.5, "quantize": 0, "layout_copy": 0}
+LAUNCH_WEIGHTS = {"stream": 0.5, "rows": 0.5, "quantize": 0, "layout_copy": 0}
 DISPATCH_OPS = "tensorcast.pack_rows", "tensorcast.dispatch", "tensorcast.combine"
 
 
@@ -109,7 +109,7 @@ class KernelCounter:
             return {}
         if kind == "matmul":
             return {"compute_s": self._measured(call)}
-        if kind in ("stream", "quantize"):
+        if kind in ("stream", "rows", "quantize"):
             return {"small_s": self._streaming(sizes[0])}
         if kind == "latent_decode":
             return self._cache_read(format, *sizes)

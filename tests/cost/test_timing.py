@@ -62,3 +62,20 @@ def test_another_choice_changes_the_estimate(monkeypatch):
 def test_our_attention_takes_its_tiles_by_the_queries_of_one_kv_head(kv_heads, kind):
     call = KernelCall("attention", "bf16", (1, 16, 1000, 1008, 32, kv_heads, 256))
     assert (launched(call), launched(call, engine="vllm")) == ([kind], ["prefill"])
+
+
+@pytest.mark.parametrize("kind", ["quantize", "rows"])
+def test_our_quantizers_take_longer_where_few_rows_leave_sms_idle(kind):
+    def seconds(rows, engine="tensorcast"):
+        return timing.Timer(H100, engine).time([KernelCall(kind, "bf16", (1e6, rows))]).seconds
+
+    streamed = timing.Timer(H100, "tensorcast").kernel("stream", "bf16", 1e6).seconds
+    assert seconds(8) > seconds(32) > seconds(H100.sms) == seconds(4096) == streamed
+    assert seconds(8, "vllm") == seconds(4096, "vllm")
+
+
+@pytest.mark.parametrize("cache", ["fp8", "w8a8"])
+def test_our_attention_pays_for_dequantizing_its_cache(cache):
+    timer = timing.Timer(H100, "tensorcast")
+    quantized, plain = (timer.kernel("decode", name, 64, 8000, 64, 8, 256, 256).seconds for name in (cache, "bf16"))
+    assert 0.6 < quantized / plain < 0.9

@@ -7,7 +7,7 @@ from tensorcast import ops
 from tensorcast.config.formats import parse_format, tensor_core_for
 from tensorcast.config.kernel_choice import FEW_TOKENS
 from tensorcast.cost.analysis.formulas.common import cost_of, kernel_format, quantized_tensor_core, tensor_core_of
-from tensorcast.cost.analysis.sizes import node_bytes, operand_bytes, product
+from tensorcast.cost.analysis.sizes import node_bytes, operand_bytes, product, rows_of
 from tensorcast.cost.model.work import KernelCall, LinearSizes, Work
 from tensorcast.graph.nodes import dtype_of, expression, shape_of
 from tensorcast.ops.linear import FusedLinearArgs, QuantizedLinearArgs, RefineLogitsArgs
@@ -72,4 +72,4 @@ def refine_logits(node: Node) -> Work:
 @cost_of(*ops.quantize.QUANTIZERS)
 def quantize(node: Node) -> Work:
     moved = operand_bytes(node)
-    return Work(moved, calls=(KernelCall("quantize", "bf16", (moved,)),))
+    return Work(moved, calls=(KernelCall("quantize", "bf16", (moved, rows_of(node.all_input_nodes[0]))),))

@@ -5,8 +5,8 @@ from torch.fx import Node
 
 from tensorcast import ops
 from tensorcast.cost.analysis.formulas.common import aten_ops, cost_of
-from tensorcast.cost.analysis.sizes import node_bytes, operand_bytes, product
-from tensorcast.cost.model.work import Work
+from tensorcast.cost.analysis.sizes import node_bytes, operand_bytes, product, rows_of
+from tensorcast.cost.model.work import KernelCall, Work
 from tensorcast.graph.aliasing import written_by
 from tensorcast.graph.nodes import dtype_of, expression, shape_of
 from tensorcast.ops.norm import EmbedSumNormArgs
@@ -17,15 +17,12 @@ from tensorcast.ops.rope import QKRopeCacheArgs
     ops.norm.rms_norm,
     ops.norm.layer_norm,
     ops.norm.norm_activation,
-    ops.norm.norm_quantize,
     ops.norm.add_norm,
-    ops.norm.add_norm_quantize,
     ops.modulation.gated_add,
     ops.modulation.modulated_norm,
     ops.concat.activation_quantize,
     ops.concat.joint_heads,
     ops.activation.gated_activation,
-    ops.activation.gated_quantize,
     ops.post_norm.post_norm,
     ops.rope.rope,
     ops.rope.qk_rope,
@@ -48,6 +45,13 @@ from tensorcast.ops.rope import QKRopeCacheArgs
 def one_pass(node: Node) -> Work:
     """Each operand is read once, and each result is written once."""
     return Work(operand_bytes(node))
+
+
+@cost_of(ops.norm.norm_quantize, ops.norm.add_norm_quantize, ops.activation.gated_quantize)
+def one_pass_by_rows(node: Node) -> Work:
+    """A row's scale needs the whole row, so the rows bound the number of programs."""
+    moved = operand_bytes(node)
+    return Work(moved, calls=(KernelCall("rows", "bf16", (moved, rows_of(node.all_input_nodes[0]))),))
 
 
 @cost_of(ops.cache.cache_write, ops.cache.kv_cache_write)
