@@ -40,6 +40,11 @@ class Load(NamedTuple):
     tpot_s: float
     ttft_s: float
     requests_per_s: float
+    fullness: float = 1  # the mean number of requests as a share of `batch`, which is less under random arrivals
+
+    @property
+    def mean_batch(self) -> float:
+        return self.fullness * self.batch
 
 
 def _between(low: int, high: int) -> int | None:
@@ -86,7 +91,7 @@ class BatchSearch:
             middle = _between(low, high)
             smallest = self.at(low)
             if middle is not None and self.limits.ratio(smallest) <= SLACK:
-                bound = SLACK * smallest.requests_per_s * (high - 1) / low
+                bound = SLACK * smallest.requests_per_s * (high - 1) / smallest.mean_batch
                 heapq.heappush(intervals, (-bound, low, middle, high))
 
         for low, high in itertools.pairwise(sorted({*self._tried, self.max_batch + 1})):
@@ -125,7 +130,8 @@ class BatchSearch:
             if limits.ratio(low) <= 1 < limits.ratio(high):
                 latencies = (low.tpot_s, high.tpot_s, limits.tpot_s), (low.ttft_s, high.ttft_s, limits.ttft_s)
                 share = min((limit - start) / (end - start) for start, end, limit in latencies if end > limit)
-                batch = low.batch + share * (high.batch - low.batch)
-                seconds = (1 - share) * low.batch / low.requests_per_s + share * high.batch / high.requests_per_s
+                weighted = (1 - share, low), (share, high)
+                batch = sum(weight * load.mean_batch for weight, load in weighted)
+                seconds = sum(weight * load.mean_batch / load.requests_per_s for weight, load in weighted)
                 rate = max(rate, batch / seconds)
         return rate

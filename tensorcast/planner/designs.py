@@ -73,11 +73,12 @@ class Candidate:
         share = _random_share(batch)
         rank_rate = estimate.requests_per_s / self.parallel.data_parallel_size
         ttft_s = self.model.random_ttft_s(running, share * rank_rate, (batch - running) / rank_rate)
-        return Load(batch, estimate.tpot_s, ttft_s, share * estimate.requests_per_s)
+        return Load(batch, estimate.tpot_s, ttft_s, share * estimate.requests_per_s, share)
 
     def decode_load(self, batch: int) -> Load:
         worker = self.model.as_decode(batch)
-        return Load(batch, worker.tpot_s, 0.0, _random_share(batch) * worker.requests_per_s)
+        share = _random_share(batch)
+        return Load(batch, worker.tpot_s, 0.0, share * worker.requests_per_s, share)
 
 
 class Prefill(NamedTuple):

@@ -38,11 +38,12 @@ def test_the_margin_keeps_plans_from_the_limit_and_takes_more_gpus():
         ask(max_tpot_s=1.05 * lone)
 
 
-def test_the_range_is_what_a_search_gives_for_servers_at_the_ends_of_the_error():
-    best = ask(request_rate=3000)[0]
+@pytest.mark.parametrize("limit", [0.012, 0.005])
+def test_the_range_is_what_a_search_gives_for_servers_at_the_ends_of_the_error(limit):
+    best = ask(request_rate=3000, max_tpot_s=limit)[0]
     error = best.error
     ends = (error.tpot.low, error.throughput.high), (error.tpot.high, error.throughput.low)
-    searched = [ask(request_rate=3000 / rate, max_tpot_s=0.012 / time, margin=0)[0].gpus for time, rate in ends]
+    searched = [ask(request_rate=3000 / rate, max_tpot_s=limit / time, margin=0)[0].gpus for time, rate in ends]
     assert best.gpus_range == pytest.approx(searched, rel=0.06)
     assert best.gpus_range[0] < best.gpus < best.gpus_range[1]
 
@@ -114,30 +115,31 @@ def test_split_pools_both_keep_up_and_neither_has_a_worker_to_spare():
 @pytest.mark.parametrize(
     "question",
     [
-        {"input_len": 2000, "output_len": 400, "request_rate": 20},
+        {"input_len": 2000, "output_len": 400, "request_rate": 12},
         {"input_len": 24000, "output_len": 100, "request_rate": 1.5},  # a batch of a few, which prompts stall
         {"input_len": 24000, "output_len": 100, "request_rate": 1.5, "engine": "tensorcast"},
     ],
 )
 def test_a_plan_for_a_rate_has_the_means_of_random_arrivals(question):
     best = ask(**question, max_tpot_s=None, margin=0)[0]
-    found = tc.simulate(MODEL, **{"hardware": "h100", "engine": "vllm"} | question)
+    at_batch = {"request_rate": best.requests_per_s}  # the plan's batch is rounded up, and serves a little more
+    found = tc.simulate(MODEL, **{"hardware": "h100", "engine": "vllm"} | question | at_batch)
     assert best.gpus == 1 and "arrive at random" in best.notes[0]
-    assert 0.95 < best.tpot_s / found.tpot_s["mean"] < 1.35  # the batch is rounded up
-    assert 0.8 < best.ttft_s / found.ttft_s["mean"] < 1.5
+    assert best.tpot_s == pytest.approx(found.tpot_s["mean"], rel=0.1)
+    assert best.ttft_s == pytest.approx(found.ttft_s["mean"], rel=0.3)
 
 
 def test_one_pool_and_split_pools_are_compared_under_the_same_arrivals():
-    plans = ask(disaggregate=True, max_ttft_s=0.15, max_tpot_s=None)
+    plans = ask(disaggregate=True, max_ttft_s=0.08, max_tpot_s=None)
     whole = next(plan for plan in plans if not plan.prefill)
     in_bursts = tc.estimate_serving(MODEL, batch=whole.batch, hardware="h100", engine="vllm", **LOAD)
-    assert whole.tpot_s == in_bursts.tpot_s and whole.ttft_s <= 0.15 < in_bursts.ttft_s
+    assert whole.tpot_s == in_bursts.tpot_s and whole.ttft_s <= 0.08 < in_bursts.ttft_s
 
 
 def test_a_server_of_one_request_at_a_time_is_kept_busy_by_a_queue():
     lone = tc.estimate_serving(MODEL, hardware="h100", engine="vllm", **LOAD)
     patient, hurried = (ask(max_batch=1, max_ttft_s=limit)[0] for limit in (None, 2 * lone.ttft_s))
-    assert patient.batch == 1 and 0.85 < 300 / (patient.gpus * lone.requests_per_s) <= 0.9
+    assert patient.batch == 1 and 0.8 < 300 / (patient.gpus * lone.requests_per_s) <= 0.9
     assert patient.ttft_s > 10 * lone.ttft_s and hurried.gpus > 2 * patient.gpus
 
 
