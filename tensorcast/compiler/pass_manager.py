@@ -135,7 +135,7 @@ class PassManager:
         with timed(report, "capture"):
             detach_in_place_of_data(module)
             bypass_patches(module)
-            top = capture(module, inputs, mode)
+            top = capture(module, inputs, mode, hides_freeing=self.options.has_pipeline)
             if owner is not None:
                 name_weights(top, module, inputs, owner, self.options)
             program = Program(top, copies or {})

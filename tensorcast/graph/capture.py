@@ -28,7 +28,7 @@ from tensorcast.graph.meta import Role, meta_of
 from tensorcast.graph.nodes import SCALARS, aten, fake_value, inputs_of, is_op, op_name, tensors_in
 from tensorcast.graph.trace import layout_of, trace
 from tensorcast.utils.errors import first_line
-from tensorcast.weights.owned import OwnedCache
+from tensorcast.weights.owned import OwnedCache, original_strides
 
 # Dynamo names a value by the code that reaches it from a local or a global: L['self']._modules['mlp'].
 _VARIABLE = re.compile(r"[LG]\['(\w+)'\]")
@@ -163,10 +163,25 @@ def _fake_inputs(module: GraphModule, inputs: Sequence[object], fake_mode: FakeT
     return list(map(convert, inputs, examples))
 
 
-def capture(module: GraphModule, inputs: Sequence[object], fake_mode: FakeTensorMode) -> GraphModule:
-    """Trace Dynamo's graph to ATen ops with fake values, module paths and input roles. Its inputs stay the same."""
+def _as_if_not_freed(real: object, fake: object) -> object:
+    strides = original_strides(real)
+    if strides is None or not isinstance(fake, Tensor):
+        return fake
+    return fake.new_empty_strided(fake.shape, strides)
+
+
+def capture(
+    module: GraphModule, inputs: Sequence[object], fake_mode: FakeTensorMode, hides_freeing: bool = False
+) -> GraphModule:
+    """Trace Dynamo's graph to ATen ops with fake values, module paths and input roles. Its inputs stay the same.
+
+    With `hides_freeing`, a freed weight has its original layout. Each stage of a pipeline frees other weights, and all
+    must cut the same graph, or one would send values in another layout or order than the next expects.
+    """
     _check_dynamo_graph(module, inputs)
     fakes = _fake_inputs(module, inputs, fake_mode)
+    if hides_freeing:
+        fakes = list(map(_as_if_not_freed, inputs, fakes))
     try:
         with faking(fake_mode):
             traced = trace(module, fakes)

@@ -148,7 +148,7 @@ class FreedWeights:
     def _swap(self, original: Tensor, name: str, owners: Sequence[tuple[nn.Module, str]]) -> None:
         """Put a `FreedParameter` in place of a weight, in every module that holds it."""
         with torch.inference_mode(False):
-            placeholder = placeholder_weight(original.shape, original)
+            placeholder = placeholder_weight(original.shape, original, original.stride())
             shown = FreedParameter(original, name)
         self.store.hand_over(original, placeholder, name)
         refs = [ParameterRef(parameter_table(module), own_name, placeholder, shown) for module, own_name in owners]

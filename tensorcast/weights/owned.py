@@ -67,6 +67,14 @@ def placeholder_tensor(shape: Sequence[int], like: Tensor, fill: float) -> Tenso
         return torch.empty(0, dtype=like.dtype, device=like.device).set_(matrix, 0, shape, (0, shape[2], 1))
 
 
-def placeholder_weight(shape: Sequence[int], like: Tensor) -> nn.Parameter:
-    """Make the placeholder of a weight. Whatever reads it by mistake gets NaN."""
-    return nn.Parameter(placeholder_tensor(shape, like, torch.nan), requires_grad=False)
+def placeholder_weight(shape: Sequence[int], like: Tensor, strides: tuple[int, ...] | None = None) -> nn.Parameter:
+    """Make the placeholder of a weight with these strides, or a contiguous one. What reads it by mistake gets NaN."""
+    placeholder = nn.Parameter(placeholder_tensor(shape, like, torch.nan), requires_grad=False)
+    placeholder._tensorcast_strides = strides or torch.empty(shape, device="meta").stride()  # type: ignore[attr-defined]
+    return placeholder
+
+
+def original_strides(tensor: object) -> tuple[int, ...] | None:
+    """Return the strides of the weight that a placeholder stands for, or None for anything else."""
+    has_no_data = isinstance(tensor, Tensor) and 0 in tensor.stride()  # loading may have filled it since
+    return getattr(tensor, "_tensorcast_strides", None) if has_no_data else None
