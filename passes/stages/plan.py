@@ -13,7 +13,7 @@ from tensorcast.config.parallel import ParallelConfig
 from tensorcast.graph.aliasing import storages, written_storages
 from tensorcast.graph.layers import find_layers, layers_sharing_caches, member_of, tied_layers, weights_of
 from tensorcast.graph.meta import meta_of
-from tensorcast.graph.nodes import aten, is_op, is_tensor, ndim_of
+from tensorcast.graph.nodes import aten, fake_value, is_op, is_tensor, ndim_of, tensors_in
 from tensorcast.graph.program import Program
 from tensorcast.graph.rewrite import emit, substitute
 from tensorcast.ops.attention import ATTENTIONS, attention_args
@@ -39,7 +39,9 @@ def _layers_sharing_keys(graph: Graph, numbers: Mapping[str, int]) -> Iterator[t
             if any(ndim_of(weight) > 1 for weight in weights_of(node)):
                 yield numbers.get(member_of(node) or "", reader), reader
                 continue
-            sources = [source for source in node.all_input_nodes if source not in seen]
+            sources = [
+                source for source in node.all_input_nodes if source not in seen and tensors_in(fake_value(source))
+            ]
             seen.update(sources)
             pending += sources
 

@@ -9,15 +9,25 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from torch.fx import Graph, Node
 
-from tensorcast.graph.aliasing import is_free, weight_source
+from tensorcast.graph.aliasing import aliased_input, is_free, weight_source
 from tensorcast.graph.meta import meta_of, module_of
 from tensorcast.graph.nodes import fake_tensor, inputs_of, is_tensor, ndim_of
 from tensorcast.utils.module_paths import list_member
+from tensorcast.weights.transforms import is_transform
+
+
+def _weight_behind(node: Node) -> Node | None:
+    """Do as `weight_source`, also in an inlined block, whose fake values are views of its first call's weights."""
+    while node.op == "call_function" and len(node.all_input_nodes) == 1 and not node.kwargs:
+        if not (getattr(node.target, "is_view", False) or is_transform(node) or aliased_input(node)):
+            return None
+        node = node.all_input_nodes[0]
+    return weight_source(node)
 
 
 def weights_of(node: Node) -> list[Node]:
     """Return the parameters that an op reads, as they are or through views and transforms."""
-    sources = map(weight_source, node.all_input_nodes)
+    sources = map(_weight_behind, node.all_input_nodes)
     return [source for source in sources if source is not None and meta_of(source)["role"] == "parameter"]
 
 
@@ -67,7 +77,7 @@ def positions_of(graph: Graph, numbers: Mapping[str, int]) -> dict[Node, int]:
     positions = {}
     latest = -1
     for node in graph.nodes:
-        is_weight = weight_source(node) is not None  # passes may put a view or a transform of one anywhere
+        is_weight = _weight_behind(node) is not None  # passes may put a view or a transform of one anywhere
         if node.op in ("call_function", "call_module") and not is_weight:
             latest = numbers.get(member_of(node) or "", latest)
         positions[node] = latest
