@@ -51,8 +51,8 @@ class CompiledStep:
         if not (uses_nccl() and communicates):
             return None
         config = self.options.parallel
-        if self.counts:
+        pipeline = config if self.options.has_pipeline else None
+        # All stages must choose the same group. One without experts may have no counts, but has the same shared parts.
+        if self.counts and (pipeline is None or self.counts.parts_hash):
             return CudaGraphSync(config.replica_size, config.timeout_s)
-        return CudaGraphSync(
-            config.tensor_parallel_size, config.timeout_s, config if self.options.has_pipeline else None
-        )
+        return CudaGraphSync(config.tensor_parallel_size, config.timeout_s, pipeline)
