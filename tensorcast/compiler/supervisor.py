@@ -23,6 +23,7 @@ from tensorcast.compiler.eager.unestimated import UnestimatedOps
 from tensorcast.compiler.forward_hooks import hooked_modules, user_hooks
 from tensorcast.compiler.recurrent import tracing_recurrent_ops
 from tensorcast.config.options import Options
+from tensorcast.distributed import groups
 from tensorcast.graph.report import Report
 from tensorcast.lowering.warmup import capturing
 from tensorcast.utils.extensions import user_extensions
@@ -99,6 +100,11 @@ def _state_for_running(*modules: nn.Module) -> object:
     return hooked_modules(*modules), extensions
 
 
+def _state_for_one_rank(*modules: nn.Module) -> object:
+    """The ranks of `run_ranks` are threads, which share Dynamo's cache and must not run each other's graphs."""
+    return _state_for_running(*modules), groups.rank()
+
+
 class Supervisor:
     """Belongs to one `torch.compile` of one backend, or to one prepared model.
 
@@ -131,8 +137,11 @@ class Supervisor:
 
     @staticmethod
     def guard_frame(options: Options) -> None:
-        """Have Dynamo compile its current frame again when forward hooks or users' extensions change."""
-        dynamo.guard_frame(_state_for_estimates if options.target == "cost" else _state_for_running)
+        """Have Dynamo compile its current frame again when forward hooks, users' extensions or the rank change."""
+        if options.target == "cost":
+            dynamo.guard_frame(_state_for_estimates)
+        else:
+            dynamo.guard_frame(_state_for_one_rank if options.shards else _state_for_running)
 
     def check_names(self, graph: GraphModule, options: Options) -> None:
         """Raise if there are globs, and a graph starts inside a submodule whose name is unknown."""
