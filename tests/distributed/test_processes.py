@@ -56,6 +56,6 @@ def test_ranks_on_one_gpu_run_our_kernels_and_match_the_whole_model(ranks, backe
     print(done.stdout)
     for row in json.loads(done.stdout):
         assert (row["status"], row["backend"], row["replays"] > 0) == ("passed", backend, backend == "nccl"), row
-        assert row["kernels"] > (5 if row["layout"] == "pipeline" else 10), row
+        assert row["kernels"] > 10, row
         assert ("send" if row["layout"] == "pipeline" else "all_reduce") in row["collectives"], row
     assert "all_to_all" in row["collectives"]

@@ -29,7 +29,7 @@ class Verdict:
     layout: str
     backend: str
     collectives: str
-    kernels: int  # how many ops of the last graph ran on our kernels
+    kernels: int  # how many ops of the last graph ran on our kernels, in all stages of a pipeline together
     replays: int  # how many steps replayed a CUDA graph
     error: float  # the worst rank's, as a share of the tolerance
 
@@ -112,6 +112,12 @@ def _collectives_in(compiled: list[Report]) -> str:
     return ", ".join(name.partition(".")[2] for name in names if any(report.count(name) for report in compiled))
 
 
+def _count_kernels(report: Report, config: ParallelConfig) -> int:
+    own = sum(choice.kernel not in NOT_OUR_KERNELS for choice in report.kernels)
+    by_stage = groups.gather_in_dp_rank([own], config)[:: config.tensor_parallel_size]
+    return sum(count for (count,) in by_stage)
+
+
 def _verdict(name: str, config: ParallelConfig, device: torch.device) -> Verdict:
     model = _model(config.world_size, device)
     dp_rank = config.dp_rank_of(groups.rank())
@@ -123,7 +129,7 @@ def _verdict(name: str, config: ParallelConfig, device: torch.device) -> Verdict
         layout=name,
         backend="nccl" if device.type == "cuda" and groups.uses_nccl() else "gloo",
         collectives=_collectives_in(compiled),
-        kernels=sum(choice.kernel not in NOT_OUR_KERNELS for choice in compiled[-1].kernels),
+        kernels=_count_kernels(compiled[-1], config),
         replays=sum(report.replays for report in compiled),
         error=_worst_error(found, expected, config.world_size),
     )
