@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import itertools
+import random
 
 import pytest
 import torch
@@ -9,8 +11,10 @@ import torch
 import tensorcast as tc
 from tensorcast.checkpoints.weights import StoredWeight
 from tensorcast.distributed import groups
+from tensorcast.distributed.cuda_graph_sync import CAPTURE, EAGER
 from tensorcast.engine.core import EngineCore
 from tensorcast.hf.caches import cache_keyword, static_cache
+from tensorcast.hf.tokenizer import load_tokenizer
 from tensorcast.testing import assert_matches_eager, run_ranks
 from tests.helpers import (
     ALTERNATING,
@@ -40,7 +44,7 @@ def on_ranks(model, parallel, function, **options):
 
 def held_layers(model):
     names = [name for name, weight in model.named_parameters() if not weight.is_meta]
-    return sorted({int(name.split(".")[2]) for name in names if ".layers." in name})
+    return sorted({int(name.split(".")[2]) for name in names if name.split(".")[1] in ("layers", "h")})
 
 
 def assert_same_generation(model, parallel, whole=None, **options):
@@ -74,7 +78,7 @@ def test_two_stages_with_a_tied_head_generate_the_same_tokens():
 
 
 @SLOW
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "gpt2"])
 def test_each_family_matches_in_two_stages(family):
     assert assert_same_generation(tiny_model(family), pipeline()) == [[0], [1]]
 
@@ -135,6 +139,23 @@ def test_dp_ranks_that_share_experts_have_texts_of_their_own():
         return tc.reports(own)[-1].count("tensorcast.all_to_all")
 
     assert on_ranks(model, parallel, check) == [0, 0, 2, 2]
+
+
+@SLOW
+@pytest.mark.parametrize(
+    ("parallel", "has_counts"), [(pipeline(tp=2, ep=2), [False, False, True, True]), (pipeline(ep=2), [True] * 4)]
+)
+def test_a_dense_stage_and_one_with_experts_agree_on_cuda_graphs(parallel, has_counts, monkeypatch):
+    """Only ranks on NCCL agree, so the test asks for what those would use."""
+    monkeypatch.setattr("tensorcast.lowering.step.uses_nccl", lambda: True)
+
+    def agree(own):
+        step = tc.Engine(own, max_batch=2, cache_tokens=32)._core.runner.step.compiled
+        mode, _ = step.cuda_graph_sync().agree(EAGER if groups.rank() == 3 else CAPTURE)
+        return step.counts is not None, mode
+
+    found = on_ranks(tiny_model("qwen3_moe", mlp_only_layers=[0]), parallel, agree)
+    assert found == [(own, EAGER) for own in has_counts]
 
 
 @SLOW
@@ -213,6 +234,57 @@ def test_the_engine_keeps_a_step_in_flight_for_each_stage(stages, monkeypatch):
     one_layer = 2 * 2 * 16 * 4 * 4  # keys and values, heads, head size, tokens, bytes
     assert on_ranks(model, pipeline(stages), serve) == [[one_layer]] * stages
     assert max(depths) == stages and depths.count(stages) > len(depths) / 2
+
+
+def random_request(draw):
+    prompt = [5] * draw.choice([0, 8]) + draw.choices(range(2, 101), k=draw.randint(1, 12))
+    return prompt, tc.SamplingParams(
+        max_new_tokens=draw.randint(1, 9),
+        temperature=draw.choice([0, 2.0]),
+        seed=draw.randrange(100),
+        frequency_penalty=draw.choice([None, 1.5]),
+        repetition_penalty=draw.choice([None, 1.4]),
+        logprobs=1,
+        stop_strings=draw.choice([None, ["7", "3 w"]]),
+    )
+
+
+def serve_at_random(model, tokenizer, seed, aborts):
+    """Add a request every other step. Return each one's tokens, their logprobs and the reason for its end."""
+    draw = random.Random(seed)
+    waiting = [random_request(draw) for _ in range(8 + 6 * seed)]
+    engine = tc.Engine(model, max_batch=4, cache_tokens=48, prefill_chunk=7, block_size=4, tokenizer=tokenizer)
+    outputs = {}
+    for step in itertools.count():
+        if waiting and step % 2 == 0:
+            outputs[engine.add(*waiting.pop())] = []
+        if aborts and step % 7 == 3:
+            engine.abort(draw.choice(list(outputs)[-3:]))
+        if not (engine.has_work() or waiting):
+            break
+        for output in engine.step():
+            outputs[output.request].append(output)
+    return [
+        (
+            [(token, row[token]) for x in own for token, row in zip(x.tokens, x.logprobs or (), strict=True)],
+            own[-1].finish,
+        )
+        for own in outputs.values()
+    ]
+
+
+@SLOW
+def test_requests_come_and_go_while_dp_ranks_share_the_experts_of_each_stage(folder):
+    model, parallel = tiny_model("qwen3_moe"), pipeline(ep=2)
+    tokenizer = load_tokenizer(folder)
+    expected = [serve_at_random(model, tokenizer, seed, aborts=False) for seed in (0, 1)]
+    found = on_ranks(model, parallel, lambda own: serve_at_random(own, tokenizer, groups.rank() % 2, aborts=True))
+    assert found[:2] == found[2:]
+    assert {finish for results in found for _, finish in results} == {"abort", "length", "stop"}
+    for results, whole in zip(found[:2], expected, strict=True):
+        for (tokens, finish), (all_tokens, whole_finish) in zip(results, whole, strict=True):
+            assert finish in ("abort", whole_finish)
+            torch.testing.assert_close(tokens, all_tokens[: len(tokens)] if finish == "abort" else all_tokens, **CLOSE)
 
 
 @SLOW

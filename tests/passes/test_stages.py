@@ -81,6 +81,13 @@ class Loops(Stack):
         return super().forward(super().forward(x))
 
 
+class Transposes(Stack):
+    def forward(self, x):
+        for layer in self.anything:
+            x = layer(x.transpose(0, 1))
+        return x
+
+
 class Breaks(Stack):
     def forward(self, x):
         x = super().forward(x)
@@ -142,6 +149,19 @@ def test_a_layer_that_ends_with_a_norm_keeps_it():
 
 
 @pytest.mark.slow
+def test_stages_that_freed_different_weights_cut_the_same_graph():
+    model, x = randomize(Transposes(4)), torch.randn(4, 3, WIDTH)
+
+    def graph_before_the_cut(_):
+        own = tc.prepare(copy.deepcopy(model), parallel=pipeline(3), example_inputs=x)
+        torch.testing.assert_close(own(x), model(x), **CLOSE)
+        program = tc.reports(own)[-1].programs["fuse"]
+        return program.top.code, *(block.code for block in program.blocks.values())
+
+    assert len(set(run_ranks(3, graph_before_the_cut))) == 1
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("more", [{}, {"sequence_parallel": True}, {"world_size": 8}])
 def test_stages_are_split_by_tensor_parallelism(more):
     parallel = pipeline(2, tensor_parallel_size=2, **more)
@@ -182,6 +202,14 @@ def test_a_graph_with_too_few_layers_runs_whole_and_says_so():
     assert any("every stage runs this graph whole" in skip.reason for skip in last.skipped)
     with pytest.warns(UserWarning), pytest.raises(tc.TensorcastError, match=r"nothing to divide.*this model has 2"):
         run_ranks(3, lambda _: tc.prepare(Stack(2), parallel=pipeline(3), example_inputs=x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("parallel", [pipeline(2), pipeline(1, tensor_parallel_size=2)])
+def test_ranks_that_name_the_backend_each_get_their_own_graph(parallel):
+    model, x = randomize(Stack(2)), torch.randn(3, WIDTH)
+    found = run_ranks(2, lambda _: torch.compile(model, backend="tensorcast", options={"parallel": parallel})(x))
+    torch.testing.assert_close(found, [model(x)] * 2, **CLOSE)
 
 
 def test_the_ops_move_strided_tensors():
