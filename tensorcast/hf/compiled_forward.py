@@ -148,6 +148,7 @@ class Prepared:
                 "Dynamo is turned off here, by a stance, a setting or a dispatch mode, and a model that prepare() "
                 "quantized or sharded runs only compiled"
             )
+        self.freed.check_result(result)
         if is_first_call:
             check_effect(self.backend.reports, self.options)
         return result

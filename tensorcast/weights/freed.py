@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from tensorcast._compat.fx import tree_leaves
 from tensorcast._compat.fx_nodes import OpOverload
 from tensorcast._compat.parameters import disabled_torch_function, mark_as_parameter, parameter_table
-from tensorcast._compat.tensors import make_wrapper
+from tensorcast._compat.tensors import make_wrapper, storage_id
 from tensorcast.config.options import enclosing
 from tensorcast.weights.owned import placeholder_weight
 from tensorcast.weights.quantized import largest_magnitude
@@ -161,6 +161,18 @@ class FreedWeights:
     def placeholder_for(self, weight: Tensor) -> Tensor:
         """Return the tensor under which the store knows a weight."""
         return next((ref.placeholder for ref in self.refs if ref.shown is weight and ref.is_freed), weight)
+
+    def check_result(self, result: object) -> None:
+        """Raise if a call has returned a placeholder, which would read as NaN.
+
+        No graph sees a weight, its `.T` or its `.data` that `forward` only returns.
+        """
+        for leaf in tree_leaves(result) if self.refs else ():
+            is_plain = type(leaf) in (Tensor, nn.Parameter) and leaf.layout == torch.strided and not leaf.is_nested
+            if is_plain and 0 in leaf.stride():
+                for ref in self.refs:
+                    if storage_id(ref.placeholder) == storage_id(leaf):
+                        raise needs_original(ref.shown.label)
 
     @contextlib.contextmanager
     def as_placeholders(self) -> Iterator[None]:

@@ -291,3 +291,15 @@ def test_a_hook_that_reads_a_value_keeps_the_originals_or_is_named_as_the_cause(
     late[0].register_forward_hook(scale)
     with pytest.raises(tc.TensorcastError, match="if a hook that is the cause is registered first"):
         late(x)
+
+
+@pytest.mark.parametrize("view", [lambda weight: weight, lambda weight: weight.T, lambda weight: weight.data])
+def test_a_freed_weight_that_forward_returns_is_refused(view):
+    class Returning(nn.Sequential):
+        def forward(self, x):
+            return {"y": self[0](x), "weight": view(self[0].weight)}
+
+    x = torch.randn(2, 128)
+    model = tc.prepare(Returning(nn.Linear(128, 128)), example_inputs=x, quant="w8a16")
+    with pytest.raises(tc.TensorcastError, match=r"needs the original 0\.weight"):
+        model(x)
