@@ -106,9 +106,12 @@ def prepare_cache(
 
     The arguments keep transformers' names, because a model's own `generate` may pass them as keywords. Without
     `kv_cache`, only greedy search and sampling get a static cache, and only if the caller passed and named none.
+    Each `generate` comes here before its first token, so this also makes sharded ranks sample alike.
     """
     prepared = model._tensorcast
     config = generation_config
+    if config.do_sample and prepared.options.parallel.ranks_per_dp_rank > 1:
+        lockstep.seed_alike(model.device, prepared.options.parallel)
     quantizes = bool(prepared.options.kv_cache)
     is_assisted = generation_mode == GenerationMode.ASSISTED_GENERATION or getattr(config, "is_assistant", False)
     draft_room = max(config.prompt_lookup_num_tokens or 0, MIN_CAPACITY) if is_assisted else 0

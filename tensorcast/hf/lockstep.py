@@ -1,9 +1,11 @@
-"""Keeps data-parallel ranks in lockstep.
+"""Keeps ranks in lockstep under transformers' `generate`.
 
-Where they share a layer, every rank must join its collectives in every step. A rank with no tokens runs a dummy step.
+Where data-parallel ranks share a layer, every rank must join its collectives in every step. A rank with no tokens runs
+a dummy step. The ranks that pass the same inputs must also sample the same tokens.
 """
 
 import contextlib
+import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
@@ -11,6 +13,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from tensorcast.config.parallel import ParallelConfig
+from tensorcast.distributed.groups import gather_in_dp_rank
 from tensorcast.distributed.step_sync import step_until_all_finish
 
 if TYPE_CHECKING:
@@ -18,6 +22,15 @@ if TYPE_CHECKING:
     from transformers.utils import ModelOutput
 
 _generating: ContextVar[object] = ContextVar("generating", default=None)  # the model of the enclosing block
+
+
+def seed_alike(device: torch.device, parallel: ParallelConfig) -> None:
+    """Give the ranks of a DP rank the same random state, from that of their first, unless they have it already."""
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    digest = hashlib.sha256(generator.get_state().numpy()).digest()
+    first, *others = gather_in_dp_rank([int.from_bytes(digest[:7])], parallel)
+    if any(other != first for other in others):
+        generator.manual_seed(*first)
 
 
 def empty_ids(model: "PreTrainedModel", args: Sequence[object], kwargs: Mapping[str, object]) -> Tensor | None:

@@ -17,6 +17,7 @@ from tests.helpers import ROOT, run_python
         (2, ["small_cases", "callers_cache", "quantized_activations", "loaded", "paged", "llama4_text"]),
         pytest.param(3, ["different_extensions", "quantized_weights"], marks=pytest.mark.slow),
         pytest.param(4, ["owned_cache", "deepseek_v3"], marks=pytest.mark.slow),
+        pytest.param(2, ["unlike_seeds"], marks=pytest.mark.slow),
         pytest.param(4, ["pipelined"], marks=pytest.mark.slow),
         pytest.param(3, ["smollm"], marks=[pytest.mark.hub, pytest.mark.slow]),
     ],

@@ -191,6 +191,20 @@ def quantized_weights():
         assert_op_counts(split[1], {"tensorcast.all_reduce": 2})
 
 
+def unlike_seeds():
+    """transformers' `generate` samples one text on all ranks, and the unsharded model's if they are seeded alike."""
+    model, (ids, mask) = tiny_model(), padded_batch()
+    sharded = tc.prepare(copy.deepcopy(model), parallel=ALL)
+
+    def sample(sampler, seed):
+        torch.manual_seed(seed)
+        return sampler.generate(ids, attention_mask=mask, do_sample=True, max_new_tokens=6).flatten().tolist()
+
+    first, *others = gather_numbers(sample(sharded, RANK), RANKS)
+    assert all(other == first for other in others)
+    assert sample(sharded, 7) == sample(model, 7) != first
+
+
 def smollm():
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     ids = transformers.AutoTokenizer.from_pretrained(SMOL)(
