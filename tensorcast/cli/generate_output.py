@@ -14,6 +14,7 @@ from tensorcast.checkpoints.load import load
 from tensorcast.cli.chat import encode_prompt
 from tensorcast.cli.images import encode_with_images
 from tensorcast.cli.prompts import Prompt
+from tensorcast.config.constraints import CONSTRAINTS
 from tensorcast.config.options import QuantConfig
 from tensorcast.config.parallel import ParallelConfig
 from tensorcast.config.sampling import SamplingParams
@@ -49,8 +50,8 @@ def _before_stop(text: str, stop_strings: Sequence[str]) -> str:
 class _Streamer(TextStreamer):
     """Prints text as it arrives, but holds back an end that may turn out to begin a stop string."""
 
-    def __init__(self, tokenizer: Any, stop_strings: Sequence[str]) -> None:
-        super().__init__(tokenizer, skip_special_tokens=True)
+    def __init__(self, tokenizer: Any, stop_strings: Sequence[str], decoding: Mapping[str, bool]) -> None:
+        super().__init__(tokenizer, **decoding)
         self.stop_strings = stop_strings
         self.held = ""
 
@@ -97,15 +98,18 @@ class TextGenerator:
         params = Intake(self.model, self.tokenizer).resolve(given, config_sampling=False)
         self.stops = set(params.stop_tokens or ())
         self.stop_strings: Sequence[str] = params.stop_strings or ()
+        self.decoding = {"skip_special_tokens": True}
+        if any(settings.get(name) for name in CONSTRAINTS):  # taking out the space in "a ." could break the constraint
+            self.decoding["clean_up_tokenization_spaces"] = False
 
     def _text(self, tokens: list[int]) -> str:
         return _before_stop(self._decode(tokens), self.stop_strings)
 
     def _decode(self, tokens: list[int]) -> str:
-        return self.tokenizer.decode([token for token in tokens if token not in self.stops], skip_special_tokens=True)
+        return self.tokenizer.decode([token for token in tokens if token not in self.stops], **self.decoding)
 
     def _stream(self) -> None:
-        streamer = _Streamer(self.tokenizer, self.stop_strings)
+        streamer = _Streamer(self.tokenizer, self.stop_strings, self.decoding)
         with contextlib.ExitStack() as streaming:
             started = False
 

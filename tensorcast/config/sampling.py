@@ -1,11 +1,13 @@
 """The sampling settings of one request. They are checked without torch, so a command or a server fails early."""
 
+import functools
 import math
 import operator
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tensorcast.config.constraints import CONSTRAINTS, check_choices, check_text, schema_text
 from tensorcast.utils.errors import HUGE, TensorcastError, require_count, require_positive, shown_number
 
 MAX_LOGPROBS = 20  # the most likely tokens that a request may ask for at each position
@@ -81,6 +83,12 @@ def _logit_bias(value: object) -> dict[int, float]:
     return biases
 
 
+def _json_object(value: object) -> bool | None:
+    if not isinstance(value, bool):
+        raise TensorcastError(f"json_object must be True or False, not a value of type {type(value).__name__}")
+    return value or None
+
+
 _NUMBER_CHECKS = {
     "max_new_tokens": lambda value: require_count("max_new_tokens", value, 0),
     "min_new_tokens": lambda value: require_count("min_new_tokens", value, 0),
@@ -94,15 +102,24 @@ _NUMBER_CHECKS = {
     "logprobs": lambda value: require_count("logprobs", value, 0, MAX_LOGPROBS),
     "prompt_logprobs": lambda value: require_count("prompt_logprobs", value, 0, MAX_LOGPROBS),
 }
-_COPIES = {"stop_tokens": _stop_tokens, "stop_strings": _stop_strings, "logit_bias": _logit_bias}
+_COPIES: dict[str, Callable[[Any], object]] = {
+    "stop_tokens": _stop_tokens,
+    "stop_strings": _stop_strings,
+    "logit_bias": _logit_bias,
+    "json_schema": schema_text,
+    "json_object": _json_object,
+    "regex": functools.partial(check_text, "regex"),
+    "choices": check_choices,
+    "grammar": functools.partial(check_text, "grammar"),
+}
 
 
 @dataclass(frozen=True)
 class SamplingParams:
     """How one request's tokens are chosen. A field that is None comes from the model's generation config.
 
-    The logits are edited by `logit_bias`, then the penalties, and then `min_new_tokens`. After those come the
-    temperature, top-k, top-p and min-p. Lists are stored as tuples, and `logit_bias` is copied.
+    The logits are edited by the constraint, `logit_bias`, the penalties, and then `min_new_tokens`. After those come
+    the temperature, top-k, top-p and min-p. Lists are stored as tuples, a schema as text, and `logit_bias` is copied.
     """
 
     max_new_tokens: int | None = None
@@ -121,6 +138,13 @@ class SamplingParams:
     prompt_logprobs: int | None = None  # the same for the prompt's tokens
     stop_strings: Sequence[str] | None = None
 
+    # A constraint on the whole of the new text. At most one may be given.
+    json_schema: Mapping[str, Any] | str | None = None
+    json_object: bool | None = None  # any JSON object
+    regex: str | None = None
+    choices: Sequence[str] | None = None
+    grammar: str | None = None  # in llguidance's Lark, or in GBNF
+
     def __post_init__(self) -> None:
         for name, check in _NUMBER_CHECKS.items():
             value = getattr(self, name)
@@ -135,6 +159,14 @@ class SamplingParams:
             value = getattr(self, name)
             if value is not None:
                 object.__setattr__(self, name, copy(value))
+        given = [name for name in CONSTRAINTS if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise TensorcastError(f"a request may have one constraint, not both {given[0]} and {given[1]}")
+
+    @property
+    def constraint(self) -> str | None:
+        """The name of the field that constrains the text, if one does."""
+        return next((name for name in CONSTRAINTS if getattr(self, name) is not None), None)
 
     def to_json(self) -> dict[str, Any]:
         """Return the fields that are given, as values for `json.dumps`."""

@@ -1,15 +1,23 @@
-"""The engine's loop: it schedules steps, launches them ahead of the GPU, and turns their results into outputs."""
+"""The engine's loop: it schedules steps, launches them ahead of the GPU, and turns their results into outputs.
+
+A constrained request's mask depends on its previous token. If that is still in flight, the next step's forward pass is
+launched without its sampling, which follows as soon as the token has arrived. So the GPU has work meanwhile.
+"""
 
 import math
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
+
+import torch
+from torch import Tensor
 
 from tensorcast.distributed.step_sync import others_have_work
 from tensorcast.engine.kv_cache_manager import KVCacheManager
 from tensorcast.engine.last_stage import from_last_stage
 from tensorcast.engine.model_runner import ModelRunner
-from tensorcast.engine.request import Logprobs, Output, Request
+from tensorcast.engine.request import Logprobs, Output, Request, RequestStats
 from tensorcast.engine.sampling import NO_TOKEN, Sampled, SampledRows, Sampler
 from tensorcast.engine.scheduler import Counters, ScheduledRequest, ScheduledStep, Scheduler, StepLimits
 
@@ -24,6 +32,15 @@ class _StepInFlight(NamedTuple):
     scored: list[ScheduledRequest]
     wait_for_tokens: Callable[[], list[Sampled]]
     wait_for_scores: Callable[[], list[Logprobs]]
+    launched_at: float  # only if it admits a request
+
+
+class _Unsampled(NamedTuple):
+    """The logits of the newest step in flight, which last until the next launch."""
+
+    parts: list[ScheduledRequest]
+    logits: Tensor
+    rows: SampledRows
 
 
 class EngineCore:
@@ -50,6 +67,8 @@ class EngineCore:
         self.outputs: list[Output] = []  # not yet handed out
         self._max_in_flight = max(STEPS_IN_FLIGHT.get(runner.device.type, 1), runner.num_stages)
         self._in_flight: deque[_StepInFlight] = deque()
+        self._unsampled: _Unsampled | None = None
+        self._constrained: set[int] = set()  # the ids of the unfinished requests that have a constraint
         self._owes_step = False  # to other DP ranks, which share layers with this one
         self.restart()
 
@@ -64,8 +83,10 @@ class EngineCore:
         )
         self.scheduler = Scheduler(kv_cache, self.limits, self.counters, layout.long_rope)
         self._in_flight.clear()
+        self._unsampled = None
         ended = {output.request for output in self.outputs if output.finish is not None}
         self.requests = {request.id: request for request in self.requests.values() if request.id not in ended}
+        self._constrained = {request.id for request in self.requests.values() if request.constraint is not None}
         for request in self.requests.values():
             request.rewind()
             self.scheduler.add(request)
@@ -78,6 +99,8 @@ class EngineCore:
             return
         request.was_added = True
         self.requests[request.id] = request
+        if request.constraint is not None:
+            self._constrained.add(request.id)
         self.scheduler.add(request)
 
     def abort(self, request_id: int) -> None:
@@ -96,7 +119,7 @@ class EngineCore:
 
     def launch(self) -> None:
         """Launch steps until enough are in flight, without waiting for any."""
-        while len(self._in_flight) < self._max_in_flight and self.requests:
+        while len(self._in_flight) < self._max_in_flight and self.requests and self._unsampled is None:
             step = self.scheduler.schedule(self.scheduler.choose_budget(self.runner.pads_steps))
             if not step.parts:
                 break
@@ -107,10 +130,11 @@ class EngineCore:
             self.runner.run_idle_step()
 
     def _launch(self, step: ScheduledStep) -> _StepInFlight:
+        launched_at = time.monotonic() if step.admitted else 0.0
         if not self.runner.has_logits:
             model_input, *_ = self.runner.execute(step)
             return _StepInFlight(
-                step.admitted, model_input.sampled, model_input.scored, self.runner.mark_progress(), list
+                step.admitted, model_input.sampled, model_input.scored, self.runner.mark_progress(), list, launched_at
             )
         for part in step.admitted:
             request = part.request
@@ -123,7 +147,13 @@ class EngineCore:
         rows = SampledRows(
             [part.req_index for part in sampled], [part.stop for part in sampled], sampled_rows[:, : len(sampled)]
         )
-        wait_for_tokens = self.sampler.sample(logits[: len(sampled)], rows) if sampled else self.runner.mark_progress()
+        if not sampled:
+            wait_for_tokens = self.runner.mark_progress()
+        elif self._constrained and any(part.request.constraint is not None for part in sampled):
+            self._unsampled = _Unsampled(sampled, logits[: len(sampled)], rows)
+            wait_for_tokens = self._sample_within_masks() or list
+        else:
+            wait_for_tokens = self.sampler.sample(logits[: len(sampled)], rows)
         targets = []
         counts = []
         for part in model_input.scored:
@@ -131,14 +161,30 @@ class EngineCore:
             counts += [part.request.params.prompt_logprobs or 0] * len(part.scored)
         scored_logits = logits[len(sampled) : len(sampled) + len(targets)] if targets else None
         wait_for_scores = list if scored_logits is None else self.sampler.score(scored_logits, targets, counts)
-        return _StepInFlight(step.admitted, sampled, model_input.scored, wait_for_tokens, wait_for_scores)
+        return _StepInFlight(step.admitted, sampled, model_input.scored, wait_for_tokens, wait_for_scores, launched_at)
+
+    def _sample_within_masks(self) -> Callable[[], list[Sampled]] | None:
+        """Start the newest step's sampling, or return None if a constrained request's previous token is in flight."""
+        assert self._unsampled is not None
+        parts, logits, rows = self._unsampled
+        constrained = [
+            (row, part, part.request.constraint)
+            for row, part in enumerate(parts)
+            if part.request.constraint is not None and part.epoch == part.request.epoch
+        ]
+        if any(part.stop > len(part.request.token_ids) for _, part, _ in constrained):
+            return None
+        self._unsampled = None
+        masks = {row: constraint.mask(part.request) for row, part, constraint in constrained}
+        with torch.inference_mode(False), torch.no_grad():
+            return self.sampler.sample_within(masks, logits, rows)
 
     def collect(self) -> list[Output]:
         """Wait for the oldest step in flight, and return all outputs that have not been handed out."""
         if self._in_flight:
             step = self._in_flight.popleft()
             for part in step.admitted:
-                self._count_prompt(part)
+                self._count_prompt(part, step.launched_at)
             step_scores, tokens = step.wait_for_scores(), step.wait_for_tokens()
             if self.runner.num_stages > 1:
                 step_scores, tokens = from_last_stage(step_scores, tokens, self.runner.parallel)
@@ -149,14 +195,19 @@ class EngineCore:
                 self._add_token(part, token, logprobs)
         if not self.requests:
             self._in_flight.clear()  # they ran past a stop token
+            self._unsampled = None
+        elif self._unsampled is not None:
+            wait_for_tokens = self._sample_within_masks()
+            if wait_for_tokens is not None:
+                self._in_flight[-1] = self._in_flight[-1]._replace(wait_for_tokens=wait_for_tokens)
         outputs = self.outputs
         self.outputs = []
         return outputs
 
-    def _count_prompt(self, first_part: ScheduledRequest) -> None:
+    def _count_prompt(self, first_part: ScheduledRequest, launched_at: float) -> None:
         request = first_part.request
-        if not request.was_counted:  # it may be back after a preemption
-            request.was_counted = True
+        if request.stats is None:  # it may be back after a preemption
+            request.stats = RequestStats(request.num_prompt_tokens, first_part.start, request.queued_at, launched_at)
             self.counters.prompt_tokens += request.num_prompt_tokens
             self.counters.cached_tokens += first_part.start
 
@@ -188,11 +239,17 @@ class EngineCore:
         request.num_delivered_tokens += num_tokens
         self.outputs.append(output)
         if output.finish is not None:
-            del self.requests[request.id]
+            self._forget(request)
             self.scheduler.remove(request)
             self.scheduler.output_lengths.append(request.num_delivered_tokens)
         elif request.restarts_at is not None:
             self.scheduler.restart_if_long(request)
+
+    def _forget(self, request: Request) -> None:
+        del self.requests[request.id]
+        if request.constraint is not None:
+            self._constrained.discard(request.id)
+            request.constraint.release()
 
     def _handle_bad_logits(self, request: Request) -> None:
         """End a request whose logits are not finite, unless another request's blocks may be the cause.
@@ -207,4 +264,4 @@ class EngineCore:
             self.scheduler.add(request, first=True)
         else:
             self.outputs.append(request.end_for_bad_logits())
-            del self.requests[request.id]
+            self._forget(request)

@@ -123,6 +123,11 @@ class Engine:
         return self._max_length
 
     @property
+    def end_tokens(self) -> frozenset[int]:
+        """The model's own stop tokens, which a request's `stop_tokens` replace."""
+        return self._intake.end_tokens()
+
+    @property
     def stats(self) -> EngineStats:
         core = self._core
         pools = core.scheduler.kv_cache.all_pools
@@ -145,7 +150,8 @@ class Engine:
         """Queue a prompt and return the request's id, or raise if it is invalid or can never fit.
 
         A prompt is a list of token ids, or the output of the model's processor for one text with its images.
-        Requests share cached prefixes only with those that have the same `cache_salt`.
+        Requests share cached prefixes and image features only with those that have the same `cache_salt`.
+        A constraint is compiled here, in the caller's thread, while another thread may go on calling `step`.
         """
         if not isinstance(params, SamplingParams | None):
             raise TensorcastError(f"params must be a tensorcast.SamplingParams, not a {type(params).__name__}")
@@ -169,6 +175,10 @@ class Engine:
         request.id = next(self._ids)
         self._inbox.put(request)
         return request.id
+
+    def prepare_constraints(self) -> None:
+        """Index the tokenizer's tokens now, so that the first request with a constraint does not wait for that."""
+        self._intake.constraint_compiler()
 
     def abort(self, request: int) -> None:
         """End a request. The next step gives its last output, unless it has finished already."""

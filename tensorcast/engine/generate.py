@@ -3,6 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -49,6 +50,11 @@ def generate(
     logit_bias: Mapping[int, float] | None = None,
     logprobs: int | None = None,
     prompt_logprobs: int | None = None,
+    json_schema: Mapping[str, Any] | str | None = None,
+    json_object: bool | None = None,
+    regex: str | None = None,
+    choices: Sequence[str] | None = None,
+    grammar: str | None = None,
     tokenizer: PreTrainedTokenizerBase | None = None,
     prefill_chunk: int | None = None,
     max_batch: int = MAX_BATCH,
@@ -62,9 +68,9 @@ def generate(
     A prompt is a list of token ids, or the output of the model's processor for one text with its images.
     The sampling settings are those of `SamplingParams`. The penalties, bans and stop strings of the model's generation
     config apply, but it is greedy unless it is given a temperature. With `logprobs` or `prompt_logprobs`, each list has
-    those as attributes. `tokenizer` adds its end token and matches the stop strings; a model from `load` needs none.
-    `on_token(index, token, finished)` is called with each token as it arrives. The KV cache holds `cache_tokens`, or
-    what the free memory allows. On Ctrl-C, `Interrupted` carries the finished results.
+    those as attributes. `tokenizer` adds its end token, and stop strings and constraints need it; `load` finds one.
+    `on_token(index, token, finished)` is called with each token as it arrives. The KV cache holds `cache_tokens`,
+    or what the free memory allows. On Ctrl-C, `Interrupted` carries the finished results.
     """
     check_model(model, "generate")
     params = SamplingParams(
@@ -82,6 +88,11 @@ def generate(
         logit_bias=logit_bias,
         logprobs=logprobs,
         prompt_logprobs=prompt_logprobs,
+        json_schema=json_schema,
+        json_object=json_object,
+        regex=regex,
+        choices=choices,
+        grammar=grammar,
     )
     check_engine_sizes(max_batch, cache_tokens, prefill_chunk, block_size, prefix_cache)
     if on_token is not None and not callable(on_token):

@@ -27,6 +27,8 @@ from tensorcast.utils.errors import first_line
 
 KEPT_FEATURE_BYTES = 2**28  # of images that are done with, for a request that repeats one or is computed again
 
+FeatureKey = tuple[str, bytes]  # a request's `cache_salt`, and the digest of an image
+
 
 class ImageRunner:
     """Owns the static image inputs of the steps, which hold up to `max_tokens`, and the features of recent images."""
@@ -40,7 +42,7 @@ class ImageRunner:
         self._transfers = transfers
         self._num_rows = FIRST_GROUP_ROW + len(layout.specs)
         self._rope_offsets = np.zeros(max_num_reqs, np.int64)  # by each running request's row of the block tables
-        self._recent: OrderedDict[bytes, Tensor] = OrderedDict()  # by digest, the least recently used first
+        self._recent: OrderedDict[FeatureKey, Tensor] = OrderedDict()  # the least recently used first
         device = transfers.device
         with torch.inference_mode(False):
             shape = 1 + max_tokens, *self._layout.feature_shape
@@ -78,7 +80,8 @@ class ImageRunner:
                 data[FIRST_ROPE_ROW:FIRST_GROUP_ROW, tokens] = prompt.rope_positions[:, positions[tokens]]
             for image in prompt.between(part.start, part.stop):
                 first, last = np.searchsorted(image.positions, (part.start, part.stop))
-                self._features[next_row : next_row + last - first] = self._features_of(image, prompt)[first:last]
+                key = part.request.cache_salt, image.digest
+                self._features[next_row : next_row + last - first] = self._features_of(key, image, prompt)[first:last]
                 own = tokens[np.isin(positions[tokens], image.positions)]
                 data[FEATURE_ROWS, own] = next_row + np.searchsorted(image.positions, positions[own]) - first
                 next_row += last - first
@@ -86,14 +89,14 @@ class ImageRunner:
                     if layer_type in prompt.bidirectional:
                         data[FIRST_GROUP_ROW + group, own] = image.stop - 1
                 if image.stop > part.stop:
-                    unfinished.add(image.digest)
+                    unfinished.add(key)
         if next_row > 1:
             self._evict(unfinished)
         self._transfers.upload(data, self.varying(len(positions))[IMAGE_DATA])
 
-    def _features_of(self, image: Image, prompt: PromptImages) -> Tensor:
+    def _features_of(self, key: FeatureKey, image: Image, prompt: PromptImages) -> Tensor:
         """Return an image's features. If the tower fails they are NaN, which ends that request and no other."""
-        features = self._recent.pop(image.digest, None)
+        features = self._recent.pop(key, None)
         if features is None and prompt.error is None:
             try:
                 with self._prepared.lock:
@@ -102,12 +105,12 @@ class ImageRunner:
                 prompt.error = first_line(error)
         if features is None:
             return self._features.new_full((), math.nan).expand(len(image.positions), *self._layout.feature_shape)
-        self._recent[image.digest] = features
+        self._recent[key] = features
         return features
 
-    def _evict(self, unfinished: set[bytes]) -> None:
-        done = [digest for digest in self._recent if digest not in unfinished]
-        kept_bytes = sum(self._recent[digest].nbytes for digest in done)
-        for digest in done:
+    def _evict(self, unfinished: set[FeatureKey]) -> None:
+        done = [key for key in self._recent if key not in unfinished]
+        kept_bytes = sum(self._recent[key].nbytes for key in done)
+        for key in done:
             if kept_bytes > KEPT_FEATURE_BYTES:
-                kept_bytes -= self._recent.pop(digest).nbytes
+                kept_bytes -= self._recent.pop(key).nbytes

@@ -74,8 +74,9 @@ class Inbox:
         images = None
         if pixels is not None:
             images = self._intake.images.read(token_ids, safetensors.torch.load(base64.b64decode(pixels)), LABEL)
+        params = SamplingParams.from_json(params)
         return self._intake.request(
-            request_id, LABEL, token_ids, SamplingParams.from_json(params), cache_salt=cache_salt, images=images
+            request_id, LABEL, token_ids, params, was_accepted=True, cache_salt=cache_salt, images=images
         )
 
 

@@ -2,8 +2,9 @@
 
 import functools
 import operator
+import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -16,6 +17,9 @@ from tensorcast.engine.stops import StopStrings, TimeLimit, end_tokens
 from tensorcast.hf.configs import position_limit
 from tensorcast.hf.tokenizer import has_tokenizer, load_tokenizer
 from tensorcast.utils.errors import TensorcastError
+
+if TYPE_CHECKING:
+    from tensorcast.engine.constraints import ConstraintCompiler
 
 
 def to_python(value: object) -> object:
@@ -54,7 +58,7 @@ class Intake:
 
     @functools.cached_property
     def _tokenizer(self) -> PreTrainedTokenizerBase | None:
-        """The given tokenizer, or the one in the files that `load` has read. Only stop strings need it."""
+        """The given tokenizer, or the one in the files that `load` has read. Stop strings and constraints need it."""
         model = self._model
         if self._given_tokenizer is not None:
             return self._given_tokenizer
@@ -63,12 +67,22 @@ class Intake:
                 model._tensorcast_tokenizer = load_tokenizer(name)
         return getattr(model, "_tensorcast_tokenizer", None)
 
+    def end_tokens(self) -> frozenset[int]:
+        """Return the stop tokens of a request that gives none."""
+        tokens = end_tokens(self._model, self.settings, self._given_tokenizer)
+        return frozenset(token for token in tokens if 0 <= token < self.vocab_size)
+
+    def constraint_compiler(self) -> "ConstraintCompiler":
+        from tensorcast.engine.constraints import compiler_for  # it imports llguidance
+
+        if self._tokenizer is None:
+            raise TensorcastError(f"to apply a constraint, {self._caller} needs tokenizer=")
+        return compiler_for(self._tokenizer)
+
     def resolve(self, params: SamplingParams, config_sampling: bool) -> SamplingParams:
         """Fill in what a request does not give. Without `config_sampling`, it is greedy unless it has a temperature."""
-        ends = end_tokens(self._model, self.settings, self._given_tokenizer) if params.stop_tokens is None else ()
-        params = resolve(
-            params, self.generation_config, self.vocab_size, frozenset(ends), config_sampling=config_sampling
-        )
+        ends = self.end_tokens() if params.stop_tokens is None else frozenset()
+        params = resolve(params, self.generation_config, self.vocab_size, ends, config_sampling=config_sampling)
         if params.stop_strings and self._tokenizer is None:
             raise TensorcastError(
                 f"the request or the model's generation config has stop_strings, so {self._caller} needs tokenizer="
@@ -103,8 +117,20 @@ class Intake:
             raise TensorcastError(f"{label} has token {token}, but the model's ids run from 0 to {self.vocab_size - 1}")
         return token_ids
 
-    def request(self, number: int, label: str, token_ids: list[int], params: SamplingParams, **more: Any) -> Request:
-        """Return a request, or raise if it is longer than the model allows. `params` has every field."""
+    def request(
+        self,
+        number: int,
+        label: str,
+        token_ids: list[int],
+        params: SamplingParams,
+        *,
+        was_accepted: bool = False,
+        **more: Any,
+    ) -> Request:
+        """Return a request, or raise if it is longer than the model allows or its constraint is invalid.
+
+        `params` has every field. If it `was_accepted` by another rank, its constraint is compiled in the background.
+        """
         assert params.max_new_tokens is not None
         lengths = len(token_ids), params.max_new_tokens
         if self.max_positions and (max(lengths) if self._has_encoder else sum(lengths)) > self.max_positions:
@@ -117,7 +143,20 @@ class Intake:
             checks.append(StopStrings(params.stop_strings, self._tokenizer, not self._has_encoder))
         if self.settings.max_time is not None:
             checks.append(TimeLimit(self.settings.max_time))
-        request = Request(number, label, token_ids, params, stop_checks=checks, **more)
+        constraint = None
+        if params.constraint:
+            constraint = self.constraint_compiler().constraint(params, self.vocab_size, in_background=was_accepted)
+            checks.append(constraint)
+        request = Request(
+            number,
+            label,
+            token_ids,
+            params,
+            stop_checks=checks,
+            constraint=constraint,
+            queued_at=time.monotonic(),
+            **more,
+        )
         if request.num_tokens_to_score and (request.min_chunk or max(token_ids) >= self.vocab_size):
             raise TensorcastError(f"this model does not predict the tokens of an image, so {label} has no logprobs")
         return request

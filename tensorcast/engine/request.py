@@ -2,13 +2,29 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from tensorcast.config.sampling import SamplingParams
 from tensorcast.engine.images import PromptImages
 
+if TYPE_CHECKING:
+    from tensorcast.engine.constraints import Constraint
+
 Finish = Literal["stop", "length", "abort", "error"]
 Logprobs = dict[int, float]  # by token: first the one that is in the text, and then the most likely in order
+
+
+class StopCheckError(Exception):
+    """Ends the request whose stop check raises it, with this as its error."""
+
+
+class RequestStats(NamedTuple):
+    """How a request started. The times are those of `time.monotonic`."""
+
+    prompt_tokens: int
+    cached_tokens: int  # those of them that came from the prefix cache
+    queued_at: float
+    started_at: float  # when its first step was launched
 
 
 @dataclass(slots=True)  # a frozen one takes three times as long to make, and there is one for each token
@@ -22,6 +38,7 @@ class Output:
     error: str | None = None  # the cause, if `finish` is "error"
     # One for each prompt token after the first, if the request asks for them. They come in its first output.
     prompt_logprobs: list[Logprobs] | None = None
+    stats: RequestStats | None = field(default=None, compare=False)  # None if the request never started
 
 
 @dataclass(eq=False)
@@ -36,6 +53,8 @@ class Request:
     cache_salt: str = ""  # requests share cached prefixes only if they have the same
     stop_checks: Sequence[Callable[["Request"], bool]] = ()  # what may end it besides stop tokens and its length
     images: PromptImages | None = None
+    constraint: "Constraint | None" = None  # it is also one of the stop checks
+    queued_at: float = 0.0
     finish: Finish | None = None
     error: str | None = None
     logprobs: list[Logprobs] = field(default_factory=list)
@@ -43,7 +62,7 @@ class Request:
 
     # The loop's state
     was_added: bool = False
-    was_counted: bool = False
+    stats: RequestStats | None = None  # set once its first step has run
     num_delivered_tokens: int = 0  # the new tokens that are in its outputs
 
     # The scheduler's state
@@ -107,7 +126,7 @@ class Request:
         has_prompt_logprobs = num_new_tokens == 1 and self.params.prompt_logprobs is not None
         prompt_logprobs = self.prompt_logprobs if has_prompt_logprobs else None
         new_logprobs = None if logprobs is None else [logprobs]
-        return Output(self.id, [token], new_logprobs, self.finish, self.error, prompt_logprobs)
+        return Output(self.id, [token], new_logprobs, self.finish, self.error, prompt_logprobs, self.stats)
 
     def end(self, finish: Finish, error: str | None = None) -> Output:
         """Finish the request without a new token."""
@@ -115,7 +134,7 @@ class Request:
         self.error = error
         is_scored = finish == "length" and self.params.prompt_logprobs is not None
         logprobs: list[Logprobs] | None = None if self.params.logprobs is None else []
-        return Output(self.id, [], logprobs, finish, error, self.prompt_logprobs if is_scored else None)
+        return Output(self.id, [], logprobs, finish, error, self.prompt_logprobs if is_scored else None, self.stats)
 
     def rewind(self) -> None:
         """Take back a token or an end that is in no output, because an interrupt came between the two."""
@@ -128,15 +147,19 @@ class Request:
     def end_for_bad_logits(self) -> Output:
         if self.images is not None and self.images.error is not None:
             return self.end("error", f"the vision tower fails on an image of {self.label}: {self.images.error}")
+        banned = "every token" if self.constraint is None else f"every token that its {self.params.constraint} allows"
         return self.end(
             "error",
             f"the logits of {self.label} are not finite after {len(self.output_token_ids)} new tokens, or its settings "
-            "ban every token; the weights may be damaged, or if the model is in fp16, bf16 has more range",
+            f"ban {banned}; the weights may be damaged, or if the model is in fp16, bf16 has more range",
         )
 
     def _is_stopped_by_check(self) -> bool:
         try:
             return any([check(self) for check in self.stop_checks])  # noqa: C419 (a time limit starts at its first call)
+        except StopCheckError as error:
+            self.end("error", str(error))
+            return True
         except Exception as error:  # from a tokenizer; it must not end the other requests
             self.end("error", f"the stop strings of {self.label} cannot be matched: {error!r}")
             return True

@@ -250,7 +250,7 @@ def resolve(
 ) -> SamplingParams:
     """Check a request's token ids, and fill what it does not give from the generation config or else from NEUTRAL.
 
-    Only `max_new_tokens`, `seed`, `logprobs` and `prompt_logprobs` can stay None. Without `config_sampling`, the
+    Only `max_new_tokens`, `seed`, the logprobs and the constraints can stay None. Without `config_sampling`, the
     config's sampling fields and its `max_new_tokens` are not read, so a request without a temperature is greedy.
     """
     _check_token_ids("stop_tokens", params.stop_tokens, vocab_size)

@@ -33,6 +33,8 @@ def _config_changes(model: PreTrainedModel, job: Job) -> dict[str, object]:
     wanted |= {"stop_strings": None, "max_time": None}  # each request checks these itself
     if not stop_tokens:
         wanted["exponential_decay_length_penalty"] = None
+    if params.constraint:
+        wanted["forced_eos_token_id"] = None
     changes: dict[str, object] = {}
     for name, value in wanted.items():
         current = getattr(config, name, None)
@@ -73,7 +75,8 @@ class _SamplingProcessor:
         self.steps = 0
         self.tokens: list[int] = []  # of the last step
         params = batch[0].params
-        self.changes_choice = bool(params.temperature or params.presence_penalty or params.frequency_penalty)
+        has_penalties = params.presence_penalty or params.frequency_penalty
+        self.changes_choice = bool(params.temperature or has_penalties or params.constraint)
 
     def _start(self, scores: Tensor) -> None:
         self.transfers = Transfers(scores.device)
@@ -90,7 +93,12 @@ class _SamplingProcessor:
         indices = list(range(len(self.batch)))
         lengths = [request.num_prompt_tokens + self.steps for request in self.batch]
         rows = SampledRows(indices, lengths, self.transfers.upload(np.array([indices, lengths], np.int64)))
-        self.tokens = [sampled.token for sampled in self.sampler.sample(scores.contiguous(), rows)()]
+        masks = {
+            row: request.constraint.mask(request)
+            for row, request in enumerate(self.batch)
+            if request.constraint is not None and request.finish is None
+        }
+        self.tokens = [sampled.token for sampled in self.sampler.sample_within(masks, scores.contiguous(), rows)()]
         self.steps += 1
         if not self.changes_choice:
             return scores
@@ -141,10 +149,17 @@ def _generate_batch(model: PreTrainedModel, batch: list[Request], job: Job, chan
         "stopping_criteria": StoppingCriteriaList([take_tokens]),
     }
     _add_logprobs(batch, _call_generate(model, batch, changes | callbacks))
+    for request in batch:
+        if request.constraint is not None:
+            request.constraint.release()
 
 
 def _generate_through_override(model: PreTrainedModel, request: Request, job: Job, changes: dict[str, object]) -> None:
     """Take the tokens from what a user's own `generate` returns, since it may edit them or replace the loop."""
+    if request.constraint is not None:
+        raise TensorcastError(
+            f"the model's overridden generate may edit its tokens, so it takes no {request.params.constraint}"
+        )
     processor = _SamplingProcessor([request])
     if processor.changes_choice:
         changes = changes | {"logits_processor": LogitsProcessorList([processor])}

@@ -18,10 +18,10 @@ DESCRIPTOR_FOLDERS = "/dev/fd/", "/proc/"
 PathLike = str | os.PathLike[str]
 
 
-def _too_deep(value: object) -> bool:
+def _too_deep(value: object, max_depth: int) -> bool:
     """Tell whether JSON is nested so deeply that later recursive code, such as a deep copy, could overflow."""
     containers = [value] if isinstance(value, (dict, list)) else []
-    for _ in range(MAX_DEPTH):
+    for _ in range(max_depth):
         children: list[object] = []
         for container in containers:
             children.extend(container.values() if isinstance(container, dict) else container)
@@ -40,9 +40,9 @@ def _read(path: Path, what: str, max_bytes: int) -> bytes:
     return data
 
 
-def parse_json(text: str | bytes, place: str) -> Any:
+def parse_json(text: str | bytes, place: str, max_depth: int = MAX_DEPTH) -> Any:
     """Parse JSON. An error names `place`, and the line and column."""
-    too_deep = TensorcastError(f"{place} is nested more than {MAX_DEPTH} levels deep")
+    too_deep = TensorcastError(f"{place} is nested more than {max_depth} levels deep")
     try:
         value = json.loads(text)
     except RecursionError as error:
@@ -55,7 +55,7 @@ def parse_json(text: str | bytes, place: str) -> Any:
         raise TensorcastError(f"{place} is not valid JSON: {problem}") from error
     except ValueError as error:  # a bad encoding, or a number of thousands of digits
         raise TensorcastError(f"{place} is not valid JSON: {error}") from error
-    if _too_deep(value):
+    if _too_deep(value, max_depth):
         raise too_deep
     return value
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import tensorcast as tc
+from tensorcast.config.constraints import CONSTRAINTS
 from tensorcast.config.sampling import SamplingParams
 from tensorcast.engine.settings import NEUTRAL, resolve
 
@@ -18,7 +19,7 @@ PENALTIES = {"repetition_penalty": 1.1, "min_new_tokens": 2, "stop_strings": [".
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -3, True, "1", [1], 10**5000], ids=lambda _: "")
 def test_no_number_takes_a_value_of_the_wrong_kind(value):
-    numbers = vars(SamplingParams()).keys() - {"stop_tokens", "stop_strings", "logit_bias"}
+    numbers = vars(SamplingParams()).keys() - {"stop_tokens", "stop_strings", "logit_bias", *CONSTRAINTS}
     for name in numbers - ({"seed"} if value == 10**5000 else set()):
         with pytest.raises(tc.TensorcastError, match=name.replace("_", ".")):
             SamplingParams(**{name: value})

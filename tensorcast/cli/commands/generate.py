@@ -2,16 +2,19 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from tensorcast.cli import common
 from tensorcast.cli.images import read_image
 from tensorcast.cli.prompts import Prompt, check_text, read_prompts
+from tensorcast.config.constraints import CONSTRAINTS
 from tensorcast.config.engine_defaults import MAX_BATCH
 from tensorcast.config.sampling import SamplingParams
 from tensorcast.distributed import launch
 from tensorcast.hf.fields import find_fields
 from tensorcast.hf.hub import pinned
 from tensorcast.utils.errors import TensorcastError, require_count
+from tensorcast.utils.files import read_text
 
 SUMMARY = "answer a prompt, or a file of prompts, on the GPU if there is one"
 MAX_COPIES = 2**16
@@ -75,6 +78,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="TEXT",
         help="stop at this text, and leave it out of the answer; may repeat",
     )
+
+    add = parser.add_argument_group("structured output").add_mutually_exclusive_group().add_argument
+    add("--json-schema", metavar="FILE", help="answer with JSON that fits this schema: a file, or JSON text")
+    add("--json-object", action="store_true", help="answer with any JSON object")
+    add("--regex", metavar="PATTERN", help="answer with a text that this regular expression matches in full")
+    add("--choice", dest="choices", action="append", metavar="TEXT", help="answer with one of these; may repeat")
+    add("--grammar", metavar="FILE", help="answer with a text of this Lark or GBNF grammar")
     common.add_quantization(parser)
     common.add_parallelism(parser)
 
@@ -88,6 +98,28 @@ def _check_settings(args: argparse.Namespace) -> None:
     SamplingParams(**{name: getattr(args, name) for name in SAMPLING})
 
 
+def _check_ranks_can_read(name: str, what: str, ranks: int) -> None:
+    if ranks > 1 and not Path(name).expanduser().is_file():
+        raise TensorcastError(f"every rank reads the {what}, so {name} must be a file, not a pipe")
+
+
+def _read_constraint(args: argparse.Namespace, ranks: int) -> dict[str, Any]:
+    """Return the constraint's fields of `SamplingParams`, with the text of a file in place of its name."""
+
+    def read(name: str, what: str) -> str:
+        text = read_text(Path(name), what)
+        _check_ranks_can_read(name, what, ranks)
+        return text
+
+    fields = {name: getattr(args, name) for name in CONSTRAINTS}
+    if args.json_schema is not None and not args.json_schema.lstrip().startswith("{"):
+        fields["json_schema"] = read(args.json_schema, "schema")
+    if args.grammar is not None:
+        fields["grammar"] = read(args.grammar, "grammar")
+    SamplingParams(**fields)
+    return fields
+
+
 def _read_prompts(args: argparse.Namespace, ranks: int) -> list[Prompt]:
     if (args.prompt is None) == (args.prompts is None):
         raise TensorcastError("give either a PROMPT or --prompts FILE")
@@ -96,8 +128,7 @@ def _read_prompts(args: argparse.Namespace, ranks: int) -> list[Prompt]:
     if args.images:
         raise TensorcastError("--image goes with a PROMPT, not with --prompts")
     prompts = read_prompts(Path(args.prompts))
-    if ranks > 1 and not Path(args.prompts).expanduser().is_file():
-        raise TensorcastError(f"every rank reads the prompts, so {args.prompts} must be a file, not a pipe")
+    _check_ranks_can_read(args.prompts, "prompts", ranks)
     return prompts
 
 
@@ -105,6 +136,7 @@ def run(args: argparse.Namespace) -> int:
     quant = common.read_quantization(args)
     parallel = common.read_parallelism(args)
     _check_settings(args)
+    constraint = _read_constraint(args, parallel.world_size)
     prompts = _read_prompts(args, parallel.world_size)
     images = list(map(read_image, args.images or ()))
     find_fields(args.model, built_in=False)  # reports a wrong name before torch loads
@@ -112,7 +144,7 @@ def run(args: argparse.Namespace) -> int:
         return launch.start_ranks(parallel.world_size, args.argv)
     from tensorcast.cli.generate_output import TextGenerator
 
-    settings = {name: getattr(args, name) for name in (*COUNTS, *SAMPLING)}
+    settings = {name: getattr(args, name) for name in (*COUNTS, *SAMPLING)} | constraint
     settings["max_batch"] = args.batch or MAX_BATCH
     model = pinned(args.model)  # so that the tokenizer and the weights are of one commit
     generator = TextGenerator(

@@ -143,6 +143,8 @@ class RequestTable:
             min_length = 0
         has_penalties = params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
         config_reads_stop_tokens = self.settings.bad_words_ids or self.settings.exponential_decay_length_penalty
+        # The config's `forced_eos_token_id` would break a constraint.
+        max_length = MAX_LENGTH if params.constraint else prompt_length + params.max_new_tokens
         key_low, key_high = _random_key(params.seed, stream)
         return RowParams(
             inverse_temperature=1 / temperature if temperature else 0.0,
@@ -153,7 +155,7 @@ class RequestTable:
             key_high=key_high,
             prompt_length=prompt_length,
             min_length=min(min_length, MAX_LENGTH),
-            max_length=min(prompt_length + params.max_new_tokens, MAX_LENGTH),
+            max_length=min(max_length, MAX_LENGTH),
             has_token_state=bool(has_penalties or params.logit_bias or min_length or config_reads_stop_tokens),
             has_biases=bool(params.logit_bias),
             repetition_penalty=_within_fp32(params.repetition_penalty or 1.0),

@@ -11,6 +11,7 @@ from torch import Tensor
 from tensorcast.config.sampling import MAX_LOGPROBS, SamplingParams
 from tensorcast.engine.sampling import reference
 from tensorcast.engine.sampling.batch import Batch, SampledRows
+from tensorcast.engine.sampling.masks import TokenMasks, is_allowed, masked_logits
 from tensorcast.engine.sampling.processors import (
     REQUEST_PROCESSORS,
     apply_processors,
@@ -132,16 +133,17 @@ class Sampler:
         if params.logprobs is not None:
             self._num_logprobs[req_index] = params.logprobs
 
-    def sample(self, logits: Tensor, rows: SampledRows) -> Callable[[], list[Sampled]]:
+    def sample(self, logits: Tensor, rows: SampledRows, masked: Tensor | None = None) -> Callable[[], list[Sampled]]:
         """Start sampling from logits [rows, vocabulary]. Call the result once, to wait for the tokens.
 
-        A row gets NO_TOKEN if its logits have a NaN or +inf, or if it samples and all tokens are banned.
+        A row gets NO_TOKEN if its logits have a NaN or +inf, or if it samples and all tokens are banned. If `masked`
+        logits are given, the tokens are chosen by those, and only the logprobs come from `logits`.
         """
         if not rows.req_indices:
             return list
         self._check_logits(logits, len(rows.req_indices))
         self._table.upload_params()
-        token_ids = self._choose_tokens(logits, rows)
+        token_ids = self._choose_tokens(logits if masked is None else masked, rows)
         tokens = self._transfers.download(token_ids)
         if self._num_logprobs.keys().isdisjoint(rows.req_indices):
             return lambda: list(map(Sampled, tokens().tolist()))
@@ -154,6 +156,19 @@ class Sampler:
             for token, row, count in zip(tokens().tolist(), _wait_for_logprobs(downloads), counts, strict=True):
                 logprobs = None if count is None or token == NO_TOKEN else _as_dict(row, count)
                 results.append(Sampled(token, logprobs))
+            return results
+
+        return finish
+
+    def sample_within(self, masks: TokenMasks, logits: Tensor, rows: SampledRows) -> Callable[[], list[Sampled]]:
+        """Do `sample`, with some rows limited to the tokens of a mask. One whose settings ban them all has NO_TOKEN."""
+        wait = self.sample(logits, rows, masked_logits(logits, masks, self._transfers) if masks else None)
+
+        def finish() -> list[Sampled]:
+            results = wait()
+            for row, mask in masks.items():
+                if not is_allowed(mask, results[row].token):
+                    results[row] = Sampled(NO_TOKEN)
             return results
 
         return finish
