@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from tensorcast.config.formats import HEADS, KV_CACHES, SCHEMES
 from tensorcast.config.options import ENGINES, QuantConfig
@@ -56,6 +56,24 @@ def add_parallelism(parser: argparse.ArgumentParser) -> None:
     add("--embedding-parallel", type=str.lower, choices=("col", "row"), help="split the embedding by columns or rows")
     add("--sequence-parallel", action="store_true", help="split a prefill's tokens for the norms and residual adds")
     add("--fp8-dispatch", action="store_true", help="send tokens to other ranks' experts in FP8")
+
+
+def add_engine_limits(add: Callable[..., object]) -> None:
+    """Add the flags that `generate` and `serve` share, through the `add_argument` of a parser or a group."""
+    add(
+        "--prefill-chunk",
+        type=int,
+        metavar="N",
+        help="the most prompt tokens in a step; by default what suits the model and the GPU",
+    )
+    add("--cache-tokens", type=int, metavar="N", help="the most tokens in the KV cache; by default what memory allows")
+    add(
+        "--timeout",
+        dest="timeout_s",
+        type=float,
+        metavar="S",
+        help="seconds that a rank waits for another (default: 600)",
+    )
 
 
 def add_layers(parser: argparse.ArgumentParser) -> None:

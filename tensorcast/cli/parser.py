@@ -12,6 +12,7 @@ from tensorcast.cli.commands import (
     plan,
     quality,
     quantize,
+    serve,
     simulate,
     verify,
 )
@@ -34,6 +35,7 @@ class Command(Protocol):
 
 COMMANDS: dict[str, Command] = {
     "generate": generate,
+    "serve": serve,
     "estimate": estimate,
     "plan": plan,
     "simulate": simulate,

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import signal
 import subprocess
@@ -9,7 +10,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from tensorcast.utils.errors import TensorcastError
@@ -57,7 +59,7 @@ def _environment(rank: int, ranks: int, store: Path) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def _exit_on_sigterm() -> Iterator[None]:
+def exit_on_sigterm() -> Iterator[None]:
     """Turn SIGTERM into SystemExit, so that the ranks are stopped with the launcher."""
     if threading.current_thread() is not threading.main_thread():  # only the main thread can handle signals
         yield
@@ -69,42 +71,72 @@ def _exit_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
-def _wait(processes: Sequence[subprocess.Popen[bytes]]) -> tuple[int, int]:
-    """Wait until a process fails, and return its exit status and rank. Return zeros if they all succeed."""
-    while True:
-        statuses = [process.poll() for process in processes]
+@dataclass(frozen=True)
+class Ranks:
+    """The processes that this one has started, in the order of their ranks."""
+
+    processes: Sequence[subprocess.Popen[bytes]]
+    errors: Path | None = None  # the file to which they report
+
+    def poll(self) -> int | None:
+        """Return the exit status once a rank has failed or all have ended. Raise the error of one that has any."""
+        statuses = [process.poll() for process in self.processes]
         failures = [(status, rank) for rank, status in enumerate(statuses) if status]
-        if failures:
-            return min(failures)  # a signal, which is negative, is the cause of the other ranks' errors
-        if None not in statuses:
-            return 0, 0
-        time.sleep(POLL_S)
+        if not failures:
+            return None if None in statuses else 0
+        status, rank = min(failures)  # a signal, which is negative, is the cause of the other ranks' errors
+        if status < 0:
+            others = ", so the others were stopped" if len(statuses) > 1 else ""
+            raise TensorcastError(f"rank {rank} was ended by {signal.Signals(-status).name}{others}")
+        if status == ERROR_STATUS and self.errors and self.errors.exists() and self.errors.stat().st_size:
+            raise TensorcastError(self.errors.read_text(encoding="utf-8").partition("\0")[0])
+        return status
+
+    def wait(self, timeout_s: float = math.inf) -> int | None:
+        """Poll until there is an exit status, or return None after the timeout."""
+        deadline = time.monotonic() + timeout_s
+        while (status := self.poll()) is None and time.monotonic() < deadline:
+            time.sleep(POLL_S)
+        return status
 
 
-def start_ranks(ranks: int, arguments: Sequence[str]) -> int:
-    """Run `tensorcast ARGUMENTS` on that many ranks, and return the exit status. If one fails, stop the others.
-
-    Each rank loads the extensions that this process has.
-    """
-    if ranks > MAX_RANKS:
-        raise TensorcastError(f"tensorcast starts up to {MAX_RANKS} ranks itself; start {ranks} with torchrun")
+@contextlib.contextmanager
+def _running(arguments: Sequence[str], environments: Sequence[Mapping[str, str]]) -> Iterator[list[subprocess.Popen]]:
+    """Run `tensorcast ARGUMENTS` once in each environment, with this process's extensions, until the block ends."""
     extensions = environment_for_ranks()
     command = [sys.executable, "-m", "tensorcast", *arguments]
+    with exit_on_sigterm(), contextlib.ExitStack() as cleanup:
+        processes = []
+        for environment in environments:
+            process = subprocess.Popen(command, env={**environment, **extensions})
+            cleanup.enter_context(process)
+            cleanup.callback(process.kill)
+            processes.append(process)
+        yield processes
+
+
+@contextlib.contextmanager
+def running_ranks(ranks: int, arguments: Sequence[str], variables: Mapping[str, str]) -> Iterator[Ranks]:
+    """Run `tensorcast ARGUMENTS` on that many ranks, with more environment variables. Kill them when the block ends."""
+    if ranks > MAX_RANKS:
+        raise TensorcastError(f"tensorcast starts up to {MAX_RANKS} ranks itself; start {ranks} with torchrun")
     logger.info("starting %d ranks", ranks)
     with tempfile.TemporaryDirectory(prefix="tensorcast-") as folder:
         store = Path(folder, "store")
-        with _exit_on_sigterm(), contextlib.ExitStack() as cleanup:
-            processes = []
-            for rank in range(ranks):
-                process = subprocess.Popen(command, env=_environment(rank, ranks, store) | extensions)
-                cleanup.enter_context(process)
-                cleanup.callback(process.kill)
-                processes.append(process)
-            status, rank = _wait(processes)
-        if status < 0:
-            name = signal.Signals(-status).name
-            raise TensorcastError(f"rank {rank} was ended by {name}, so the others were stopped")
-        errors = _errors_file(store)
-        if status == ERROR_STATUS and errors.exists() and errors.stat().st_size:
-            raise TensorcastError(errors.read_text(encoding="utf-8").partition("\0")[0])
-    return status
+        with _running(
+            arguments, [{**_environment(rank, ranks, store), **variables} for rank in range(ranks)]
+        ) as started:
+            yield Ranks(started, _errors_file(store))
+
+
+@contextlib.contextmanager
+def running_child(arguments: Sequence[str], variables: Mapping[str, str]) -> Iterator[Ranks]:
+    """Do the same with one process that takes the place of this one: its rank under torchrun, or else the only one."""
+    with _running(arguments, [{**os.environ, **variables}]) as started:
+        yield Ranks(started)
+
+
+def start_ranks(ranks: int, arguments: Sequence[str]) -> int:
+    """Run `tensorcast ARGUMENTS` on that many ranks, and return the exit status. If one fails, stop the others."""
+    with running_ranks(ranks, arguments, {}) as running:
+        return running.wait() or 0

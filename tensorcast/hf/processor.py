@@ -21,6 +21,10 @@ def _source_with_processor(model: str) -> str | None:
     return next((name for name in find_sources(pinned(model)).names if _settings_files(name)), None)
 
 
+def has_processor(model: str) -> bool:
+    return _source_with_processor(model) is not None
+
+
 def load_processor(model: str) -> transformers.ProcessorMixin:
     """Open the processor of a folder or a Hub model. An adapter without one of its own has that of its base."""
     source = _source_with_processor(model)

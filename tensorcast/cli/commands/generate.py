@@ -43,20 +43,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the most tokens in an answer (default: %(default)s)",
     )
-    add(
-        "--prefill-chunk",
-        type=int,
-        metavar="N",
-        help="the most prompt tokens in a step; by default what suits the model and the GPU",
-    )
-    add("--cache-tokens", type=int, metavar="N", help="the most tokens in the KV cache; by default what memory allows")
-    add(
-        "--timeout",
-        dest="timeout_s",
-        type=float,
-        metavar="S",
-        help="seconds that a rank waits for another (default: 600)",
-    )
+    common.add_engine_limits(add)
 
     add = parser.add_argument_group("sampling").add_argument
     add("--temperature", type=float, default=0.0, metavar="T", help="0, the default, is greedy")
