@@ -5,7 +5,7 @@ supported is known only once the engine has compiled it.
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tensorcast.utils.errors import TensorcastError, first_line
@@ -19,6 +19,12 @@ OPTIONS_KEY = "x-guidance"  # where llguidance reads its options in a schema
 # Where any whitespace is allowed, a model may write nothing else until it reaches its token limit.
 ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 EXACT = {"lenient": False, "coerce_one_of": False}  # these would let a text break its schema
+MAX_EXACT_INTEGER = 2**53 - 1  # llguidance holds numbers as floats
+UPPER_BOUNDS = "maximum", "exclusiveMaximum"
+LOWER_BOUNDS = "minimum", "exclusiveMinimum"
+VALUES = "const", "enum"
+ANNOTATIONS = "default", "examples"
+SCHEMAS_BY_NAME = "properties", "patternProperties", "$defs", "definitions"
 
 
 def check_text(what: str, text: object) -> str:
@@ -32,6 +38,13 @@ def check_text(what: str, text: object) -> str:
     if size > MAX_CONSTRAINT_BYTES:
         raise TensorcastError(f"{what} may have at most {MAX_CONSTRAINT_BYTES} bytes, not {size}")
     return text
+
+
+def check_regex(value: object) -> str:
+    regex = check_text("regex", value)
+    if (len(regex) - len(regex.rstrip("\\"))) % 2:  # llguidance would drop it
+        raise TensorcastError("regex ends with a backslash that escapes nothing")
+    return regex
 
 
 def check_choices(value: object) -> tuple[str, ...]:
@@ -62,9 +75,51 @@ def schema_text(schema: object) -> str:
     return text
 
 
+def _subschemas(value: object) -> Iterator[dict[str, Any]]:
+    """Yield every object in a schema whose keys are keywords."""
+    if isinstance(value, list):
+        for item in value:
+            yield from _subschemas(item)
+    elif isinstance(value, dict):
+        yield value
+        for keyword, child in value.items():
+            if keyword in SCHEMAS_BY_NAME and isinstance(child, dict):
+                yield from _subschemas(list(child.values()))
+            elif keyword not in (*VALUES, *ANNOTATIONS):
+                yield from _subschemas(child)
+
+
+def _has_inexact_number(value: object) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_inexact_number, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int | float) and abs(value) > MAX_EXACT_INTEGER
+
+
+def _make_exact(schema: dict[str, Any]) -> None:
+    """Narrow bounds such as those of an int64, and raise for what llguidance accepts but does not enforce."""
+    for keyword in *UPPER_BOUNDS, *LOWER_BOUNDS, *VALUES, "multipleOf":
+        value = schema.get(keyword)
+        if not _has_inexact_number(value):
+            continue
+        is_number = isinstance(value, int | float)
+        if is_number and keyword in (UPPER_BOUNDS if value > 0 else LOWER_BOUNDS):
+            schema[keyword] = MAX_EXACT_INTEGER if value > 0 else -MAX_EXACT_INTEGER
+        else:
+            raise TensorcastError(f"json_schema is unsupported: its {keyword} needs a number beyond 2**53 - 1")
+    least, required = schema.get("minProperties"), schema.get("required")
+    num_required = len(required) if isinstance(required, list) else 0
+    if isinstance(least, int | float) and least > num_required + 1:
+        raise TensorcastError(
+            "json_schema is unsupported: its minProperties needs several keys that are not in required, and those "
+            "could repeat"
+        )
+
+
 def json_rule(schema: Mapping[str, Any] | str) -> str:
     """Return the body of a Lark rule for the JSON texts that a schema allows."""
     parsed = json.loads(schema_text(schema))
+    for subschema in _subschemas(parsed):
+        _make_exact(subschema)
     parsed[OPTIONS_KEY] = ONE_LINE | parsed.get(OPTIONS_KEY, {}) | EXACT
     return f"%json {_as_json(parsed)}"
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensorcast.config.constraints import CONSTRAINTS, check_choices, check_text, schema_text
+from tensorcast.config.constraints import CONSTRAINTS, check_choices, check_regex, check_text, schema_text
 from tensorcast.utils.errors import HUGE, TensorcastError, require_count, require_positive, shown_number
 
 MAX_LOGPROBS = 20  # the most likely tokens that a request may ask for at each position
@@ -108,7 +108,7 @@ _COPIES: dict[str, Callable[[Any], object]] = {
     "logit_bias": _logit_bias,
     "json_schema": schema_text,
     "json_object": _json_object,
-    "regex": functools.partial(check_text, "regex"),
+    "regex": check_regex,
     "choices": check_choices,
     "grammar": functools.partial(check_text, "grammar"),
 }

@@ -178,7 +178,7 @@ class Engine:
 
     def prepare_constraints(self) -> None:
         """Index the tokenizer's tokens now, so that the first request with a constraint does not wait for that."""
-        self._intake.constraint_compiler()
+        self._intake.grammar_compiler()
 
     def abort(self, request: int) -> None:
         """End a request. The next step gives its last output, unless it has finished already."""

@@ -19,7 +19,7 @@ from tensorcast.hf.tokenizer import has_tokenizer, load_tokenizer
 from tensorcast.utils.errors import TensorcastError
 
 if TYPE_CHECKING:
-    from tensorcast.engine.constraints import ConstraintCompiler
+    from tensorcast.engine.grammars import GrammarCompiler
 
 
 def to_python(value: object) -> object:
@@ -72,8 +72,8 @@ class Intake:
         tokens = end_tokens(self._model, self.settings, self._given_tokenizer)
         return frozenset(token for token in tokens if 0 <= token < self.vocab_size)
 
-    def constraint_compiler(self) -> "ConstraintCompiler":
-        from tensorcast.engine.constraints import compiler_for  # it imports llguidance
+    def grammar_compiler(self) -> "GrammarCompiler":
+        from tensorcast.engine.grammars import compiler_for  # it imports llguidance
 
         if self._tokenizer is None:
             raise TensorcastError(f"to apply a constraint, {self._caller} needs tokenizer=")
@@ -145,7 +145,9 @@ class Intake:
             checks.append(TimeLimit(self.settings.max_time))
         constraint = None
         if params.constraint:
-            constraint = self.constraint_compiler().constraint(params, self.vocab_size, in_background=was_accepted)
+            from tensorcast.engine.constraints import Constraint  # it imports llguidance
+
+            constraint = Constraint(self.grammar_compiler(), params, self.vocab_size, was_accepted)
             checks.append(constraint)
         request = Request(
             number,

@@ -5,6 +5,7 @@ import gc
 import itertools
 import sys
 import threading
+import time
 import weakref
 from collections import defaultdict
 from inspect import CO_GENERATOR
@@ -199,6 +200,31 @@ def test_a_request_whose_logits_are_not_finite_fails_alone(shared_model, device)
         failed, *others = run(engine, [[*text, 1], *good], 4, logit_bias={1: -100.0})
         assert (failed.finish, failed.tokens) == ("error", []) and "not finite" in failed.error
         assert [other.tokens for other in others] == each_alone(shared_model, good, 4)
+
+
+def test_outputs_tell_when_their_request_started_and_what_was_cached(shared_model):
+    (prompt,) = random_prompts(35)
+    engine = tc.Engine(shared_model, max_batch=1, cache_tokens=256)
+    before = time.monotonic()
+    requests = [engine.add(prompt, tc.SamplingParams(max_new_tokens=2), cache_salt=salt) for salt in "aaba"]
+    after = time.monotonic()
+    engine.abort(requests[-1])
+    all_stats = defaultdict(set)
+    while engine.has_work():
+        for output in engine.step():
+            all_stats[output.request].add(output.stats)
+    (first,), (second,), (other_salt,), (aborted,) = (all_stats[request] for request in requests)
+    assert [stats[:2] for stats in (first, second, other_salt)] == [(35, 0), (35, 32), (35, 0)] and aborted is None
+    assert before <= first.queued_at <= second.queued_at <= after <= first.started_at < second.started_at
+
+
+def test_the_end_tokens_are_those_at_which_a_request_stops_by_default(shared_model):
+    prompts = random_prompts(5)
+    (plain,) = each_alone(shared_model, prompts, 4)
+    shared_model.generation_config.eos_token_id = [plain[0], 500]
+    engine = tc.Engine(shared_model, **SMALL)
+    assert engine.end_tokens == {plain[0]}
+    assert tokens_of(engine, prompts, 4) == [plain[:1]] and tokens_of(engine, prompts, 4, stop_tokens=[]) == [plain]
 
 
 def test_an_interrupted_step_loses_no_request(shared_model, monkeypatch):

@@ -110,6 +110,17 @@ def test_the_prefix_cache_tells_images_apart_and_skips_their_tower(family, monke
         assert (engine.stats.cached_tokens - before, len(runs)) == (cached, tower_runs)
 
 
+def test_image_features_serve_only_requests_with_the_same_cache_salt(monkeypatch):
+    engine = tc.Engine(shared("qwen3_vl"), max_batch=2, cache_tokens=256, prefix_cache=False)
+    prompt = image_prompt("qwen3_vl", 4, (2, 2), 5)
+    runs = count_tower_runs(monkeypatch)
+    for salt, tower_runs in ("a", 1), ("a", 1), ("b", 2), ("", 3), ("b", 3):
+        engine.add(prompt, tc.SamplingParams(max_new_tokens=1), cache_salt=salt)
+        while engine.has_work():
+            engine.step()
+        assert len(runs) == tower_runs
+
+
 @SLOW
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma4"])
 def test_padded_steps_run_ahead_and_recover_from_preemption(family, as_on_gpu):
