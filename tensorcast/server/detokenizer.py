@@ -32,7 +32,7 @@ class Vocabulary:
             self.decode = functools.partial(tokenizer.backend_tokenizer.decode, skip_special_tokens=False)
         self._anchor = tokenizer.encode("a", add_special_tokens=False)[:1]
         self._anchor_text = self.decode(self._anchor)
-        self.token_bytes = functools.cache(self._find_bytes)
+        self.token_bytes = functools.lru_cache(self.size)(self._find_bytes)
 
     def _decode_in_python(self, token_ids: list[int]) -> str:
         known = [token for token in token_ids if token < self.size]

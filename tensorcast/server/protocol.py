@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
+from tensorcast.config.engine_defaults import MAX_LENGTH
 from tensorcast.config.sampling import MAX_LOGPROBS
 from tensorcast.server import settings
 from tensorcast.server.errors import ApiError
@@ -224,7 +225,7 @@ class TokenizeRequest(ModelRequest, Conversation):
 
 
 class DetokenizeRequest(ModelRequest):
-    tokens: Items[TokenId]
+    tokens: Items[TokenId] = Field(max_length=MAX_LENGTH)
 
 
 Request = TypeVar("Request", bound=ModelRequest)

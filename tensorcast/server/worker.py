@@ -155,11 +155,11 @@ class Worker:
                     self._recorded.notify()
 
 
-def _find_front_end(parallel: ParallelConfig, device: torch.device) -> Address:
+def _find_front_end(parallel: ParallelConfig) -> Address:
     """Return the front end's address. Under torchrun, only rank 0 has been told."""
     text = os.environ.get(ADDRESS, "").encode()
     if parallel.world_size > 1:
-        groups.join(parallel, [torch.empty(0, device=device)])
+        groups.join(parallel, [torch.empty(0, device=groups.own_device())])
         text = groups.broadcast_bytes(text if groups.rank() == 0 else b"", parallel.world_size)
     return Address(*json.loads(text))
 
@@ -180,13 +180,13 @@ def _leave_signals_to_front_end(link: Link) -> None:
     signal.signal(signal.SIGTERM, report)
 
 
-def serve_engine(model: PreTrainedModel, engine: Engine, parallel: ParallelConfig) -> None:
+def serve_engine(engine: Engine, info: EngineInfo, parallel: ParallelConfig) -> None:
     """Connect to the front end, and run its requests until it says to stop."""
-    address = _find_front_end(parallel, model.device)
+    address = _find_front_end(parallel)
     link = Link(socket.create_connection((address.host, address.port)))
     gc.collect()
     gc.freeze()  # or each full collection would stall the streams while it walks torch and the model
-    link.send(["hello", address.secret, groups.rank(), _describe(model, engine)])
+    link.send(["hello", address.secret, groups.rank(), info])
     _leave_signals_to_front_end(link)
     try:
         Worker(engine, link, groups.leads_dp_rank(parallel)).run()
@@ -210,4 +210,4 @@ def run_rank(settings: EngineSettings) -> None:
     engine = Engine(model, *sizes, settings.prefix_cache, tokenizer=tokenizer_of(name))
     with contextlib.suppress(TensorcastError):  # a constrained request then gets that error
         engine.prepare_constraints()
-    serve_engine(model, engine, settings.parallel)
+    serve_engine(engine, _describe(model, engine), settings.parallel)
