@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import signal
 import socket
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +14,7 @@ from tensorcast.server.link import EngineInfo
 from tensorcast.server.metrics import Metrics
 from tensorcast.server.model import ServedModel, TextTools
 from tensorcast.server.settings import ServerSettings
+from tensorcast.utils.gc_utils import freeze_heap
 
 BACKLOG = 2048  # connections that wait to be accepted
 KEEP_ALIVE_S = 75  # longer than clients keep an idle connection, so that they do not send on one that is just closing
@@ -36,9 +36,19 @@ class FrontEnd:
         self._client = EngineClient(settings, Metrics(settings.model_names[0]))
         self._client.on_end = self._stop
         app = create_app(ServedModel(settings.model_names, tools, engine, self._client), settings)
-        quiet = {"log_config": None, "log_level": "critical", "access_log": False, "server_header": False}
-        limits = {"backlog": BACKLOG, "timeout_keep_alive": KEEP_ALIVE_S}
-        self._server = _Server(uvicorn.Config(app, lifespan="off", ws="none", proxy_headers=False, **quiet, **limits))
+        config = uvicorn.Config(
+            app,
+            lifespan="off",
+            ws="none",
+            proxy_headers=False,
+            server_header=False,
+            log_config=None,
+            log_level="critical",  # it would log each client that leaves or sends no HTTP
+            access_log=False,
+            backlog=BACKLOG,
+            timeout_keep_alive=KEEP_ALIVE_S,
+        )
+        self._server = _Server(config)
         self._has_signal = False
 
     async def serve(
@@ -48,8 +58,7 @@ class FrontEnd:
         for number in signal.SIGINT, signal.SIGTERM:
             asyncio.get_running_loop().add_signal_handler(number, self._handle_signal)
         await self._client.connect(connections)
-        gc.collect()
-        gc.freeze()  # or each full collection would stall the streams while it walks transformers
+        freeze_heap()
         listener.listen(BACKLOG)
         on_ready()
         closer = asyncio.create_task(self._close_stalled_connections())

@@ -57,7 +57,7 @@ class ResponseFormat(Fields):
 
 
 class StructuredOutputs(Fields):
-    json_schema: Schema | str | None = Field(None, alias="json")
+    json_schema: Schema | str | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: Items[str] | None = None

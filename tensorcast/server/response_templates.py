@@ -57,7 +57,7 @@ def _start_anchor(tokenizer: PreTrainedTokenizerBase) -> str | None:
 def infer_response_template(tokenizer: PreTrainedTokenizerBase, chat_template: str) -> Template | None:
     """Return a template for the formats that a chat template shows, or None if it shows none."""
     source = chat_template.replace('\\"', '"')
-    fields = {"reasoning_content": THINK_TAGS} if "<think>" in source or "</think>" in source else {}
+    fields: Template = {"reasoning_content": THINK_TAGS} if "<think>" in source or "</think>" in source else {}
     for markers, calls in TOOL_CALL_FORMATS:
         if all(marker in source for marker in markers):
             fields["tool_calls"] = calls | {"repeats": True}

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import gc
 import itertools
 import json
 import os
@@ -34,6 +33,7 @@ from tensorcast.server.link import ADDRESS, AddRequest, Address, EngineInfo, Eng
 from tensorcast.server.settings import EngineSettings
 from tensorcast.tools.text import compute_dtype, tokenizer_of
 from tensorcast.utils.errors import TensorcastError, first_line
+from tensorcast.utils.gc_utils import freeze_heap
 
 CONSTRAINT_THREADS = 2  # a constraint or an image can take seconds to add, for which other requests must not wait
 
@@ -184,8 +184,7 @@ def serve_engine(engine: Engine, info: EngineInfo, parallel: ParallelConfig) -> 
     """Connect to the front end, and run its requests until it says to stop."""
     address = _find_front_end(parallel)
     link = Link(socket.create_connection((address.host, address.port)))
-    gc.collect()
-    gc.freeze()  # or each full collection would stall the streams while it walks torch and the model
+    freeze_heap()
     link.send(["hello", address.secret, groups.rank(), info])
     _leave_signals_to_front_end(link)
     try:

@@ -4,6 +4,7 @@ The collector belongs to the whole process, so the library leaves it alone by de
 `process_tuning()`, and other programs can set `TENSORCAST_TUNE_PROCESS=1`.
 """
 
+import atexit
 import contextlib
 import gc
 import os
@@ -33,6 +34,13 @@ def process_tuning() -> Iterator[None]:
 def may_tune_process() -> bool:
     """Tell whether the application has allowed changes to process-wide settings."""
     return _opted_in or os.environ.get(SWITCH) == "1"
+
+
+def freeze_heap() -> None:
+    """Keep all that exists now out of later collections, each of which would stall a server while it walks torch."""
+    gc.collect()
+    gc.freeze()
+    atexit.register(gc.unfreeze)  # or Triton's bindings report the frozen objects as leaks
 
 
 def _collect_new_objects() -> None:

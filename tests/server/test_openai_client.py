@@ -341,4 +341,4 @@ def test_sigterm_finishes_the_running_requests_and_nothing_was_logged(server):
     assert "".join(chunk.choices[0].text for chunk in chunks) == " four, five, six,"
     assert server.process.wait(60) == 0
     assert ranks and not any(rank.is_running() for rank in ranks)
-    assert "three" not in server.log() and "France" not in server.log() and "Traceback" not in server.log()
+    assert not re.search("three|France|Traceback|leaked", server.log())
