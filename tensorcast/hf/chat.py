@@ -30,6 +30,11 @@ def apply_template(
     return text
 
 
+def _altered(text: str) -> str:
+    """Return another text of the same length. A template for parts may print something for each character."""
+    return text[:-1] + ("!" if text.endswith(".") else ".")
+
+
 def _render(
     tokenizer: PreTrainedTokenizerBase, messages: list[Message], label: str, in_parts: bool, settings: Mapping[str, Any]
 ) -> str:
@@ -39,7 +44,7 @@ def _render(
     roles.pop("assistant", None)
     for role in roles:
         changed = [
-            message | {"content": f"{message['content']}."} if message["role"] == role else message
+            message | {"content": _altered(message["content"])} if message["role"] == role else message
             for message in messages
         ]
         if apply_template(tokenizer, changed, label, in_parts, settings) == text:

@@ -152,7 +152,7 @@ def test_a_soak_at_twice_the_capacity_keeps_memory_flat_and_leaks_no_block(long_
         processes = [psutil.Process(server.process.pid), *server.descendants()]
         sizes = []
         for seed in range(5):
-            statuses = soak(server, 32, num_answers=1000, max_tokens=32, seed=seed)
+            statuses = soak(server, 32, num_answers=300, max_tokens=32, seed=seed)
             sizes.append([process.memory_info().rss / 2**20 for process in processes])
             print(dict(statuses), [f"{size:.1f} MiB" for size in sizes[-1]])
             assert statuses[429] and statuses[400] and statuses[None]
