@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shlex
 import subprocess
@@ -7,6 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tensorcast as tc
+from tensorcast.cli.commands import serve
+from tensorcast.cli.parser import build_parser
 from tensorcast.config.hardware import find_hardware
 from tensorcast.cost.model.memory import Memory
 from tensorcast.cost.model.reserve import Reserve
@@ -192,6 +195,21 @@ def test_our_command_spans_nodes_under_torchrun():
     words = shlex.split(script("tensorcast", server(layout(16), replicas=4, quant=quant)))
     assert words[:3] == ["torchrun", "--nnodes=2", "--nproc-per-node=8"]
     assert " ".join(words).endswith("chunk 4096 --world-size 16 --tp 16 --quant fp8 --kv-dtype int8 --exclude *.mlp")
+
+
+@pytest.mark.parametrize(
+    ("parallel", "replicas"), [(layout(), 1), (layout(2), 3), (layout(2, 4), 1), (layout(8, pp=2), 2)]
+)
+def test_our_command_starts_a_server_with_the_plans_settings(parallel, replicas):
+    planned = server(parallel, replicas=replicas, quant=tc.QuantConfig("fp8", kv_cache="fp8"), batch=20, max_running=48)
+    words = shlex.split(script("tensorcast", planned))
+    args = build_parser().parse_args(words[words.index("tensorcast") + 1 :])
+    engine = serve.read_settings(args).engine
+    assert args.run is serve.run
+    assert (engine.model, engine.quant, engine.max_batch) == ("org/model", planned.quant, 48)
+    assert engine.prefill_chunk == planned.prefill_chunk
+    world_size = parallel.replica_size * (replicas if planned.hosts == 1 else 1)
+    assert engine.parallel == dataclasses.replace(parallel, world_size=world_size)
 
 
 def test_a_config_file_is_launched_by_its_folder(tmp_path):
