@@ -65,7 +65,7 @@ class ServedModel:
         own_template = getattr(tools.tokenizer, "response_template", None)
         self.response_template = own_template or infer_response_template(tools.tokenizer, self.encoder.template_text)
         # The parser must see the special tokens that its template names, in a literal or in a pattern.
-        delimiters = json.dumps(self.response_template or {}, ensure_ascii=False).replace("\\", "")
+        delimiters = json.dumps((self.response_template or {}).get("fields"), ensure_ascii=False).replace("\\", "")
         special_tokens = self.vocabulary.special_tokens
         self.special_ids = frozenset(special_tokens)
         self.delimiter_ids = frozenset(token for token, text in special_tokens.items() if text in delimiters)
