@@ -177,7 +177,7 @@ def test_greedy_tokens_are_the_likeliest_that_fit_and_logprobs_are_the_models_ow
         ({"grammar": 'root ::= digit "+" digit\ndigit ::= [0-9]'}, r"[0-9]\+[0-9]"),
         ({"grammar": f"start: <call> {json_rule({'enum': [[1, 2]]})} <|turn|>"}, r"<call>\[1, ?2\]<\|turn\|>"),
         ({"json_schema": '{"type": "integer", "minimum": -9223372036854775808, "maximum": 1e30}'}, "-?[0-9]{1,16}"),
-        ({"json_object": True, "logit_bias": {}}, r"\{.*"),
+        ({"json_object": True}, r"\{.*"),
     ],
     ids=["regex", "choices", "lark", "gbnf", "special tokens", "wide bounds", "object"],
 )
@@ -187,6 +187,19 @@ def test_each_kind_of_constraint_holds(model, tokenizer, constraint, pattern):
         is_ended = tokens[-1] in (END, TURN_END) and "turn" not in pattern
         assert re.fullmatch(pattern, tokenizer.decode(tokens[:-1] if is_ended else tokens))
     assert len(set(map(tuple, results))) > 1
+
+
+def test_a_sentencepiece_tokenizer_adds_no_space_and_falls_back_to_bytes(model):
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁yesno", "▁y", "es", "▁yes", "no"]
+    vocab = {piece: token for token, piece in enumerate(pieces)}
+    tokenizer = transformers.LlamaTokenizer(vocab=vocab, merges=[("▁", "y"), ("e", "s"), ("▁y", "es"), ("n", "o")])
+    settings = {"temperature": 2.0, "seed": 0, "tokenizer": tokenizer}
+    choices = ["yes", "no yes", "yes 😀"]
+    for constraint in {"choices": choices}, {"choices": choices[2:]}:
+        texts = {text_of(tokenizer, tokens) for tokens in tc.generate(model, [[5]] * 24, **settings, **constraint)}
+        assert texts == set(constraint["choices"])
+    for tokens in tc.generate(model, [[5]] * 4, **settings, json_schema=PERSON):
+        assert_valid(text_of(tokenizer, tokens), PERSON)
 
 
 @pytest.mark.filterwarnings("error:tensorcast cannot page")
@@ -316,7 +329,8 @@ def test_a_model_that_cannot_be_paged_gives_the_same_tokens(model, tokenizer):
         assert tc.generate(hooked, prompts, 60, **settings) == expected
 
 
-@pytest.mark.parametrize("layout", slow_except(["tensor_parallel_size", "pipeline_parallel_size"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["tensor_parallel_size", "pipeline_parallel_size"])
 def test_ranks_give_the_tokens_of_one_process(tokenizer, layout, monkeypatch):
     monkeypatch.setattr(core, "STEPS_IN_FLIGHT", {"cpu": 2})
     model, (prompts, all_params) = new_model(num_hidden_layers=2), mixed_requests()
