@@ -47,9 +47,9 @@ def check_regex(value: object) -> str:
     return regex
 
 
-def check_choices(value: object) -> tuple[str, ...]:
+def check_choices(value: Any) -> tuple[str, ...]:
     is_list = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
-    choices = tuple(value) if is_list else ()  # type: ignore[arg-type]
+    choices = tuple(value) if is_list else ()
     if not choices or not all(isinstance(choice, str) and choice for choice in choices):
         raise TensorcastError("choices must be a list of one or more strings, none of which is empty")
     check_text("choices", "\n".join(choices))
@@ -98,7 +98,7 @@ def _has_inexact_number(value: object) -> bool:
 def _make_exact(schema: dict[str, Any]) -> None:
     """Narrow bounds such as those of an int64, and raise for what llguidance accepts but does not enforce."""
     for keyword in *UPPER_BOUNDS, *LOWER_BOUNDS, *VALUES, "multipleOf":
-        value = schema.get(keyword)
+        value = schema.get(keyword, 0)
         if not _has_inexact_number(value):
             continue
         is_number = isinstance(value, int | float)
