@@ -50,8 +50,8 @@ def _before_stop(text: str, stop_strings: Sequence[str]) -> str:
 class _Streamer(TextStreamer):
     """Prints text as it arrives, but holds back an end that may turn out to begin a stop string."""
 
-    def __init__(self, tokenizer: Any, stop_strings: Sequence[str], decoding: Mapping[str, bool]) -> None:
-        super().__init__(tokenizer, **decoding)
+    def __init__(self, tokenizer: Any, stop_strings: Sequence[str], **decoding: bool) -> None:
+        super().__init__(tokenizer, skip_special_tokens=True, **decoding)
         self.stop_strings = stop_strings
         self.held = ""
 
@@ -98,7 +98,7 @@ class TextGenerator:
         params = Intake(self.model, self.tokenizer).resolve(given, config_sampling=False)
         self.stops = set(params.stop_tokens or ())
         self.stop_strings: Sequence[str] = params.stop_strings or ()
-        self.decoding = {"skip_special_tokens": True}
+        self.decoding: dict[str, bool] = {}
         if any(settings.get(name) for name in CONSTRAINTS):  # taking out the space in "a ." could break the constraint
             self.decoding["clean_up_tokenization_spaces"] = False
 
@@ -106,10 +106,12 @@ class TextGenerator:
         return _before_stop(self._decode(tokens), self.stop_strings)
 
     def _decode(self, tokens: list[int]) -> str:
-        return self.tokenizer.decode([token for token in tokens if token not in self.stops], **self.decoding)
+        return self.tokenizer.decode(
+            [token for token in tokens if token not in self.stops], skip_special_tokens=True, **self.decoding
+        )
 
     def _stream(self) -> None:
-        streamer = _Streamer(self.tokenizer, self.stop_strings, self.decoding)
+        streamer = _Streamer(self.tokenizer, self.stop_strings, **self.decoding)
         with contextlib.ExitStack() as streaming:
             started = False
 
