@@ -19,10 +19,11 @@ STREAMS = 128
 RATE = 6000  # tokens a second
 VOCAB_SIZE = 128_256
 LOADS = {"completions": Load(STREAMS, 1024, 256), "chat with reasoning": Load(STREAMS, 1024, 256, is_chat=True)}
+LONE = Load(1, 1024, 1, cycles=300)
 
 
 class PacedEngine:
-    """Gives each request a random token at every step, and sleeps until the step's time is over."""
+    """Gives each request a random token at every step. A step that leaves no request running takes no time."""
 
     stats = SimpleNamespace(
         running=0, waiting=0, free_blocks=1, total_blocks=1, prompt_tokens=0, cached_tokens=0, preemptions=0
@@ -59,7 +60,7 @@ class PacedEngine:
             for request, left in self._left.items()
         ]
         self._left = {request: left - 1 for request, left in self._left.items() if left > 1}
-        self._deadline = max(self._deadline + STREAMS / RATE, now)
+        self._deadline = max(self._deadline + STREAMS / RATE, now) if self._left else now
         time.sleep(max(self._deadline - time.perf_counter(), 0))
         self._returned = time.perf_counter()
         return outputs
@@ -68,7 +69,8 @@ class PacedEngine:
 def measure_cpu_time() -> None:
     engine: Any = PacedEngine()
     info = EngineInfo(8192, [], [], None)
-    served = over_http(list(LOADS.values()), VOCAB_SIZE, lambda: serve_engine(engine, info, ParallelConfig()))
+    lone, *served = over_http([LONE, *LOADS.values()], VOCAB_SIZE, lambda: serve_engine(engine, info, ParallelConfig()))
+    print(f"a lone request of {LONE.input_len} tokens: {lone.result.first_token_s * 1e3:.2f} ms to the first token")
     for name, (result, front_end_s, engine_s, client_s) in zip(LOADS, served, strict=True):
         costs = f"front end {front_end_s * 1e6:.0f}, engine's process {engine_s * 1e6:.0f}, client {client_s * 1e6:.0f}"
         print(f"{name}: {result.rate:.0f} of {RATE} tokens/s; CPU microseconds a token: {costs}")

@@ -2,6 +2,7 @@
 
 import base64
 import concurrent.futures
+import functools
 import io
 import signal
 import time
@@ -97,6 +98,15 @@ def test_a_lost_rank_fails_the_requests_at_once_and_the_process(long_folder, fla
         assert not psutil.wait_procs(ranks, 10)[1]
 
 
+def test_an_error_in_a_step_fails_the_request_and_the_process(folder, tmp_path):
+    fault = tmp_path / "fault.py"
+    fault.write_text("import tensorcast\ntensorcast.Engine.step = lambda self: 1 / 0\n")
+    with serving(folder, "--extension", str(fault)) as server:
+        with pytest.raises(openai.InternalServerError, match="division by zero"):
+            server.client.completions.create(model=server.model, prompt="w1")
+        assert server.process.wait(30) != 0 and "ZeroDivisionError" in server.log()
+
+
 def test_ranks_end_with_a_front_end_that_is_killed(folder):
     with serving(folder) as server:
         ranks = server.descendants()
@@ -148,17 +158,18 @@ def test_an_image_comes_as_a_data_url_and_in_no_other_way(tmp_path):
 
 
 def test_a_soak_at_twice_the_capacity_keeps_memory_flat_and_leaks_no_block(long_folder):
-    with serving(long_folder, "--batch", "16", "--max-queue", "16", "--cache-tokens", "512") as server:
+    with serving(long_folder, "--batch", "16", "--max-queue", "16", "--cache-tokens", "256") as server:
         processes = [psutil.Process(server.process.pid), *server.descendants()]
         sizes = []
-        for seed in range(5):
+        for seed in range(3):
             statuses = soak(server, 32, num_answers=300, max_tokens=32, seed=seed)
             sizes.append([process.memory_info().rss / 2**20 for process in processes])
             print(dict(statuses), [f"{size:.1f} MiB" for size in sizes[-1]])
             assert statuses[429] and statuses[400] and statuses[None]
-        assert all(last - second < 4 for second, last in zip(sizes[1], sizes[-1], strict=True))
+        assert all(last - first < 2 for first, last in zip(sizes[0], sizes[-1], strict=True))
+        complete = functools.partial(server.client.completions.create, model=server.model, extra_body=TO_THE_END)
+        assert len(complete(prompt=[1], n=32, max_tokens=24).choices) == 32  # that needs every place in the queue
+        assert complete(prompt=[1] * 250, max_tokens=6).usage.total_tokens == 256  # and that every block
         metrics = server.metrics()
         assert metrics["num_preemptions_total"] and not metrics["request_success_total:error"]
-        answer = server.client.completions.create(model=server.model, prompt=[1] * 500, n=32, max_tokens=12)
-        assert len(answer.choices) == 32  # that needs every block and every place in the queue
         assert "Traceback" not in server.log()
