@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tensorcast.config.hardware import Hardware
 from tensorcast.config.parallel import ParallelConfig
 from tensorcast.planner.batches import BatchSearch, Limits, Load
+from tensorcast.planner.paged_steps import PagedSteps
 from tensorcast.planner.pools import PREFILL_UTILIZATION, transfer_seconds, unqueued_ttft_s
 from tensorcast.planner.precision import Precision, Quant
 from tensorcast.planner.serving_model import PrefillWorker, ServingModel
@@ -239,6 +240,11 @@ class Deployment:
     def room_for_bursts(self) -> int:
         """The most requests that a rank should admit under random arrivals."""
         return max(min(BURST_FACTOR * self.batch + BURST_REQUESTS, self.design.main.max_batch), self.batch)
+
+    def cache_tokens(self, max_running: int) -> int | None:
+        """Return the `cache_tokens` with which our engine divides its cache among several kinds of layer as planned."""
+        steps = self.design.main.model.steps
+        return steps.tokens_for(max_running) if isinstance(steps, PagedSteps) and len(steps.specs) > 1 else None
 
     def changed(self, **changes: object) -> "Deployment":
         """Return this deployment with other counts or another rate, at the load that follows from them."""

@@ -11,6 +11,7 @@ from tensorcast.planner.digits import show_limit, show_time
 from tensorcast.planner.expected_error import ExpectedError
 from tensorcast.planner.launch import ENGINE_TITLES, as_script, launches_of
 from tensorcast.planner.launch.server import Role, Server
+from tensorcast.planner.paged_steps import PagedSteps
 from tensorcast.planner.plan import Plan
 from tensorcast.planner.pools import split_estimate
 from tensorcast.planner.precision import checkpoint_scheme
@@ -100,7 +101,6 @@ def _server(candidate: Candidate, question: Question, role: Role, replicas: int,
         quant=candidate.quant,
         precision=candidate.precision,
         checkpoint_scheme=checkpoint_scheme(model.spec),
-        batch=batch,
         max_running=batch,
         prefill_chunk=model.workload.prefill_chunk,
         memory=model.memory(batch),
@@ -116,7 +116,7 @@ def _servers(deployment: Deployment, estimate: ServingEstimate, question: Questi
     if question.random_arrivals or question.percentile is not None:
         main = main._replace(max_running=deployment.room_for_bursts)
     if design.prefill is None:
-        return [main]
+        return [main._replace(cache_tokens=deployment.cache_tokens(main.max_running))]
     candidate, worker = design.prefill
     prompts = worker.batch * candidate.parallel.pipeline_parallel_size
     prefill = _server(candidate, question, "prefill", deployment.prefills, prompts)
@@ -138,9 +138,11 @@ def _latency_risks(deployment: Deployment, estimate: ServingEstimate, question: 
             yield f"The {name} may reach {show_time(slow_s)}, against a limit of {show_limit(limit)}."
 
 
-def _launch_risks(server: Server, question: Question) -> Iterator[str]:
+def _launch_risks(server: Server, served: ServingModel, question: Question) -> Iterator[str]:
     engine = ENGINE_TITLES[question.engine]
     if question.engine == OURS:
+        if not isinstance(served.steps, PagedSteps):
+            yield "tensorcast serve needs a model that it can page, so this one may run only under tensorcast generate."
         if question.scenario.speculative:
             yield "tensorcast's engine does not speculate yet, so the command runs without it, and slower than planned."
         return
@@ -166,7 +168,7 @@ def build_plan(deployment: Deployment, question: Question, frontier: bool = Fals
         *estimate.error.unmeasured,
         *([] if estimate.complete else ["The estimate is incomplete, and its notes say what it leaves out."]),
         *_latency_risks(deployment, estimate, question),
-        *_launch_risks(servers[-1], question),
+        *_launch_risks(servers[-1], main.model, question),
     ]
     return Plan(
         **{field.name: getattr(estimate, field.name) for field in dataclasses.fields(estimate)},

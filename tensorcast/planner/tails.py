@@ -3,7 +3,6 @@
 import dataclasses
 
 from tensorcast.planner.designs import Deployment, Tail
-from tensorcast.planner.paged_steps import PagedSteps
 from tensorcast.planner.question import Question
 from tensorcast.planner.simulation import Workers, simulate_rate
 
@@ -17,8 +16,7 @@ def simulated(deployment: Deployment, percentile: float) -> Deployment:
     """Return a deployment with its `tail`. Its ranks admit as many requests as its launch command lets them."""
     main, prefill = deployment.design.main, deployment.design.prefill
     max_running = deployment.room_for_bursts
-    steps = main.model.steps
-    cache_tokens = steps.tokens_for(max_running) if isinstance(steps, PagedSteps) and steps.has_states else None
+    cache_tokens = deployment.cache_tokens(max_running)
     workers = Workers(main.model, deployment.replicas * main.parallel.data_parallel_size, max_running, cache_tokens)
     prefill_workers = None
     if prefill is not None:

@@ -42,7 +42,6 @@ def server(parallel, **changes):
         quant=None,
         precision=DENSE,
         checkpoint_scheme=None,
-        batch=20,
         max_running=48,
         prefill_chunk=4096,
         memory=Memory.on(100 * GB, 40 * GB, 20 * GB, 10 * GB, Reserve()),

@@ -12,13 +12,15 @@ from hypothesis import strategies as st
 
 import tensorcast as tc
 from tensorcast.cli import main
+from tensorcast.cli.parser import build_parser
 from tensorcast.config.hardware import find_hardware
 from tensorcast.config.parallel import FLAGS
 from tensorcast.planner.batches import _between
 from tensorcast.planner.launch.own import layout_flags
 from tensorcast.planner.layouts import all_layouts, usual_layouts
 from tests.cost.test_page import NAME, Page
-from tests.helpers import greedy, layout, run_python, tiny_config
+from tests.helpers import greedy, layout, tiny_config
+from tests.server.running import serving
 
 MODEL = "Qwen3-0.6B"
 LOAD = {"input_len": 700, "output_len": 200}
@@ -124,8 +126,25 @@ def test_the_printed_command_of_a_plan_on_four_ranks_gives_the_unsharded_tokens(
     assert main(["plan", folder, *flags]) == 0
     assert plan["command"] in capsys.readouterr().out and "--world-size 4" in plan["command"]
     expected = greedy(transformers.AutoModelForCausalLM.from_pretrained(folder), torch.tensor([[0]]), tokens=4)
-    done = run_python("-m", *shlex.split(plan["command"]), "--json")
-    assert json.loads(done.stdout)["tokens"] == expected[:, 1:].tolist() * plan["batch"]
+    program, command, *words = shlex.split(plan["command"])
+    assert (program, command) == ("tensorcast", "serve")
+    with serving(*words) as server:
+        fields = {"ignore_eos": True, "return_token_ids": True}
+        found = server.client.completions.create(
+            model=server.model, prompt=[0], max_tokens=4, temperature=0, extra_body=fields
+        )
+    assert found.choices[0].token_ids == expected[0, 1:].tolist()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["gpt-oss-20b", "Qwen3.5-27B"])
+def test_the_command_of_a_model_with_several_kinds_of_cache_holds_the_plans_batch(model):
+    load = {"hardware": "h100", "input_len": 8000, "output_len": 2000}
+    plan = tc.plan(model, gpus=1, **load)[0]
+    args = build_parser().parse_args(shlex.split(plan.command)[1:])
+    settings = {"max_batch": args.batch, "cache_tokens": args.cache_tokens, "prefill_chunk": args.prefill_chunk}
+    assert tc.estimate_serving(model, **settings, **load).max_batch >= args.batch == plan.batch
+    assert tc.estimate_serving(model, **load).max_batch < plan.batch
 
 
 @pytest.mark.parametrize("mixture", [False, True])

@@ -1,4 +1,4 @@
-"""Writes the command that runs a plan on tensorcast's own engine."""
+"""Writes the command that serves a plan on tensorcast's own engine."""
 
 import shlex
 from typing import Any
@@ -8,7 +8,6 @@ from tensorcast.config.parallel import FLAGS, ParallelConfig
 from tensorcast.planner.launch.server import FIRST_NODE, Launch, Server, gpus_per_host
 from tensorcast.planner.precision import Quant
 
-PROMPT = "Hello"
 FIELDS_WITHOUT_FLAG = "modules", "granularity", "symmetric", "static"  # of QuantConfig
 
 
@@ -71,9 +70,10 @@ def launch(server: Server) -> Launch:
     where = server.where("each node" if server.hosts > 1 else "")
     if ranks * server.replicas <= gpus_per_host(server.gpu):
         ranks, where = ranks * server.replicas, ""
-    words = [*_launcher(server), "generate", server.names.model, PROMPT]
-    words += ["--batch", str(server.batch)]
-    words += ["--max-new-tokens", str(server.scenario.output_len)]
+    words = [*_launcher(server), "serve", server.names.model]
+    words += ["--batch", str(server.max_running)]
+    if server.cache_tokens:
+        words += ["--cache-tokens", str(server.cache_tokens)]
     words += ["--prefill-chunk", str(server.prefill_chunk)]
     if ranks > 1:
         words += ["--world-size", str(ranks)]

@@ -54,12 +54,12 @@ class Server(NamedTuple):
     quant: Quant
     precision: Precision
     checkpoint_scheme: str | None  # None if the model's own weights have 16 bits
-    batch: int  # the mean of each data-parallel rank
     max_running: int  # the most requests that each data-parallel rank admits
     prefill_chunk: int
     memory: Memory
     memory_fraction: float
     max_length: int | None  # of a request, where the KV cache holds fewer tokens than the model allows
+    cache_tokens: int | None = None  # where our engine needs them to divide its cache as the plan does
 
     @property
     def hosts(self) -> int:
