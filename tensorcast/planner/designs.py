@@ -243,9 +243,9 @@ class Deployment:
         return max(min(BURST_FACTOR * self.batch + BURST_REQUESTS, self.design.main.max_batch), self.batch)
 
     def cache_tokens(self, max_running: int) -> int | None:
-        """Return the `cache_tokens` with which our engine divides its cache among several kinds of layer as planned."""
+        """Return the `cache_tokens` with which our engine gives a hybrid as many state slots as planned."""
         steps = self.design.main.model.steps
-        return steps.tokens_for(max_running) if isinstance(steps, PagedSteps) and len(steps.specs) > 1 else None
+        return steps.tokens_for(max_running) if isinstance(steps, PagedSteps) and steps.has_states else None
 
     def changed(self, **changes: object) -> "Deployment":
         """Return this deployment with other counts or another rate, at the load that follows from them."""

@@ -74,9 +74,10 @@ class PagedSteps:
         self.max_length = min(trace.limit or MAX_LENGTH, MAX_LENGTH)
         self.cache_tokens = scenario.cache_tokens
         self.has_states = self.specs[-1].recurrent
-        self._divides_cache = len(self.specs) > 1 and not scenario.sizes_cache
+        # No setting of an Engine gives a window fewer blocks than full attention.
+        self._divides_cache = len(self.specs) > 1 and not (scenario.sizes_cache and self.has_states)
         self._demand = functools.cache(self._find_demand)
-        self.notes = [DEFAULT_DIVISION] if self._divides_cache and self.cache_tokens is None else []
+        self.notes = [DEFAULT_DIVISION] if self._divides_cache and self.has_states and self.cache_tokens is None else []
 
     def has_cache(self) -> bool:
         return True

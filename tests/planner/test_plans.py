@@ -116,6 +116,7 @@ def test_a_mixture_is_tried_with_expert_parallelism_and_a_layout_that_cannot_wor
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_the_printed_command_of_a_plan_on_four_ranks_gives_the_unsharded_tokens(folder, tmp_path, capsys):
     flags = "--gpus", "4", "--input-len", "8", "--output-len", "4", "--max-tpot-ms", "0.2", "--hardware", "h100"
     assert main(["plan", folder, *flags, "--json"]) == 0
@@ -144,7 +145,7 @@ def test_the_command_of_a_model_with_several_kinds_of_cache_holds_the_plans_batc
     args = build_parser().parse_args(shlex.split(plan.command)[1:])
     settings = {"max_batch": args.batch, "cache_tokens": args.cache_tokens, "prefill_chunk": args.prefill_chunk}
     assert tc.estimate_serving(model, **settings, **load).max_batch >= args.batch == plan.batch
-    assert tc.estimate_serving(model, **load).max_batch < plan.batch
+    assert (tc.estimate_serving(model, **load).max_batch < plan.batch) == bool(args.cache_tokens)
 
 
 @pytest.mark.parametrize("mixture", [False, True])

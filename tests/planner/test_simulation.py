@@ -166,7 +166,7 @@ def test_a_model_with_windows_runs_as_many_requests_as_its_estimate_says():
     server = server_of(Workers(served))
     (blocks,) = [count for spec, count in zip(server.specs, server.num_blocks, strict=True) if not spec.window]
     assert abs(served.max_batch - blocks / (30000 // 16 + 1)) < 1
-    assert serving_model("gpt-oss-20b", served.scenario._replace(sizes_cache=True)).max_batch > 1.5 * served.max_batch
+    assert serving_model("gpt-oss-20b", served.scenario._replace(sizes_cache=True)).max_batch == served.max_batch
 
 
 @pytest.mark.slow
