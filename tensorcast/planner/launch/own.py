@@ -72,6 +72,8 @@ def launch(server: Server) -> Launch:
         ranks, where = ranks * server.replicas, ""
     words = [*_launcher(server), "serve", server.names.model]
     words += ["--batch", str(server.max_running)]
+    if server.cache_tokens:
+        words += ["--cache-tokens", str(server.cache_tokens)]
     words += ["--prefill-chunk", str(server.prefill_chunk)]
     if ranks > 1:
         words += ["--world-size", str(ranks)]
