@@ -18,7 +18,6 @@ from tensorcast.utils.errors import TensorcastError
 
 OPEN_PATH = "/health"
 ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "close"}, 429: {"retry-after": "1"}}
-TOO_LARGE = f"the body may have at most {MAX_BODY_BYTES} bytes"
 
 
 def _names_loopback(host_header: str) -> bool:
@@ -28,17 +27,18 @@ def _names_loopback(host_header: str) -> bool:
         return False
 
 
-async def _read_body(headers: Headers, receive: Receive) -> bytes | None:
+async def _read_body(headers: Headers, receive: Receive, max_bytes: int) -> bytes | None:
     """Return the body, or None if the client has left."""
-    if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise ApiError(TOO_LARGE, status=413)
+    too_large = f"the body may have at most {max_bytes} bytes"
+    if int(headers.get("content-length", 0)) > max_bytes:
+        raise ApiError(too_large, status=413)
     body = bytearray()
     try:
         async with asyncio.timeout(CLIENT_TIMEOUT_S):
             while (message := await receive())["type"] == "http.request":
                 body += message.get("body", b"")
-                if len(body) > MAX_BODY_BYTES:
-                    raise ApiError(TOO_LARGE, status=413)
+                if len(body) > max_bytes:
+                    raise ApiError(too_large, status=413)
                 if not message.get("more_body"):
                     return bytes(body)
     except TimeoutError:
@@ -79,7 +79,8 @@ class Guard:
             arrived = time.perf_counter()
             headers = Headers(scope=scope)
             self._admit(scope, headers)
-            body = await _read_body(headers, receive)
+            max_bytes = 0 if scope["path"] == OPEN_PATH else MAX_BODY_BYTES  # hold nothing for those without the key
+            body = await _read_body(headers, receive, max_bytes)
             if body is not None:
                 with contextlib.ExitStack() as cleanup:
                     scope["state"] = {"body": body, "arrived": arrived, "cleanup": cleanup}

@@ -41,7 +41,7 @@ def test_a_port_in_use_is_reported_before_the_model_loads(folder, capsys):
     assert "cannot listen on port" in capsys.readouterr().err
 
 
-def post(app, key=None, **request):
+def post(app, key=None, path="/tokenize", **request):
     """Call the middleware in this process, with no socket."""
 
     async def call():
@@ -49,7 +49,7 @@ def post(app, key=None, **request):
         async with httpx.AsyncClient(
             transport=httpx.ASGITransport(guarded), base_url="http://localhost:8000"
         ) as client:
-            return await client.post("/tokenize", **request)
+            return await client.post(path, **request)
 
     return asyncio.run(call())
 
@@ -91,3 +91,11 @@ def test_a_fault_is_logged_without_the_prompt(capsys):
     assert post(route, content=b"private words").json()["error"]["code"] == 500
     log = capsys.readouterr().err
     assert "KeyError" in log and "private" not in log
+
+
+def test_the_route_that_needs_no_key_takes_no_body():
+    async def chunked():
+        yield b"{}"
+
+    statuses = [post(Response(), "k", "/health", content=body).status_code for body in (b"", b"{}", chunked())]
+    assert statuses == [200, 413, 413]
