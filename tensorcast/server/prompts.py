@@ -114,7 +114,7 @@ class PromptEncoder:
         if reasoning:
             fields |= dict.fromkeys(("reasoning", "reasoning_content", "thinking"), reasoning)  # templates differ
         if not isinstance(message.content, list):
-            return fields | {"content": message.content or ""}
+            return fields | {"content": message.content or message.refusal or ""}
         if all(part.type != "image_url" for part in message.content):
             return fields | {"content": "\n".join(map(_text_of, message.content))}
         if self._processor is None:

@@ -117,8 +117,10 @@ class GenerationRequest(ModelRequest):
         "kv_transfer_params": (),
         "length_penalty": (1,),
         "logits_processors": ([],),
+        "logprob_token_ids": ([],),
         "priority": (0,),
         "prompt_embeds": (),
+        "repetition_detection": ({},),
         "spaces_between_special_tokens": (False,),
         "structural_tag": (),
         "truncation_side": ("left",),
@@ -160,6 +162,7 @@ class ToolCall(Fields):
 class Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Items[ContentPart] | None = None
+    refusal: str | None = None
     name: str | None = None
     tool_calls: Items[ToolCall] = []
     tool_call_id: str | None = None
@@ -208,7 +211,9 @@ class ChatRequest(GenerationRequest, Conversation):
         "function_call": ("none",),
         "functions": ([],),
         "modalities": (["text"],),
+        "moderation": (),
         "prediction": (),
+        "prompt_cache_options": ({}, {"mode": "implicit"}),
         "prompt_cache_retention": ("in-memory", "in_memory"),
         "service_tier": ("auto", "default"),
         "store": (False,),

@@ -5,6 +5,7 @@ import copy
 import json
 from unittest import mock
 
+import openai
 import pytest
 
 from tensorcast.server import answers, protocol
@@ -118,3 +119,16 @@ def test_a_client_that_stops_reading_is_dropped(monkeypatch):
     answer = completion(model, stream=True)
     with pytest.raises(TimeoutError):
         asyncio.run(answers.EventStream(generation_of(model, answer, "a"), answer)({}, None, send))
+
+
+@pytest.mark.parametrize("name", ["moderation", "prompt_cache_options", "repetition_detection", "logprob_token_ids"])
+def test_newer_fields_of_openai_and_vllm_are_refused(name):
+    with pytest.raises(ApiError, match=f"{name} is not supported"):
+        chat(model_with(), **{name: {"a": 1}})
+
+
+def test_an_assistants_refusal_is_its_text():
+    model = model_with()
+    refusal = openai.types.chat.ChatCompletionMessage(role="assistant", refusal="no").model_dump()
+    (prompt,) = chat(model, messages=[{"role": "user", "content": "a"}, refusal]).job.prompts
+    assert "<assistant>\nno<end>" in model.tokenizer.decode(prompt)
