@@ -9,6 +9,7 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from pydantic_core import from_json
 from transformers import PreTrainedTokenizerBase
 
 from tensorcast.hf import chat
@@ -61,8 +62,8 @@ def _template_call(call: ToolCall) -> dict[str, Any]:
     fields = call.model_dump(exclude_none=True)
     arguments = call.function.arguments
     try:
-        fields["function"]["arguments"] = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
+        fields["function"]["arguments"] = from_json(arguments or "{}") if isinstance(arguments, str) else arguments
+    except ValueError:
         raise ApiError(f"the arguments of the call of {call.function.name} are not valid JSON", "messages") from None
     return fields
 

@@ -132,3 +132,11 @@ def test_an_assistants_refusal_is_its_text():
     refusal = openai.types.chat.ChatCompletionMessage(role="assistant", refusal="no").model_dump()
     (prompt,) = chat(model, messages=[{"role": "user", "content": "a"}, refusal]).job.prompts
     assert "<assistant>\nno<end>" in model.tokenizer.decode(prompt)
+
+
+@pytest.mark.parametrize("arguments", ['{"x": "\\ud83d"}', "[" * 5000], ids=["half a character", "too deep"])
+def test_earlier_arguments_that_cannot_be_tokenized_are_refused(arguments):
+    model = model_with("{{ messages[0].tool_calls | tojson }}" + TURNS)
+    message = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+    with pytest.raises(ApiError, match="not valid JSON"):
+        chat(model, messages=[message])
