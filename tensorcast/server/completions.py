@@ -7,11 +7,12 @@ from tensorcast.server.answers import Choice, join_lists, join_shared_fields
 from tensorcast.server.detokenizer import Detokenizer
 from tensorcast.server.errors import ApiError
 from tensorcast.server.generation import Delta, Job
+from tensorcast.server.link import to_json
 from tensorcast.server.logprobs import LogprobWriter
 from tensorcast.server.model import ServedModel
 from tensorcast.server.protocol import CompletionRequest
 from tensorcast.server.sampling import read_constraint, sampling_params
-from tensorcast.server.settings import MAX_PROMPTS
+from tensorcast.server.settings import MAX_CONSTRAINT_TOTAL, MAX_PROMPTS
 
 DEFAULT_TOKENS = 16  # OpenAI's
 
@@ -30,6 +31,16 @@ def list_prompts(request: CompletionRequest) -> list[str | list[int]]:
     return prompts
 
 
+def _shared_constraint(request: CompletionRequest) -> dict[str, Any]:
+    """Return the constraint of all the prompts, unless checking and sending a copy for each would stall the server."""
+    constraint = read_constraint(request)
+    num_prompts = len(list_prompts(request))
+    if num_prompts > 1 and num_prompts * len(to_json(constraint)) > MAX_CONSTRAINT_TOTAL:
+        limit = f"a constraint's length times the number of prompts may be at most {MAX_CONSTRAINT_TOTAL} characters"
+        raise ApiError(f"{limit}; send fewer prompts in one request", "prompt")
+    return constraint
+
+
 class CompletionAnswer:
     """Checks and encodes a request when it is made, and then writes its choices."""
 
@@ -44,7 +55,7 @@ class CompletionAnswer:
         self._echoes: list[_Echo] = []
         counts = request.prompt_logprobs, request.logprobs if request.echo else None
         prompt_logprobs = max((count for count in counts if count is not None), default=None)
-        settings = {"logprobs": request.logprobs, "prompt_logprobs": prompt_logprobs, **read_constraint(request)}
+        settings = {"logprobs": request.logprobs, "prompt_logprobs": prompt_logprobs, **_shared_constraint(request)}
         prompts = []
         params = []
         for prompt in list_prompts(request):

@@ -12,6 +12,7 @@ MAX_QUEUE = 1024  # by default, the sequences that may wait beside those that ru
 MAX_BODY_BYTES = 16 * 2**20
 MAX_CHOICES = 128  # `n`
 MAX_PROMPTS = 1024  # in one request for completions
+MAX_CONSTRAINT_TOTAL = 2**22  # characters, over the prompts of a request, each of which takes a copy to the engine
 MAX_MESSAGES = 8192
 MAX_TOOLS = 128
 MAX_STOP_STRINGS = 64

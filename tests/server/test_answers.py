@@ -140,3 +140,10 @@ def test_earlier_arguments_that_cannot_be_tokenized_are_refused(arguments):
     message = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
     with pytest.raises(ApiError, match="not valid JSON"):
         chat(model, messages=[message])
+
+
+def test_a_large_constraint_is_not_copied_for_very_many_prompts():
+    model, schema = model_with(), {"description": "a" * 2**17}
+    assert len(completion(model, prompt=["a"] * 16, guided_json=schema).job.params) == 16
+    with pytest.raises(ApiError, match="send fewer prompts"):
+        completion(model, prompt=["a"] * 1024, guided_json=schema)
