@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tensorcast.server.errors import ApiError
+from tensorcast.server.errors import as_api_error
 from tensorcast.server.generation import Delta, Generation, Job
 from tensorcast.server.link import to_json
 from tensorcast.server.protocol import StreamOptions
@@ -118,8 +118,8 @@ class EventStream(Response):
                         await asyncio.sleep(0)
                 if events:
                     yield "".join(events)
-        except ApiError as error:
-            yield f"data: {to_json(error.to_json())}\n\n"
+        except Exception as error:
+            yield f"data: {to_json(as_api_error(error).to_json())}\n\n"
             return
         if options.include_usage:
             yield f'{start}],"usage":{to_json(generation.usage(num_tokens))}}}\n\n'

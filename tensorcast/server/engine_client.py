@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from tensorcast.config.sampling import SamplingParams
 from tensorcast.server import link
-from tensorcast.server.errors import ApiError
+from tensorcast.server.errors import ApiError, as_api_error
 from tensorcast.server.link import AddRequest, EngineLoad, SequenceOutput
 from tensorcast.server.metrics import Metrics
 from tensorcast.server.settings import ServerSettings
@@ -180,5 +180,9 @@ class EngineClient:
             if output.finish is not None:
                 dp_rank.keys.discard(output.key)
             receiver = self._receivers.get(output.key)
-            if receiver is not None:
+            if receiver is None:
+                continue
+            try:
                 receiver.receive(output, now)
+            except Exception as error:  # a tokenizer that cannot decode one answer must not end the others
+                receiver.fail(as_api_error(error))

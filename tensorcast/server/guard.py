@@ -3,18 +3,15 @@
 import asyncio
 import contextlib
 import hmac
-import sys
 import time
-import traceback
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tensorcast.server.answers import json_response
-from tensorcast.server.errors import ApiError
+from tensorcast.server.errors import ApiError, as_api_error
 from tensorcast.server.settings import CLIENT_TIMEOUT_S, MAX_BODY_BYTES, ServerSettings, is_loopback
-from tensorcast.utils.errors import TensorcastError
 
 OPEN_PATH = "/health"
 ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "close"}, 429: {"retry-after": "1"}}
@@ -44,17 +41,6 @@ async def _read_body(headers: Headers, receive: Receive, max_bytes: int) -> byte
     except TimeoutError:
         raise ApiError(f"the body did not arrive within {CLIENT_TIMEOUT_S} seconds", status=408) from None
     return None
-
-
-def _as_api_error(error: Exception) -> ApiError:
-    if isinstance(error, ApiError):
-        return error
-    if isinstance(error, TensorcastError):
-        return ApiError(str(error))
-    # The message is left out, since it may quote a prompt.
-    frames = "".join(traceback.format_tb(error.__traceback__))
-    print(f"tensorcast: a request has failed with {type(error).__name__}:\n{frames}", file=sys.stderr, flush=True)
-    return ApiError(f"the server has failed with {type(error).__name__}", status=500)
 
 
 class Guard:
@@ -88,7 +74,7 @@ class Guard:
         except TimeoutError:  # the client has stopped reading, and uvicorn closes a connection with half an answer
             pass
         except Exception as error:
-            refusal = _as_api_error(error)
+            refusal = as_api_error(error)
             if not has_started:
                 response = json_response(refusal.to_json(), refusal.status, ERROR_HEADERS.get(refusal.status))
                 await response(scope, receive, send)

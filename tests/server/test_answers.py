@@ -11,10 +11,12 @@ import pytest
 from tensorcast.server import answers, protocol
 from tensorcast.server.chat import ChatAnswer
 from tensorcast.server.completions import CompletionAnswer
+from tensorcast.server.engine_client import EngineClient
 from tensorcast.server.errors import ApiError
 from tensorcast.server.generation import Generation
-from tensorcast.server.link import EngineInfo, SequenceOutput
+from tensorcast.server.link import EngineInfo, EngineLoad, SequenceOutput
 from tensorcast.server.model import ServedModel, TextTools
+from tensorcast.server.settings import EngineSettings, ServerSettings
 from tests.server.test_text import TURNS, tokenizer_of
 
 pytestmark = pytest.mark.keeps_compiled
@@ -147,3 +149,25 @@ def test_a_large_constraint_is_not_copied_for_very_many_prompts():
     assert len(completion(model, prompt=["a"] * 16, guided_json=schema).job.params) == 16
     with pytest.raises(ApiError, match="send fewer prompts"):
         completion(model, prompt=["a"] * 1024, guided_json=schema)
+
+
+def test_a_fault_in_writing_a_stream_is_its_last_event_and_is_logged_without_the_text(capsys):
+    model = model_with()
+    answer = completion(model, stream=True)
+    answer.chunks = mock.Mock(side_effect=KeyError("private words"))
+    send = mock.AsyncMock()
+    asyncio.run(answers.EventStream(generation_of(model, answer, "a"), answer)({}, None, send))
+    error, end = (call.args[0]["body"].removeprefix(b"data: ") for call in send.call_args_list[1:])
+    assert json.loads(error)["error"]["code"] == 500 and end == b"[DONE]\n\n"
+    log = capsys.readouterr().err
+    assert "KeyError" in log and "private" not in log
+
+
+def test_a_fault_in_decoding_fails_only_its_own_request(capsys):
+    client = EngineClient(ServerSettings(EngineSettings("m"), ("m",)), mock.Mock())
+    broken, other = mock.Mock(), mock.Mock()
+    broken.receive.side_effect = ValueError("private words")
+    client._take_step(mock.Mock(), [[key, [1]] for key in client.register([broken, other])], list(EngineLoad()))
+    assert broken.fail.call_args.args[0].status == 500
+    assert other.receive.called and not other.fail.called
+    assert "private" not in capsys.readouterr().err
