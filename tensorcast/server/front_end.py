@@ -33,7 +33,7 @@ class FrontEnd:
     """A first signal closes the port and lets the accepted requests finish. A second one fails them."""
 
     def __init__(self, settings: ServerSettings, tools: TextTools, engine: EngineInfo) -> None:
-        self._client = EngineClient(settings, Metrics(settings.model_names[0]))
+        self._client = EngineClient(settings, Metrics(settings.model_names[0], settings.engine.prefix_cache))
         self._client.on_end = self._stop
         app = create_app(ServedModel(settings.model_names, tools, engine, self._client), settings)
         config = uvicorn.Config(

@@ -16,7 +16,8 @@ TOKENS = [step * 10**power for power in range(7) for step in (1, 2, 5)]
 class Metrics:
     """Totals over all DP ranks. As in vLLM, a "request" is one sequence, so that a request with `n` counts n times."""
 
-    def __init__(self, model_name: str) -> None:
+    def __init__(self, model_name: str, has_prefix_cache: bool) -> None:
+        self._has_prefix_cache = has_prefix_cache
         self._registry = CollectorRegistry()
 
         def add(kind: Any, name: str, meaning: str, **settings: Any) -> Any:
@@ -53,7 +54,8 @@ class Metrics:
         self.waiting.set(sum(each.waiting for each in all_loads))
         self.cache_usage.set(sum(each.cache_usage for each in all_loads) / len(all_loads))
         self.prompt_tokens.inc(load.prompt_tokens - previous.prompt_tokens)
-        self.cache_queries.inc(load.prompt_tokens - previous.prompt_tokens)
+        if self._has_prefix_cache:
+            self.cache_queries.inc(load.prompt_tokens - previous.prompt_tokens)
         self.cache_hits.inc(load.cached_tokens - previous.cached_tokens)
         self.preemptions.inc(load.preemptions - previous.preemptions)
 

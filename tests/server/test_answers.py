@@ -15,6 +15,7 @@ from tensorcast.server.engine_client import EngineClient
 from tensorcast.server.errors import ApiError
 from tensorcast.server.generation import Generation
 from tensorcast.server.link import EngineInfo, EngineLoad, SequenceOutput
+from tensorcast.server.metrics import Metrics
 from tensorcast.server.model import ServedModel, TextTools
 from tensorcast.server.settings import EngineSettings, ServerSettings
 from tests.server.test_text import TURNS, tokenizer_of
@@ -171,3 +172,10 @@ def test_a_fault_in_decoding_fails_only_its_own_request(capsys):
     assert broken.fail.call_args.args[0].status == 500
     assert other.receive.called and not other.fail.called
     assert "private" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("has_prefix_cache", "queries"), [(True, 7), (False, 0)])
+def test_only_a_prefix_cache_has_queries(has_prefix_cache, queries):
+    metrics, load = Metrics("m", has_prefix_cache), EngineLoad(prompt_tokens=7)
+    metrics.record_load([load], load, EngineLoad())
+    assert f'prefix_cache_queries_total{{model_name="m"}} {queries}.0' in metrics.render().decode()
