@@ -3,22 +3,18 @@
 import asyncio
 import contextlib
 import hmac
-import sys
 import time
-import traceback
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tensorcast.server.answers import json_response
-from tensorcast.server.errors import ApiError
+from tensorcast.server.errors import ApiError, as_api_error
 from tensorcast.server.settings import CLIENT_TIMEOUT_S, MAX_BODY_BYTES, ServerSettings, is_loopback
-from tensorcast.utils.errors import TensorcastError
 
 OPEN_PATH = "/health"
 ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "close"}, 429: {"retry-after": "1"}}
-TOO_LARGE = f"the body may have at most {MAX_BODY_BYTES} bytes"
 
 
 def _names_loopback(host_header: str) -> bool:
@@ -28,33 +24,23 @@ def _names_loopback(host_header: str) -> bool:
         return False
 
 
-async def _read_body(headers: Headers, receive: Receive) -> bytes | None:
+async def _read_body(headers: Headers, receive: Receive, max_bytes: int) -> bytes | None:
     """Return the body, or None if the client has left."""
-    if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise ApiError(TOO_LARGE, status=413)
+    too_large = f"the body may have at most {max_bytes} bytes"
+    if int(headers.get("content-length", 0)) > max_bytes:
+        raise ApiError(too_large, status=413)
     body = bytearray()
     try:
         async with asyncio.timeout(CLIENT_TIMEOUT_S):
             while (message := await receive())["type"] == "http.request":
                 body += message.get("body", b"")
-                if len(body) > MAX_BODY_BYTES:
-                    raise ApiError(TOO_LARGE, status=413)
+                if len(body) > max_bytes:
+                    raise ApiError(too_large, status=413)
                 if not message.get("more_body"):
                     return bytes(body)
     except TimeoutError:
         raise ApiError(f"the body did not arrive within {CLIENT_TIMEOUT_S} seconds", status=408) from None
     return None
-
-
-def _as_api_error(error: Exception) -> ApiError:
-    if isinstance(error, ApiError):
-        return error
-    if isinstance(error, TensorcastError):
-        return ApiError(str(error))
-    # The message is left out, since it may quote a prompt.
-    frames = "".join(traceback.format_tb(error.__traceback__))
-    print(f"tensorcast: a request has failed with {type(error).__name__}:\n{frames}", file=sys.stderr, flush=True)
-    return ApiError(f"the server has failed with {type(error).__name__}", status=500)
 
 
 class Guard:
@@ -79,7 +65,8 @@ class Guard:
             arrived = time.perf_counter()
             headers = Headers(scope=scope)
             self._admit(scope, headers)
-            body = await _read_body(headers, receive)
+            max_bytes = 0 if scope["path"] == OPEN_PATH else MAX_BODY_BYTES  # hold nothing for those without the key
+            body = await _read_body(headers, receive, max_bytes)
             if body is not None:
                 with contextlib.ExitStack() as cleanup:
                     scope["state"] = {"body": body, "arrived": arrived, "cleanup": cleanup}
@@ -87,7 +74,7 @@ class Guard:
         except TimeoutError:  # the client has stopped reading, and uvicorn closes a connection with half an answer
             pass
         except Exception as error:
-            refusal = _as_api_error(error)
+            refusal = as_api_error(error)
             if not has_started:
                 response = json_response(refusal.to_json(), refusal.status, ERROR_HEADERS.get(refusal.status))
                 await response(scope, receive, send)

@@ -9,6 +9,7 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from pydantic_core import from_json
 from transformers import PreTrainedTokenizerBase
 
 from tensorcast.hf import chat
@@ -61,8 +62,8 @@ def _template_call(call: ToolCall) -> dict[str, Any]:
     fields = call.model_dump(exclude_none=True)
     arguments = call.function.arguments
     try:
-        fields["function"]["arguments"] = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
+        fields["function"]["arguments"] = from_json(arguments or "{}") if isinstance(arguments, str) else arguments
+    except ValueError:
         raise ApiError(f"the arguments of the call of {call.function.name} are not valid JSON", "messages") from None
     return fields
 
@@ -114,7 +115,7 @@ class PromptEncoder:
         if reasoning:
             fields |= dict.fromkeys(("reasoning", "reasoning_content", "thinking"), reasoning)  # templates differ
         if not isinstance(message.content, list):
-            return fields | {"content": message.content or ""}
+            return fields | {"content": message.content or message.refusal or ""}
         if all(part.type != "image_url" for part in message.content):
             return fields | {"content": "\n".join(map(_text_of, message.content))}
         if self._processor is None:

@@ -5,15 +5,19 @@ import copy
 import json
 from unittest import mock
 
+import openai
 import pytest
 
 from tensorcast.server import answers, protocol
 from tensorcast.server.chat import ChatAnswer
 from tensorcast.server.completions import CompletionAnswer
+from tensorcast.server.engine_client import EngineClient
 from tensorcast.server.errors import ApiError
 from tensorcast.server.generation import Generation
-from tensorcast.server.link import EngineInfo, SequenceOutput
+from tensorcast.server.link import EngineInfo, EngineLoad, SequenceOutput
+from tensorcast.server.metrics import Metrics
 from tensorcast.server.model import ServedModel, TextTools
+from tensorcast.server.settings import EngineSettings, ServerSettings
 from tests.server.test_text import TURNS, tokenizer_of
 
 pytestmark = pytest.mark.keeps_compiled
@@ -118,3 +122,60 @@ def test_a_client_that_stops_reading_is_dropped(monkeypatch):
     answer = completion(model, stream=True)
     with pytest.raises(TimeoutError):
         asyncio.run(answers.EventStream(generation_of(model, answer, "a"), answer)({}, None, send))
+
+
+@pytest.mark.parametrize("name", ["moderation", "prompt_cache_options", "repetition_detection", "logprob_token_ids"])
+def test_newer_fields_of_openai_and_vllm_are_refused(name):
+    with pytest.raises(ApiError, match=f"{name} is not supported"):
+        chat(model_with(), **{name: {"a": 1}})
+
+
+def test_an_assistants_refusal_is_its_text():
+    model = model_with()
+    refusal = openai.types.chat.ChatCompletionMessage(role="assistant", refusal="no").model_dump()
+    (prompt,) = chat(model, messages=[{"role": "user", "content": "a"}, refusal]).job.prompts
+    assert "<assistant>\nno<end>" in model.tokenizer.decode(prompt)
+
+
+@pytest.mark.parametrize("arguments", ['{"x": "\\ud83d"}', "[" * 5000], ids=["half a character", "too deep"])
+def test_earlier_arguments_that_cannot_be_tokenized_are_refused(arguments):
+    model = model_with("{{ messages[0].tool_calls | tojson }}" + TURNS)
+    message = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+    with pytest.raises(ApiError, match="not valid JSON"):
+        chat(model, messages=[message])
+
+
+def test_a_large_constraint_is_not_copied_for_very_many_prompts():
+    model, schema = model_with(), {"description": "a" * 2**17}
+    assert len(completion(model, prompt=["a"] * 16, guided_json=schema).job.params) == 16
+    with pytest.raises(ApiError, match="send fewer prompts"):
+        completion(model, prompt=["a"] * 1024, guided_json=schema)
+
+
+def test_a_fault_in_writing_a_stream_is_its_last_event_and_is_logged_without_the_text(capsys):
+    model = model_with()
+    answer = completion(model, stream=True)
+    answer.chunks = mock.Mock(side_effect=KeyError("private words"))
+    send = mock.AsyncMock()
+    asyncio.run(answers.EventStream(generation_of(model, answer, "a"), answer)({}, None, send))
+    error, end = (call.args[0]["body"].removeprefix(b"data: ") for call in send.call_args_list[1:])
+    assert json.loads(error)["error"]["code"] == 500 and end == b"[DONE]\n\n"
+    log = capsys.readouterr().err
+    assert "KeyError" in log and "private" not in log
+
+
+def test_a_fault_in_decoding_fails_only_its_own_request(capsys):
+    client = EngineClient(ServerSettings(EngineSettings("m"), ("m",)), mock.Mock())
+    broken, other = mock.Mock(), mock.Mock()
+    broken.receive.side_effect = ValueError("private words")
+    client._take_step(mock.Mock(), [[key, [1]] for key in client.register([broken, other])], list(EngineLoad()))
+    assert broken.fail.call_args.args[0].status == 500
+    assert other.receive.called and not other.fail.called
+    assert "private" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("has_prefix_cache", "queries"), [(True, 7), (False, 0)])
+def test_only_a_prefix_cache_has_queries(has_prefix_cache, queries):
+    metrics, load = Metrics("m", has_prefix_cache), EngineLoad(prompt_tokens=7)
+    metrics.record_load([load], load, EngineLoad())
+    assert f'prefix_cache_queries_total{{model_name="m"}} {queries}.0' in metrics.render().decode()
