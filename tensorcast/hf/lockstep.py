@@ -27,7 +27,7 @@ _generating: ContextVar[object] = ContextVar("generating", default=None)  # the 
 def seed_alike(device: torch.device, parallel: ParallelConfig) -> None:
     """Give the ranks of a DP rank the same random state, from that of their first, unless they have it already."""
     generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-    digest = hashlib.sha256(generator.get_state().numpy()).digest()
+    digest = hashlib.sha256(generator.get_state().numpy().tobytes()).digest()
     first, *others = gather_in_dp_rank([int.from_bytes(digest[:7])], parallel)
     if any(other != first for other in others):
         generator.manual_seed(*first)

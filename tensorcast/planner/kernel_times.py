@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
+from tensorcast.config.formats import QUANT_DTYPES
 from tensorcast.config.hardware import Hardware
 from tensorcast.config.kernel_fits import COLLECTIVE_KINDS
 from tensorcast.config.parallel import ParallelConfig
@@ -33,6 +34,12 @@ QUANTIZED_CACHE_EFFICIENCY = 0.65
 ATTENTION_EFFICIENCY = 0.6
 EXPERTS_EFFICIENCY = 0.7
 QUERY_TILE = 16  # the rows that the queries of one KV head are padded to
+# To use FP4 tensor cores, the engines also quantize the experts' activations, where that needs no calibrated scale.
+WITH_FP4_ACTIVATIONS = {
+    dtype.weight_only_scheme: dtype.full_scheme
+    for dtype in QUANT_DTYPES.values()
+    if dtype.is_fp4 and not dtype.has_global_scale
+}
 SMALLEST_GEMM = 16, 128, 128
 SMALLEST_MESSAGE = 1024
 # The host's time for a call, where a GEMM or attention takes 1.
@@ -157,8 +164,8 @@ class KernelCounter:
         return {"cache_s": (memory**3 + compute**3) ** (1 / 3), "cache_reads": 1}
 
     def _experts(self, call: KernelCall) -> Parts:
-        if call.format == "mxfp4_w4a16" and self.gpu.fp4:
-            call = call._replace(format="mxfp4")  # the engines quantize the activations too, to use the tensor cores
+        if self.gpu.fp4:
+            call = call._replace(format=WITH_FP4_ACTIVATIONS.get(call.format, call.format))
         if call.format == "fp8" and not self._fits.has_own("experts", "fp8"):
             # The one measured kernel for a single scale is slow on Hopper, which says nothing of other engines'.
             call = min(call, call._replace(format="fp8_block"), key=self._measured)

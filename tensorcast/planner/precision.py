@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from tensorcast.config.formats import QUANT_DTYPES, SCHEMES
 from tensorcast.config.options import QuantConfig
 from tensorcast.estimator.model_spec import ModelSpec
 from tensorcast.planner.serving_model import ServingModel
@@ -57,4 +58,6 @@ def checkpoint_scheme(spec: ModelSpec) -> str | None:
     method = str(declared.get("quant_algo") or declared.get("quant_method")).lower()
     if method == "fp8" and declared.get("weight_block_size"):
         return "fp8_block"
-    return {"fp8": "fp8", "nvfp4": "nvfp4", "mxfp4": "mxfp4", "awq": "w4a16"}.get(method, "other")
+    if method == "awq":
+        return "w4a16"
+    return method if method in QUANT_DTYPES and method in SCHEMES else "other"

@@ -257,7 +257,7 @@ def test_a_wrong_name_is_an_error_that_lists_the_right_ones():
 def test_the_examples_in_the_docs_print_what_they_show(capsys):
     page, scope = (ROOT / "docs" / "sharding.md").read_text(), {}
     examples = re.findall(r"```python\n((?:(?!```).)*)```\n\n```text\n(.*?)```", page, re.DOTALL)
-    assert len(examples) == 2
+    assert len(examples) == 3
     for code, output in examples:
         exec(code, scope)
         assert capsys.readouterr().out == output

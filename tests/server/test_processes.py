@@ -20,7 +20,8 @@ from tests.server.soak import soak
 from tests.test_image_models import gemma_processor
 from tests.vision_models import reference, vision_model
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
+SLOW = pytest.mark.slow
 
 TO_THE_END = {"ignore_eos": True, "return_token_ids": True}
 
@@ -42,11 +43,11 @@ def endless(server, **fields):
     ("flags", "launcher"),
     [
         ("--tp 2 --timeout 15", ()),
-        ("--world-size 2", ()),
-        ("--world-size 2 --mlp-tp 2", ()),
-        ("--pp 2", ()),
-        ("--tp 2", TORCHRUN),
-        ("--world-size 2", TORCHRUN),
+        pytest.param("--world-size 2", (), marks=SLOW),
+        pytest.param("--world-size 2 --mlp-tp 2", (), marks=SLOW),
+        pytest.param("--pp 2", (), marks=SLOW),
+        pytest.param("--tp 2", TORCHRUN, marks=SLOW),
+        pytest.param("--world-size 2", TORCHRUN, marks=SLOW),
     ],
 )
 def test_a_layout_gives_the_tokens_of_the_plain_model(long_folder, flags, launcher):
@@ -81,7 +82,7 @@ def test_a_layout_gives_the_tokens_of_the_plain_model(long_folder, flags, launch
         assert not psutil.wait_procs(processes, 10)[1]
 
 
-@pytest.mark.parametrize("flags", ["", "--tp 2", "--world-size 2"])
+@pytest.mark.parametrize("flags", ["", *(pytest.param(flags, marks=SLOW) for flags in ("--tp 2", "--world-size 2"))])
 def test_a_lost_rank_fails_the_requests_at_once_and_the_process(long_folder, flags):
     with serving(long_folder, *flags.split()) as server, concurrent.futures.ThreadPoolExecutor(1) as pool:
         whole = pool.submit(endless, server)
@@ -98,6 +99,7 @@ def test_a_lost_rank_fails_the_requests_at_once_and_the_process(long_folder, fla
         assert not psutil.wait_procs(ranks, 10)[1]
 
 
+@SLOW
 def test_an_error_in_a_step_fails_the_request_and_the_process(folder, tmp_path):
     fault = tmp_path / "fault.py"
     fault.write_text("import tensorcast\ntensorcast.Engine.step = lambda self: 1 / 0\n")
@@ -107,6 +109,7 @@ def test_an_error_in_a_step_fails_the_request_and_the_process(folder, tmp_path):
         assert server.process.wait(30) != 0 and "ZeroDivisionError" in server.log()
 
 
+@SLOW
 def test_ranks_end_with_a_front_end_that_is_killed(folder):
     with serving(folder) as server:
         ranks = server.descendants()
@@ -157,6 +160,7 @@ def test_an_image_comes_as_a_data_url_and_in_no_other_way(tmp_path):
                 ask(*urls)
 
 
+@SLOW
 def test_a_soak_at_twice_the_capacity_keeps_memory_flat_and_leaks_no_block(long_folder):
     with serving(long_folder, "--batch", "16", "--max-queue", "16", "--cache-tokens", "256") as server:
         processes = [psutil.Process(server.process.pid), *server.descendants()]
