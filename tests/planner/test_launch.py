@@ -200,7 +200,7 @@ def test_our_command_spans_nodes_under_torchrun():
     ("parallel", "replicas"), [(layout(), 1), (layout(2), 3), (layout(2, 4), 1), (layout(8, pp=2), 2)]
 )
 def test_our_command_starts_a_server_with_the_plans_settings(parallel, replicas):
-    planned = server(parallel, replicas=replicas, quant=tc.QuantConfig("fp8", kv_cache="fp8"), batch=20, max_running=48)
+    planned = server(parallel, replicas=replicas, quant=tc.QuantConfig("fp8", kv_cache="fp8"), max_running=48)
     words = shlex.split(script("tensorcast", planned))
     args = build_parser().parse_args(words[words.index("tensorcast") + 1 :])
     engine = serve.read_settings(args).engine
