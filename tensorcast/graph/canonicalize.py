@@ -99,17 +99,22 @@ def _to_cast(node: Node, sizes: Sizes) -> Node | None:
     return None
 
 
-def _unflattened_linear(linear: Node, reshape: Node) -> Node | None:
-    """Turn reshape(linear(reshape(x))) into linear(x), if the second reshape restores the leading axes of x."""
+def _unflattened_linear(linear: Node, reshape: Node, sizes: Sizes) -> Node | None:
+    """Turn reshape(linear(reshape(x))) into a linear that has the result's leading axes, so that its users can fuse."""
     if not is_op(linear, aten.linear) or not sole_user(linear):
         return None
     flat = first_input(linear)
     if not is_op(flat, aten.reshape):
         return None
     x = first_input(flat)
-    restores_axes = same_shape(shape_of(x), (*shape_of(reshape)[:-1], shape_of(flat)[-1]))
-    if not restores_axes or any(map(written_by, nodes_between(flat, reshape))):
+    shape = (*shape_of(reshape)[:-1], shape_of(flat)[-1])
+    if any(map(written_by, nodes_between(flat, reshape))):
         return None
+    if not same_shape(shape_of(x), shape):
+        only_splits_rows = ndim_of(reshape) > ndim_of(linear) and same(shape_of(reshape)[-1], shape_of(linear)[-1])
+        if not (only_splits_rows and sole_user(flat) and sizes.can_build(*shape)):
+            return None
+        x = emit(reshape, aten.reshape.default, x, sizes.build_shape(shape, reshape))
     return emit(reshape, aten.linear.default, x, arg(linear, "weight"), arg(linear, "bias"))
 
 
@@ -123,7 +128,7 @@ def _to_reshape(node: Node, sizes: Sizes) -> Node | None:
         return emit(node, aten.expand.default, source, shape)
     if is_op(source, aten.reshape) and aliased_input(source):
         source = first_input(source)
-    if linear := _unflattened_linear(source, node):
+    if linear := _unflattened_linear(source, node, sizes):
         return linear
     if source is first_input(node) and is_op(node, aten.view.default, aten.reshape):
         return emit_equal(node, aten.reshape.default, source, shape)

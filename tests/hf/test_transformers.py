@@ -161,3 +161,12 @@ def test_bf16_logits_are_about_as_near_fp32_as_eagers(family):
         ours = logits(half, torch.compile(half, backend=tc.get_backend()), batch)
         for exact, eager, compiled in zip(logits(full, full, batch), logits(half, half, batch), ours, strict=True):
             assert (compiled - exact).norm() <= 1.5 * (eager - exact).norm()
+
+
+def test_a_linear_on_flattened_heads_takes_its_residual(device):
+    """GPT-2 flattens the heads and the batch in two reshapes, which become one."""
+    config = transformers.GPT2Config(**OTHERS["gpt2"][0])
+    model = randomize(transformers.GPT2Model(config)).to(device)
+    ids = torch.randint(101, (2, 5), device=device)
+    report = assert_matches_eager(lambda: model(ids, use_cache=False).last_hidden_state, **CLOSE)
+    assert report.applied["fuse"]["linear_residual"] == 4
