@@ -45,13 +45,13 @@ def _run_on_engine(bench: Bench, engine: tc.Engine, load: Load, input_len: int) 
 
 
 @torch.no_grad()
-def measure_loads(spec: Model, tiny: bool) -> int:
+def measure_loads(spec: Model, cycles: int, tiny: bool) -> int:
     """Print each load's figures, and return 0 if the outputs are right and the targets are met."""
     bench = Bench(spec, ["Engine"], tiny)
     bench.prepare()
     engine = tc.Engine(bench.model)
     sizes = [(1, 1024, 2), *(load[:3] for load in LOADS[spec])]
-    loads = [Load(*map(bench.scaled, size)) for size in sizes]
+    loads = [Load(*map(bench.scaled, size), cycles) for size in sizes]
     loads[0] = loads[0]._replace(cycles=LONE_REQUESTS)
     own = []
     for size, load in zip(sizes, loads, strict=True):
