@@ -20,6 +20,7 @@ from tensorcast.config.formats import Scheme
 from tensorcast.config.options import Options
 from tensorcast.graph.blocks import outline_blocks
 from tensorcast.graph.canonicalize import canonicalize
+from tensorcast.graph.hidden_states import return_hidden_states
 from tensorcast.graph.layouts import pin_layouts, restore_layouts
 from tensorcast.graph.repeat import repeat_layers
 from tensorcast.graph.streams import densify_streams
@@ -108,6 +109,14 @@ def _repeat_layers(module: GraphModule, context: PassContext) -> int:
     program.repeated = None
     program.copies = {}
     return count
+
+
+@graph_rewrite("hidden_states", stage="capture", after="repeat_layers", required="a drafter reads them")
+def _return_hidden_states(module: GraphModule, context: PassContext) -> int:
+    program = context.program
+    if program is None or not program.returned_modules or module is not program.top:
+        return 0
+    return return_hidden_states(module.graph, program.returned_modules)
 
 
 @graph_rewrite(

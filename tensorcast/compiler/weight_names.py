@@ -21,6 +21,7 @@ class Sources(NamedTuple):
     names: Sequence[str | None]  # for each input; a size has none
     repeated: RepeatedLayers | None  # the layers that the trace has left out
     last_stage_keeps_results: bool = False  # in a pipeline; the other stages' results then hold no values
+    returned_modules: Sequence[str] = ()  # whose results the graph must return too
 
     def attach(self, program: Program) -> None:
         """Record the names on the inputs of a program that has just been traced."""
@@ -28,6 +29,7 @@ class Sources(NamedTuple):
             if name is not None:
                 meta_of(node)["source"] = name
         program.last_stage_keeps_results = self.last_stage_keeps_results
+        program.returned_modules = self.returned_modules
         if self.repeated is not None:
             check_writes(program.top.graph, self.repeated)
             program.repeated = self.repeated

@@ -16,15 +16,19 @@ class Speculative:
 
     "ngram" looks them up in the request's own text, and "mtp" uses the model's multi-token prediction layer. "draft"
     runs a smaller `model` once for each token, and "dflash" runs a block-diffusion `model` once for all of them.
+    If `adaptive`, the engine drafts fewer tokens, or none, where the cost model expects that to be faster.
     """
 
     method: str
     tokens: int = 4
     model: Any = None
+    adaptive: bool = True
 
     def __post_init__(self) -> None:
         require_choice("speculative method", self.method, METHODS)
         require_count("the number of draft tokens", self.tokens, most=MAX_DRAFT_TOKENS)
+        if not isinstance(self.adaptive, bool):
+            raise TensorcastError(f"adaptive must be True or False, not {self.adaptive!r}")
         if self.method == "draft" and self.model is None:
             raise TensorcastError("the speculative method 'draft' needs a draft model: Speculative('draft', model=...)")
         if self.method not in METHODS_WITH_MODEL and self.model is not None:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import sympy
 import torch
@@ -30,6 +30,7 @@ class _CudaGraph(NamedTuple):
     replay: Callable[[], None]
     logits: Tensor  # in the pool of the graphs, so the next replay of any of them may overwrite it
     number: int  # the same on all ranks that captured together
+    hidden_states: list[Tensor]
 
 
 def _least_size(condition: sympy.Basic, shards: int) -> sympy.Integer:
@@ -48,6 +49,7 @@ class BoundStep:
     def __init__(self, prepared: Prepared, step: PagedStep, fixed: Tensors, first: Sequence[Tensors]) -> None:
         """Lower the step if it is new. The kernels for the varying inputs in `first` are compiled meanwhile."""
         self.step = step
+        self.hidden_states: list[Tensor] = []  # of the last call, [1, tokens, width] for each of `step.hidden_layers`
         self._fixed = fixed
         nodes = inputs_of(step.program.top.graph)
         self._sources: list[str | None] = [node.meta.get("source") for node in nodes]
@@ -150,6 +152,7 @@ class BoundStep:
         """Forget the graphs. They hold the sizes of the KV cache, so a new one at the same address cannot use them."""
         self._graphs.clear()
         self._has_run.clear()
+        self.hidden_states = []
 
     def compile_kernels(self, by_shape: Mapping[StepShape, Tensors]) -> None:
         """Compile the kernels for new shapes in threads. Their first launches would compile them one by one."""
@@ -162,7 +165,9 @@ class BoundStep:
     def __call__(self, shape: StepShape, varying: Tensors) -> Tensor:
         """Run a step, and return its logits. A shape runs eagerly at its first use, and is captured at its second."""
         if self._checked is not None:
-            return self._checked(*self._with_sizes(self._inputs, varying))[0]  # type: ignore[index]
+            outputs = self._checked(*self._with_sizes(self._inputs, varying))
+            logits, *self.hidden_states = cast(Sequence[Tensor], outputs)
+            return logits
         report = self.step.report
         report.calls += 1
         graph = self._graphs.get(shape)
@@ -173,7 +178,7 @@ class BoundStep:
         if mode == CAPTURE:
             graph = self._capture(shape, varying, number)
         if graph is None or mode == EAGER:
-            (logits,) = self._compiled.module.forward(*self._with_sizes(self._inputs, varying))
+            logits, *self.hidden_states = self._compiled.module.forward(*self._with_sizes(self._inputs, varying))
             if self.uses_cuda_graphs:  # otherwise steps are not padded, and have any shape
                 self._has_run.add(shape)  # only now, because a capture cannot finish an interrupted autotuning
             return logits
@@ -181,6 +186,7 @@ class BoundStep:
         report.replays += 1
         if self._sync:
             self._sync.watch(graph.logits.device)
+        self.hidden_states = graph.hidden_states
         return graph.logits
 
     def _capture(self, shape: StepShape, varying: Tensors, number: int) -> _CudaGraph | None:
@@ -189,15 +195,15 @@ class BoundStep:
         if capture is None:
             return None
         try:
-            replay, (logits,) = capture(lambda: self._compiled.module.forward(*inputs))
+            replay, outputs = capture(lambda: self._compiled.module.forward(*inputs))
         except Exception as error:  # nothing has run, and the eager call that follows raises any error of an op's own
             self._may_capture = False
             self._give_up_cuda_graphs(f"capture failed: {first_line(error)}")
             return None
         if self._sync:
             self._sync.keep(replay)
-        assert isinstance(logits, Tensor)
-        self._graphs[shape] = _CudaGraph(replay, without_ownership(logits), number)
+        logits, *hidden_states = map(without_ownership, cast(Sequence[Tensor], outputs))
+        self._graphs[shape] = _CudaGraph(replay, logits, number, hidden_states)
         return self._graphs[shape]
 
     def _give_up_cuda_graphs(self, reason: str) -> None:

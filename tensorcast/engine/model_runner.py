@@ -160,6 +160,10 @@ class ModelRunner:
         logits, _ = self._run(dummy_input(shape, self._num_groups))
         return logits
 
+    def hidden_states(self, shape: StepShape) -> list[Tensor]:
+        """Return the hidden states of the step that has just been launched. They last until the next launch."""
+        return self._shaped(shape).step.hidden_states
+
     def run_idle_step(self) -> None:
         self.run_dummy(StepShape.padded(1, False, self.limits))
 
@@ -231,7 +235,8 @@ class ModelRunner:
         if len(self._steps) < MAX_GRAPHS:
             with self.prepared.lock:
                 steps = kept_state(self.prepared).steps
-                step = find_step(self.prepared, steps, self.layout.block_size, wanted, self.step.takes_images)
+                kind = self.step.takes_images, self.step.hidden_layers
+                step = find_step(self.prepared, steps, self.layout.block_size, wanted, *kind)
                 bound = BoundStep(self.prepared, step, self._fixed, [varying])
                 bound.bind(varying, self._keeps_memory)
             if bound.holds_for(varying):

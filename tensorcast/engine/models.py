@@ -54,18 +54,28 @@ def prepared_for(model: PreTrainedModel) -> Prepared:
 
 
 def unchanged_step(
-    model: PreTrainedModel, prepared: Prepared, block_size: int, takes_images: bool = False
+    model: PreTrainedModel,
+    prepared: Prepared,
+    block_size: int,
+    takes_images: bool = False,
+    hidden_layers: tuple[int, ...] = (),
 ) -> PagedStep | None:
     """Return the model's step if nothing has changed since it was last found. This takes about a millisecond."""
     if dynamo.is_forced_eager() or describe_wrapper(model) or overridden_generation_method(prepared.model):
         return None
-    return current_step(kept_state(prepared).steps, block_size, takes_images)
+    return current_step(kept_state(prepared).steps, block_size, takes_images, hidden_layers)
 
 
-def paged_step(model: PreTrainedModel, prepared: Prepared, block_size: int, takes_images: bool = False) -> PagedStep:
+def paged_step(
+    model: PreTrainedModel,
+    prepared: Prepared,
+    block_size: int,
+    takes_images: bool = False,
+    hidden_layers: tuple[int, ...] = (),
+) -> PagedStep:
     """Return the step of a model as it is now, or raise `Unpageable`. The caller holds the model's lock."""
     prepared.finish_plan()
-    step = unchanged_step(model, prepared, block_size, takes_images)
+    step = unchanged_step(model, prepared, block_size, takes_images, hidden_layers)
     if step is not None:
         return step
     scan = scan_model(prepared.model)
@@ -80,7 +90,7 @@ def paged_step(model: PreTrainedModel, prepared: Prepared, block_size: int, take
     key = None if kept.unpageable is None else (takes_images, *_refusal_key(prepared.model, scan))
     if kept.unpageable is None or kept.unpageable[0] != key:
         try:
-            step = find_step(prepared, kept.steps, block_size, takes_images=takes_images)
+            step = find_step(prepared, kept.steps, block_size, takes_images=takes_images, hidden_layers=hidden_layers)
         except Unpageable as error:
             refusal = Unpageable(error.reason, error.one_at_a_time)  # without the traceback, which holds the trace
             kept.unpageable = (takes_images, *_refusal_key(prepared.model, scan)), refusal

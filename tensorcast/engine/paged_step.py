@@ -34,6 +34,7 @@ class StepArtifact(NamedTuple):
     program: Program
     report: Report
     layout: KVCacheLayout
+    hidden_layers: tuple[int, ...] = ()  # the entries of transformers' `hidden_states` that follow the logits
 
 
 class PagedStep:
@@ -42,7 +43,7 @@ class PagedStep:
     def __init__(
         self, artifact: StepArtifact, key: str, sizes: TraceSizes | None, state: ModelState, unnamed: dict[str, Tensor]
     ) -> None:
-        self.program, self.report, self.layout = artifact
+        self.program, self.report, self.layout, self.hidden_layers = artifact
         self.key = key
         self.sizes = sizes
         self.state = state
@@ -97,16 +98,21 @@ def _from_memory(prepared: Prepared, steps: list[PagedStep], key: str) -> PagedS
 
 
 def _load_or_trace(
-    prepared: Prepared, stored: StoredTraces, block_size: int, sizes: TraceSizes | None, takes_images: bool
+    prepared: Prepared,
+    stored: StoredTraces,
+    block_size: int,
+    sizes: TraceSizes | None,
+    takes_images: bool,
+    hidden_layers: tuple[int, ...],
 ) -> PagedStep:
     start_triton_early()
     with progress.shown("looking for the compiled step"):
         found = stored.load()
     unnamed: dict[str, Tensor] = {}
     if found is None:
-        trace, layout = trace_step(prepared, block_size, sizes, takes_images)
+        trace, layout = trace_step(prepared, block_size, sizes, takes_images, hidden_layers)
         assert trace.program is not None
-        artifact = StepArtifact(trace.program, trace.report, layout)
+        artifact = StepArtifact(trace.program, trace.report, layout, hidden_layers)
         unnamed = trace.unnamed
         found = artifact if unnamed else stored.store(artifact, trace.state), trace.state
     else:
@@ -116,10 +122,13 @@ def _load_or_trace(
     return PagedStep(artifact, stored.key, sizes, state, unnamed)
 
 
-def current_step(steps: list[PagedStep], block_size: int, takes_images: bool = False) -> PagedStep | None:
+def current_step(
+    steps: list[PagedStep], block_size: int, takes_images: bool = False, hidden_layers: tuple[int, ...] = ()
+) -> PagedStep | None:
     """Return the step for a model in which nothing has changed since it was last used. This is quick."""
+    wanted = block_size, None, takes_images, hidden_layers
     for step in steps:
-        if (step.layout.block_size, step.sizes, step.takes_images) == (block_size, None, takes_images):
+        if (step.layout.block_size, step.sizes, step.takes_images, step.hidden_layers) == wanted:
             return step if step.state.is_current() else None
     return None
 
@@ -131,15 +140,15 @@ def find_step(
     block_size: int,
     sizes: TraceSizes | None = None,
     takes_images: bool = False,
+    hidden_layers: tuple[int, ...] = (),
 ) -> PagedStep:
     """Return the step of a model as it is now, or raise `Unpageable`. `steps` are those in memory, latest first.
 
     `sizes` asks for a graph that holds for these sizes, where the usual one does not.
     """
-    stored = StoredTraces(prepared, "paged step", block_size, sizes, takes_images, prepared.requires_quantized_cache)
-    step = _from_memory(prepared, steps, stored.key) or _load_or_trace(
-        prepared, stored, block_size, sizes, takes_images
-    )
+    facts = block_size, sizes, takes_images, hidden_layers
+    stored = StoredTraces(prepared, "paged step", *facts, prepared.requires_quantized_cache)
+    step = _from_memory(prepared, steps, stored.key) or _load_or_trace(prepared, stored, *facts)
     step.state.watch()
     steps[:] = [step, *(other for other in steps if other is not step)][:MAX_KEPT_STEPS]
     return step

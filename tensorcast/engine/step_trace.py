@@ -34,7 +34,7 @@ from tensorcast.hf.compiled_forward import Prepared
 from tensorcast.hf.image_view import image_view
 from tensorcast.hf.model_trace import DynamoIsOff, ModelTrace, capture_only, trace_model
 from tensorcast.hf.paged_calls import tracing_paged_calls
-from tensorcast.hf.short_model import ShortModel
+from tensorcast.hf.short_model import ShortModel, hidden_state_modules
 from tensorcast.hf.vision import UnknownImageInputs
 from tensorcast.lowering.binding import held_forms
 from tensorcast.ops.recurrent_ssd import paged_ssd_scan
@@ -107,6 +107,7 @@ class _Tracer:
     block_size: int
     sizes: TraceSizes
     image_forward: Callable[..., object] | None  # that of an `image_view`, for a step that takes images
+    hidden_layers: Sequence[int]
     has_states: bool = False  # known once the cache's layout is
 
     def trace(self) -> tuple[ModelTrace, KVCacheLayout]:
@@ -146,6 +147,7 @@ class _Tracer:
             inspect,
             self.image_forward,
             last_stage_keeps_results=True,
+            returned_modules=hidden_state_modules(model, self.hidden_layers),
         )
         if trace.program is None:
             raise Unpageable(trace.report.skipped[-1].reason)
@@ -267,15 +269,21 @@ def _model_to_trace(prepared: Prepared, takes_images: bool) -> tuple[torch.nn.Mo
 
 
 def trace_step(
-    prepared: Prepared, block_size: int, sizes: TraceSizes | None, takes_images: bool = False
+    prepared: Prepared,
+    block_size: int,
+    sizes: TraceSizes | None,
+    takes_images: bool = False,
+    hidden_layers: Sequence[int] = (),
 ) -> tuple[ModelTrace, KVCacheLayout]:
-    """Return a model's step after all passes, and the layout of its KV cache, or raise `Unpageable`."""
+    """Return a model's step after all passes, and the layout of its KV cache, or raise `Unpageable`.
+
+    After its logits, the step returns the entries `hidden_layers` of transformers' `hidden_states`.
+    """
     model, forward = _model_to_trace(prepared, takes_images)
     short = ShortModel.of(model, forward, prepared.options, [SOURCE_PREFIX])
     has_user_code = bool(scan_model(prepared.model).user_forwards)
-    tracer = _Tracer(
-        prepared, short, has_user_code, block_size, sizes or TraceSizes(), forward if takes_images else None
-    )
+    image_forward = forward if takes_images else None
+    tracer = _Tracer(prepared, short, has_user_code, block_size, sizes or TraceSizes(), image_forward, hidden_layers)
     reason = None
     if short is not None:
         try:

@@ -39,6 +39,8 @@ class Program:
     copies: dict[str, int] = field(default_factory=dict)
     # The layers that a trace has left out, until the capture stage writes them out.
     repeated: RepeatedLayers | None = None
+    # The modules whose results the capture stage adds to the outputs.
+    returned_modules: Sequence[str] = ()
     # In a pipeline: the stage of each layer by its path, and whether the other stages go without the graph's results.
     stages: dict[str, int] = field(default_factory=dict)
     last_stage_keeps_results: bool = False

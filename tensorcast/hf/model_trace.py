@@ -119,10 +119,12 @@ def trace_model(
     inspect: Inspect | None = None,
     forward: Callable[..., object] | None = None,
     last_stage_keeps_results: bool = False,
+    returned_modules: Sequence[str] = (),
 ) -> ModelTrace:
     """Trace `function(forward, *args)`, and run the model's passes on it. `named` has the tensors among `args`.
 
     With `short`, only one layer of each kind is traced, or else `NotRepeatable` says why that would not be right.
+    The program returns the results of `returned_modules` after the function's own.
     """
     model = prepared.model
     report = new_report(prepared.options, model)
@@ -145,7 +147,8 @@ def trace_model(
         if short is not None and unnamed:
             raise NotRepeatable("it reads tensors that belong to no module")
         repeated = None if short is None else short.layers
-        sources = Sources([names.get(id(value)) for value in inputs], repeated, last_stage_keeps_results)
+        input_names = [names.get(id(value)) for value in inputs]
+        sources = Sources(input_names, repeated, last_stage_keeps_results, returned_modules)
         results.append((prepared.backend.rewrite(module, inputs, report, sources), reads))
 
     capture_only(prepared, short, function, args, rewrite, forward)

@@ -47,6 +47,7 @@ from tensorcast.hf.layer_list import (
     weight_names,
 )
 from tensorcast.hf.paged_cache import LayerNumber
+from tensorcast.utils.errors import TensorcastError
 from tensorcast.utils.libraries import is_library_file, is_library_module
 
 
@@ -158,6 +159,21 @@ def _path_of_layers(model: Any, count: int) -> str | None:
     prefix = next((name for name, module in model.named_modules() if module is decoder), "")
     path = layer_list_path(model.get_submodule(prefix), count)
     return f"{prefix}.{path}" if prefix and path else path or layer_list_path(model, count)
+
+
+def hidden_state_modules(model: Any, indices: Sequence[int]) -> list[str]:
+    """Return the paths of the modules that give these entries of transformers' `hidden_states`.
+
+    Entry n is the result of the first n layers. The last entry is the decoder's result, after its final norm.
+    """
+    if not indices:
+        return []
+    count = model.config.get_text_config(decoder=True).num_hidden_layers
+    layers = _path_of_layers(model, count)
+    decoder = layers and layers.rpartition(".")[0]
+    if not decoder:
+        raise TensorcastError(f"a drafter cannot read this model's hidden states: it has no list of {count} layers")
+    return [decoder if index == count else f"{layers}.{index - 1}" for index in indices]
 
 
 def _with_opaque_numbers(module: nn.Module, numbers: Collection[str]) -> Any:
