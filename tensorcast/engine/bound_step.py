@@ -1,5 +1,6 @@
 """Binds a compiled step to its weights and its KV cache once, so that a step is only the replay of a CUDA graph."""
 
+import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, cast
@@ -16,10 +17,12 @@ from tensorcast.engine.paged_step import PagedStep
 from tensorcast.graph.nodes import expression, fake_tensor, inputs_of
 from tensorcast.graph.size_conditions import size_conditions
 from tensorcast.hf.compiled_forward import Prepared
+from tensorcast.lowering import warmup
 from tensorcast.lowering.cuda_graph_pools import CudaGraphPools
 from tensorcast.lowering.cuda_graphs import report_no_cuda_graph
 from tensorcast.lowering.user_ops import nodes_of_users
-from tensorcast.lowering.warmup import SizeValues, compiling_kernels
+from tensorcast.lowering.warmup import SizeValues
+from tensorcast.ops.paged import decode_runs
 from tensorcast.utils.errors import first_line
 from tensorcast.weights.input_utils import addresses_of
 
@@ -80,7 +83,7 @@ class BoundStep:
         self._has_kernels: set[StepShape] = set()  # those whose kernels were compiled in advance
         # Other DP ranks' token counts and the Python state of users' ops must be looked at in every step.
         self.has_checks = self._compiled.counts is not None or bool(nodes_of_users(self._compiled.module.graph))
-        self._checked = step.with_checks(prepared) if self.has_checks else None
+        self._checked = functools.partial(step.with_checks, prepared) if self.has_checks else None
         self._sync = self._compiled.cuda_graph_sync() if self._compiled.wants_cuda_graphs else None
         reason = self._compiled.why_no_cuda_graph() if self._compiled.wants_cuda_graphs else None
         if reason is not None:
@@ -158,14 +161,19 @@ class BoundStep:
         """Compile the kernels for new shapes in threads. Their first launches would compile them one by one."""
         new = [shape for shape in by_shape if shape not in self._has_kernels and shape not in self._has_run]
         if new and self._compiled.on_gpu:
-            sizes = [self._size_values(by_shape[shape]) for shape in new]
-            with compiling_kernels(self.step.program, self._compiled.options, sizes):
+            launches = []
+            for run_length in {shape.run_length for shape in new}:
+                sizes = [self._size_values(by_shape[shape]) for shape in new if shape.run_length == run_length]
+                with decode_runs(run_length):
+                    launches += warmup.first_launches(self.step.program, self._compiled.options, sizes)
+            with warmup.compiling_launches(launches):
                 self._has_kernels.update(new)
 
     def __call__(self, shape: StepShape, varying: Tensors) -> Tensor:
         """Run a step, and return its logits. A shape runs eagerly at its first use, and is captured at its second."""
         if self._checked is not None:
-            outputs = self._checked(*self._with_sizes(self._inputs, varying))
+            with decode_runs(shape.run_length):
+                outputs = self._checked(shape.run_length)(*self._with_sizes(self._inputs, varying))
             logits, *self.hidden_states = cast(Sequence[Tensor], outputs)
             return logits
         report = self.step.report
@@ -178,7 +186,7 @@ class BoundStep:
         if mode == CAPTURE:
             graph = self._capture(shape, varying, number)
         if graph is None or mode == EAGER:
-            logits, *self.hidden_states = self._compiled.module.forward(*self._with_sizes(self._inputs, varying))
+            logits, *self.hidden_states = self._forward(shape, self._with_sizes(self._inputs, varying))
             if self.uses_cuda_graphs:  # otherwise steps are not padded, and have any shape
                 self._has_run.add(shape)  # only now, because a capture cannot finish an interrupted autotuning
             return logits
@@ -189,13 +197,17 @@ class BoundStep:
         self.hidden_states = graph.hidden_states
         return graph.logits
 
+    def _forward(self, shape: StepShape, inputs: Sequence[object]) -> Sequence[Tensor]:
+        with decode_runs(shape.run_length):
+            return self._compiled.module.forward(*inputs)
+
     def _capture(self, shape: StepShape, varying: Tensors, number: int) -> _CudaGraph | None:
         inputs = self._with_sizes(self._inputs, varying)
         capture = self._pools.current(next(iter(varying.values())).device)
         if capture is None:
             return None
         try:
-            replay, outputs = capture(lambda: self._compiled.module.forward(*inputs))
+            replay, outputs = capture(lambda: self._forward(shape, inputs))
         except Exception as error:  # nothing has run, and the eager call that follows raises any error of an op's own
             self._may_capture = False
             self._give_up_cuda_graphs(f"capture failed: {first_line(error)}")

@@ -45,6 +45,8 @@ class EngineStats:
     cached_tokens: int  # those of them that came from the prefix cache
     generated_tokens: int
     preemptions: int
+    drafted: int  # the draft tokens that speculative decoding has verified
+    accepted: int  # those of them that are in the output
     running: int
     waiting: int
     free_blocks: int  # over all KV cache groups and state slots; one that only the prefix cache holds counts as free

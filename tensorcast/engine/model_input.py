@@ -32,6 +32,7 @@ class StepShape(NamedTuple):
     tokens: int
     has_prefills: bool
     logits: int
+    run_length: int = 1  # in a step that verifies drafts, the rows of each request
 
     @classmethod
     def padded(cls, num_tokens: int, has_prefills: bool, limits: StepLimits) -> "StepShape":

@@ -25,6 +25,7 @@ from tensorcast.lowering.warmup import compiling_launches
 from tensorcast.utils import progress
 from tensorcast.utils.errors import TensorcastError
 from tensorcast.utils.lru import LRUCache
+from tensorcast.weights.owned import OwnedCache
 
 MAX_SHAPES = 256  # that are remembered; only steps that are not padded have more
 MAX_GRAPHS = 8  # for a model whose code takes different paths at different sizes
@@ -60,11 +61,13 @@ class ModelRunner:
         width = max(1 << ((max_length - 1) // self.layout.block_size).bit_length(), MIN_TABLE_WIDTH)
         self.max_length = width * self.layout.block_size
         self._host_tables = np.zeros((self._num_groups, limits.max_num_reqs, width), np.int32)
-        self.largest_shape = StepShape.padded(limits.max_num_reqs - 1 + max(limits.prefill_chunk, 2), True, limits)
+        most_tokens = max(limits.max_num_reqs - 1 + max(limits.prefill_chunk, 2), limits.max_verified_tokens)
+        self.largest_shape = StepShape.padded(most_tokens, True, limits)
         with torch.inference_mode(False):
             self._tables = torch.zeros(self._host_tables.shape, dtype=torch.int32, device=self.device)
             self.last_token_ids = torch.zeros(limits.max_num_reqs, dtype=torch.long, device=self.device)
-            length = self.largest_shape.packed_length(self._num_groups)
+            most_logits = max(self.largest_shape.logits, limits.max_verified_tokens)
+            length = self.largest_shape._replace(logits=most_logits).packed_length(self._num_groups)
             self._packed = torch.zeros(length, dtype=torch.long, device=self.device)
 
         self._fixed = {f"{step_trace.BLOCK_TABLE}.{group}": table for group, table in enumerate(self._tables)}
@@ -155,6 +158,30 @@ class ModelRunner:
             self._images.admit(step.admitted)
         return model_input, *self._run(model_input, step.parts)
 
+    @property
+    def block_tables(self) -> Tensor:
+        """int32 [KV cache groups, requests, blocks]."""
+        return self._tables
+
+    def update_tables(self, entries: list[TableEntry]) -> np.ndarray:
+        """Write a step's new entries to the block tables, and return the host's copy of those."""
+        if entries:
+            self._write_tables(entries)
+        return self._host_tables
+
+    def upload(self, step: ScheduledStep, model_input: ModelInput) -> _Shaped:
+        """Upload a step that the caller has laid out, and will complete on the device before it launches it."""
+        if self._images is not None:
+            self._images.admit(step.admitted)
+        return self._upload(model_input, step.parts)
+
+    def state_tensors(self) -> list[Tensor]:
+        """Return this rank's recurrent states, each with its slots along the first axis."""
+        specs = self.layout.specs
+        sources = [source for source, tensor in self.layout.tensors().items() if specs[tensor.group].recurrent]
+        caches = [OwnedCache.of(self._fixed[source]) for source in sources]
+        return [buffer for cache in caches if cache is not None for buffer in cache.buffers]
+
     def run_dummy(self, shape: StepShape) -> Tensor:
         """Launch a step that touches no request's blocks, and return its logits."""
         logits, _ = self._run(dummy_input(shape, self._num_groups))
@@ -199,12 +226,16 @@ class ModelRunner:
         self._tables.view(-1).index_copy_(0, on_device[0], on_device[1].int())
 
     def _run(self, model_input: ModelInput, parts: Sequence[ScheduledRequest] = ()) -> tuple[Tensor, Tensor]:
+        shaped = self._upload(model_input, parts)
+        return shaped.step(model_input.shape, shaped.varying), shaped.sampled_rows
+
+    def _upload(self, model_input: ModelInput, parts: Sequence[ScheduledRequest]) -> _Shaped:
         shaped = self._shaped(model_input.shape)
         if self._images is not None:
             token_data, *_ = model_input.shape.unpack(model_input.packed, self._num_groups)
             self._images.fill(token_data, parts)
         self.transfers.upload(model_input.packed, shaped.packed)
-        return shaped.step(model_input.shape, shaped.varying), shaped.sampled_rows
+        return shaped
 
     def _views(self, shape: StepShape) -> tuple[Tensor, dict[str, Tensor], Tensor]:
         packed = self._packed[: shape.packed_length(self._num_groups)]

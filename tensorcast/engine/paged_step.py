@@ -55,7 +55,7 @@ class PagedStep:
         self.device = logits.device
         self._sources = [node.meta.get("source") for node in inputs_of(self.program.top.graph)]
         self.takes_images = IMAGE_DATA in self._sources
-        self._with_checks: Callable[..., object] | None = None
+        self._with_checks: dict[int, Callable[..., object]] = {}
 
     def weights(self) -> list[Tensor]:
         """Return the model's tensors that the step reads."""
@@ -73,11 +73,12 @@ class PagedStep:
         chunks = self._own_prefill_chunks
         return PrefillChunks(*gather_in_dp_rank(list(chunks), prepared.options.parallel)[0])
 
-    def with_checks(self, prepared: Prepared) -> Callable[..., object]:
-        """Return the lowered step inside the checks that `torch.compile` makes at each call."""
+    def with_checks(self, prepared: Prepared, run_length: int = 1) -> Callable[..., object]:
+        """Return the lowered step inside the checks of `torch.compile`. Each run length has its own CUDA graphs."""
         assert self.compiled is not None
-        self._with_checks = self._with_checks or checked(self.compiled, prepared.backend.pools)
-        return self._with_checks
+        if run_length not in self._with_checks:
+            self._with_checks[run_length] = checked(self.compiled, prepared.backend.pools)
+        return self._with_checks[run_length]
 
     def lower(self, prepared: Prepared, inputs: Sequence[object], first_sizes: Sequence[SizeValues]) -> CompiledStep:
         """Choose the kernels, once. Those for `first_sizes` are compiled in threads meanwhile."""

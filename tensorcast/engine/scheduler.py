@@ -30,6 +30,7 @@ class StepLimits(NamedTuple):
     max_logits: int  # rows of logits: one for each request that samples, and the rest for prompts' logprobs
     least_chunk: int | None = None  # beside decodes, a light load may get a chunk down to this size
     num_stages: int = 1  # of a pipeline, which has as many steps in flight, and shares the decodes among them
+    max_verified_tokens: int = 0  # in a step that verifies drafts, with its padding
 
     @classmethod
     def of_engine(cls, max_batch: int, chunks: PrefillChunks, max_length: int) -> "StepLimits":
@@ -40,7 +41,8 @@ class StepLimits(NamedTuple):
     def covers(self, other: "StepLimits") -> bool:
         """Tell whether each step within the other limits is within these."""
         has_rows = self.max_num_reqs >= other.max_num_reqs and self.max_logits >= other.max_logits
-        return has_rows and self.prefill_chunk >= other.prefill_chunk
+        can_verify = self.max_verified_tokens >= other.max_verified_tokens
+        return has_rows and can_verify and self.prefill_chunk >= other.prefill_chunk
 
 
 class ScheduledRequest(NamedTuple):
@@ -68,6 +70,8 @@ class Counters:
     cached_tokens: int = 0  # those of them that the prefix cache had
     generated_tokens: int = 0
     preemptions: int = 0
+    drafted: int = 0  # the draft tokens that have been verified
+    accepted: int = 0  # those of them that are in the output
 
 
 class Scheduler:
@@ -223,7 +227,9 @@ class Scheduler:
             parts.append(part)
             if is_new:
                 admitted.append(part)
+        return self._end_step(parts, admitted)
 
+    def _end_step(self, parts: list[ScheduledRequest], admitted: list[ScheduledRequest]) -> ScheduledStep:
         for part in parts:  # steps run in order, so the next one may reuse what this one is the last to read
             if part.stop in (part.request.max_computed_tokens, part.request.restarts_at):
                 self._release(part.request)

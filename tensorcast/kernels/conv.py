@@ -21,7 +21,8 @@ def _convolve(inputs: ConvInputs[Tensor], state: Tensor | None, groups: Sequence
     x = as_rows(inputs.x)
     channels, width = inputs.weight.shape
     for group in groups:
-        tile = launch_settings.conv(group.tokens, group.sequences, channels, width, gpu_of(x))
+        length, sequences = (1, len(x)) if group.kind == "runs" else (group.tokens, group.sequences)
+        tile = launch_settings.conv(length, sequences, channels, width, gpu_of(x))
         launch(
             causal_conv_kernel,
             (group.chunks(tile.rows) * cdiv(channels, tile.block),),

@@ -9,7 +9,7 @@ from tensorcast.kernels.integers import cdiv, next_power_of_2
 from tensorcast.kernels.launch import allocate, last_contiguous, launch, leading_strides
 from tensorcast.kernels.registry import builtin_kernel
 from tensorcast.kernels.triton.paged import paged_attention_kernel
-from tensorcast.ops.paged import PREFILL_MULTIPLE, PagedAttentionArgs, Pages, paged_attention
+from tensorcast.ops.paged import PREFILL_MULTIPLE, PagedAttentionArgs, Pages, paged_attention, run_length
 
 
 def attend_paged(inputs: AttentionInputs, pages: Pages[Tensor]) -> Tensor:
@@ -29,12 +29,14 @@ def attend_paged(inputs: AttentionInputs, pages: Pages[Tensor]) -> Tensor:
     group = heads // kv_heads
     # Beside prefills, a request has at most one decode. Programs for the other tokens would only start and exit.
     decodes = min(tokens, requests) if prefills else tokens
+    run = run_length.get()
+    runs = cdiv(decodes, run)
 
     for prefill in (False, True) if prefills else (False,):
         rows = tokens if prefill else decodes
         shape = launch_settings.PagedShape(
-            queries=tokens * group if prefill else group,
-            kv_heads=kv_heads if prefill else decodes * kv_heads,
+            queries=tokens * group if prefill else run * group,
+            kv_heads=kv_heads if prefill else runs * kv_heads,
             row_bytes=inputs.row_bytes,
             cache_itemsize=inputs.k.itemsize,
             is_prefill=prefill,
@@ -43,7 +45,7 @@ def attend_paged(inputs: AttentionInputs, pages: Pages[Tensor]) -> Tensor:
         )
         setting = launch_settings.paged_attention(shape, gpu_of(out))
         tiles = cdiv(shape.queries, setting.block_m)
-        tiles = tiles + prefills - 1 if prefill else tiles * decodes  # each prefill may end in a partial tile
+        tiles = tiles + prefills - 1 if prefill else tiles * runs  # each prefill may end in a partial tile
         partial, softmax = allocate_splits(out, rows * heads, setting.splits)
         launch(
             paged_attention_kernel,
@@ -63,6 +65,7 @@ def attend_paged(inputs: AttentionInputs, pages: Pages[Tensor]) -> Tensor:
             table_width,
             inputs.scale,
             inputs.softcap,
+            None if run == 1 else run,
             PAGE=pages.block_size,
             PREFILLS=max(next_power_of_2(prefills), PREFILL_MULTIPLE) if prefill else 0,
             num_warps=setting.warps,

@@ -212,7 +212,7 @@ def _run(scan: Scan, states: States, like: Tensor, groups: Sequence[SequenceGrou
     is_16_bit = scan.q.dtype == scan.k.dtype == scan.v.dtype != torch.float32
     for group in groups:
         is_chunked = choose_scan(group.tokens, is_16_bit, group.kind == "prefills") == "chunks"
-        (_chunks if is_chunked else _step)(scan, states, out, group)
+        (_chunks if is_chunked and group.kind != "runs" else _step)(scan, states, out, group)
     return out
 
 

@@ -5,14 +5,14 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tensorcast.kernels.integers import cdiv, next_power_of_2
-from tensorcast.ops.paged import PREFILL_MULTIPLE
+from tensorcast.ops.paged import PREFILL_MULTIPLE, run_length
 from tensorcast.ops.recurrent import Sequences
 
 
 class SequenceGroup(NamedTuple):
     """The sequences of one launch. kernels/triton/sequences.py finds them on the device."""
 
-    kind: str  # "batch", "decodes" or "prefills"
+    kind: str  # "batch", "decodes", "runs" or "prefills"
     sequences: int  # the most that there could be
     tokens: int  # of each sequence, but of all prefills together
     indices: tuple[Tensor | None, ...] = (None,) * len(Sequences._fields)
@@ -29,7 +29,7 @@ class SequenceGroup(NamedTuple):
 
     @property
     def is_counted_on_device(self) -> bool:
-        return self.indices[-1] is not None
+        return self.indices[-1] is not None and self.kind != "runs"
 
     def chunks(self, size: int) -> int:
         """Return how many chunks of tokens the sequences could have, as `first_chunk` numbers them."""
@@ -48,6 +48,9 @@ def step_of(x: Tensor, sequences: Sequences[Tensor], slots: int) -> list[Sequenc
     tokens = x.shape[1]
     indices = tuple(index.contiguous() for index in sequences)
     prefills = sequences.query_start_loc.shape[0] - 2
+    run = run_length.get()
+    if run > 1:
+        return [SequenceGroup("runs", cdiv(tokens, run), run, indices)]
     if not prefills:
         return [SequenceGroup("decodes", tokens, 1, (*indices[:-1], None))]
     # Beside prefills, each decode has a state slot of its own.

@@ -1,7 +1,9 @@
 """Attention over a paged KV cache. A step's tokens lie in one row, and a layer's cache is [1, heads, slots, D]."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
@@ -25,6 +27,22 @@ from tensorcast.utils.errors import TensorcastError
 PREFILL_MULTIPLE = (
     32  # a step's prefills are padded to a multiple of this, so that steps share binaries and CUDA graphs
 )
+
+run_length: ContextVar[int] = ContextVar("run_length", default=1)
+
+
+@contextlib.contextmanager
+def decode_runs(length: int) -> Iterator[None]:
+    """Promise the kernels that a step has only decodes, and that each `length` consecutive ones are of one request.
+
+    Attention then reads a request's keys once for its whole run. In a recurrent op, each token of a run must start from
+    the slot that the one before it writes, and none may write the slot that the run starts from.
+    """
+    token = run_length.set(length)
+    try:
+        yield
+    finally:
+        run_length.reset(token)
 
 
 class Pages(NamedTuple, Generic[T]):

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tensorcast.ops.arguments import T
 from tensorcast.ops.common import widen
+from tensorcast.ops.paged import run_length
 
 NULL_SLOT = 0  # reading it gives a zero state, and writing it stores nothing
 BODY_CHUNK = 64  # the tokens that the bodies of the scans take at a time
@@ -33,7 +34,8 @@ class Sequences(NamedTuple, Generic[T]):
     """Says which tokens of the engine's row form a sequence, and where each sequence keeps its state.
 
     A sequence whose first token is t starts from slot read_slots[t], and leaves its state in slot write_slots[t]. The
-    two differ when the old state stays in the prefix cache. No sequence writes a slot that another one uses.
+    two differ when the old state stays in the prefix cache. No sequence writes a slot that another one uses, but
+    under `decode_runs` a decode starts from the slot that the one before it writes.
     """
 
     read_slots: T
@@ -87,7 +89,8 @@ def advance_sequences(advance: Advance, state: Tensor, sequences: Sequences[Tens
     """Run a recurrence on the decodes as one batch, and on each prefill. Fill `out` and update the state slots."""
     _, decodes, *prefill_ends = sequences.query_start_loc.tolist()
     positions = sequences.positions.tolist()
-    batches = [torch.arange(decodes)[:, None]] if decodes else []
+    length = run_length.get()
+    batches = [torch.arange(offset, decodes, length)[:, None] for offset in range(min(length, decodes))]
     for start, stop in itertools.pairwise([decodes, *prefill_ends]):
         if start < stop:
             batches.append(torch.arange(start, start + 1 + positions[stop - 1] - positions[start])[None])

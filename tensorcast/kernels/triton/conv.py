@@ -54,6 +54,7 @@ def causal_conv_kernel(
     A program takes ROWS tokens of one sequence and BLOCK channels. state [slots, WIDTH - 1, CHANNELS] holds the inputs
     before a sequence, and in an engine step it gets the sequence's last ones. ROWS is at least WIDTH - 1 or covers the
     whole sequence, so only the first tile reads the state. That program also writes it, and so no two programs race.
+    In "runs", ROWS is 1, and each token writes a slot that no program reads.
     """
     BLOCKS: tl.constexpr = triton.cdiv(CHANNELS, BLOCK)
     cols = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
@@ -99,11 +100,15 @@ def causal_conv_kernel(
             result = tl.where(offset + row < length, result, 0.0)
         tl.store(out + row * CHANNELS + cols, result, tl.where(offset + row < padded, mask, False))
 
-    if state is not None and KIND != "batch":  # noqa: SIM102
-        if (offset == 0) & (write >= 0):
+    if state is not None and KIND != "batch":
+        is_writer = offset == 0
+        if KIND == "runs":
+            _, write = find_slots(batch, sequence, start + offset, padded, KIND)
+            is_writer = offset >= 0
+        if is_writer & (write >= 0):
             last = ()
             for row in tl.static_range(1 - WIDTH, 0):
-                if KIND == "decodes":
+                if KIND != "prefills":
                     last += (inputs[row + WIDTH],)
                 else:
                     last += (_load_input(x, x_t, history, read >= 0, length + row, length, cols, mask, CHANNELS),)

@@ -27,7 +27,7 @@ def _find_prefill(query_start_loc, prefills, tile, GROUP: tl.constexpr, BLOCK_M:
     return begin, length, tl.sum(tl.where(is_own, ends - 1 - tile, 0))
 
 
-@triton.jit(do_not_specialize=[*INDEX_TENSORS, "bias_h", "prefills", "slots", "table_width"])
+@triton.jit(do_not_specialize=[*INDEX_TENSORS, "bias_h", "prefills", "slots", "table_width", "run"])
 def paged_attention_kernel(
     q,
     k,
@@ -63,6 +63,7 @@ def paged_attention_kernel(
     table_width,
     scale,
     softcap,
+    run,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     D: tl.constexpr,
@@ -83,6 +84,8 @@ def paged_attention_kernel(
     launch takes the decode tokens, which lie before query_start_loc[1]. Otherwise it takes the prefills, which the
     later entries of `query_start_loc` delimit. The grid covers the most tiles that there could be, and a program that
     finds none exits at once. No slot outside its tokens' positions is loaded, so other slots may hold anything.
+
+    If `run` is given, each `run` consecutive decode tokens are of one request, and share their tiles.
     """
     tile = tl.program_id(0) // KV_HEADS
     kv_head = (tl.program_id(0) % KV_HEADS).to(tl.int64)
@@ -97,7 +100,11 @@ def paged_attention_kernel(
         k_scales += kv_head * slots
         v_scales += kv_head * slots
     await_inputs(PDL)
-    if PREFILLS == 0:
+    if run is not None:
+        begin = tile // tl.cdiv(run * GROUP, BLOCK_M) * run
+        place = tile % tl.cdiv(run * GROUP, BLOCK_M)
+        length = tl.minimum(tl.load(query_start_loc + 1).to(tl.int32) - begin, run)
+    elif PREFILLS == 0:
         begin = tile // tl.cdiv(GROUP, BLOCK_M)
         place = tile % tl.cdiv(GROUP, BLOCK_M)
         length = (begin < tl.load(query_start_loc + 1)).to(tl.int32)

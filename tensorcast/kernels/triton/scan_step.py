@@ -76,7 +76,7 @@ def scan_step_kernel(
 
     Without `beta` the term S k is left out, which gives Mamba 2's scan. GROUP heads share q and k. Everything is fp32,
     and only `out` is rounded. `final` may be `initial`. If the grid has fewer sequences than the launch, a program
-    takes several in turn.
+    takes several in turn. In "runs", the state is stored after every token.
     """
     BLOCKS: tl.constexpr = triton.cdiv(V, BLOCK_V)
     rows = tl.program_id(0) % BLOCKS * BLOCK_V + tl.arange(0, BLOCK_V)
@@ -122,10 +122,16 @@ def scan_step_kernel(
             if skip is not None:
                 result += tl.load(skip + head).to(tl.float32) * value
             tl.store(out + token * (HEADS * V) + rows, result, in_rows)
+            if KIND == "runs":
+                _, own_slot = find_slots(batch, sequence, token, padded, KIND)
+                own = final + (own_slot * final_s + head * final_h)
+                own += rows[:, None] * final_v + cols[None, :] * final_k
+                tl.store(own, state, tl.where(own_slot >= 0, in_state, False))
 
         if KIND == "prefills":
             for offset in range(length, padded):
                 tl.store(out + (start + offset) * (HEADS * V) + rows, 0.0, in_rows)
-        tl.debug_barrier()  # in a small tile, several warps load the element that one of them stores
-        target = final + (write * final_s + head * final_h) + (rows[:, None] * final_v + cols[None, :] * final_k)
-        tl.store(target, state, tl.where(write >= 0, in_state, False))
+        if KIND != "runs":
+            tl.debug_barrier()  # in a small tile, several warps load the element that one of them stores
+            target = final + (write * final_s + head * final_h) + (rows[:, None] * final_v + cols[None, :] * final_k)
+            tl.store(target, state, tl.where(write >= 0, in_state, False))

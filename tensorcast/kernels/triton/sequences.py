@@ -1,7 +1,8 @@
 """Finds the sequences that a recurrent kernel works on, in a row of tokens.
 
 A launch takes one KIND of them: "batch", which is sequences of one length, or an engine step's "decodes" or its
-"prefills". Only the device knows how many decodes and prefills a mixed step has, and how long they are.
+"prefills". Only the device knows how many decodes and prefills a mixed step has, and how long they are. In a step that
+verifies drafts, the decodes come in "runs" of one length, and each token leaves its state in a slot of its own.
 """
 
 from typing import NamedTuple
@@ -21,7 +22,7 @@ class Batch(NamedTuple):
     positions: tl.tensor | None
     query_start_loc: tl.tensor | None
     sequences: tl.tensor  # the most that there could be
-    tokens: tl.tensor  # of each sequence of a "batch"
+    tokens: tl.tensor  # of each sequence of a "batch" or of "runs"
 
 
 @triton.jit
@@ -42,7 +43,7 @@ def count_sequences(batch, KIND: tl.constexpr, PREFILLS: tl.constexpr):
         starts = tl.load(batch.query_start_loc + 1 + index, index < batch.sequences, 0)
         stops = tl.load(batch.query_start_loc + 2 + index, index < batch.sequences, 0)
         count = tl.max(tl.where(starts < stops, index + 1, 0))
-    elif batch.query_start_loc is not None:
+    elif KIND != "runs" and batch.query_start_loc is not None:
         count = tl.load(batch.query_start_loc + 1).to(tl.int32)
     else:
         count = batch.sequences
@@ -63,6 +64,10 @@ def find_tokens(batch, sequence, KIND: tl.constexpr):
         start = sequence
         length = 1
         padded = 1
+    elif KIND == "runs":  # the step's end may cut the last one short
+        start = sequence * batch.tokens
+        length = tl.minimum((tl.load(batch.query_start_loc + 1) - start).to(tl.int32), batch.tokens)
+        padded = length
     else:
         start = sequence * batch.tokens
         length = batch.tokens
