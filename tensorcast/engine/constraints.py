@@ -3,7 +3,7 @@
 A token mask has one bit for each token. Token `i` is allowed if bit `i % 8` of byte `i // 8` is set.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import llguidance
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from tensorcast.config.sampling import SamplingParams
 from tensorcast.engine.grammars import GrammarCompiler, brief_error
 from tensorcast.engine.request import Request, StopCheckError
+from tensorcast.engine.sampling.masks import is_allowed
 from tensorcast.utils.errors import TensorcastError
 
 
@@ -59,6 +60,24 @@ class Constraint:
         except StopCheckError:  # only while it starts over, because the stop check has seen these tokens
             return np.zeros(0, np.uint8)
         return self._mask
+
+    def masks_along(self, request: Request, drafts: Sequence[int]) -> list[np.ndarray]:
+        """Return the mask for a request's next token, and for the one after each draft, as far as the text can go."""
+        masks = [self.mask(request)]
+        matcher = None
+        for token in drafts:
+            if not is_allowed(masks[-1], token) or token in self._stop_tokens:
+                break
+            if matcher is None:
+                has_own = self._matcher is not None and self._num_tokens
+                matcher = (self._matcher if has_own else self._grammar().matcher).deep_copy()  # type: ignore[union-attr]
+            matcher.consume_token(token)
+            is_valid = matcher.is_accepting()
+            mask, can_continue = self._request_mask(matcher.compute_bitmask(), is_valid)
+            if matcher.is_error() or not can_continue:  # the stop check will end the request at this token
+                break
+            masks.append(mask)
+        return masks
 
     def __call__(self, request: Request) -> bool:
         self._follow(request)

@@ -7,8 +7,8 @@ launched without its sampling, which follows as soon as the token has arrived. S
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,9 +16,10 @@ from torch import Tensor
 from tensorcast.distributed.step_sync import others_have_work
 from tensorcast.engine.kv_cache_manager import KVCacheManager
 from tensorcast.engine.last_stage import from_last_stage
+from tensorcast.engine.model_input import ModelInput
 from tensorcast.engine.model_runner import ModelRunner
 from tensorcast.engine.request import Logprobs, Output, Request, RequestStats
-from tensorcast.engine.sampling import NO_TOKEN, Sampled, SampledRows, Sampler
+from tensorcast.engine.sampling import NO_TOKEN, SampledRows, Sampler
 from tensorcast.engine.scheduler import Counters, ScheduledRequest, ScheduledStep, Scheduler, StepLimits
 
 # While the host waits for a step's tokens, the GPU already has the next step. The number is fixed, so that all ranks
@@ -26,11 +27,11 @@ from tensorcast.engine.scheduler import Counters, ScheduledRequest, ScheduledSte
 STEPS_IN_FLIGHT = {"cuda": 2}  # any other device has one, and a pipeline at least one for each stage
 
 
-class _StepInFlight(NamedTuple):
+class StepInFlight(NamedTuple):
     admitted: list[ScheduledRequest]
     sampled: list[ScheduledRequest]
     scored: list[ScheduledRequest]
-    wait_for_tokens: Callable[[], list[Sampled]]
+    wait_for_tokens: Callable[[], Sequence[Any]]  # a result for each of `sampled`, as `_add_tokens` takes them
     wait_for_scores: Callable[[], list[Logprobs]]
     launched_at: float  # only if it admits a request
 
@@ -66,7 +67,7 @@ class EngineCore:
         self.requests: dict[int, Request] = {}  # the unfinished ones, oldest first
         self.outputs: list[Output] = []  # not yet handed out
         self._max_in_flight = max(STEPS_IN_FLIGHT.get(runner.device.type, 1), runner.num_stages)
-        self._in_flight: deque[_StepInFlight] = deque()
+        self._in_flight: deque[StepInFlight] = deque()
         self._unsampled: _Unsampled | None = None
         self._constrained: set[int] = set()  # the ids of the unfinished requests that have a constraint
         self._owes_step = False  # to other DP ranks, which share layers with this one
@@ -77,11 +78,7 @@ class EngineCore:
 
         It restores the loop after an interrupt at any point: what has reached `outputs` stands, and the rest is undone.
         """
-        layout = self.runner.layout
-        kv_cache = KVCacheManager(
-            layout.specs, self.num_blocks, layout.block_size, self.prefix_cache, self.expects_more_requests
-        )
-        self.scheduler = Scheduler(kv_cache, self.limits, self.counters, layout.long_rope)
+        self.scheduler = self._new_scheduler()
         self._in_flight.clear()
         self._unsampled = None
         ended = {output.request for output in self.outputs if output.finish is not None}
@@ -90,6 +87,13 @@ class EngineCore:
         for request in self.requests.values():
             request.rewind()
             self.scheduler.add(request)
+
+    def _new_scheduler(self) -> Scheduler:
+        layout = self.runner.layout
+        kv_cache = KVCacheManager(
+            layout.specs, self.num_blocks, layout.block_size, self.prefix_cache, self.expects_more_requests
+        )
+        return Scheduler(kv_cache, self.limits, self.counters, layout.long_rope)
 
     def add(self, request: Request) -> None:
         if request.finish is not None:  # it asks for nothing
@@ -129,18 +133,15 @@ class EngineCore:
             self._owes_step = False
             self.runner.run_idle_step()
 
-    def _launch(self, step: ScheduledStep) -> _StepInFlight:
+    def _launch(self, step: ScheduledStep) -> StepInFlight:
         launched_at = time.monotonic() if step.admitted else 0.0
         if not self.runner.has_logits:
             model_input, *_ = self.runner.execute(step)
-            return _StepInFlight(
+            return StepInFlight(
                 step.admitted, model_input.sampled, model_input.scored, self.runner.mark_progress(), list, launched_at
             )
         for part in step.admitted:
-            request = part.request
-            if request.max_new_tokens:
-                prompt = request.token_ids[: request.num_prompt_tokens]
-                self.sampler.start(part.req_index, request.params, prompt, request.output_token_ids, request.stream)
+            self._start_sampling(part)
         model_input, logits, sampled_rows = self.runner.execute(step)
 
         sampled = model_input.sampled
@@ -154,16 +155,26 @@ class EngineCore:
             wait_for_tokens = self._sample_within_masks() or list
         else:
             wait_for_tokens = self.sampler.sample(logits[: len(sampled)], rows)
+        wait_for_scores = self._score(model_input, logits) if model_input.scored else list
+        return StepInFlight(step.admitted, sampled, model_input.scored, wait_for_tokens, wait_for_scores, launched_at)
+
+    def _start_sampling(self, part: ScheduledRequest) -> None:
+        request = part.request
+        if request.max_new_tokens:
+            prompt = request.token_ids[: request.num_prompt_tokens]
+            self.sampler.start(part.req_index, request.params, prompt, request.output_token_ids, request.stream)
+
+    def _score(self, model_input: ModelInput, logits: Tensor) -> Callable[[], list[Logprobs]]:
+        """Start computing the logprobs of a step's prompts."""
         targets = []
         counts = []
         for part in model_input.scored:
             targets += part.request.token_ids[part.scored.start + 1 : part.scored.stop + 1]
             counts += [part.request.params.prompt_logprobs or 0] * len(part.scored)
-        scored_logits = logits[len(sampled) : len(sampled) + len(targets)] if targets else None
-        wait_for_scores = list if scored_logits is None else self.sampler.score(scored_logits, targets, counts)
-        return _StepInFlight(step.admitted, sampled, model_input.scored, wait_for_tokens, wait_for_scores, launched_at)
+        first_row = len(model_input.sampled)
+        return self.sampler.score(logits[first_row : first_row + len(targets)], targets, counts)
 
-    def _sample_within_masks(self) -> Callable[[], list[Sampled]] | None:
+    def _sample_within_masks(self) -> Callable[[], Sequence[Any]] | None:
         """Start the newest step's sampling, or return None if a constrained request's previous token is in flight."""
         assert self._unsampled is not None
         parts, logits, rows = self._unsampled
@@ -187,12 +198,11 @@ class EngineCore:
                 self._count_prompt(part, step.launched_at)
             step_scores, tokens = step.wait_for_scores(), step.wait_for_tokens()
             if self.runner.num_stages > 1:
-                step_scores, tokens = from_last_stage(step_scores, tokens, self.runner.parallel)
+                step_scores, tokens = from_last_stage(step_scores, list(tokens), self.runner.parallel)
             scores = iter(step_scores)
             for part in step.scored:
                 self._add_prompt_logprobs(part, scores)
-            for part, (token, logprobs) in zip(step.sampled, tokens, strict=True):
-                self._add_token(part, token, logprobs)
+            self._add_tokens(step.sampled, tokens)
         if not self.requests:
             self._in_flight.clear()  # they ran past a stop token
             self._unsampled = None
@@ -223,15 +233,16 @@ class EngineCore:
         if not request.max_new_tokens and len(request.prompt_logprobs) == request.num_tokens_to_score:
             self._deliver(request, request.end("length"))
 
-    def _add_token(self, part: ScheduledRequest, token: int, logprobs: Logprobs | None) -> None:
-        request = part.request
-        if part.epoch != request.epoch:
-            return
-        if token == NO_TOKEN:
-            self._handle_bad_logits(request)
-            return
-        request.num_pending_tokens -= 1
-        self._deliver(request, request.append_output(token, logprobs))
+    def _add_tokens(self, parts: list[ScheduledRequest], results: Sequence[Any]) -> None:
+        for part, (token, logprobs) in zip(parts, results, strict=True):
+            request = part.request
+            if part.epoch != request.epoch:
+                continue
+            if token == NO_TOKEN:
+                self._handle_bad_logits(request)
+                continue
+            request.num_pending_tokens -= 1
+            self._deliver(request, request.append_output(token, logprobs))
 
     def _deliver(self, request: Request, output: Output) -> None:
         num_tokens = len(output.tokens)

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tensorcast.config.engine_defaults import BLOCK_SIZE, MAX_BATCH, MAX_LENGTH, MAX_REQUESTS, check_engine_sizes
 from tensorcast.config.sampling import SamplingParams
+from tensorcast.config.speculative import Speculative
 from tensorcast.distributed.groups import gather_in_dp_rank
 from tensorcast.engine import memory
 from tensorcast.engine.cache_sizes import CacheDemand
@@ -28,6 +29,8 @@ from tensorcast.engine.paged_step import PagedStep
 from tensorcast.engine.request import Output
 from tensorcast.engine.sampling import Sampler
 from tensorcast.engine.scheduler import StepLimits
+from tensorcast.engine.speculation.core import SpeculativeCore
+from tensorcast.engine.speculation.setup import Speculation
 from tensorcast.engine.weight_watch import WeightWatch
 from tensorcast.hf.vision import tower_settings, tower_weights
 from tensorcast.utils.errors import TensorcastError, require_count
@@ -59,7 +62,7 @@ def _count_blocks(
     """Return the blocks of each KV cache group: `cache_tokens`, or a full batch of full length, if memory allows."""
     layout = runner.layout
     demand = CacheDemand.of_engine(
-        layout.specs, layout.block_size, runner.limits, max_length, cache_tokens, prefix_cache
+        runner.cache_specs, layout.block_size, runner.limits, max_length, cache_tokens, prefix_cache
     )
     budget, block_bytes = memory.cache_budget(runner, demand.blocks, runner.largest_shape, sampler.reserved_bytes())
     num_blocks = demand.fill(block_bytes, budget)
@@ -73,6 +76,7 @@ class Engine:
     """Generates for many requests at once, each with its own sampling settings.
 
     Making one compiles the model's step or loads it from disk, allocates the KV cache, and captures every CUDA graph.
+    With `speculative`, a step may give a request several tokens, and they are the same as without it.
     `add` and `abort` may be called from any thread. With a sharded model, every rank calls `has_work` and `step`
     together and gets the same outputs, and only the first rank's `add` and `abort` count.
     """
@@ -84,6 +88,7 @@ class Engine:
         cache_tokens: int | None = None,
         prefill_chunk: int | None = None,
         prefix_cache: bool = True,
+        speculative: Speculative | str | None = None,
         *,
         block_size: int = BLOCK_SIZE,
         tokenizer: PreTrainedTokenizerBase | None = None,
@@ -107,15 +112,20 @@ class Engine:
 
         with self._prepared.lock, torch.inference_mode(False), torch.no_grad():
             kept_state(self._prepared).runner = None  # free the KV cache of an earlier `generate`
+            speculation = Speculation.of(speculative, self._prepared, block_size)
+            self._hidden_layers = speculation.drafter.hidden_layers if speculation else ()
             self._why_no_images = self._try_step_with_images()
             step = self._find_step()
             chunks = step.prefill_chunks(self._prepared, prefill_chunk)
             limits = StepLimits.of_engine(max_batch, chunks, self._max_length)
-            runner = ModelRunner(self._prepared, step, limits, self._max_length, padded_shapes(limits))
+            limits = speculation.widen(limits) if speculation else limits
+            new_runner = speculation.new_runner if speculation else ModelRunner
+            runner = new_runner(self._prepared, step, limits, self._max_length, padded_shapes(limits))
             sampler = runner.new_sampler(self._intake.settings, max_batch, self._max_length)
             num_blocks = _count_blocks(runner, sampler, self._max_length, cache_tokens, prefix_cache)
             runner.allocate(num_blocks)
-            self._core = EngineCore(runner, sampler, limits, num_blocks, prefix_cache, expects_more_requests=True)
+            new_core = SpeculativeCore if speculation else EngineCore
+            self._core = new_core(runner, sampler, limits, num_blocks, prefix_cache, expects_more_requests=True)
             self._max_length = self._core.scheduler.longest_request(self._max_length)
             self._warm_up()
 
@@ -232,7 +242,7 @@ class Engine:
         if reason is not None:
             return reason
         try:
-            paged_step(self._model, self._prepared, self._block_size, takes_images=True)
+            paged_step(self._model, self._prepared, self._block_size, True, self._hidden_layers)
         except Unpageable as error:
             return error.reason
         return None
@@ -246,7 +256,8 @@ class Engine:
         try:
             if self._intake.settings.unpageable_field:
                 raise Unpageable(f"its generation config sets {self._intake.settings.unpageable_field}")
-            return paged_step(self._model, self._prepared, self._block_size, self._why_no_images is None)
+            takes_images = self._why_no_images is None
+            return paged_step(self._model, self._prepared, self._block_size, takes_images, self._hidden_layers)
         except Unpageable as error:
             raise TensorcastError(
                 f"the engine cannot page this model, because {error.reason}; {GENERATE_ADVICE}"
@@ -259,8 +270,7 @@ class Engine:
         runner.bind(keeps_memory=True)
         self._weights = WeightWatch(self._watched_weights(runner.step), self._prepared.store)
         self._tower_settings = tower_settings(self._prepared.model) if runner.step.takes_images else None
-        if runner.pads_steps:
-            runner.capture(padded_shapes(core.limits))
+        runner.warm_up(padded_shapes(core.limits))
         logits = runner.run_dummy(StepShape.padded(1, False, core.limits))
         if runner.has_logits:
             core.sampler.warm_up(logits)

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tensorcast.config.engine_defaults import BLOCK_SIZE, MAX_BATCH, check_engine_sizes
 from tensorcast.config.sampling import SamplingParams
+from tensorcast.config.speculative import Speculative
 from tensorcast.distributed.groups import gather_in_dp_rank
 from tensorcast.engine.intake import Intake, check_time_limit, require_list, to_python
 from tensorcast.engine.job import Job, run_job
@@ -18,6 +19,7 @@ from tensorcast.engine.models import check_model, paged_step, prepared_for, unch
 from tensorcast.engine.pageable import Unpageable
 from tensorcast.engine.request import Logprobs, Request
 from tensorcast.engine.settings import warn_of_other_searches
+from tensorcast.engine.speculation.setup import Speculation
 from tensorcast.engine.unpaged import run_unpaged
 from tensorcast.graph.report import Skip
 from tensorcast.hf.compiled_forward import Prepared
@@ -61,6 +63,7 @@ def generate(
     cache_tokens: int | None = None,
     block_size: int = BLOCK_SIZE,
     prefix_cache: bool = True,
+    speculative: Speculative | str | None = None,
     on_token: Callable[[int, int, bool], object] | None = None,
 ) -> list[list[int]]:
     """Return each prompt's new token ids, up to and including its first stop token.
@@ -71,6 +74,7 @@ def generate(
     those as attributes. `tokenizer` adds its end token, and stop strings and constraints need it; `load` finds one.
     `on_token(index, token, finished)` is called with each token as it arrives. The KV cache holds `cache_tokens`,
     or what the free memory allows. On Ctrl-C, `Interrupted` carries the finished results.
+    `speculative` turns on speculative decoding, which changes only the speed.
     """
     check_model(model, "generate")
     params = SamplingParams(
@@ -113,7 +117,8 @@ def generate(
     warn_of_other_searches(intake.generation_config)
 
     unfinished = [request for request in requests if request.finish is None]
-    job = Job(unfinished, intake.settings, prefill_chunk, max_batch, cache_tokens, prefix_cache, on_token)
+    speculation = Speculation.of(speculative, prepared, block_size)
+    job = Job(unfinished, intake.settings, prefill_chunk, max_batch, cache_tokens, prefix_cache, on_token, speculation)
     try:
         _run(model, prepared, job, block_size, "generate")
     except KeyboardInterrupt as error:
@@ -165,7 +170,7 @@ def _run(model: PreTrainedModel, prepared: Prepared, job: Job, block_size: int, 
                 raise Unpageable(f"its generation config sets {job.settings.unpageable_field}", one_at_a_time=True)
             if job.why_images_are_unpageable:
                 raise Unpageable(f"it has images, and {job.why_images_are_unpageable}")
-            step = paged_step(model, prepared, block_size, job.has_images)
+            step = paged_step(model, prepared, block_size, job.has_images, job.hidden_layers)
         except Unpageable as error:
             cause, one_at_a_time = error.reason, error.one_at_a_time
         else:
@@ -174,6 +179,7 @@ def _run(model: PreTrainedModel, prepared: Prepared, job: Job, block_size: int, 
 
         is_prepared = hasattr(prepared.model, "_tensorcast")
         how = "" if is_prepared else ", and uncompiled as the model is not prepared"
+        how += ", and without speculative decoding" if job.speculation else ""
         reason = f"{caller} uses transformers' cache and loop, which is slower{how}, because {cause}"
         warnings.warn(f"tensorcast cannot page this model: {reason}", stacklevel=3)
         run_unpaged(model, job, one_at_a_time)
@@ -192,11 +198,11 @@ def _run_on_last_step(model: PreTrainedModel, prepared: Prepared, job: Job, bloc
     if kept.runner is None or job.settings.unpageable_field or prepared.options.parallel.replica_size > 1:
         return False
     step = kept.runner.step
-    if step.takes_images != job.has_images or job.why_images_are_unpageable:
+    if (step.takes_images, step.hidden_layers) != (job.has_images, job.hidden_layers) or job.why_images_are_unpageable:
         return False
 
     def is_unchanged() -> bool:
-        kept.was_unchanged = unchanged_step(model, prepared, block_size, step.takes_images) is step
+        kept.was_unchanged = unchanged_step(model, prepared, block_size, step.takes_images, job.hidden_layers) is step
         return kept.was_unchanged
 
     if not kept.was_unchanged:  # a model that changes before each call would waste a step each time

@@ -18,6 +18,9 @@ from tensorcast.engine.paged_step import PagedStep
 from tensorcast.engine.request import Output, Request
 from tensorcast.engine.scheduler import StepLimits
 from tensorcast.engine.settings import GenerationSettings
+from tensorcast.engine.speculation.core import SpeculativeCore
+from tensorcast.engine.speculation.runner import SpeculativeRunner
+from tensorcast.engine.speculation.setup import Speculation
 from tensorcast.hf.compiled_forward import Prepared
 from tensorcast.utils.errors import TensorcastError
 
@@ -37,6 +40,11 @@ class Job:
     cache_tokens: int | None
     prefix_cache: bool
     on_token: Callable[[int, int, bool], object] | None = None
+    speculation: Speculation | None = None
+
+    @property
+    def hidden_layers(self) -> tuple[int, ...]:
+        return self.speculation.drafter.hidden_layers if self.speculation else ()
 
     @property
     def has_images(self) -> bool:
@@ -48,18 +56,21 @@ class Job:
         return next(filter(None, reasons), None)
 
     def deliver(self, output: Output) -> None:
-        """Pass a request's new token to the caller's `on_token`, or raise its error."""
+        """Pass a request's new tokens to the caller's `on_token`, or raise its error."""
         if output.error is not None:
             raise TensorcastError(output.error)
-        for token in output.tokens if self.on_token else ():
-            self.on_token(output.request, token, output.finish is not None)  # type: ignore[misc]
+        if self.on_token is not None:
+            for count, token in enumerate(output.tokens, 1):
+                self.on_token(output.request, token, output.finish is not None and count == len(output.tokens))
 
 
 def _check_same_on_all_ranks(job: Job, parallel: ParallelConfig) -> None:
     described = [(request.token_ids, vars(request.params)) for request in job.requests]
     images = [image.digest for request in job.requests if request.images for image in request.images.images]
     settings = job.prefill_chunk, job.max_batch, job.cache_tokens, job.prefix_cache
-    checksums = gather_in_dp_rank([zlib.crc32(ascii((described, images, settings)).encode())], parallel)
+    config = job.speculation and job.speculation.config
+    drafts = config and (config.method, config.tokens, config.adaptive)
+    checksums = gather_in_dp_rank([zlib.crc32(ascii((described, images, settings, drafts)).encode())], parallel)
     if any(checksum != checksums[0] for checksum in checksums):
         group = "pipeline" if parallel.pipeline_parallel_size > 1 else "TP group"
         raise TensorcastError(f"the {len(checksums)} ranks of a {group} must pass the same prompts and settings")
@@ -74,7 +85,8 @@ def _limits_of(prepared: Prepared, step: PagedStep, job: Job) -> StepLimits:
     prefill_chunk = max([prefill_chunk, *(request.min_chunk for request in job.requests)])
     # If all requests run at once, the call ends with the last prompt's decodes, so that prompt should start early.
     least_chunk = chunks.least if len(job.requests) > max_num_reqs else None
-    return StepLimits(max_num_reqs, prefill_chunk, padded_size(max(max_num_reqs, num_scored)), least_chunk)
+    limits = StepLimits(max_num_reqs, prefill_chunk, padded_size(max(max_num_reqs, num_scored)), least_chunk)
+    return job.speculation.widen(limits) if job.speculation else limits
 
 
 def _likely_shapes(job: Job, limits: StepLimits, runner_limits: StepLimits) -> list[StepShape]:
@@ -92,24 +104,28 @@ def _take_runner(prepared: Prepared, step: PagedStep, job: Job, limits: StepLimi
     kept = kept_state(prepared)
     runner = kept.runner
     kept.runner = None  # so that an error frees it, and a call from `on_token` gets another
-    if runner and runner.step is step and runner.max_length >= max_length and runner.limits.covers(limits):
+    drafter = job.speculation.drafter if job.speculation else None
+    is_alike = runner is not None and runner.step is step and getattr(runner, "drafter", None) is drafter
+    if runner and is_alike and runner.max_length >= max_length and runner.limits.covers(limits):
         return runner
     del runner
-    return ModelRunner(prepared, step, limits, max_length, _likely_shapes(job, limits, limits))
+    new_runner = job.speculation.new_runner if job.speculation else ModelRunner
+    return new_runner(prepared, step, limits, max_length, _likely_shapes(job, limits, limits))
 
 
 def _allocate_cache(
     runner: ModelRunner, wanted: list[int], lengths: list[int], limits: StepLimits, reserved_bytes: int
 ) -> tuple[list[int], bool]:
     """Give a runner as many of the wanted blocks as fit. Return those, and whether they are few enough to be kept."""
-    layout = runner.layout
+    block_size = runner.layout.block_size
     runner.allocate([1] * len(wanted))
     largest_tokens = min(limits.prefill_chunk + limits.max_num_reqs - 1, sum(lengths))
+    largest_tokens = max(largest_tokens, limits.max_verified_tokens)
     largest = StepShape.padded(max(largest_tokens, 2), True, runner.limits)
     budget, block_bytes = memory.cache_budget(runner, wanted, largest, reserved_bytes)
-    needed = [spec.max_num_blocks(max(lengths), limits.prefill_chunk, layout.block_size) for spec in layout.specs]
+    needed = [spec.max_num_blocks(max(lengths), limits.prefill_chunk, block_size) for spec in runner.cache_specs]
     num_blocks = divide_memory(wanted, needed, block_bytes, budget)
-    logger.debug("the KV cache has %s blocks of %d tokens", num_blocks, layout.block_size)
+    logger.debug("the KV cache has %s blocks of %d tokens", num_blocks, block_size)
     runner.allocate(num_blocks)
     return num_blocks, 2 * total_bytes(num_blocks, block_bytes) <= budget
 
@@ -123,7 +139,8 @@ def run_job(prepared: Prepared, step: PagedStep, job: Job, confirm: Callable[[],
     if prepared.options.parallel.ranks_per_dp_rank > 1:
         _check_same_on_all_ranks(job, prepared.options.parallel)
     limits = _limits_of(prepared, step, job)
-    lengths = [request.max_computed_tokens for request in job.requests]
+    lookahead = job.speculation.drafter.lookahead if job.speculation else 0
+    lengths = [request.max_computed_tokens + lookahead for request in job.requests]
     runner = _take_runner(prepared, step, job, limits, max(lengths, default=0) + 1)
     try:
         return _run_on(runner, job, limits, lengths, confirm)
@@ -135,19 +152,20 @@ def run_job(prepared: Prepared, step: PagedStep, job: Job, confirm: Callable[[],
 def _run_on(runner: ModelRunner, job: Job, limits: StepLimits, lengths: list[int], confirm: Callable[[], bool]) -> bool:
     runner.transfers.follow_stream()
     sampler = runner.new_sampler(job.settings, limits.max_num_reqs, max(lengths, default=0) + 1)
-    layout = runner.layout
-    num_blocks = blocks_to_run_at_once(layout.specs, layout.block_size, lengths, limits, job.cache_tokens)
+    num_blocks = blocks_to_run_at_once(runner.cache_specs, runner.layout.block_size, lengths, limits, job.cache_tokens)
     keeps_runner = True
     if not all(map(int.__le__, num_blocks, runner.num_blocks)):
         num_blocks, keeps_runner = _allocate_cache(runner, num_blocks, lengths, limits, sampler.reserved_bytes())
 
-    core = EngineCore(runner, sampler, limits, num_blocks, job.prefix_cache)
+    new_core = SpeculativeCore if job.speculation else EngineCore
+    core = new_core(runner, sampler, limits, num_blocks, job.prefix_cache)
     for request in job.requests:
         core.scheduler.check_fits(request)
         core.add(request)
     runner.bind()
     if runner.pads_steps:
-        runner.compile_kernels(_likely_shapes(job, limits, runner.limits))
+        verifying = runner.likely_shapes(limits.max_num_reqs) if isinstance(runner, SpeculativeRunner) else []
+        runner.compile_kernels(_likely_shapes(job, limits, runner.limits) + verifying)
     if job.requests:
         core.launch()
     is_confirmed = confirm()

@@ -107,11 +107,14 @@ class KVCacheManager:
         self._new_entries = []
         return entries
 
+    def num_allocated_blocks(self, request: Request) -> int:
+        return -(-request.num_computed_tokens // self.block_size)
+
     def allocate(self, request: Request, req_index: int, num_new_tokens: int) -> bool:
         """Extend a request's block tables to cover new tokens, or return False if too few blocks are free."""
-        first = -(-request.num_computed_tokens // self.block_size)
+        first = self.num_allocated_blocks(request)
         stop = -(-(request.num_computed_tokens + num_new_tokens) // self.block_size)
-        if first == stop:
+        if first >= stop:
             return True
         if any(pool.num_free < stop - first for pool in self.pools):
             return False

@@ -28,7 +28,14 @@ def _free_gpu_bytes(device: torch.device) -> int:
     return int(torch.cuda.mem_get_info(device)[0] * GPU_MEMORY_UTILIZATION / ranks_per_gpu)
 
 
-def _least_of_group(runner: ModelRunner, numbers: list[int]) -> list[int]:
+def free_bytes(runner: ModelRunner) -> int:
+    """Return the memory that the KV cache and the steps have between them on this rank."""
+    if runner.device.type == "cuda":
+        return _free_gpu_bytes(runner.device)
+    return _cpu_cache_bytes() // runner.parallel.world_size
+
+
+def least_of_group(runner: ModelRunner, numbers: list[int]) -> list[int]:
     """Return the least of each number over the ranks of a DP rank, which must agree on the number of blocks."""
     return [min(values) for values in zip(*gather_in_dp_rank(numbers, runner.parallel), strict=True)]
 
@@ -42,16 +49,17 @@ def cache_budget(
     for the pool of the CUDA graphs, and for `reserved_bytes`.
     """
     device = runner.device
-    block_bytes = [-size for size in _least_of_group(runner, [-size for size in runner.layout.block_bytes()])]
+    block_bytes = [-size for size in least_of_group(runner, [-size for size in runner.block_bytes()])]
     if device.type != "cuda":
-        return _cpu_cache_bytes() // runner.parallel.world_size - sum(block_bytes), block_bytes
+        return free_bytes(runner) - sum(block_bytes), block_bytes
 
-    (budget,) = _least_of_group(runner, [_free_gpu_bytes(device) - reserved_bytes])
+    reserved_bytes += runner.reserved_bytes()
+    (budget,) = least_of_group(runner, [_free_gpu_bytes(device) - reserved_bytes])
     if total_bytes(wanted, block_bytes) > SMALL_SHARE * budget:
         runner.bind()
         torch.cuda.empty_cache()
         reserved_before = torch.cuda.memory_reserved(device)
         runner.run_dummy(largest)
         working_bytes = torch.cuda.memory_reserved(device) - reserved_before  # torch's allocator now keeps these
-        (budget,) = _least_of_group(runner, [_free_gpu_bytes(device) - working_bytes - reserved_bytes])
+        (budget,) = least_of_group(runner, [_free_gpu_bytes(device) - working_bytes - reserved_bytes])
     return budget - sum(block_bytes), block_bytes

@@ -51,6 +51,7 @@ class ModelRunner:
         self.prepared = prepared
         self.step = step
         self.layout = step.layout
+        self.cache_specs = self.layout.specs  # the groups whose blocks the requests hold
         self.limits = limits
         self.parallel = prepared.options.parallel
         self.device = step.device
@@ -113,6 +114,14 @@ class ModelRunner:
         self._shapes.clear()
         self.step = step
 
+    def block_bytes(self) -> list[int]:
+        """Return the bytes that a block of each of `cache_specs` takes on this rank."""
+        return self.layout.block_bytes()
+
+    def reserved_bytes(self) -> int:
+        """Return the device memory that it will take besides the cache and the working memory of `largest_shape`."""
+        return 0
+
     def allocate(self, num_blocks: Sequence[int]) -> None:
         """Replace the KV cache by an empty one with this many blocks in each group. `bind` must follow."""
         self.free_cache()
@@ -158,23 +167,6 @@ class ModelRunner:
             self._images.admit(step.admitted)
         return model_input, *self._run(model_input, step.parts)
 
-    @property
-    def block_tables(self) -> Tensor:
-        """int32 [KV cache groups, requests, blocks]."""
-        return self._tables
-
-    def update_tables(self, entries: list[TableEntry]) -> np.ndarray:
-        """Write a step's new entries to the block tables, and return the host's copy of those."""
-        if entries:
-            self._write_tables(entries)
-        return self._host_tables
-
-    def upload(self, step: ScheduledStep, model_input: ModelInput) -> _Shaped:
-        """Upload a step that the caller has laid out, and will complete on the device before it launches it."""
-        if self._images is not None:
-            self._images.admit(step.admitted)
-        return self._upload(model_input, step.parts)
-
     def state_tensors(self) -> list[Tensor]:
         """Return this rank's recurrent states, each with its slots along the first axis."""
         specs = self.layout.specs
@@ -209,6 +201,11 @@ class ModelRunner:
         by_shape = {shape: self._shaped(shape) for shape in shapes}
         for bound in self._steps:
             bound.compile_kernels({shape: shaped.varying for shape, shaped in by_shape.items() if shaped.step is bound})
+
+    def warm_up(self, shapes: Sequence[StepShape]) -> None:
+        """Do now what the first steps of these shapes would wait for."""
+        if self.pads_steps:
+            self.capture(shapes)
 
     def capture(self, shapes: Sequence[StepShape]) -> None:
         """Capture the CUDA graph of each shape. If the largest comes first, the others fit in its memory."""

@@ -40,6 +40,14 @@ class Output:
     prompt_logprobs: list[Logprobs] | None = None
     stats: RequestStats | None = field(default=None, compare=False)  # None if the request never started
 
+    def extend(self, later: "Output") -> None:
+        """Take in the output for the same request's next token."""
+        self.tokens += later.tokens
+        if self.logprobs is not None:
+            self.logprobs += later.logprobs or ()
+        self.finish = later.finish
+        self.error = later.error
+
 
 @dataclass(eq=False)
 class Request:
@@ -70,6 +78,8 @@ class Request:
     req_index: int | None = None  # its row of the block tables, while it runs
     num_computed_tokens: int = 0  # those whose keys and values are in the cache once the scheduled steps have run
     num_pending_tokens: int = 0  # sampled on the device, and not yet read by the host
+    num_unverified_tokens: int = 0  # the drafts of the steps in flight; the two counts above leave them out
+    takes_drafts: bool = True
     num_scored_tokens: int = 0  # the prompt's positions whose logprobs are known or scheduled
     long_from: int | None = None  # under LongRoPE, the position from which its tokens are rotated as a long text's
     restarts_at: int | None = None  # the computed tokens after which it waits for its next one, and then starts again

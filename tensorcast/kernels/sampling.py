@@ -12,6 +12,7 @@ from tensorcast.kernels.gpu import Gpu
 from tensorcast.kernels.integers import cdiv, next_power_of_2
 from tensorcast.kernels.launch import allocate, launch
 from tensorcast.kernels.sampling_state import SamplingState
+from tensorcast.kernels.speculation_state import Texts
 from tensorcast.kernels.triton.logprobs import chunk_softmax_kernel, top_logprobs_kernel
 from tensorcast.kernels.triton.sampling import select_kernel, summarize_kernel
 
@@ -51,10 +52,13 @@ class SamplingKernels:
         """The temporary memory that `top_logprobs` takes for each row."""
         return 16 * self.chunks
 
-    def sample(self, logits: Tensor, rows: Tensor, state: SamplingState, *, edits: bool) -> Tensor:
+    def sample(
+        self, logits: Tensor, rows: Tensor, state: SamplingState, *, edits: bool, texts: Texts | None = None
+    ) -> Tensor:
         """Choose and record a token for each row, and return them. `rows` [2, rows] has the requests and lengths.
 
         With `edits`, each request's bias, penalties and ban of early stop tokens are applied first.
+        With `texts`, nothing is recorded, and the penalties also count the drafts before a row's position.
         """
         num_rows = logits.shape[0]
         rows_stride = rows.stride(0)
@@ -72,6 +76,7 @@ class SamplingKernels:
             self.winners,
             logits.stride(0),
             rows_stride,
+            *((None, None, None) if texts is None else (texts.lengths, texts.drafts, texts.drafts.shape[1])),
             **self.sizes,
             BLOCK=self.block,
             EDITS=edits,
@@ -86,7 +91,7 @@ class SamplingKernels:
             rows,
             state.params,
             state.token_state,
-            state.last_token_ids,
+            state.last_token_ids if texts is None else None,
             self.scores,
             self.summaries,
             self.winners,

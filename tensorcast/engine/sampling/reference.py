@@ -92,8 +92,8 @@ def _record(token_ids: Tensor, batch: Batch) -> None:
         token_state.index_copy_(0, places, after)
 
 
-def sample(scores: Tensor, batch: Batch) -> Tensor:
-    """Choose and record a token for each row of the processors' scores, which it overwrites. Returns [rows]."""
+def choose(scores: Tensor, batch: Batch) -> Tensor:
+    """Choose a token for each row of the processors' scores, which it overwrites. Returns [rows]."""
     highest = scores.amax(-1, keepdim=True)
     inverse_temperature = batch.param("inverse_temperature")
     is_greedy = inverse_temperature == 0
@@ -104,7 +104,12 @@ def sample(scores: Tensor, batch: Batch) -> Tensor:
         token_ids = torch.where(is_greedy, token_ids, perturbed.argmax(-1, keepdim=True))
     # Where every token is banned, greedy search takes the first, as in transformers. Sampling cannot.
     has_token = highest.isfinite() | (is_greedy & (highest < 0))
-    token_ids = torch.where(has_token, token_ids, NO_TOKEN)[:, 0]
+    return torch.where(has_token, token_ids, NO_TOKEN)[:, 0]
+
+
+def sample(scores: Tensor, batch: Batch) -> Tensor:
+    """Choose a token for each row, and record it."""
+    token_ids = choose(scores, batch)
     _record(token_ids.clamp(min=0), batch)
     return token_ids
 

@@ -46,6 +46,7 @@ _WITH_EVERYTHING = dataclasses.replace(
     logit_bias={0: 1.0},
     logprobs=MAX_LOGPROBS,
 )
+WARM_UP_PARAMS = _GREEDY, _WITH_EVERYTHING
 
 
 class Sampled(NamedTuple):
@@ -53,7 +54,7 @@ class Sampled(NamedTuple):
     logprobs: dict[int, float] | None = None  # the sampled token, and then the most likely in order
 
 
-def _parts(num_rows: int, size: int) -> Iterator[slice]:
+def row_parts(num_rows: int, size: int) -> Iterator[slice]:
     return (slice(start, start + size) for start in range(0, num_rows, size))
 
 
@@ -70,11 +71,11 @@ def _kernels_for(vocab_size: int, max_rows: int, device: torch.device) -> "Sampl
     return SamplingKernels(vocab_size, max_rows, device, gpu)
 
 
-def _wait_for_logprobs(downloads: list[Download]) -> list[np.ndarray]:
+def wait_for_logprobs(downloads: list[Download]) -> list[np.ndarray]:
     return [row for download in downloads for row in download()]
 
 
-def _as_dict(row: np.ndarray, count: int) -> dict[int, float]:
+def logprobs_as_dict(row: np.ndarray, count: int) -> dict[int, float]:
     """Return a row of `top_logprobs` with only its `count` most likely tokens. One of them may be the target."""
     token_ids, logprobs = row[:, : 1 + count].tolist()
     return dict(zip(map(int, token_ids), logprobs, strict=True))
@@ -99,15 +100,20 @@ class Sampler:
         transfers: Transfers,
         *,
         use_kernels: bool = True,
+        max_rows: int | None = None,
+        keeps_history: bool = True,
     ) -> None:
+        """`max_rows` and `keeps_history` are for a sampler of several rows a request, which has their tokens itself."""
+        max_rows = max_rows or max_num_reqs
         self._settings = settings
         self._vocab_size = vocab_size
         self._transfers = transfers
         self._processors = build_processors(settings, transfers)
         self._has_config_processors = self._processors != REQUEST_PROCESSORS
         history_length = max_length if self._has_config_processors else None
-        self._table = RequestTable(settings, max_num_reqs, history_length, vocab_size, last_token_ids, transfers)
-        self._kernels = _kernels_for(vocab_size, max_num_reqs, last_token_ids.device) if use_kernels else None
+        kept_length = history_length if keeps_history else None
+        self._table = RequestTable(settings, max_num_reqs, kept_length, vocab_size, last_token_ids, transfers)
+        self._kernels = _kernels_for(vocab_size, max_rows, last_token_ids.device) if use_kernels else None
         self._num_logprobs: dict[int, int] = {}  # by `req_index`, for the requests that ask for any
 
         # The temporary memory for each row.
@@ -119,7 +125,7 @@ class Sampler:
         else:
             self._sampled_row_bytes += reference.SAMPLE_BYTES * vocab_size
             self._scored_row_bytes = reference.LOGPROBS_BYTES * vocab_size
-        self._max_sampled_rows = _rows_that_fit(self._sampled_row_bytes, max_num_reqs)
+        self._max_sampled_rows = _rows_that_fit(self._sampled_row_bytes, max_rows)
         self._max_scored_rows = _rows_that_fit(self._scored_row_bytes, MAX_SCORED_ROWS)
 
     def start(self, req_index: int, params: SamplingParams, prompt: list[int], outputs: list[int], stream: int) -> None:
@@ -153,8 +159,8 @@ class Sampler:
 
         def finish() -> list[Sampled]:
             results = []
-            for token, row, count in zip(tokens().tolist(), _wait_for_logprobs(downloads), counts, strict=True):
-                logprobs = None if count is None or token == NO_TOKEN else _as_dict(row, count)
+            for token, row, count in zip(tokens().tolist(), wait_for_logprobs(downloads), counts, strict=True):
+                logprobs = None if count is None or token == NO_TOKEN else logprobs_as_dict(row, count)
                 results.append(Sampled(token, logprobs))
             return results
 
@@ -184,11 +190,11 @@ class Sampler:
         counts = list(counts)
         on_device = self._transfers.upload(np.array(targets, np.int64))
         downloads = self._top_logprobs(logits, on_device, max(counts))
-        return lambda: list(map(_as_dict, _wait_for_logprobs(downloads), counts))
+        return lambda: list(map(logprobs_as_dict, wait_for_logprobs(downloads), counts))
 
     def warm_up(self, logits: Tensor) -> None:
         """Run all that any request can need on logits of this dtype, and wait. No request's state is touched."""
-        for params in _GREEDY, _WITH_EVERYTHING:
+        for params in WARM_UP_PARAMS:
             scratch, rows = self._scratch_request(params)
             scratch.sample(logits[:1], rows)()
 
@@ -231,7 +237,7 @@ class Sampler:
     def _choose_tokens(self, logits: Tensor, rows: SampledRows) -> Tensor:
         if self._kernels and not self._has_config_processors:
             return self._kernels.sample(logits, rows.on_device, self._table.state, edits=True)
-        parts = _parts(len(logits), self._max_sampled_rows)
+        parts = row_parts(len(logits), self._max_sampled_rows)
         token_ids = torch.cat([self._process_and_choose(logits[part].detach(), rows.part(part)) for part in parts])
         if self._has_config_processors:
             self._table.append_to_history(rows.on_device[0], rows.on_device[1], token_ids)
@@ -249,5 +255,5 @@ class Sampler:
         count = min(count, self._vocab_size)
         return [
             self._transfers.download(top_logprobs(logits[part].detach(), targets[part], count))
-            for part in _parts(len(logits), self._max_scored_rows)
+            for part in row_parts(len(logits), self._max_scored_rows)
         ]

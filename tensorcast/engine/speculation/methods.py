@@ -7,6 +7,7 @@ import numpy as np
 from tensorcast.config.speculative import Speculative
 from tensorcast.engine.scheduler import ScheduledRequest
 from tensorcast.engine.speculation.drafter import DraftContext, Drafter, DraftLengthPolicy
+from tensorcast.engine.speculation.ngram import NgramDrafter
 from tensorcast.hf.compiled_forward import Prepared
 from tensorcast.utils.errors import TensorcastError
 
@@ -23,6 +24,8 @@ class LongestDrafts:
 
 def make_drafter(config: Speculative, prepared: Prepared, block_size: int) -> Drafter:
     """Return the drafter for a model, or raise if the method does not suit it."""
+    if config.method == "ngram":
+        return NgramDrafter()
     raise TensorcastError(f"the engine has no drafter for {config.method!r}")
 
 

@@ -141,7 +141,7 @@ def _truncates(params):
     return has_top_k | (_load_float(params + TOP_P) < 1.0) | (_load_float(params + MIN_P_OFFSET) > -INF)
 
 
-@triton.jit(do_not_specialize=["logits", "rows", "logits_stride", "rows_stride"])
+@triton.jit(do_not_specialize=["logits", "rows", "logits_stride", "rows_stride", "max_drafts"])
 def summarize_kernel(
     logits,
     rows,
@@ -153,6 +153,9 @@ def summarize_kernel(
     winners,
     logits_stride,
     rows_stride,
+    text_lengths,
+    drafts,
+    max_drafts,
     VOCAB: tl.constexpr,
     CHUNK: tl.constexpr,
     CHUNKS: tl.constexpr,
@@ -167,7 +170,8 @@ def summarize_kernel(
     the highest z + noise, and the sum of 2^z. `winners` [rows, CHUNKS] gets the id with that highest z + noise. A
     greedy row stores only m and its id. A row with top-k, top-p or min-p also stores `scores` [rows, CHUNKS, CHUNK].
 
-    A logit that is NaN or +inf gets a score of +inf. Without EDITS, the logits have been edited already.
+    A logit that is NaN or +inf gets a score of +inf. Without EDITS, the logits have been edited already. If
+    `drafts` are given, a row's length may exceed its text's, and the penalties count the drafts between the two.
     """
     row = tl.program_id(0).to(tl.int64)
     chunk = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -181,6 +185,10 @@ def summarize_kernel(
     if EDITS:  # noqa: SIM102 (the outer test is decided at compile time)
         if tl.load(params + HAS_TOKEN_STATE) != 0:
             own_state = tl.load(token_state + request * VOCAB + ids, ids < VOCAB, 0)
+            if drafts is not None:
+                for index in range(tl.minimum(length - tl.load(text_lengths + request).to(tl.int32), max_drafts)):
+                    is_draft = ids == tl.load(drafts + request * max_drafts + index).to(tl.int32)
+                    own_state += tl.where(is_draft & ((own_state >> COUNT_SHIFT) < MAX_COUNT), ONE_COUNT, 0)
             x = _edit(raw, params, own_state, biases + request * BIAS_COLUMNS, length)
     x = tl.where(raw < INF, x, INF)
 
@@ -383,7 +391,8 @@ def select_kernel(
 ):
     """Choose a row's token from the results of `summarize_kernel`, keep it as its request's last one, and count it.
 
-    `token_ids` [rows] gets NO_TOKEN where there is none. `listed` [rows, CHUNKS] is scratch memory.
+    `token_ids` [rows] gets NO_TOKEN where there is none. `listed` [rows, CHUNKS] is scratch memory. Without
+    `last_token_ids`, the token is neither kept nor counted.
     """
     row = tl.program_id(0).to(tl.int64)
     chunk = tl.arange(0, PADDED_CHUNKS)
@@ -414,9 +423,10 @@ def select_kernel(
             token = tl.load(winners + tl.argmax(best, 0))
 
     tl.store(token_ids + row, token)
-    token = tl.maximum(token, 0)
-    tl.store(last_token_ids + request, token)
-    if tl.load(params + HAS_TOKEN_STATE) != 0:
-        own_state = token_state + request * VOCAB + token
-        before = tl.load(own_state)
-        tl.store(own_state, before + ONE_COUNT, (before >> COUNT_SHIFT) < MAX_COUNT)
+    if last_token_ids is not None:
+        token = tl.maximum(token, 0)
+        tl.store(last_token_ids + request, token)
+        if tl.load(params + HAS_TOKEN_STATE) != 0:
+            own_state = token_state + request * VOCAB + token
+            before = tl.load(own_state)
+            tl.store(own_state, before + ONE_COUNT, (before >> COUNT_SHIFT) < MAX_COUNT)
