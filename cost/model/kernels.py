@@ -22,6 +22,7 @@ US = 1e-6  # a microsecond
 TILE_ROWS, TILE_COLUMNS = np.array([(64, 32), (64, 64), (64, 128), (128, 64), (128, 128), (128, 256), (256, 128)]).T
 TILE_AREAS = TILE_ROWS * TILE_COLUMNS
 LARGEST_TILE = 128 * 256
+ATTENTION_EFFICIENCY = 0.6  # attention's share of the tensor cores' peak, rounded from the fits of single kernels
 NARROW_HEAD = 64
 USUAL_HEAD = 160  # at most; a larger head no longer fits the tiles of 128
 SCAN_STATE = 128 * 128  # the values of a usual head's state

@@ -64,7 +64,7 @@ def _device(device: torch.device | str | int | None) -> torch.device:
 
 
 @dataclasses.dataclass
-class _Checkpoint:
+class Checkpoint:
     """What is known before any weight is read."""
 
     origin: str  # its config.json, for messages
@@ -89,7 +89,9 @@ def _config_to_build(whole: PreTrainedConfig, text: PreTrainedConfig, images: bo
     return text
 
 
-def _open(sources: Sources, fields: Config, dtype: torch.dtype | str | None) -> tuple[_Checkpoint, PreTrainedConfig]:
+def open_checkpoint(
+    sources: Sources, fields: Config, dtype: torch.dtype | str | None
+) -> tuple[Checkpoint, PreTrainedConfig]:
     """Return a checkpoint and the config of its language model. Errors that need no weights come first."""
     origin = os.path.join(sources.weights, CONFIG)
     whole, config = parse_config(fields)
@@ -106,10 +108,10 @@ def _open(sources: Sources, fields: Config, dtype: torch.dtype | str | None) -> 
     adapter = find_adapter(sources)
     tensors = Tensors(sources.weights, fields.get("transformers_weights"), is_saved=section is not None)
     whole.dtype = config.dtype = _compute_dtype(dtype, _stored_dtype(fields, config, tensors))
-    return _Checkpoint(origin, whole, tensors, declaration, section, adapter), config
+    return Checkpoint(origin, whole, tensors, declaration, section, adapter), config
 
 
-def _with_stored(settings: Options, checkpoint: _Checkpoint, schemes: dict[str, Scheme]) -> Options:
+def _with_stored(settings: Options, checkpoint: Checkpoint, schemes: dict[str, Scheme]) -> Options:
     """Return the user's options under the checkpoint's own quantization."""
     quant = settings.quant
     if schemes or (checkpoint.section and quant is None):
@@ -130,8 +132,8 @@ def _apply_input_scales(
             weight.column_scales = scale.factors
 
 
-def _stream(
-    model: PreTrainedModel, stacks: list[ExpertStack], checkpoint: _Checkpoint, settings: Options, dequantize: bool
+def stream_weights(
+    model: PreTrainedModel, stacks: list[ExpertStack], checkpoint: Checkpoint, settings: Options, dequantize: bool
 ) -> PreTrainedModel:
     """Replace a model's placeholders one tensor at a time, once every stored tensor is accounted for."""
     tensors = checkpoint.tensors
@@ -171,7 +173,7 @@ def _stream(
     return install(prepared)
 
 
-def _load_at_once(empty: PreTrainedModel, checkpoint: _Checkpoint, cause: str, device: torch.device) -> PreTrainedModel:
+def _load_at_once(empty: PreTrainedModel, checkpoint: Checkpoint, cause: str, device: torch.device) -> PreTrainedModel:
     """Return the unprepared model, for a checkpoint that cannot be read one tensor at a time."""
     if checkpoint.declaration and checkpoint.declaration.quantizes_weights:
         raise TensorcastError(f"{cause}; that is not read from a quantized checkpoint")
@@ -221,7 +223,7 @@ def load(
     sources = find_sources(pinned(model, revision))
     fields = read_fields(sources.weights)
     generation = read_generation_settings(sources, fields)
-    checkpoint, config = _open(sources, fields, dtype)
+    checkpoint, config = open_checkpoint(sources, fields, dtype)
     built = placeholder_model(_config_to_build(checkpoint.whole, config, images), device)
     dequantize = overrides_declared(options.get("quant"))
     stacks = stacks_of(built)
@@ -232,7 +234,7 @@ def load(
         cause = f"{checkpoint.adapter.origin} has an init_lora_weights that changes the base weights"
     with torch.no_grad():
         if cause is None:
-            loaded = _stream(built, stacks, checkpoint, settings, dequantize)
+            loaded = stream_weights(built, stacks, checkpoint, settings, dequantize)
         else:
             settings = settings if dequantize else _with_stored(settings, checkpoint, {})
             loaded = prepare(_load_at_once(built, checkpoint, cause, device), **options | {"quant": settings.quant})

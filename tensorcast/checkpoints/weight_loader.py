@@ -18,7 +18,11 @@ from tensorcast.weights.transforms import NO_ROWS, WeightTransform, quantize_wei
 
 def placeholder_model(config: PreTrainedConfig, device: torch.device) -> PreTrainedModel:
     """Build a model in which each parameter is a placeholder: it has its shape, but only one element of storage."""
-    model = build_with_buffers(config, device)
+    return fill_with_placeholders(build_with_buffers(config, device), device)
+
+
+def fill_with_placeholders(model: PreTrainedModel, device: torch.device) -> PreTrainedModel:
+    """Replace each parameter of a model, which is on the meta device, by a placeholder."""
     placeholders = {}  # by the id of the meta parameter, so that tied weights stay tied
     parameters = list(model.named_parameters(remove_duplicate=False))
     for name, parameter in parameters:

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable
 from tensorcast.config.formats import HEADS, KV_CACHES, SCHEMES
 from tensorcast.config.options import ENGINES, QuantConfig
 from tensorcast.config.parallel import FLAGS, ParallelConfig
-from tensorcast.config.speculative import Speculative
+from tensorcast.config.speculative import Speculative, check_runnable
+from tensorcast.hf.fields import find_fields
 from tensorcast.utils.errors import TensorcastError, require_count
 
 SIZE_HELP = {
@@ -108,12 +109,14 @@ def add_engine(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_speculation(parser: argparse.ArgumentParser) -> None:
+def add_speculation(parser: argparse.ArgumentParser, estimates: bool = True) -> None:
+    """An estimate must be told the acceptance, and a command that runs a model finds it."""
     add = parser.add_argument_group("speculative decoding").add_argument
     add("--speculative", type=str.lower, metavar="METHOD", help="speculative decoding: mtp, ngram, draft or dflash")
-    add("--draft-tokens", type=int, metavar="N", help="with --speculative: the tokens that are drafted in a step")
+    add("--draft-tokens", type=int, metavar="N", help="with --speculative: the most tokens that a step drafts")
     add("--draft-model", "--draft", metavar="MODEL", help="with --speculative: the model that drafts")
-    add("--acceptance", type=float, metavar="X", help="with --speculative: the chance that a draft token is accepted")
+    if estimates:
+        add("--acceptance", type=float, metavar="X", help="with --speculative: the chance that a draft is accepted")
 
 
 def read_speculation(args: argparse.Namespace) -> Speculative | None:
@@ -122,6 +125,16 @@ def read_speculation(args: argparse.Namespace) -> Speculative | None:
     if args.speculative is None and fields:
         raise TensorcastError("--draft-tokens and --draft-model need --speculative")
     return None if args.speculative is None else Speculative(args.speculative, **fields)
+
+
+def read_drafter(args: argparse.Namespace, parallel: ParallelConfig) -> Speculative | None:
+    """Return the speculation of a command that runs a model. What would fail is reported before the model loads."""
+    speculative = read_speculation(args)
+    if speculative is not None:
+        check_runnable(speculative, parallel)
+        if speculative.model is not None:
+            find_fields(speculative.model, built_in=False)
+    return speculative
 
 
 def read_prefill_layout(args: argparse.Namespace, flags: Iterable[str]) -> ParallelConfig | None:

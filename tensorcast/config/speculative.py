@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from tensorcast.config.parallel import ParallelConfig
 from tensorcast.utils.errors import TensorcastError, require_choice, require_count
 
 METHODS = "ngram", "draft", "mtp", "dflash"
@@ -33,6 +34,27 @@ class Speculative:
             raise TensorcastError("the speculative method 'draft' needs a draft model: Speculative('draft', model=...)")
         if self.method not in METHODS_WITH_MODEL and self.model is not None:
             raise TensorcastError(f"the speculative method {self.method!r} takes no draft model")
+
+
+def why_no_speculation(parallel: ParallelConfig) -> str | None:
+    """Say why the engine cannot speculate in a layout, or return None if it can."""
+    if parallel.pipeline_parallel_size > 1:
+        return "speculative decoding does not work in a pipeline, whose first stage would need the last one's tokens"
+    if parallel.dp_ranks_share_layers:
+        return (
+            "speculative decoding does not work where data-parallel ranks share layers, as each would draft at other "
+            "times; use tensor parallelism"
+        )
+    return None
+
+
+def check_runnable(config: Speculative, parallel: ParallelConfig) -> None:
+    """Raise for speculation that can be estimated, but that the engine cannot run."""
+    reason = why_no_speculation(parallel)
+    if reason is not None:
+        raise TensorcastError(reason)
+    if config.method == "dflash" and config.model is None:
+        raise TensorcastError("the speculative method 'dflash' needs a draft model: Speculative('dflash', model=...)")
 
 
 def as_speculative(given: object) -> Speculative | None:

@@ -19,7 +19,7 @@ from tensorcast.graph.size_conditions import size_conditions
 from tensorcast.hf.compiled_forward import Prepared
 from tensorcast.lowering import warmup
 from tensorcast.lowering.cuda_graph_pools import CudaGraphPools
-from tensorcast.lowering.cuda_graphs import report_no_cuda_graph
+from tensorcast.lowering.cuda_graphs import TOO_FEW_KERNELS, report_no_cuda_graph
 from tensorcast.lowering.user_ops import nodes_of_users
 from tensorcast.lowering.warmup import SizeValues
 from tensorcast.ops.paged import decode_runs
@@ -86,7 +86,7 @@ class BoundStep:
         self._checked = functools.partial(step.with_checks, prepared) if self.has_checks else None
         self._sync = self._compiled.cuda_graph_sync() if self._compiled.wants_cuda_graphs else None
         reason = self._compiled.why_no_cuda_graph() if self._compiled.wants_cuda_graphs else None
-        if reason is not None:
+        if reason is not None and reason != TOO_FEW_KERNELS:  # as has the output head that a drafter borrows
             self._give_up_cuda_graphs(reason)
         self.uses_cuda_graphs = self._compiled.wants_cuda_graphs and reason is None
         self._may_capture = self.uses_cuda_graphs

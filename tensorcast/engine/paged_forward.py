@@ -45,6 +45,7 @@ class StepTensors(NamedTuple):
     query_start_loc: Tensor  # see `Pages`
     logits_indices: Tensor  # the tokens whose logits are returned
     images: ImageTensors | None = None
+    last_positions: Tensor | None = None  # [groups, tokens], if tokens also see later ones, as in a DFlash block
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,8 @@ class PagedForward:
             slot_mappings.append(token_data[FIRST_GROUP_ROW + 2 * group + 1])
             keys = tensors.kv_caches[self.layer_groups.index(group)][KEYS]
             last_positions = positions if tensors.images is None else last_visible_positions(tensors.images, group)
+            if tensors.last_positions is not None:
+                last_positions = tensors.last_positions[group]
             rows = req_indices, first_positions, last_positions, tensors.query_start_loc
             pages = tensors.block_tables[group], *rows, self.block_size
             masks[layer_type] = paged_mask(*pages, keys.shape[2], self.mask_dtype)

@@ -67,7 +67,7 @@ class _FoundUserCode(NotRepeatable):
     """Starts the trace again with the stricter cache, once it turns out that a function has been patched."""
 
 
-def _example_inputs(
+def example_inputs(
     layout: KVCacheLayout, sizes: TraceSizes, device: torch.device
 ) -> tuple[StepTensors, dict[str, Tensor]]:
     """Return inputs whose sizes Dynamo will make symbolic, and the same by source."""
@@ -118,7 +118,7 @@ class _Tracer:
         if self.short and [layout.layers[number] for number in self.short.layers.traced_as] != layout.layers:
             raise NotRepeatable("layers that are built alike have different KV caches")
 
-        tensors, named = _example_inputs(layout, self.sizes, model.device)
+        tensors, named = example_inputs(layout, self.sizes, model.device)
         if self.image_forward is not None:
             if self.has_user_code:
                 raise Unpageable("it has images and runs code that is not transformers' own")
@@ -154,20 +154,20 @@ class _Tracer:
         # All stages of a pipeline must come to the same verdict, so each checks the graph from before the cut.
         own = trace.program.inlined().graph
         flat = trace.report.programs["fuse"].inlined().graph if self.prepared.options.has_pipeline else own
-        groups = _groups_by_source(layout)
+        groups = groups_by_source(layout)
         check_graph(flat, [groups.get(node.meta.get("source", "")) for node in inputs_of(flat)])
         if self.has_user_code:
             _check_token_axis(trace.report.programs["recognize"])
             self._compare_with_one_token(forward, layout, outlines[-1])
         check_effect([trace.report], self.prepared.options)
 
-        for source, forms in _held_caches(flat).items():
+        for source, forms in held_caches(flat).items():
             is_quantized = any(x.itemsize == 1 for nodes in forms.values() for x in fake_tensors(nodes[0]))
             stays_wide = layout.specs[groups[source]].recurrent or source.endswith(INDEX_KEYS)
             if self.prepared.requires_quantized_cache and not (is_quantized or stays_wide):
                 raise_cache_not_quantized(trace.report)
         specs = [*layout.specs[:-1], layout.specs[-1]._replace(depends_on_prompt_end=_clamps_prompts(flat))]
-        held_as = {source: list(forms) for source, forms in _held_caches(own).items()}
+        held_as = {source: list(forms) for source, forms in held_caches(own).items()}
         return trace, dataclasses.replace(layout, specs=specs, forms=held_as)
 
     def _find_kv_shapes(self) -> list[LayerTensors]:
@@ -188,7 +188,7 @@ class _Tracer:
         """Trace a step of one token, and raise `Unpageable` if it differs from the step of many."""
         sizes = self.sizes._replace(tokens=1, query_starts=2, logits=1)
         model: PreTrainedModel = self.prepared.model
-        tensors, _ = _example_inputs(layout, sizes, model.device)
+        tensors, _ = example_inputs(layout, sizes, model.device)
 
         def compare(module: GraphModule, inputs: Sequence[object]) -> None:
             tracing.check_side_effects()
@@ -200,12 +200,12 @@ class _Tracer:
         capture_only(self.prepared, self.short, forward.step, [tensors], compare)
 
 
-def _held_caches(graph: Graph) -> dict[str, dict[WeightTransform, list[Node]]]:
+def held_caches(graph: Graph) -> dict[str, dict[WeightTransform, list[Node]]]:
     """Return the forms in which a graph holds each tensor of the KV cache, by its source."""
     return {node.meta["source"]: forms for node, forms in held_forms(graph).items() if node.meta["role"] == "cache"}
 
 
-def _groups_by_source(layout: KVCacheLayout) -> dict[str, int]:
+def groups_by_source(layout: KVCacheLayout) -> dict[str, int]:
     """Return the KV cache group of each input that is a cache or a block table."""
     tables = {f"{BLOCK_TABLE}.{group}": group for group in range(len(layout.specs))}
     return tables | {source: tensor.group for source, tensor in layout.tensors().items()}

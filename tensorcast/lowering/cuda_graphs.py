@@ -37,6 +37,7 @@ from tensorcast.weights.binding import never_stale
 from tensorcast.weights.input_utils import tuple_getter
 
 MIN_OPS = 4  # fewer are launched as fast as a CUDA graph's inputs and outputs are copied
+TOO_FEW_KERNELS = "it has too few kernels to gain from one"
 MAX_COPIED_INPUT = 2**22  # bytes; a larger input is read in place
 # A call is captured if it copies at most MAX_OUTPUTS bytes, or OUTPUTS_AN_OP for each op, or a fiftieth of its inputs.
 MAX_OUTPUTS = 2**24
@@ -71,7 +72,7 @@ def why_not_capturable(program: Program, has_user_ops: bool = False) -> str | No
         return "an output shares memory with an input or another output"
     # One custom op costs the host as much as several launches.
     if not has_user_ops and sum(not is_free(node) for node, _ in program.walk()) < MIN_OPS:
-        return "it has too few kernels to gain from one"
+        return TOO_FEW_KERNELS
     return None
 
 

@@ -16,7 +16,7 @@ from tensorcast.config.kernel_fits import COLLECTIVE_KINDS
 from tensorcast.config.parallel import ParallelConfig
 from tensorcast.cost.model.cost_graph import CostGraph, CostOp
 from tensorcast.cost.model.fit_selection import FitSelector
-from tensorcast.cost.model.kernels import MODELS, rates_of, regimes
+from tensorcast.cost.model.kernels import ATTENTION_EFFICIENCY, MODELS, rates_of, regimes
 from tensorcast.cost.model.timing import (
     ACTIVATION_BYTES,
     LINEAR_SIZES,
@@ -31,7 +31,6 @@ from tensorcast.planner.steady_state import Value
 STREAM_EFFICIENCY = 0.8
 CACHE_EFFICIENCY = 0.85
 QUANTIZED_CACHE_EFFICIENCY = 0.65
-ATTENTION_EFFICIENCY = 0.6
 EXPERTS_EFFICIENCY = 0.7
 QUERY_TILE = 16  # the rows that the queries of one KV head are padded to
 # To use FP4 tensor cores, the engines also quantize the experts' activations, where that needs no calibrated scale.

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Iterator
 
 from tensorcast.config.parallel import MAX_WORLD
+from tensorcast.config.speculative import why_no_speculation
 from tensorcast.cost.model.kernels import OURS
 from tensorcast.planner.designs import Candidate, Deployment
 from tensorcast.planner.digits import show_limit, show_time
@@ -143,8 +144,9 @@ def _launch_risks(server: Server, served: ServingModel, question: Question) -> I
     if question.engine == OURS:
         if not isinstance(served.steps, PagedSteps):
             yield "tensorcast serve needs a model that it can page, so this one may run only under tensorcast generate."
-        if question.scenario.speculative:
-            yield "tensorcast's engine does not speculate yet, so the command runs without it, and slower than planned."
+        reason = question.scenario.speculative and why_no_speculation(server.parallel)
+        if reason:
+            yield f"The command runs without drafts, and slower than planned, because tensorcast's {reason}."
         return
     model, _ = server.checkpoint(can_quantize=question.engine != "trtllm")
     if not question.names.model.startswith(model):

@@ -5,10 +5,10 @@ import dataclasses
 from tensorcast.config.options import Options, QuantConfig
 from tensorcast.config.parallel import ParallelConfig
 from tensorcast.config.speculative import Speculative
+from tensorcast.cost.model.kernels import ATTENTION_EFFICIENCY
 from tensorcast.cost.model.memory import Memory
 from tensorcast.estimator.model_spec import ModelSpec
 from tensorcast.planner.engine_steps import steps_of
-from tensorcast.planner.kernel_times import ATTENTION_EFFICIENCY
 from tensorcast.planner.steps import Scenario, Step, Steps, StepTime, total_time
 from tensorcast.utils.errors import TensorcastError
 

@@ -67,9 +67,11 @@ class EngineLoad(NamedTuple):
     running: int = 0
     waiting: int = 0
     cache_usage: float = 0.0  # the share of the blocks that requests hold
-    prompt_tokens: int = 0  # this and the next two are totals
+    prompt_tokens: int = 0  # this and the rest are totals
     cached_tokens: int = 0
     preemptions: int = 0
+    drafted: int = 0
+    accepted: int = 0
 
 
 def encode(message: list[Any], data: bytes = b"") -> bytes:

@@ -34,6 +34,8 @@ class Metrics:
         self.cache_queries = add(Counter, "prefix_cache_queries", "Tokens that were looked up in the prefix cache.")
         self.cache_hits = add(Counter, "prefix_cache_hits", "Tokens that were found in the prefix cache.")
         self.preemptions = add(Counter, "num_preemptions", "Times that a running request has lost its blocks.")
+        self.drafted = add(Counter, "spec_decode_num_draft_tokens", "Draft tokens that were verified.")
+        self.accepted = add(Counter, "spec_decode_num_accepted_tokens", "Draft tokens that were accepted.")
         labels = ["model_name", "finished_reason"]
         finished = Counter(f"{PREFIX}request_success", "Finished requests.", labels, registry=self._registry)
         self.finished = {reason: finished.labels(model_name, reason) for reason in FINISH_REASONS}
@@ -58,6 +60,8 @@ class Metrics:
             self.cache_queries.inc(load.prompt_tokens - previous.prompt_tokens)
         self.cache_hits.inc(load.cached_tokens - previous.cached_tokens)
         self.preemptions.inc(load.preemptions - previous.preemptions)
+        self.drafted.inc(load.drafted - previous.drafted)
+        self.accepted.inc(load.accepted - previous.accepted)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)

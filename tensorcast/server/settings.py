@@ -7,6 +7,7 @@ from typing import Any
 from tensorcast.config.engine_defaults import MAX_BATCH
 from tensorcast.config.options import QuantConfig
 from tensorcast.config.parallel import ParallelConfig
+from tensorcast.config.speculative import Speculative
 
 MAX_QUEUE = 1024  # by default, the sequences that may wait beside those that run
 MAX_BODY_BYTES = 16 * 2**20
@@ -36,6 +37,7 @@ class EngineSettings:
     prefill_chunk: int | None = None
     prefix_cache: bool = True
     images: bool = True  # whether a model with a vision tower keeps it
+    speculative: Speculative | None = None
 
 
 @dataclass(frozen=True)

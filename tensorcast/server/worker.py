@@ -98,9 +98,8 @@ class Worker:
     def _load(self) -> EngineLoad:
         stats = self._engine.stats
         usage = 1 - stats.free_blocks / stats.total_blocks
-        return EngineLoad(
-            stats.running, stats.waiting, usage, stats.prompt_tokens, stats.cached_tokens, stats.preemptions
-        )
+        totals = stats.prompt_tokens, stats.cached_tokens, stats.preemptions, stats.drafted, stats.accepted
+        return EngineLoad(stats.running, stats.waiting, usage, *totals)
 
     def _take_messages(self) -> None:
         compilers = ThreadPoolExecutor(CONSTRAINT_THREADS, "tensorcast-constraints")
@@ -206,7 +205,7 @@ def run_rank(settings: EngineSettings) -> None:
     model = load(name, dtype=compute_dtype(device), device=device, images=images or None, **options)
     torch.seed()  # for requests without a seed; DP ranks must not draw the same ones
     sizes = settings.max_batch, settings.cache_tokens, settings.prefill_chunk
-    engine = Engine(model, *sizes, settings.prefix_cache, tokenizer=tokenizer_of(name))
+    engine = Engine(model, *sizes, settings.prefix_cache, settings.speculative, tokenizer=tokenizer_of(name))
     with contextlib.suppress(TensorcastError):  # a constrained request then gets that error
         engine.prepare_constraints()
     serve_engine(engine, _describe(model, engine), settings.parallel)

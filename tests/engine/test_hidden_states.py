@@ -9,7 +9,7 @@ from tensorcast.engine.model_runner import ModelRunner
 from tensorcast.engine.models import paged_step, prepared_for
 from tensorcast.engine.scheduler import Counters, Scheduler, StepLimits
 from tests.engine.simulated import new_request
-from tests.helpers import CLOSE, random_prompts, slow_except, tiny_model
+from tests.helpers import CLOSE, random_prompts, tiny_model
 from tests.hybrids import hybrid_model
 
 HYBRID_LAYERS = ["linear_attention", "full_attention"] * 2 + ["linear_attention"]
@@ -21,7 +21,8 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("kind", slow_except(MODELS, "dense"))
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", MODELS)
 @torch.no_grad()
 def test_a_step_returns_transformers_hidden_states_also_of_layers_that_were_not_traced(kind):
     model = MODELS[kind]()

@@ -72,6 +72,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--regex", metavar="PATTERN", help="answer with a text that this regular expression matches in full")
     add("--choice", dest="choices", action="append", metavar="TEXT", help="answer with one of these; may repeat")
     add("--grammar", metavar="FILE", help="answer with a text of this Lark or GBNF grammar")
+    common.add_speculation(parser, estimates=False)
     common.add_quantization(parser)
     common.add_parallelism(parser)
 
@@ -123,6 +124,7 @@ def run(args: argparse.Namespace) -> int:
     quant = common.read_quantization(args)
     parallel = common.read_parallelism(args)
     _check_settings(args)
+    speculative = common.read_drafter(args, parallel)
     constraint = _read_constraint(args, parallel.world_size)
     prompts = _read_prompts(args, parallel.world_size)
     images = list(map(read_image, args.images or ()))
@@ -133,6 +135,7 @@ def run(args: argparse.Namespace) -> int:
 
     settings = {name: getattr(args, name) for name in (*COUNTS, *SAMPLING)} | constraint
     settings["max_batch"] = args.batch or MAX_BATCH
+    settings["speculative"] = speculative
     model = pinned(args.model)  # so that the tokenizer and the weights are of one commit
     generator = TextGenerator(
         model, prompts, images=images, chat=not args.raw, quant=quant, parallel=parallel, settings=settings

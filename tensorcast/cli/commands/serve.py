@@ -46,6 +46,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     common.add_engine_limits(add)
     add("--no-prefix-cache", action="store_true", help="compute every prompt in full")
+    common.add_speculation(parser, estimates=False)
     common.add_quantization(parser)
     common.add_parallelism(parser)
 
@@ -55,15 +56,17 @@ def _engine_settings(args: argparse.Namespace) -> EngineSettings:
     for name in "prefill_chunk", "cache_tokens":
         if getattr(args, name) is not None:
             require_count(name, getattr(args, name))
+    parallel = common.read_parallelism(args)
     return EngineSettings(
         args.model,
         common.read_quantization(args),
-        common.read_parallelism(args),
+        parallel,
         max_batch=args.batch,
         cache_tokens=args.cache_tokens,
         prefill_chunk=args.prefill_chunk,
         prefix_cache=not args.no_prefix_cache,
         images=not args.no_images,
+        speculative=common.read_drafter(args, parallel),
     )
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from tensorcast.config.engine_defaults import padded_size
-from tensorcast.config.speculative import Speculative, as_speculative
+from tensorcast.config.speculative import Speculative, as_speculative, check_runnable
 from tensorcast.engine.kept import kept_state
 from tensorcast.engine.model_input import StepShape
 from tensorcast.engine.paged_step import PagedStep
@@ -15,7 +15,6 @@ from tensorcast.engine.speculation.drafter import Drafter
 from tensorcast.engine.speculation.methods import make_drafter
 from tensorcast.engine.speculation.runner import SpeculativeRunner
 from tensorcast.hf.compiled_forward import Prepared
-from tensorcast.utils.errors import TensorcastError
 
 MAX_VERIFIED_TOKENS = 512  # in one step; its logits have as many rows
 
@@ -32,16 +31,7 @@ class Speculation(NamedTuple):
         config = as_speculative(given)
         if config is None:
             return None
-        parallel = prepared.options.parallel
-        if parallel.pipeline_parallel_size > 1:
-            raise TensorcastError(
-                "speculative decoding does not work in a pipeline, whose first stage would need the last one's tokens"
-            )
-        if parallel.dp_ranks_share_layers:
-            raise TensorcastError(
-                "speculative decoding does not work where data-parallel ranks share layers, as each would draft at "
-                "other times; use tensor parallelism"
-            )
+        check_runnable(config, prepared.options.parallel)
         kept = kept_state(prepared).runner
         if isinstance(kept, SpeculativeRunner) and (kept.config, kept.layout.block_size) == (config, block_size):
             return cls(config, kept.drafter)

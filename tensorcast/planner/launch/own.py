@@ -5,6 +5,7 @@ from typing import Any
 
 from tensorcast.config.options import QuantConfig
 from tensorcast.config.parallel import FLAGS, ParallelConfig
+from tensorcast.config.speculative import why_no_speculation
 from tensorcast.planner.launch.server import FIRST_NODE, Launch, Server, gpus_per_host
 from tensorcast.planner.precision import Quant
 
@@ -61,6 +62,14 @@ def _launcher(server: Server) -> list[str]:
     return ["torchrun", *sizes, "--rdzv-backend=c10d", f"--rdzv-endpoint={FIRST_NODE}", "-m", "tensorcast"]
 
 
+def _speculation_flags(server: Server) -> list[str]:
+    speculative = server.scenario.speculative
+    if speculative is None or why_no_speculation(server.parallel):
+        return []
+    flags = ["--speculative", speculative.method, "--draft-tokens", str(speculative.tokens)]
+    return [*flags, "--draft", server.names.draft] if server.names.draft else flags
+
+
 def launch(server: Server) -> Launch:
     """Return the command for a plan. Beyond one node it starts one replica, because replicas do not communicate."""
     quant_flags = _quant_flags(server.quant)
@@ -77,4 +86,6 @@ def launch(server: Server) -> Launch:
     words += ["--prefill-chunk", str(server.prefill_chunk)]
     if ranks > 1:
         words += ["--world-size", str(ranks)]
-    return Launch(shlex.join([*words, *layout_flags(server.parallel), *quant_flags]), where)
+    return Launch(
+        shlex.join([*words, *layout_flags(server.parallel), *quant_flags, *_speculation_flags(server)]), where
+    )
