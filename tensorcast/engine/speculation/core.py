@@ -81,7 +81,7 @@ class SpeculativeCore(EngineCore):
         columns = req_indices, plan.slot_stops, plan.num_drafts, [part.state_slots[1] for part in parts]
         on_device = self.runner.transfers.upload(np.array(columns, np.int64))
         rows = SampledRows(req_indices, [part.stop for part in parts], on_device)
-        choose = functools.partial(self.sampler.choose_drafts, rows)
+        choose = functools.partial(self.sampler.choose_drafts, rows, self.runner.step.logits_dtype)
         self.runner.drafter.propose(DraftBatch(parts, plan.run_length - 1, on_device[0], on_device[1], choose))
         wait_for_tokens = self.runner.transfers.download(self.runner.texts.drafts) if self._constrained else None
         return _Drafts(plan, on_device[2], on_device[3], wait_for_tokens)

@@ -100,18 +100,18 @@ class VerifyingSampler(Sampler):
         parts = row_parts(len(logits), self._max_sampled_rows)
         return torch.cat([self._choose_in_part(logits[part], rows.part(part)) for part in parts])
 
-    def choose_drafts(self, rows: SampledRows, logits: Tensor, on_device: Tensor) -> Tensor:
-        """Do `choose` for a drafter, whose vocabulary may be another. It has equally many rows for each of `rows`.
+    def choose_drafts(self, rows: SampledRows, dtype: torch.dtype, logits: Tensor, on_device: Tensor) -> Tensor:
+        """Do `choose` for a drafter, whose logits are first given the model's vocabulary and `dtype`.
 
-        The host's lists only tell which work no row needs, and how long the texts can be.
+        `on_device` may have several rows for each of `rows`, which only tell which work no request needs.
         """
         if logits.shape[1] != self._vocab_size:
             logits = F.pad(logits, (0, self._vocab_size - logits.shape[1]), value=-math.inf)
         if len(logits) > self._max_sampled_rows:
             parts = row_parts(len(logits), self._max_sampled_rows)
-            return torch.cat([self.choose_drafts(rows, logits[part], on_device[:, part]) for part in parts])
+            return torch.cat([self.choose_drafts(rows, dtype, logits[part], on_device[:, part]) for part in parts])
         self._table.upload_params()
-        return self._choose_in_part(logits.contiguous(), rows._replace(on_device=on_device.contiguous()))
+        return self._choose_in_part(logits.to(dtype).contiguous(), rows._replace(on_device=on_device.contiguous()))
 
     def accept(self, sampled: Tensor, req_indices: Tensor, num_drafts: Tensor, run_length: int) -> Tensor:
         """See `reference.accept`."""

@@ -132,7 +132,7 @@ def accept_kernel(
 
     tokens = tl.maximum(tokens, 0)
     is_new = offset < count
-    is_counted = is_new & (tl.load(params_table + request * NUM_PARAMS + HAS_TOKEN_STATE) != 0)
+    is_counted = tl.where(tl.load(params_table + request * NUM_PARAMS + HAS_TOKEN_STATE) != 0, is_new, False)
     own_state = token_state + request * VOCAB + tokens
     before = tl.load(own_state, is_counted, 0)
     repeats = tl.sum(((tokens[:, None] == tokens[None, :]) & is_new[None, :]).to(tl.int32), 1)
@@ -199,6 +199,6 @@ def ngram_kernel(
     match_end = found % width
     offset = tl.arange(0, DRAFTS)
     following = tl.load(
-        text + match_end + 1 + offset % tl.maximum(last - match_end, 1), (offset >= 0) & (found > 0), -1
+        text + match_end + 1 + offset % tl.maximum(last - match_end, 1), offset < tl.where(found > 0, DRAFTS, 0), -1
     )
     tl.store(drafts + request * max_drafts + offset, following.to(tl.int64), offset < max_drafts)
