@@ -62,7 +62,9 @@ def test_a_hybrid_speculates_on_the_kernels_in_the_interpreter():
 @pytest.mark.parametrize("capability", [80, 90])
 def test_the_kernels_compile(capability):
     with compiling_for(example_gpu(capability)) as binaries:
-        for op, args, length in speculation_kernels.calls_with_runs(Source(torch.bfloat16, "none", torch.device("cpu"))):
+        for op, args, length in speculation_kernels.calls_with_runs(
+            Source(torch.bfloat16, "none", torch.device("cpu"))
+        ):
             with decode_runs(length):
                 kernels_of(op)[0].run(*args.flat())
         logits = torch.zeros(2, 5, 151936, dtype=torch.bfloat16)
