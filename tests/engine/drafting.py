@@ -9,7 +9,7 @@ import torch
 import tensorcast as tc
 from tensorcast.engine.speculation import setup
 from tensorcast.engine.speculation.drafter import Drafter
-from tensorcast.engine.speculation.texts import NO_DRAFT
+from tensorcast.kernels.speculation_state import NO_DRAFT
 
 
 def fixed(tokens=4):

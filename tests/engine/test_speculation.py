@@ -17,7 +17,7 @@ from tensorcast.engine.paged_forward import POSITIONS, REQ_INDICES
 from tensorcast.engine.speculation.drafter import Drafter
 from tensorcast.engine.speculation.reference import draft_ngrams, slots_of
 from tensorcast.engine.speculation.sampler import VerifyingSampler
-from tensorcast.engine.speculation.texts import NO_DRAFT, Texts
+from tensorcast.kernels.speculation_state import NO_DRAFT, Texts
 from tensorcast.testing import run_ranks
 from tensorcast.utils.errors import TensorcastError
 from tests.engine import test_constraints

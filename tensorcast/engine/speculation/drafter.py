@@ -13,7 +13,7 @@ from torch import Tensor
 from tensorcast.engine.model_input import StepShape
 from tensorcast.engine.model_runner import ModelRunner
 from tensorcast.engine.scheduler import ScheduledRequest
-from tensorcast.engine.speculation.texts import Texts
+from tensorcast.kernels.speculation_state import Texts
 
 
 class DraftContext(NamedTuple):

@@ -22,10 +22,10 @@ from tensorcast.engine.speculation.drafter import DraftBatch, DraftContext, Fini
 from tensorcast.engine.speculation.head_traces import EMBEDDINGS, HIDDEN_STATES, LAST_POSITIONS, Tracer
 from tensorcast.engine.speculation.model_drafter import ModelDrafter, Pass
 from tensorcast.engine.speculation.scheduler import DraftRules
-from tensorcast.engine.speculation.texts import NO_DRAFT
 from tensorcast.engine.speculation.verify_input import verifying_shapes
 from tensorcast.engine.step_trace import QUERY_START_LOC
 from tensorcast.hf.compiled_forward import Prepared
+from tensorcast.kernels.speculation_state import NO_DRAFT
 
 MAX_IDLE_STEPS = 64  # a head pauses once this many steps in a row have decoded without drafts
 
