@@ -148,6 +148,7 @@ class EngineCore:
         rows = SampledRows(
             [part.req_index for part in sampled], [part.stop for part in sampled], sampled_rows[:, : len(sampled)]
         )
+        wait_for_tokens: Callable[[], Sequence[Any]]
         if not sampled:
             wait_for_tokens = self.runner.mark_progress()
         elif self._constrained and any(part.request.constraint is not None for part in sampled):

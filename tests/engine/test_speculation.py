@@ -140,7 +140,7 @@ def random_params(rng):
 
 
 @pytest.mark.parametrize("seed", slow_except(range(12), 0, 1))
-def test_seeded_requests_with_any_settings_get_the_plain_engines_output(shared_model, runs_ahead, seed):
+def test_seeded_requests_with_any_settings_get_the_plain_engines_output(shared_model, device, runs_ahead, seed):
     rng = random.Random(seed)
     if seed % 2:
         shared_model.generation_config.update(no_repeat_ngram_size=2, forced_eos_token_id=3, bad_words_ids=[[8, 8]])

@@ -3,7 +3,7 @@
 A draft is accepted if the model's own sample at its position is that token. The noise of a sample depends only on the
 request's seed and the position. So the output is that of an engine without drafts, token for token. For a draft that is
 certain, this is rejection sampling: it stands with the model's probability for it, and otherwise the sample comes from
-the other tokens. A drafter that samples takes the same noise, so that similar distributions agree as often as they can.
+the other tokens. A drafter that samples takes the same noise, so that similar distributions mostly give one token.
 """
 
 import math
