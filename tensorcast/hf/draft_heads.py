@@ -98,13 +98,14 @@ class DFlashHead(DraftHead):
         """Run a block of `embeddings`, or write the context for the target's `hidden_states` to the cache."""
         if hidden_states is not None:
             return self._write_context(hidden_states, cache, kwargs["position_ids"], kwargs["attention_mask"])
-        if embeddings is None:  # so that a trial capture reads every weight
-            embeddings = self._zeros_for(input_ids).repeat(1, 1, len(self.config.target_layer_ids))
-            embeddings = self.hidden_norm(self.fc(embeddings))
-        return self._decode(embeddings, cache, **kwargs)
+        if embeddings is not None:
+            return self._decode(embeddings, cache, **kwargs)
+        zeros = self._zeros_for(input_ids)  # a trial capture must see every use of each weight, so it does both
+        context = self._write_context(zeros.repeat(1, 1, len(self.config.target_layer_ids)), None, input_ids, None)
+        return CausalLMOutput(logits=torch.cat([context.logits, self._decode(zeros, cache, **kwargs).logits], dim=-1))
 
     def _write_context(
-        self, hidden_states: Tensor, cache: Cache | None, position_ids: Tensor, masks: Tensor | dict[str, Tensor]
+        self, hidden_states: Tensor, cache: Cache | None, position_ids: Tensor, masks: Tensor | dict[str, Tensor] | None
     ) -> CausalLMOutput:
         """Pass the context through each layer's attention, of which only the write to the cache is wanted.
 
@@ -115,7 +116,8 @@ class DFlashHead(DraftHead):
         results = []
         for layer, layer_type in zip(self.model.layers, self.config.layer_types, strict=True):
             mask = masks[layer_type] if isinstance(masks, dict) else masks
-            results.append(layer.self_attn(context, rotation, mask, **{self.cache_keyword: cache})[0])
+            # This goes past transformers' hook for attention weights, which Dynamo traces only inside the decoder.
+            results.append(layer.self_attn.forward(context, rotation, mask, **{self.cache_keyword: cache})[0])
         return CausalLMOutput(logits=torch.cat(results, dim=-1))
 
 

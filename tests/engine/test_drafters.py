@@ -6,7 +6,11 @@ import pytest
 import torch
 
 import tensorcast as tc
-from tensorcast.engine.speculation import draft_model
+from tensorcast.config.hardware import find_hardware
+from tensorcast.engine.kept import kept_state
+from tensorcast.engine.speculation import draft_model, methods, model_drafter
+from tensorcast.testing import run_ranks
+from tensorcast.weights.owned import OwnedCache
 from tests.engine.draft_heads import (
     dflash_draft,
     dflash_reference,
@@ -16,7 +20,7 @@ from tests.engine.draft_heads import (
     save_with_mtp,
 )
 from tests.engine.drafting import ScriptedDrafter
-from tests.helpers import each_alone, random_prompts, slow_except, tiny_model
+from tests.helpers import each_alone, layout, random_prompts, slow_except, tiny_model
 from tests.hybrids import hybrid_model
 
 pytestmark = pytest.mark.filterwarnings("error:tensorcast")
@@ -126,3 +130,154 @@ def test_dflash_drafts_equal_those_of_transformers(source, tmp_path, as_on_gpu):
     drafter = engine._core.runner.drafter
     assert ops_of(drafter.block).count("tensorcast.paged_attention") == 2
     assert "tensorcast.paged_attention" not in ops_of(drafter.context_writer)
+
+
+def drafting_setup(method, folder, **options):
+    """Return an eager model, a function that prepares a copy, the speculation, and the reference for its drafts."""
+    if method == "mtp":
+        eager, drafts_after = mtp_reference(save_with_mtp(folder))
+        return eager, lambda: tc.load(folder, device="cpu", **options), fixed("mtp"), drafts_after
+    eager = target_model(num_hidden_layers=3)
+    draft = similar_to(eager) if method == "draft" else dflash_draft()
+    draft.save_pretrained(folder)
+    drafts_after = continuation_by(draft) if method == "draft" else dflash_reference(eager, draft)
+    return eager, lambda: tc.prepare(copy.deepcopy(eager), **options), fixed(method, folder), drafts_after
+
+
+METHODS = "draft", "mtp", "dflash"
+LAYOUTS = {
+    "plain": layout(2, 2),
+    "split_tokens": layout(2, 2, sequence_parallel=True, embedding_parallel="row"),
+}
+
+
+@SLOW
+@pytest.mark.parametrize("parallel", LAYOUTS)
+@pytest.mark.parametrize("method", METHODS)
+def test_a_sharded_drafter_makes_the_same_drafts(method, parallel, tmp_path):
+    eager, prepare, speculative, drafts_after = drafting_setup(method, tmp_path, parallel=LAYOUTS[parallel])
+    prompts = random_prompts(9, 2)
+
+    def rank(_):
+        engine = tc.Engine(prepare(), speculative=speculative, **SMALL)
+        drafter = engine._core.runner.drafter
+        assert "tensorcast.all_reduce" in ops_of(drafter.graphs[0])
+        assert 2 * drafter.block_bytes() == len(drafter.layout.tensors()) * 2 * 16 * SMALL["block_size"] * 4
+        assert method != "dflash" or "tensorcast.all_reduce" not in ops_of(drafter.context_writer)
+        return outputs_of(engine, prompts)
+
+    with recorded_drafts() as recorded:
+        assert run_ranks(2, rank) == [each_alone(eager, prompts, NEW_TOKENS)] * 2
+    assert recorded and all(drafts == drafts_after(text, len(drafts)) for text, drafts in recorded)
+
+
+@SLOW
+@pytest.mark.parametrize("method", METHODS)
+def test_a_quantized_model_lends_its_head_and_its_kind_of_cache(method, tmp_path):
+    quant = tc.QuantConfig("w8a16", head="w8a16", kv_cache="int8")
+    _, prepare, speculative, drafts_after = drafting_setup(method, tmp_path, quant=quant)
+    model = prepare()
+    prompts = random_prompts(9, 2)
+    expected = tc.generate(model, prompts, NEW_TOKENS)
+    with recorded_drafts() as recorded:
+        assert tc.generate(model, prompts, NEW_TOKENS, speculative=speculative) == expected
+    agree = [drafts[:1] == drafts_after(text, 1) for text, drafts in recorded]
+    assert sum(agree) > 0.7 * len(agree)
+    drafter = kept_state(model._tensorcast).runner.drafter
+    assert drafter.block_bytes() < len(drafter.layout.tensors()) * 2 * 16 * 16 * 4 / 2
+    assert method == "draft" or drafter.output_head.step.report.applied["quantize"]
+
+
+class Scheduled:
+    """A policy that drafts or pauses as a test says."""
+
+    def __init__(self, drafter):
+        self.drafter = drafter
+        self.drafts = True
+
+    def choose(self, parts, allowed):
+        self.drafter.expect_drafts(self.drafts)
+        return allowed[-1] * self.drafts
+
+    def record(self, asked, drafted, accepted):
+        pass
+
+
+def paused_for(engine, prompt, num_steps):
+    """Run a request whose first steps see no drafter, and return the drafts of the rest."""
+    policy = engine._core.scheduler.policy = Scheduled(engine._core.runner.drafter)
+    policy.drafts = False
+    policy.drafter.expect_drafts(False)
+    engine.add(prompt, tc.SamplingParams(max_new_tokens=num_steps + 8, temperature=0))
+    with recorded_drafts() as recorded:
+        for _ in range(num_steps):
+            engine.step()
+        assert not any(graph.step.report.calls for graph in policy.drafter.graphs)
+        policy.drafts = True
+        while engine.has_work():
+            engine.step()
+    return recorded
+
+
+@SLOW
+@pytest.mark.parametrize("kind", ["dense", "delta_rule"])
+def test_a_draft_model_catches_up_after_a_pause(kind):
+    eager = DRAFTS[kind]()
+    draft = similar_to(eager)
+    engine = tc.Engine(eager, speculative=fixed("draft", copy.deepcopy(draft)), **SMALL)
+    recorded = paused_for(engine, *random_prompts(9), 20)
+    assert recorded and all(drafts == each_alone(draft, [text], len(drafts))[0] for text, drafts in recorded)
+
+
+@SLOW
+def test_a_draft_model_computes_the_cached_blocks_that_it_has_not_seen():
+    eager = DRAFTS["dense"]()
+    draft = similar_to(eager)
+    engine = tc.Engine(copy.deepcopy(eager), speculative=fixed("draft", copy.deepcopy(draft)), **SMALL)
+    (prompt,) = random_prompts(21)
+    engine.add(prompt, tc.SamplingParams(max_new_tokens=1))  # which ends before any draft
+    while engine.has_work():
+        engine.step()
+    assert_drafts(engine, eager, continuation_by(draft), [prompt, [*prompt[:13], 7]], spoils=False)
+    assert engine.stats.cached_tokens == 20 + 12
+
+
+@SLOW
+def test_a_head_reads_nothing_of_the_steps_that_it_has_missed():
+    """Whatever an earlier request has left in the cache, the drafts after a pause are the same."""
+    eager = target_model(num_hidden_layers=3)
+    speculative = fixed("dflash", dflash_draft())
+    (prompt,) = random_prompts(9)
+    runs = []
+    for stale in 0.0, 50.0:
+        engine = tc.Engine(eager, speculative=speculative, **SMALL)
+        drafter = engine._core.runner.drafter
+        for source in drafter.layout.tensors():
+            OwnedCache.of(drafter._fixed[source]).buffers[0].fill_(stale)
+        after_pause = paused_for(engine, prompt, 6)
+        with recorded_drafts() as after_cached_prefix:
+            outputs_of(engine, [prompt])
+        runs.append(after_pause + after_cached_prefix)
+    assert engine.stats.cached_tokens == 8 and len(runs[0]) > 8 and runs[0] == runs[1]
+
+
+@SLOW
+@pytest.mark.parametrize("method", METHODS)
+def test_generate_keeps_its_drafter_and_samples_as_without_one(method, tmp_path, as_on_gpu, monkeypatch):
+    """It also prices the graphs, as on a GPU."""
+    for module in methods, model_drafter:
+        monkeypatch.setattr(module, "gpu_profile", lambda _: find_hardware("h100"))
+    _, prepare, speculative, _ = drafting_setup(method, tmp_path)
+    speculative = tc.Speculative(method, 7, speculative.model)
+    model = prepare().to(as_on_gpu)
+    settings = {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.2, "seed": 3, "block_size": 4}
+    drafters = set()
+    for prompts, more in (random_prompts(5), {}), (random_prompts(9, 20, 3, 11), {"cache_tokens": 64}):
+        with recorded_drafts() as recorded:
+            results = tc.generate(model, prompts, 30, speculative=speculative, **settings, **more)
+        runner = kept_state(model._tensorcast).runner
+        drafters.add(runner.drafter)
+        assert recorded and results == tc.generate(copy.deepcopy(model), prompts, 30, **settings)
+    assert len(drafters) == 1 and runner.drafter.reserved_bytes() > 0
+    catch_up_s, step_s = runner.policy.times.at(4, 100)
+    assert catch_up_s > 0 and step_s[0] < step_s[1] < step_s[7]

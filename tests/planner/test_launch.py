@@ -171,6 +171,12 @@ def test_speculation_and_a_revision_reach_each_engine(tmp_path):
         "3",
         "4",
     )
+    own = script("tensorcast", drafting)
+    assert [value_of(flag, own) for flag in ("--speculative", "--draft-tokens", "--draft")] == [
+        "draft",
+        "3",
+        "org/it's small",
+    ]
     writing, serving = launches_of("trtllm", [drafting])
     subprocess.run(["sh", "-c", writing.command], cwd=tmp_path, check=True)
     written = json.loads((tmp_path / value_of("--extra_llm_api_options", serving.command)).read_text())

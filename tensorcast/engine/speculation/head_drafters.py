@@ -80,6 +80,17 @@ class HeadDrafter(ModelDrafter):
         """Write a step's tokens to the cache. HIDDEN_STATES has the target's for them."""
         raise NotImplementedError
 
+    def draft(self, batch: DraftBatch) -> None:
+        """Do `propose` for requests whose last step the head has followed."""
+        raise NotImplementedError
+
+    def propose(self, batch: DraftBatch) -> None:
+        if not self._is_followed.any():  # a pause ends with this step
+            self.context.texts.drafts.fill_(NO_DRAFT)
+            return
+        self.note_room(batch)
+        self.draft(batch)
+
     def observe(self, step: FinishedStep) -> None:
         first = step.parts[0]
         if step.shape.run_length > 1:
@@ -180,13 +191,12 @@ class MtpDrafter(HeadDrafter):
             last_rows = first_rows + num_accepted
         self._results.index_copy_(0, req_indices, results[last_rows])
 
-    def propose(self, batch: DraftBatch) -> None:
+    def draft(self, batch: DraftBatch) -> None:
         texts = self.context.texts
         count = len(batch.parts)
         shape = _rows(self.padded(count))
         hidden_states = self.inputs.vectors(HIDDEN_STATES, shape.tokens)
         head_inputs = self.inputs.vectors(EMBEDDINGS, shape.tokens)
-        self.note_room(batch)
         torch.index_select(self._results, 0, batch.req_indices, out=hidden_states[:count])
         for column in range(batch.num_drafts):
             if column:
@@ -257,12 +267,11 @@ class DFlashDrafter(HeadDrafter):
                 last = torch.minimum(last, by_request + (spec.window - 1))
             last_positions.view_as(by_request).copy_(last)
 
-    def propose(self, batch: DraftBatch) -> None:
+    def draft(self, batch: DraftBatch) -> None:
         texts = self.context.texts
         count = len(batch.parts)
         size = self.lookahead
         shape = self._block_shape(self.padded(count))
-        self.note_room(batch)
         spans = [Span(part.req_index, -1, size) for part in batch.parts]
         token_data = self.inputs.place(shape, spans, texts.lengths, self.last_positions, (), self.least_positions)
         self._open_block(shape, token_data[POSITIONS])

@@ -117,7 +117,8 @@ def trace_dflash_block(prepared: Prepared, block_size: int, sizes: TraceSizes) -
 def trace_dflash_context(prepared: Prepared, block_size: int, sizes: TraceSizes) -> Traced:
     """Trace the write of the context. Its attention is dropped once the passes have laid the cache out for it."""
     head: Any = prepared.model
-    trace, layout = _trace_head(prepared, block_size, sizes, {HIDDEN_STATES: head.fc.in_features}, False, ("fc",))
+    widths = {HIDDEN_STATES: head.fc.in_features}
+    trace, layout = _trace_head(prepared, block_size, sizes, widths, returned_modules=("hidden_norm",))
     if trace.program is not None:
         top = trace.program.top
         top.graph.output_node().args = (tuple(outputs_of(top.graph)[1:]),)
