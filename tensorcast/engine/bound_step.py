@@ -1,8 +1,9 @@
 """Binds a compiled step to its weights and its KV cache once, so that a step is only the replay of a CUDA graph."""
 
+import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import sympy
 import torch
@@ -16,10 +17,12 @@ from tensorcast.engine.paged_step import PagedStep
 from tensorcast.graph.nodes import expression, fake_tensor, inputs_of
 from tensorcast.graph.size_conditions import size_conditions
 from tensorcast.hf.compiled_forward import Prepared
+from tensorcast.lowering import warmup
 from tensorcast.lowering.cuda_graph_pools import CudaGraphPools
-from tensorcast.lowering.cuda_graphs import report_no_cuda_graph
+from tensorcast.lowering.cuda_graphs import TOO_FEW_KERNELS, report_no_cuda_graph
 from tensorcast.lowering.user_ops import nodes_of_users
-from tensorcast.lowering.warmup import SizeValues, compiling_kernels
+from tensorcast.lowering.warmup import SizeValues
+from tensorcast.ops.paged import decode_runs
 from tensorcast.utils.errors import first_line
 from tensorcast.weights.input_utils import addresses_of
 
@@ -30,6 +33,7 @@ class _CudaGraph(NamedTuple):
     replay: Callable[[], None]
     logits: Tensor  # in the pool of the graphs, so the next replay of any of them may overwrite it
     number: int  # the same on all ranks that captured together
+    hidden_states: list[Tensor]
 
 
 def _least_size(condition: sympy.Basic, shards: int) -> sympy.Integer:
@@ -48,6 +52,7 @@ class BoundStep:
     def __init__(self, prepared: Prepared, step: PagedStep, fixed: Tensors, first: Sequence[Tensors]) -> None:
         """Lower the step if it is new. The kernels for the varying inputs in `first` are compiled meanwhile."""
         self.step = step
+        self.hidden_states: list[Tensor] = []  # of the last call, [1, tokens, width] for each of `step.hidden_layers`
         self._fixed = fixed
         nodes = inputs_of(step.program.top.graph)
         self._sources: list[str | None] = [node.meta.get("source") for node in nodes]
@@ -78,10 +83,10 @@ class BoundStep:
         self._has_kernels: set[StepShape] = set()  # those whose kernels were compiled in advance
         # Other DP ranks' token counts and the Python state of users' ops must be looked at in every step.
         self.has_checks = self._compiled.counts is not None or bool(nodes_of_users(self._compiled.module.graph))
-        self._checked = step.with_checks(prepared) if self.has_checks else None
+        self._checked = functools.partial(step.with_checks, prepared) if self.has_checks else None
         self._sync = self._compiled.cuda_graph_sync() if self._compiled.wants_cuda_graphs else None
         reason = self._compiled.why_no_cuda_graph() if self._compiled.wants_cuda_graphs else None
-        if reason is not None:
+        if reason is not None and reason != TOO_FEW_KERNELS:  # as has the output head that a drafter borrows
             self._give_up_cuda_graphs(reason)
         self.uses_cuda_graphs = self._compiled.wants_cuda_graphs and reason is None
         self._may_capture = self.uses_cuda_graphs
@@ -150,19 +155,27 @@ class BoundStep:
         """Forget the graphs. They hold the sizes of the KV cache, so a new one at the same address cannot use them."""
         self._graphs.clear()
         self._has_run.clear()
+        self.hidden_states = []
 
     def compile_kernels(self, by_shape: Mapping[StepShape, Tensors]) -> None:
         """Compile the kernels for new shapes in threads. Their first launches would compile them one by one."""
         new = [shape for shape in by_shape if shape not in self._has_kernels and shape not in self._has_run]
         if new and self._compiled.on_gpu:
-            sizes = [self._size_values(by_shape[shape]) for shape in new]
-            with compiling_kernels(self.step.program, self._compiled.options, sizes):
+            launches = []
+            for run_length in {shape.run_length for shape in new}:
+                sizes = [self._size_values(by_shape[shape]) for shape in new if shape.run_length == run_length]
+                with decode_runs(run_length):
+                    launches += warmup.first_launches(self.step.program, self._compiled.options, sizes)
+            with warmup.compiling_launches(launches):
                 self._has_kernels.update(new)
 
     def __call__(self, shape: StepShape, varying: Tensors) -> Tensor:
         """Run a step, and return its logits. A shape runs eagerly at its first use, and is captured at its second."""
         if self._checked is not None:
-            return self._checked(*self._with_sizes(self._inputs, varying))[0]  # type: ignore[index]
+            with decode_runs(shape.run_length):
+                outputs = self._checked(shape.run_length)(*self._with_sizes(self._inputs, varying))
+            logits, *self.hidden_states = cast(Sequence[Tensor], outputs)
+            return logits
         report = self.step.report
         report.calls += 1
         graph = self._graphs.get(shape)
@@ -173,7 +186,7 @@ class BoundStep:
         if mode == CAPTURE:
             graph = self._capture(shape, varying, number)
         if graph is None or mode == EAGER:
-            (logits,) = self._compiled.module.forward(*self._with_sizes(self._inputs, varying))
+            logits, *self.hidden_states = self._forward(shape, self._with_sizes(self._inputs, varying))
             if self.uses_cuda_graphs:  # otherwise steps are not padded, and have any shape
                 self._has_run.add(shape)  # only now, because a capture cannot finish an interrupted autotuning
             return logits
@@ -181,7 +194,12 @@ class BoundStep:
         report.replays += 1
         if self._sync:
             self._sync.watch(graph.logits.device)
+        self.hidden_states = graph.hidden_states
         return graph.logits
+
+    def _forward(self, shape: StepShape, inputs: Sequence[object]) -> Sequence[Tensor]:
+        with decode_runs(shape.run_length):
+            return self._compiled.module.forward(*inputs)
 
     def _capture(self, shape: StepShape, varying: Tensors, number: int) -> _CudaGraph | None:
         inputs = self._with_sizes(self._inputs, varying)
@@ -189,15 +207,15 @@ class BoundStep:
         if capture is None:
             return None
         try:
-            replay, (logits,) = capture(lambda: self._compiled.module.forward(*inputs))
+            replay, outputs = capture(lambda: self._forward(shape, inputs))
         except Exception as error:  # nothing has run, and the eager call that follows raises any error of an op's own
             self._may_capture = False
             self._give_up_cuda_graphs(f"capture failed: {first_line(error)}")
             return None
         if self._sync:
             self._sync.keep(replay)
-        assert isinstance(logits, Tensor)
-        self._graphs[shape] = _CudaGraph(replay, without_ownership(logits), number)
+        logits, *hidden_states = map(without_ownership, cast(Sequence[Tensor], outputs))
+        self._graphs[shape] = _CudaGraph(replay, logits, number, hidden_states)
         return self._graphs[shape]
 
     def _give_up_cuda_graphs(self, reason: str) -> None:

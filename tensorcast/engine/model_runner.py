@@ -25,6 +25,7 @@ from tensorcast.lowering.warmup import compiling_launches
 from tensorcast.utils import progress
 from tensorcast.utils.errors import TensorcastError
 from tensorcast.utils.lru import LRUCache
+from tensorcast.weights.owned import OwnedCache
 
 MAX_SHAPES = 256  # that are remembered; only steps that are not padded have more
 MAX_GRAPHS = 8  # for a model whose code takes different paths at different sizes
@@ -50,6 +51,7 @@ class ModelRunner:
         self.prepared = prepared
         self.step = step
         self.layout = step.layout
+        self.cache_specs = self.layout.specs  # the groups whose blocks the requests hold
         self.limits = limits
         self.parallel = prepared.options.parallel
         self.device = step.device
@@ -60,11 +62,13 @@ class ModelRunner:
         width = max(1 << ((max_length - 1) // self.layout.block_size).bit_length(), MIN_TABLE_WIDTH)
         self.max_length = width * self.layout.block_size
         self._host_tables = np.zeros((self._num_groups, limits.max_num_reqs, width), np.int32)
-        self.largest_shape = StepShape.padded(limits.max_num_reqs - 1 + max(limits.prefill_chunk, 2), True, limits)
+        most_tokens = max(limits.max_num_reqs - 1 + max(limits.prefill_chunk, 2), limits.max_verified_tokens)
+        self.largest_shape = StepShape.padded(most_tokens, True, limits)
         with torch.inference_mode(False):
             self._tables = torch.zeros(self._host_tables.shape, dtype=torch.int32, device=self.device)
             self.last_token_ids = torch.zeros(limits.max_num_reqs, dtype=torch.long, device=self.device)
-            length = self.largest_shape.packed_length(self._num_groups)
+            most_logits = max(self.largest_shape.logits, limits.max_verified_tokens)
+            length = self.largest_shape._replace(logits=most_logits).packed_length(self._num_groups)
             self._packed = torch.zeros(length, dtype=torch.long, device=self.device)
 
         self._fixed = {f"{step_trace.BLOCK_TABLE}.{group}": table for group, table in enumerate(self._tables)}
@@ -109,6 +113,14 @@ class ModelRunner:
         self._steps = [BoundStep(self.prepared, step, self._fixed, [self._views(self.largest_shape)[1]])]
         self._shapes.clear()
         self.step = step
+
+    def block_bytes(self) -> list[int]:
+        """Return the bytes that a block of each of `cache_specs` takes on this rank."""
+        return self.layout.block_bytes()
+
+    def reserved_bytes(self) -> int:
+        """Return the device memory that it will take besides the cache and the working memory of `largest_shape`."""
+        return 0
 
     def allocate(self, num_blocks: Sequence[int]) -> None:
         """Replace the KV cache by an empty one with this many blocks in each group. `bind` must follow."""
@@ -155,10 +167,21 @@ class ModelRunner:
             self._images.admit(step.admitted)
         return model_input, *self._run(model_input, step.parts)
 
+    def state_tensors(self) -> list[Tensor]:
+        """Return this rank's recurrent states, each with its slots along the first axis."""
+        specs = self.layout.specs
+        sources = [source for source, tensor in self.layout.tensors().items() if specs[tensor.group].recurrent]
+        caches = [OwnedCache.of(self._fixed[source]) for source in sources]
+        return [buffer for cache in caches if cache is not None for buffer in cache.buffers]
+
     def run_dummy(self, shape: StepShape) -> Tensor:
         """Launch a step that touches no request's blocks, and return its logits."""
         logits, _ = self._run(dummy_input(shape, self._num_groups))
         return logits
+
+    def hidden_states(self, shape: StepShape) -> list[Tensor]:
+        """Return the hidden states of the step that has just been launched. They last until the next launch."""
+        return self._shaped(shape).step.hidden_states
 
     def run_idle_step(self) -> None:
         self.run_dummy(StepShape.padded(1, False, self.limits))
@@ -179,6 +202,11 @@ class ModelRunner:
         for bound in self._steps:
             bound.compile_kernels({shape: shaped.varying for shape, shaped in by_shape.items() if shaped.step is bound})
 
+    def warm_up(self, shapes: Sequence[StepShape]) -> None:
+        """Do now what the first steps of these shapes would wait for."""
+        if self.pads_steps:
+            self.capture(shapes)
+
     def capture(self, shapes: Sequence[StepShape]) -> None:
         """Capture the CUDA graph of each shape. If the largest comes first, the others fit in its memory."""
         self.compile_kernels(shapes)
@@ -195,12 +223,16 @@ class ModelRunner:
         self._tables.view(-1).index_copy_(0, on_device[0], on_device[1].int())
 
     def _run(self, model_input: ModelInput, parts: Sequence[ScheduledRequest] = ()) -> tuple[Tensor, Tensor]:
+        shaped = self._upload(model_input, parts)
+        return shaped.step(model_input.shape, shaped.varying), shaped.sampled_rows
+
+    def _upload(self, model_input: ModelInput, parts: Sequence[ScheduledRequest]) -> _Shaped:
         shaped = self._shaped(model_input.shape)
         if self._images is not None:
             token_data, *_ = model_input.shape.unpack(model_input.packed, self._num_groups)
             self._images.fill(token_data, parts)
         self.transfers.upload(model_input.packed, shaped.packed)
-        return shaped.step(model_input.shape, shaped.varying), shaped.sampled_rows
+        return shaped
 
     def _views(self, shape: StepShape) -> tuple[Tensor, dict[str, Tensor], Tensor]:
         packed = self._packed[: shape.packed_length(self._num_groups)]
@@ -231,7 +263,8 @@ class ModelRunner:
         if len(self._steps) < MAX_GRAPHS:
             with self.prepared.lock:
                 steps = kept_state(self.prepared).steps
-                step = find_step(self.prepared, steps, self.layout.block_size, wanted, self.step.takes_images)
+                kind = self.step.takes_images, self.step.hidden_layers
+                step = find_step(self.prepared, steps, self.layout.block_size, wanted, *kind)
                 bound = BoundStep(self.prepared, step, self._fixed, [varying])
                 bound.bind(varying, self._keeps_memory)
             if bound.holds_for(varying):
