@@ -58,6 +58,7 @@ CASES = {
 ENGINE = {"max_batch": 96, "cache_tokens": 98304}
 TARGETS = {("tpot_s", "p50"): 0.05, ("ttft_s", "p50"): 0.15, ("tpot_s", "p99"): 0.25, ("ttft_s", "p99"): 0.25}
 READY_TIMEOUT_S = 150
+PROFILED_S = 1.2  # of arrivals at the heavy rate
 SPEED_REQUESTS = 100_000
 SPEED_TARGET_S = 20
 SPEED_LOADS = [  # with the rate, and the lengths if they are not mixed
@@ -224,7 +225,8 @@ def measure_model(folder: Path, seconds: float, seed: int, spec: Model) -> Itera
     save(json.dumps(log | {"requests": table}))  # in case the profiler ends the process
     if recorder.on_gpu:
         try:
-            rows = [(0.0, 900, 6 + index // 2) for index in range(40)]
+            rate = CASES[spec.name].rates["heavy"]
+            rows = requests_at(rate, round(rate * PROFILED_S), seed)
             log["profile"] = {"kernels": profile_kernels(lambda: run(rows))} | recorder.log()
         except Exception as error:  # the loads are worth more than the profile
             print(f"{spec.name} has no profile: {error!r}")

@@ -200,7 +200,9 @@ def _jobs(selections: Sequence[str]) -> Iterator[tuple[str, Candidate]]:
     for selection in selections:
         family, _, rest = selection.partition(":")
         scheme, _, prefix = rest.partition(":")
-        for candidate in dict.fromkeys(FAMILIES[family].candidates(scheme or "none")):
+        candidates = dict.fromkeys(FAMILIES[family].candidates(scheme or "none"))
+        shapes = list(dict.fromkeys(candidate.shape for candidate in candidates))
+        for candidate in sorted(candidates, key=lambda candidate: shapes.index(candidate.shape)):
             if str(candidate.shape[0]).startswith(prefix):
                 yield family, candidate
 

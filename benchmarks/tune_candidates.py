@@ -73,6 +73,8 @@ def gemm_candidates(scheme: str) -> Iterator[Candidate]:
             if 96 <= programs <= 800 and not spills and not splits_needlessly:
                 setting = Gemm(block_n, block_k, splits, warps, stages)
                 yield _candidate((name, 32, scheme), setting, "gemm", "gemm_8bit_mma", "gemm_4bit")
+                if not (FORMATS[scheme].weights.is_4bit or FORMATS[scheme].inputs.qdtype):
+                    yield _candidate((name, 64, scheme), setting, "gemm_64_tokens")
 
 
 def wide_gemm_candidates(scheme: str) -> Iterator[Candidate]:

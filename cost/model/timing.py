@@ -68,6 +68,7 @@ def _linear_shape(format: str, sizes: Sequence[float]) -> LinearShape:
         gated=bool(linear.gated),
         bias=bool(linear.bias),
         residual=bool(linear.residual),
+        tanh_gelu=bool(linear.tanh_gelu),
     )
 
 

@@ -37,6 +37,7 @@ class LinearSizes(NamedTuple):
     bias: Quantity = 0
     residual: Quantity = 0
     fp32: Quantity = 0
+    tanh_gelu: Quantity = 0
 
 
 class Work(NamedTuple):

@@ -89,6 +89,7 @@ class LinearShape(NamedTuple):
     gated: bool = False
     bias: bool = False
     residual: bool = False
+    tanh_gelu: bool = False  # the activation is GELU's tanh approximation
 
 
 class TmaTile(NamedTuple):
@@ -115,11 +116,19 @@ def _takes(kernel: LinearKernel, shape: LinearShape) -> bool:
     return takes_dtype and math.ceil(shape.tokens) in kernel.tokens and shape.scheme in kernel.schemes
 
 
+def has_cublas_gelu(shape: LinearShape) -> bool:
+    """Return whether cuBLAS can apply the activation. It has that only for a 16-bit GEMM with a bias."""
+    has_16bit_operands = shape.scheme in WEIGHT_ONLY_SCHEMES and not shape.fp32
+    return shape.tanh_gelu and shape.bias and has_16bit_operands and not (shape.gated or shape.residual)
+
+
 def needs_epilogue_kernel(shape: LinearShape) -> bool:
     """Return whether one of our kernels must follow cuBLAS.
 
     cuBLAS can add a bias or a residual, but not both, and its FP8 GEMM can add only a bias.
     """
+    if has_cublas_gelu(shape):
+        return False
     adds_residual = not shape.bias and shape.scheme != CUBLAS_FP8_SCHEME
     return shape.activation or shape.gated or (shape.residual and not adds_residual)
 

@@ -97,10 +97,16 @@ def allocate_splits(out: Tensor, rows: int, splits: int) -> tuple[Tensor, Tensor
 
 
 def combine_splits(
-    partial: Tensor, softmax: Tensor | None, out: Tensor, query_start_loc: Tensor | None = None, prefill: bool = False
+    partial: Tensor,
+    softmax: Tensor | None,
+    out: Tensor,
+    query_start_loc: Tensor | None = None,
+    shared: launch_settings.SharedSplits | None = None,
 ) -> None:
-    """Merge the splits into `out`. In a paged step that has both, take only the prefill tokens or the decode tokens."""
+    """Merge the splits into `out`. In a paged step with prefills, take those, or the decodes if they have `shared`."""
     rows, splits, size = partial.shape
+    if shared is not None:  # with more decodes than this, none is split
+        rows, splits = min(shared.total // 2, shared.decodes) * out.shape[-2], shared.most
     cols = min(next_power_of_2(size), gpu_of(out).architecture.limits.attention_combine_values // splits)
     launch(
         combine_splits_kernel,
@@ -109,7 +115,7 @@ def combine_splits(
         softmax,
         out,
         query_start_loc,
-        int(prefill),
+        None if shared is None else shared.total,
         HEADS=1 if query_start_loc is None else out.shape[-2],
         DV=size,
         SPLITS=splits,

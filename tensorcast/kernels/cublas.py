@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from tensorcast._compat.scaled_mm import scaled_mm
-from tensorcast.config.kernel_choice import CUBLAS
+from tensorcast._compat.cublas import addmm_gelu, scaled_mm
+from tensorcast.config.kernel_choice import CUBLAS, has_cublas_gelu
 from tensorcast.kernels.gpu import gpu_of
 from tensorcast.kernels.launch import allocate
 from tensorcast.kernels.linear_problem import LinearProblem, linear_kernel
@@ -23,6 +23,12 @@ def _takes_scaled_mm(problem: LinearProblem) -> bool:
     return is_aligned and "fp8" in gpu_of(problem.x).architecture.features.tensor_cores
 
 
+def _dense_weight(problem: LinearProblem, projection: KernelWeight) -> Tensor:
+    if not problem.format.qdtype:
+        return projection.weight
+    return dequantize(projection, problem.format, problem.x.shape[1], problem.dtype)
+
+
 def _product(problem: LinearProblem, projection: KernelWeight, addend: Tensor | None) -> Tensor:
     """Compute x @ weight^T + addend, where the addend is the bias or the residual."""
     x, dtype = problem.x, problem.dtype
@@ -30,7 +36,7 @@ def _product(problem: LinearProblem, projection: KernelWeight, addend: Tensor | 
         x_scale = problem.x_scale.view(-1, 1)
         weight_scale = projection.channel_scales.view(1, -1).float()
         return scaled_mm(x.contiguous(), projection.weight.t(), x_scale, weight_scale, addend, dtype)
-    weight = dequantize(projection, problem.format, x.shape[1], dtype) if problem.format.qdtype else projection.weight
+    weight = _dense_weight(problem, projection)
     if x.dtype != dtype and x.is_cuda and addend is None:
         return torch.mm(x, weight.t(), out_dtype=dtype)
     x = x.to(dtype)
@@ -53,6 +59,8 @@ def cublas(problem: LinearProblem) -> list[Tensor]:
         problem = problem._replace(x=x, x_scale=None)
 
     first, residual = problem.projections[0], problem.residual
+    if has_cublas_gelu(problem.shape()) and first.bias is not None and problem.x.dtype == problem.dtype:
+        return [addmm_gelu(first.bias, problem.x, _dense_weight(problem, first).to(problem.dtype).t())]
     is_linear = problem.activation == "none" and not problem.gated
     if is_linear and residual is not None and first.bias is None and problem.x_scale is None:
         return [_product(problem, first, residual)]

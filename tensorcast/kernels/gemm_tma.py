@@ -3,7 +3,7 @@
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tensorcast.config.kernel_choice import TMA_GEMM, LinearShape, TmaTile, choose_tma_tile
+from tensorcast.config.kernel_choice import TMA_GEMM, TmaTile, choose_tma_tile
 from tensorcast.kernels.cublas import cublas
 from tensorcast.kernels.gpu import Gpu, gpu_of
 from tensorcast.kernels.integers import cdiv
@@ -43,20 +43,6 @@ def _tma_can_read(problem: LinearProblem) -> bool:
     return True
 
 
-def _choose_tile(problem: LinearProblem, gpu: Gpu) -> TmaTile | None:
-    tokens, k = problem.x.shape
-    shape = LinearShape(
-        tokens,
-        k,
-        [weight.shape[0] for weight in problem.weights],
-        activation=problem.activation != "none",
-        gated=problem.gated,
-        bias=problem.projections[0].bias is not None,
-        residual=problem.residual is not None,
-    )
-    return choose_tma_tile(shape, gpu.architecture, gpu.sms)
-
-
 def _dequantized(problem: LinearProblem) -> LinearProblem:
     """Dequantize all weights into one buffer, so that one descriptor can cover a gate and its up projection."""
     if not problem.format.qdtype:
@@ -82,7 +68,7 @@ def gemm_tma(problem: LinearProblem) -> list[Tensor]:
     problem = problem.normalized()
     x = problem.x
     gpu = gpu_of(x)
-    tile = _choose_tile(problem, gpu)
+    tile = choose_tma_tile(problem.shape(), gpu.architecture, gpu.sms)
     if tile is None or not _tma_can_read(problem):
         return cublas(problem)
     problem = _dequantized(problem)

@@ -77,6 +77,14 @@ class PagedTile(NamedTuple):
     programs_per_sm: int  # the keys are split until the launch has about this many
 
 
+class SharedSplits(NamedTuple):
+    """The splits of the keys that the decodes of a step with prefills share. The GPU counts those decodes."""
+
+    total: int
+    most: int  # for one decode
+    decodes: int  # the most that there could be
+
+
 class ScanStep(NamedTuple):
     block_v: int  # rows of a head's state [V, K]
     warps: int
@@ -170,6 +178,7 @@ GEMV_INT4 = Table("gemv_int4", Gemv, ("k", "channels"))
 GEMV_INT4_MMA = Table("gemv_int4_mma", Gemv, ("k", "channels"))
 GEMV_FP4 = Table("gemv_fp4", Gemv, ("group", "k", "channels"))
 GEMM = Table("gemm", Gemm, ("itemsize", "k", "channels"))
+GEMM_64_TOKENS = Table("gemm_64_tokens", Gemm, ("itemsize", "gated", "channels"))  # without a row, `gemm` applies
 GEMM_8BIT_MMA = Table("gemm_8bit_mma", Gemm, ("k", "channels"))
 GEMM_4BIT = Table("gemm_4bit", Gemm, ("column_bytes", "channels"))  # the bytes of one column of a tile of tokens
 WIDE_GEMM = Table("wide_gemm", Gemm)
@@ -255,10 +264,18 @@ def gemm(shape: GemmShape, format: QuantFormat, x_group: int, gpu: Gpu) -> Gemm:
     elif shape.mma_8bit:
         found = GEMM_8BIT_MMA.look_up(gpu, shape.k, shape.channels)
     else:
-        found = GEMM.look_up(gpu, shape.itemsize, shape.k, shape.channels)
+        found = _gemm_16bit_mma(shape, gpu)
     if shape.tokens > shape.block_m:  # the buffer of split-K holds one block of tokens
         found = found._replace(splits=1)
     return _fit_gemm(found, shape, format, x_group, gpu)
+
+
+def _gemm_16bit_mma(shape: GemmShape, gpu: Gpu) -> Gemm:
+    """Every program reads all tokens. With 64 of them, narrow tiles would read more of those than of the weights."""
+    found = None
+    if shape.block_m == FEW_TOKENS:
+        found = GEMM_64_TOKENS.find(gpu, shape.itemsize, shape.gated, shape.channels)
+    return found or GEMM.look_up(gpu, shape.itemsize, shape.k, shape.channels)
 
 
 def _gemm_4bit(shape: GemmShape, gpu: Gpu) -> Gemm:
@@ -399,6 +416,18 @@ def paged_attention(shape: PagedShape, gpu: Gpu) -> Attention:
     found = _paged_latent_tile(shape, gpu) if shape.is_latent else _paged_tile(shape, gpu)
     splits = _split_keys(found.block_m, shape.queries, shape.kv_heads, found.programs_per_sm * gpu.sms, gpu)
     return Attention(found.block_m, found.block_n, found.warps, found.stages, splits)
+
+
+def shared_splits(shape: PagedShape, decodes: int, programs_per_decode: int, gpu: Gpu) -> SharedSplits | None:
+    """Choose the splits for decodes beside prefills, or None if one decode's programs fill the GPU.
+
+    There is room for a whole batch, but few may be there, and one long context would then leave most SMs idle. Latent
+    attention gets fewer splits, because its partial results are many times larger.
+    """
+    limits = gpu.architecture.limits
+    programs_per_sm = 1 if shape.is_latent else limits.shared_split_programs_per_sm
+    total = min(programs_per_sm * gpu.sms // programs_per_decode, decodes * limits.shared_max_splits)
+    return SharedSplits(total, limits.shared_max_splits, decodes) if total > 1 else None
 
 
 def conv(length: int, sequences: int, channels: int, width: int, gpu: Gpu) -> Tile:

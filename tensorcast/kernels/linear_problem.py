@@ -10,8 +10,8 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from tensorcast.config.formats import QuantFormat, parse_format
-from tensorcast.config.kernel_choice import LinearKernel
+from tensorcast.config.formats import QuantFormat, parse_format, scheme_like
+from tensorcast.config.kernel_choice import UNQUANTIZED, LinearKernel, LinearShape
 from tensorcast.kernels.gpu import Gpu
 from tensorcast.kernels.integers import cdiv
 from tensorcast.kernels.launch import allocate, as_rows, contiguous
@@ -77,6 +77,21 @@ class LinearProblem(NamedTuple):
     @property
     def channels(self) -> int:
         return sum(projection.weight.shape[0] for projection in self.projections)
+
+    def shape(self) -> LinearShape:
+        tokens, k = self.x.shape
+        return LinearShape(
+            tokens,
+            k,
+            [weight.shape[0] for weight in self.weights],
+            scheme=scheme_like(self.format, self.x_format) if self.format.qdtype else UNQUANTIZED,
+            fp32=self.dtype.itemsize >= 4,
+            activation=self.activation != "none",
+            gated=self.gated,
+            bias=self.projections[0].bias is not None,
+            residual=self.residual is not None,
+            tanh_gelu=self.activation == "gelu_tanh",
+        )
 
     def normalized(self) -> "LinearProblem":
         """Run the norm as a kernel of its own, and return the problem that is left."""

@@ -45,8 +45,18 @@ def attend_paged(inputs: AttentionInputs, pages: Pages[Tensor]) -> Tensor:
         )
         setting = launch_settings.paged_attention(shape, gpu_of(out))
         tiles = cdiv(shape.queries, setting.block_m)
-        tiles = tiles + prefills - 1 if prefill else tiles * runs  # each prefill may end in a partial tile
-        partial, softmax = allocate_splits(out, rows * heads, setting.splits)
+        shared = None
+        if prefills and not prefill:
+            setting = setting._replace(splits=1)
+            shared = launch_settings.shared_splits(shape, decodes, tiles * kv_heads, gpu_of(out))
+        constants = inputs.constants(setting)
+        if shared is None:
+            tiles = tiles + prefills - 1 if prefill else tiles * runs  # each prefill may end in a partial tile
+            partial, softmax = allocate_splits(out, rows * heads, setting.splits)
+        else:
+            tiles *= max(runs, shared.total)
+            partial, softmax = allocate_splits(out, heads, shared.total)
+            constants["SPLITS"] = shared.most
         launch(
             paged_attention_kernel,
             (tiles * kv_heads, setting.splits),
@@ -66,14 +76,15 @@ def attend_paged(inputs: AttentionInputs, pages: Pages[Tensor]) -> Tensor:
             inputs.scale,
             inputs.softcap,
             None if run == 1 else run,
+            None if shared is None else shared.total,
             PAGE=pages.block_size,
             PREFILLS=max(next_power_of_2(prefills), PREFILL_MULTIPLE) if prefill else 0,
             num_warps=setting.warps,
             num_stages=2 * setting.stages - 1,  # a tile's slots are loaded one stage ahead of the tile
-            **inputs.constants(setting),
+            **constants,
         )
         if partial is not None:
-            combine_splits(partial, softmax, out, query_start_loc if prefills else None, prefill)
+            combine_splits(partial, softmax, out, query_start_loc if prefills else None, shared)
     return out.transpose(1, 2)
 
 

@@ -30,16 +30,18 @@ def shapes(draw):
     widths = draw(st.sampled_from([(1024,), (4096,), (4096, 4096), (4096, 1024, 1024), (1000, 24)]))
     gated = widths in [(4096,), (4096, 4096)] and draw(st.booleans())
     has_one_result = gated or len(widths) == 1
+    activation = gated or (has_one_result and draw(st.booleans()))
     return LinearShape(
         tokens=draw(st.sampled_from([1, 2, 64, 65, 200, 2048, 3000])),
         k=draw(st.sampled_from([256, 4096])),
         widths=widths,
         scheme=draw(st.sampled_from(["none", *ALL_SCHEMES])),
         fp32=draw(st.sampled_from([False, False, True])),
-        activation=gated or (has_one_result and draw(st.booleans())),
+        activation=activation,
         gated=gated,
         bias=draw(st.booleans()),
         residual=has_one_result and draw(st.booleans()),
+        tanh_gelu=activation and draw(st.booleans()),
     )
 
 
@@ -62,7 +64,7 @@ def meta_call(shape):
     result_width = sum(shape.widths) // 2 if shape.gated else shape.widths[0]
     return FusedLinearArgs.from_linears(linears, dtype).replace(
         norm=Norm(empty(shape.k), None, "rms", 1e-6) if x_scale is None else Norm(),
-        activation="silu" if shape.activation else "none",
+        activation="gelu_tanh" if shape.tanh_gelu else "silu" if shape.activation else "none",
         gated=shape.gated,
         residual=empty(shape.tokens, result_width) if shape.residual else None,
     )

@@ -11,7 +11,7 @@ pytest.importorskip("triton")
 
 from tensorcast import ops
 from tensorcast.config.formats import SCHEMES
-from tensorcast.kernels import gemm_tma
+from tensorcast.kernels import cublas, gemm_tma
 from tensorcast.kernels.gpu import example_gpu
 from tensorcast.ops.moe import ExpertWeights, Gate, MaskedGroupedLinearArgs, MoEArgs
 from tensorcast.ops.norm import RMSNormArgs
@@ -115,6 +115,16 @@ def test_the_widest_tma_tiles_match_the_body_whichever_weight_lies_first(widths,
         args = plain_linear(x, order, biases, activation="silu" if gated else "none", gated=gated, residual=residual)
         for found, expected in zip(kernel_named(op, "dense").run(*args), op_spec(op).body(*args), strict=True):
             assert relative_error(found, expected, torch.bfloat16) <= 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [4096, 50])
+def test_cublas_applies_the_tanh_gelu_itself(width, monkeypatch):
+    monkeypatch.delattr(cublas, "run_epilogue")
+    op = ops.linear.fused_linear
+    args = plain_linear(draw(700, 328), [draw(width, 328) / 9], [draw(width)], activation="gelu_tanh")
+    (found,), (expected,) = kernel_named(op, "dense").run(*args), op_spec(op).body(*args)
+    assert relative_error(found, expected, torch.bfloat16) <= 1
 
 
 @pytest.mark.gpu

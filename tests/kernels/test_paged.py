@@ -37,7 +37,7 @@ def test_a_mixed_step_launches_decode_programs_only_for_the_engines_requests(ste
     mixed = step(3, 2045, 20)
     assert grids(mixed)[0] == (MAX_BATCH * 8, 1)
     few_requests = mixed.replace(pages=mixed.pages._replace(block_tables=mixed.pages.block_tables[:4]))
-    assert grids(few_requests)[:2] == grids(step(4, 0, 20))  # the split keys and their merge
+    assert grids(few_requests)[:2] == [(4 * 16 * 8, 1), (4 * 32, 2)]  # 16 splits each, and their merge
 
 
 def test_more_decodes_than_requests_beside_a_prefill_are_an_error(step):
@@ -70,7 +70,9 @@ def test_each_paged_candidate_is_looked_up_once_and_the_present_setting_is_among
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("sizes", [(1, 0, 5000), (200, 0, 300), (32, 992, 1100), (0, 100, 3000)])
+@pytest.mark.parametrize(
+    "sizes", [(1, 0, 5000), (200, 0, 300), (32, 992, 1100), (0, 100, 3000), (1, 63, 5000), (66, 30, 200), (67, 29, 200)]
+)
 @pytest.mark.parametrize("model", ["Llama-8B", "Qwen3-32B fp8"])
 def test_the_engines_steps_match_the_body(model, sizes):
     args = tune_calls.paged_call(model, *sizes).args

@@ -36,6 +36,7 @@ def _linear(node: Node, args: FusedLinearArgs[Node]) -> Work:
         bias=int(any(bias is not None for bias in args.biases)),
         residual=int(args.residual is not None),
         fp32=int(args.dtype.itemsize >= 4),
+        tanh_gelu=int(args.activation == "gelu_tanh"),
     )
     widths = [expression(shape_of(weight)[0]) for weight in args.weights]
     scratch = _scratch_bytes(args, sizes, sum(widths))

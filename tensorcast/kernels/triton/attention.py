@@ -4,7 +4,14 @@ import triton
 import triton.language as tl
 
 from tensorcast.kernels.triton.common import await_inputs
-from tensorcast.kernels.triton.flash_attention import NEG_INF, CacheHead, attend_rows, columns, store_rows
+from tensorcast.kernels.triton.flash_attention import (
+    NEG_INF,
+    CacheHead,
+    attend_rows,
+    columns,
+    count_live_splits,
+    store_rows,
+)
 
 L2_HEADS = tl.constexpr(8)  # KV heads that are worked on at a time, so that their keys stay in L2
 
@@ -163,6 +170,7 @@ def attention_kernel(
     if q_rope is not None:
         q_rope += (b * q_rope_b + head * q_rope_h + t * q_rope_t)[:, None]
         rope_query = tl.load(q_rope + columns(DR), columns(DR) < DR, 0.0)
+    split = tl.program_id(1)
     acc, row_max, row_sum = attend_rows(
         query,
         rope_query,
@@ -181,21 +189,22 @@ def attention_kernel(
         MASK,
         CAPPED,
         BLOCK_N,
+        split,
         SPLITS,
         INTERIOR,
         PAGE=0,
     )
     index = (b * tokens + t) * (KV_HEADS * GROUP) + head
-    store_rows(out, partial, softmax, acc, row_max, row_sum, index, valid, DV, SPLITS)
+    store_rows(out, partial, softmax, acc, row_max, row_sum, index, valid, DV, split, SPLITS)
 
 
-@triton.jit(do_not_specialize=["prefill"])
+@triton.jit(do_not_specialize=["total_splits"])
 def combine_splits_kernel(
     partial,
     softmax,
     out,
     query_start_loc,
-    prefill,
+    total_splits,
     HEADS: tl.constexpr,
     DV: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -204,21 +213,23 @@ def combine_splits_kernel(
 ):
     """Merge the splits' fp32 results [rows, SPLITS, DV], weighted by their softmax (maximum, sum) [rows, SPLITS, 2].
 
-    With the `query_start_loc` of a paged step, it takes only the rows of the prefill tokens, or only those of the
-    decode tokens.
+    With the `query_start_loc` of a paged step, it takes only the rows of the prefill tokens. With `total_splits` too,
+    it takes those of the decode tokens, which have shared that many splits and have at most SPLITS each.
     """
     row = tl.program_id(0).to(tl.int64)
     split = tl.arange(0, triton.next_power_of_2(SPLITS))[:, None]
     cols = tl.program_id(1) * COLS + tl.arange(0, COLS)[None, :]
-    index = row * SPLITS + split
     await_inputs(PDL)
+    splits = SPLITS if total_splits is None else count_live_splits(query_start_loc, total_splits, SPLITS)
     if query_start_loc is not None:
-        is_prefill = row // HEADS >= tl.load(query_start_loc + 1)
-        if is_prefill != (prefill != 0):
+        is_decode = row // HEADS < tl.load(query_start_loc + 1)
+        is_own = ~is_decode if total_splits is None else is_decode & (splits > 1)
+        if not is_own:
             return
-    maxima = tl.load(softmax + index * 2, split < SPLITS, NEG_INF)
-    sums = tl.load(softmax + index * 2 + 1, split < SPLITS, 0.0)
-    values = tl.load(partial + index * DV + cols, (split < SPLITS) & (cols < DV), 0.0)
+    index = row * splits + split
+    maxima = tl.load(softmax + index * 2, split < splits, NEG_INF)
+    sums = tl.load(softmax + index * 2 + 1, split < splits, 0.0)
+    values = tl.load(partial + index * DV + cols, (split < splits) & (cols < DV), 0.0)
     row_max = tl.max(maxima)
     weights = tl.exp2(maxima - tl.where(row_max == NEG_INF, 0.0, row_max)) * sums
     total = tl.sum(weights)

@@ -158,26 +158,27 @@ def attend_rows(
     MASK: tl.constexpr,
     CAPPED: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    SPLITS: tl.constexpr,
+    split,
+    splits,
     INTERIOR: tl.constexpr,
     PAGE: tl.constexpr,
 ):
     """Attend each row of `query` to its keys [first, end). Return the results, and the softmax's maxima and sums.
 
-    With SPLITS > 1, a program takes only its share of the keys (split-KV, or flash decoding). With INTERIOR, the tiles
-    that all rows see get a loop without masking. The mask itself is read only if it `has_holes` within a row's span.
+    A program takes only one of the keys' `splits` (split-KV, or flash decoding). With INTERIOR, the tiles that all
+    rows see get a loop without masking. The mask itself is read only if it `has_holes` within a row's span.
     """
     low = tl.min(first)
     high = tl.max(end)
-    if SPLITS > 1:
-        share = tl.cdiv(high - low, SPLITS * BLOCK_N) * BLOCK_N
-        low += tl.program_id(1) * share
+    if splits > 1:
+        share = tl.cdiv(high - low, splits * BLOCK_N) * BLOCK_N
+        low += split * share
         high = tl.minimum(high, low + share)
     acc = tl.zeros((query.shape[0], columns(DV).shape[1]), tl.float32)
     row_max = tl.full((query.shape[0],), NEG_INF, tl.float32)
     row_sum = tl.zeros((query.shape[0],), tl.float32)
     if sinks is not None:  # an attention sink is one more score, with which the first split starts
-        row_max = tl.where(tl.program_id(1) == 0, tl.load(sinks + head).to(tl.float32) * LOG2E, row_max)
+        row_max = tl.where(split == 0, tl.load(sinks + head).to(tl.float32) * LOG2E, row_max)
         row_sum += (row_max != NEG_INF).to(tl.float32)
     if (MASK == "bool" or MASK == "add") and has_holes:
         # This is rare. Narrow tiles keep the mask's addresses from taking the registers of the common loops.
@@ -264,13 +265,20 @@ def attend_rows(
 
 
 @triton.jit
-def store_rows(out, partial, softmax, acc, row_max, row_sum, index, valid, DV: tl.constexpr, SPLITS: tl.constexpr):
+def store_rows(out, partial, softmax, acc, row_max, row_sum, index, valid, DV: tl.constexpr, split, splits):
     """Store results in the rows `index` of `out`. A split stores them in fp32, for `combine_splits_kernel`."""
     cols = columns(DV)
-    if SPLITS == 1:
+    if splits == 1:
         tl.store(out + index[:, None] * DV + cols, acc, valid[:, None] & (cols < DV))
     else:
-        index = index * SPLITS + tl.program_id(1)
-        tl.store(partial + index[:, None] * DV + cols, acc, valid[:, None] & (cols < DV))
-        tl.store(softmax + index * 2, row_max, valid)
-        tl.store(softmax + index * 2 + 1, row_sum, valid)
+        part = index * splits + split
+        tl.store(partial + part[:, None] * DV + cols, acc, valid[:, None] & (cols < DV))
+        tl.store(softmax + part * 2, row_max, valid)
+        tl.store(softmax + part * 2 + 1, row_sum, valid)
+
+
+@triton.jit
+def count_live_splits(query_start_loc, total_splits, MOST: tl.constexpr):
+    """Share `total_splits` among the decodes of a step with prefills. Only the GPU knows how many there are."""
+    decodes = tl.load(query_start_loc + 1).to(tl.int32)
+    return tl.minimum(tl.maximum(total_splits // tl.maximum(decodes, 1), 1), MOST)

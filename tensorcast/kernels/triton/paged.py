@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from tensorcast.kernels.triton.common import await_inputs
-from tensorcast.kernels.triton.flash_attention import CacheHead, attend_rows, columns, store_rows
+from tensorcast.kernels.triton.flash_attention import CacheHead, attend_rows, columns, count_live_splits, store_rows
 
 # These are views of a step's packed inputs, whose alignment changes with its size. No load of them is vectorized.
 INDEX_TENSORS = "block_tables", "req_indices", "first_positions", "positions", "query_start_loc"
@@ -27,7 +27,7 @@ def _find_prefill(query_start_loc, prefills, tile, GROUP: tl.constexpr, BLOCK_M:
     return begin, length, tl.sum(tl.where(is_own, ends - 1 - tile, 0))
 
 
-@triton.jit(do_not_specialize=[*INDEX_TENSORS, "bias_h", "prefills", "slots", "table_width", "run"])
+@triton.jit(do_not_specialize=[*INDEX_TENSORS, "bias_h", "prefills", "slots", "table_width", "run", "total_splits"])
 def paged_attention_kernel(
     q,
     k,
@@ -64,6 +64,7 @@ def paged_attention_kernel(
     scale,
     softcap,
     run,
+    total_splits,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     D: tl.constexpr,
@@ -86,6 +87,7 @@ def paged_attention_kernel(
     finds none exits at once. No slot outside its tokens' positions is loaded, so other slots may hold anything.
 
     If `run` is given, each `run` consecutive decode tokens are of one request, and share their tiles.
+    If `total_splits` is given, the decodes share that many splits of the keys, and the grid has only one axis.
     """
     tile = tl.program_id(0) // KV_HEADS
     kv_head = (tl.program_id(0) % KV_HEADS).to(tl.int64)
@@ -100,6 +102,11 @@ def paged_attention_kernel(
         k_scales += kv_head * slots
         v_scales += kv_head * slots
     await_inputs(PDL)
+    split = tl.program_id(1)
+    splits = SPLITS if total_splits is None else count_live_splits(query_start_loc, total_splits, SPLITS)
+    if total_splits is not None:
+        split = tile % splits
+        tile //= splits
     if run is not None:
         begin = tile // tl.cdiv(run * GROUP, BLOCK_M) * run
         place = tile % tl.cdiv(run * GROUP, BLOCK_M)
@@ -145,8 +152,9 @@ def paged_attention_kernel(
         "none",
         CAPPED,
         BLOCK_N,
-        SPLITS,
+        split,
+        splits,
         INTERIOR,
         PAGE,
     )
-    store_rows(out, partial, softmax, acc, row_max, row_sum, t * (KV_HEADS * GROUP) + head, valid, DV, SPLITS)
+    store_rows(out, partial, softmax, acc, row_max, row_sum, t * (KV_HEADS * GROUP) + head, valid, DV, split, splits)

@@ -234,6 +234,7 @@ def sparse_attention_kernel(
     if q_rope is not None:
         q_rope += (b * q_rope_b + head * q_rope_h + t * q_rope_t)[:, None]
         rope_query = tl.load(q_rope + columns(DR), columns(DR) < DR, 0.0)
+    split = tl.program_id(1)
     acc, row_max, row_sum = attend_rows(
         query,
         rope_query,
@@ -252,8 +253,10 @@ def sparse_attention_kernel(
         "none",
         CAPPED,
         BLOCK_N,
+        split,
         SPLITS,
         INTERIOR=False,
         PAGE=1,
     )
-    store_rows(out, partial, softmax, acc, row_max, row_sum, token * (KV_HEADS * GROUP) + head, row < GROUP, DV, SPLITS)
+    index = token * (KV_HEADS * GROUP) + head
+    store_rows(out, partial, softmax, acc, row_max, row_sum, index, row < GROUP, DV, split, SPLITS)

@@ -96,6 +96,7 @@ PAGED_CASES = [
     (PagedStep([9], [(90, 75)], window=100, block_size=32), Heads(4, 2, 64, 48, softcap=5.0, cache="int8")),
     (PagedStep([33, 140], [(0, 40), (70, 9)], window=99), Heads(4, 2, 64, 64, has_key_bias=True)),
     (PagedStep([40], [(3, 5)], block_size=1), Heads(2, 1, 32, 32)),
+    (PagedStep([3, 70, 9, 0, 20], [(2, 3)]), Heads(8, 8, 32, 32)),
     (PagedStep([], window=9), Heads(2, 1, 64, 64)),
     (PagedStep([600]), Heads(2, 1, 80, 160)),
     (PagedStep([70], [(30, 9)]), Heads(8, 1, 512, 512)),
