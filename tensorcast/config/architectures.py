@@ -41,7 +41,6 @@ class Limits(NamedTuple):
     split_k_min_fill: float  # the share of the SMs that those programs must then cover
     split_k_max_resident: int  # programs that one SM holds at once
     gemm_tma_min_fill: float  # how full the waves of the largest tile must be to beat cuBLAS
-    prefetch_bytes: int  # the largest transposed weight that its GEMV prefetches into L2
     scan_step_programs_per_sm: int  # in a mixed step, about this many programs take the decodes of a scan in turn
     chunk_scan_programs_per_sm: int  # and this many take its prefills
     attention_max_splits: int  # of the keys

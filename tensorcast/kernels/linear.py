@@ -54,7 +54,6 @@ def _gemv_transposed(problem: LinearProblem) -> list[Tensor]:
     norm = problem.norm
     width, k = projection.weight.shape
     setting = launch_settings.gemv_transposed(width, k, gpu_of(out))
-    is_dense = projection.weight.stride(1) == width and width % 8 == 0 and projection.weight.data_ptr() % 16 == 0
     launch(
         gemv_transposed_kernel,
         (cdiv(width, setting.block_n),),
@@ -74,7 +73,6 @@ def _gemv_transposed(problem: LinearProblem) -> list[Tensor]:
         ACT=problem.activation,
         BLOCK_N=setting.block_n,
         BLOCK_K=setting.block_k,
-        PREFETCH=is_dense and projection.weight.nbytes <= gpu_of(out).architecture.limits.prefetch_bytes,
         num_warps=setting.warps,
         num_stages=1,
     )

@@ -44,27 +44,6 @@ def prefetch_row(row, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def prefetch_share(base, count):
-    """Prefetch this program's share of `count` contiguous elements by bulk copies, which need Hopper or later.
-
-    The elements must start and end at multiples of 16 bytes.
-    """
-    LANES: tl.constexpr = 32  # of the first warp; the others hold copies of its values
-    size = count * (base.dtype.element_ty.primitive_bitwidth // 8)
-    piece = tl.cdiv(size, 128 * LANES * tl.num_programs(0)) * 128
-    start = (tl.program_id(0) * LANES + tl.arange(0, LANES)) * piece
-    tl.inline_asm_elementwise(
-        "{ .reg .pred live; mov.u32 $0, %tid.x; setp.lt.u32 live, $0, 32; setp.gt.and.s32 live, $2, 0, live;"
-        " @live cp.async.bulk.prefetch.L2.global [$1], $2; }",
-        "=&r,l,r",
-        [base.to(tl.pointer_type(tl.int8)) + start, tl.minimum(piece, size - start)],
-        tl.int32,
-        False,
-        1,
-    )
-
-
-@triton.jit
 def load_streaming(pointers, mask):
     """Load weights that are read only once, so that they do not evict activations and the KV cache from L2."""
     return tl.load(pointers, mask, 0.0, eviction_policy="evict_first")

@@ -268,7 +268,9 @@ def attend_rows(
 def store_rows(out, partial, softmax, acc, row_max, row_sum, index, valid, DV: tl.constexpr, split, splits):
     """Store results in the rows `index` of `out`. A split stores them in fp32, for `combine_splits_kernel`."""
     cols = columns(DV)
-    if splits == 1:
+    if partial is None:  # noqa: SIM114 (only this condition is known when the kernel is compiled)
+        tl.store(out + index[:, None] * DV + cols, acc, valid[:, None] & (cols < DV))
+    elif splits == 1:
         tl.store(out + index[:, None] * DV + cols, acc, valid[:, None] & (cols < DV))
     else:
         part = index * splits + split

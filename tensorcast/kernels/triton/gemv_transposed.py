@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tensorcast.kernels.triton.common import await_inputs, load_streaming, prefetch_share
+from tensorcast.kernels.triton.common import await_inputs, load_streaming
 from tensorcast.kernels.triton.epilogue import apply_epilogue
 from tensorcast.kernels.triton.gemv_mainloop import load_per_vector
 
@@ -28,15 +28,12 @@ def gemv_transposed_kernel(
     ACT: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    PREFETCH: tl.constexpr,
     PDL: tl.constexpr,
 ):
     """Compute epilogue(norm(x) @ weight) for one token x [K]. It rounds and overlaps its loads as `gemv_kernel` does.
 
     A program takes BLOCK_N channels, which lie side by side in each row of the weight. A thread holds the same vector
     of 8 channels in DEPTH rows of each step, so threads exchange nothing inside the loop.
-
-    Those short runs are slow to read from memory. With PREFETCH, the programs first bring the whole weight into L2.
     """
     ROWS: tl.constexpr = BLOCK_K // DEPTH  # that all threads load at once
     VECTORS: tl.constexpr = ROWS * BLOCK_N // 8
@@ -47,8 +44,6 @@ def gemv_transposed_kernel(
     vector_rows = first_rows + tl.arange(0, VECTORS)[None, :] // (BLOCK_N // 8)
     weights = weight + (rows.to(tl.int64) * w_stride + columns)
     step = load_streaming(weights, (rows < K) & (columns < width))
-    if PDL and PREFETCH:
-        prefetch_share(weight, K * width)
     await_inputs(PDL)
 
     mean = 0.0
