@@ -83,7 +83,12 @@ class DraftGraph:
 
     def __call__(self, shape: StepShape) -> Tensor:
         """Launch the graph on the inputs that have been written for a shape. The result lasts until its next launch."""
-        return self._bound_for(shape)(shape, self._varying(shape))
+        varying = self._varying(shape)
+        bound = self._by_shape.get(shape)
+        if bound is None:
+            bound = self._bound_for(shape)
+            bound.compile_kernels({shape: varying})
+        return bound(shape, varying)
 
     def _bound_for(self, shape: StepShape) -> BoundStep:
         bound = self._by_shape.get(shape)

@@ -1,0 +1,1 @@
+"""Measures speculative decoding: its speed on a GPU, and its acceptance on trained weights."""
