@@ -8,7 +8,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +21,9 @@ from tensorcast.engine.model_runner import ModelRunner
 from tensorcast.engine.request import Logprobs, Output, Request, RequestStats
 from tensorcast.engine.sampling import NO_TOKEN, SampledRows, Sampler
 from tensorcast.engine.scheduler import Counters, ScheduledRequest, ScheduledStep, Scheduler, StepLimits
+
+if TYPE_CHECKING:
+    from tensorcast.engine.constraints import Constraint
 
 # While the host waits for a step's tokens, the GPU already has the next step. The number is fixed, so that all ranks
 # make the same schedule.
@@ -42,6 +45,16 @@ class _Unsampled(NamedTuple):
     parts: list[ScheduledRequest]
     logits: Tensor
     rows: SampledRows
+
+
+def find_constrained(parts: list[ScheduledRequest]) -> list[tuple[int, ScheduledRequest, "Constraint"]] | None:
+    """Return the parts that need a mask, with their indices. Return None while a previous token of one is in flight."""
+    constrained = [
+        (index, part, part.request.constraint)
+        for index, part in enumerate(parts)
+        if part.request.constraint is not None and part.epoch == part.request.epoch
+    ]
+    return None if any(part.stop > len(part.request.token_ids) for _, part, _ in constrained) else constrained
 
 
 class EngineCore:
@@ -179,12 +192,8 @@ class EngineCore:
         """Start the newest step's sampling, or return None if a constrained request's previous token is in flight."""
         assert self._unsampled is not None
         parts, logits, rows = self._unsampled
-        constrained = [
-            (row, part, part.request.constraint)
-            for row, part in enumerate(parts)
-            if part.request.constraint is not None and part.epoch == part.request.epoch
-        ]
-        if any(part.stop > len(part.request.token_ids) for _, part, _ in constrained):
+        constrained = find_constrained(parts)
+        if constrained is None:
             return None
         self._unsampled = None
         masks = {row: constraint.mask(part.request) for row, part, constraint in constrained}

@@ -235,13 +235,13 @@ def test_a_forward_pass_is_launched_before_the_mask_that_it_needs(model, tokeniz
 
     monkeypatch.setattr(core, "STEPS_IN_FLIGHT", {"cpu": 2})
     engine = tc.Engine(model, max_batch=2, cache_tokens=64, tokenizer=tokenizer)
-    for owner, name in (ModelRunner, "execute"), (Sampler, "sample_within"), (core.EngineCore, "_add_token"):
+    for owner, name in (ModelRunner, "execute"), (Sampler, "sample_within"), (core.EngineCore, "_add_tokens"):
         record(owner, name)
     run_one(engine, regex=DIGITS, max_new_tokens=3)
-    assert events == ["execute", "sample_within", *["execute", "_add_token", "sample_within"] * 2, "_add_token"]
+    assert events == ["execute", "sample_within", *["execute", "_add_tokens", "sample_within"] * 2, "_add_tokens"]
     events.clear()
     run_one(engine, max_new_tokens=3, stop_tokens=[])
-    assert events == ["execute", "execute", "_add_token", "execute", "_add_token", "_add_token"]
+    assert events == ["execute", "execute", "_add_tokens", "execute", "_add_tokens", "_add_tokens"]
 
 
 @pytest.mark.parametrize("stride", slow_except([1, 7], 7))

@@ -22,7 +22,7 @@ from tensorcast.testing import run_ranks
 from tensorcast.utils.errors import TensorcastError
 from tests.engine import test_constraints
 from tests.engine.drafting import ScriptedDrafter, drafting_with, fixed, scripted
-from tests.engine.test_attention_variants import alibi_model, long_rope_model
+from tests.engine.test_attention_variants import SPARSE, alibi_model, long_rope_model
 from tests.engine.test_engine import Results, run, step_with_interrupt, tokens_of
 from tests.helpers import CLOSE, each_alone, layout, random_prompts, slow_except, tiny_model, varied_model
 from tests.hybrids import HYBRIDS, hybrid_model
@@ -231,11 +231,12 @@ def test_what_speculation_leaves_in_the_prefix_cache_is_right(family, runs_ahead
         lambda: long_rope_model("phi3"),
         lambda: long_rope_model("llama"),
         lambda: alibi_model("bloom"),
+        lambda: tiny_model("deepseek_v32", **SPARSE),
     ],
-    ids=["long_rope_again", "long_rope_kept", "alibi"],
+    ids=["long_rope_again", "long_rope_kept", "alibi", "sparse"],
 )
 @pytest.mark.parametrize("device", ["cpu"])
-def test_other_kinds_of_positions(build, as_on_gpu):
+def test_other_kinds_of_attention(build, as_on_gpu):
     assert_as_plain(build(), random_prompts(3, 14, 1, 9, 6), greedy_params(5, 25), **CRAMPED)
 
 

@@ -42,18 +42,21 @@ def test_the_kernels_match_pytorch_on_the_gpu():
 @pytest.mark.slow
 def test_a_hybrid_speculates_on_the_kernels_in_the_interpreter():
     code = """if True:
+        import torch
         import tensorcast as tc
         from tensorcast.engine import core
         from tests.engine.drafting import fixed, scripted
         from tests.engine.test_engine import tokens_of
         from tests.helpers import each_alone
         from tests.hybrids import hybrid_model
+        torch.manual_seed(0)
         core.STEPS_IN_FLIGHT = {"cpu": 2}
         model, prompts = hybrid_model(), [[5], [6, 7, 8]]
         expected = each_alone(model, prompts, 9)
-        with scripted(prompts, expected):
+        with scripted(prompts, expected, errors=0.45):
             engine = tc.Engine(model, max_batch=2, cache_tokens=64, block_size=4, speculative=fixed(2))
-        assert tokens_of(engine, prompts, 9) == expected and 0 < engine.stats.accepted < engine.stats.drafted
+        assert tokens_of(engine, prompts, 9) == expected
+        assert 0 < engine.stats.accepted < engine.stats.drafted
     """
     run_python("-c", code, TRITON_INTERPRET="1")
 

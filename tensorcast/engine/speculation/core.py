@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tensorcast.engine.core import EngineCore, StepInFlight
+from tensorcast.engine.core import EngineCore, StepInFlight, find_constrained
 from tensorcast.engine.request import Request
 from tensorcast.engine.sampling import NO_TOKEN, SampledRows
 from tensorcast.engine.sampling.masks import TokenMasks
@@ -101,12 +101,8 @@ class SpeculativeCore(EngineCore):
 
     def _find_masks(self, parts: list[ScheduledRequest], drafts: _Drafts | None) -> TokenMasks | None:
         """Return the masks of a step's rows, or None if a constrained request's previous tokens are in flight."""
-        constrained = [
-            (index, part, part.request.constraint)
-            for index, part in enumerate(parts)
-            if part.request.constraint is not None and part.epoch == part.request.epoch
-        ]
-        if any(part.stop > len(part.request.token_ids) for _, part, _ in constrained):
+        constrained = find_constrained(parts)
+        if constrained is None:
             return None
         if not constrained or drafts is None:
             return {index: constraint.mask(part.request) for index, part, constraint in constrained}
