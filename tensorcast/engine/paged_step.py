@@ -18,6 +18,7 @@ from tensorcast.graph.program import Program
 from tensorcast.graph.report import Report
 from tensorcast.hf.compiled_forward import Prepared
 from tensorcast.hf.model_state import ModelState
+from tensorcast.hf.model_trace import ModelTrace
 from tensorcast.hf.stored_traces import StoredTraces
 from tensorcast.lowering.checked import checked
 from tensorcast.lowering.step import CompiledStep
@@ -26,6 +27,8 @@ from tensorcast.utils import progress
 from tensorcast.utils.gc_utils import gc_paused
 
 MAX_KEPT_STEPS = 16  # for one model, such as those with and without an adapter
+
+Tracer = Callable[[], tuple[ModelTrace, KVCacheLayout]]
 
 
 class StepArtifact(NamedTuple):
@@ -99,19 +102,14 @@ def _from_memory(prepared: Prepared, steps: list[PagedStep], key: str) -> PagedS
 
 
 def _load_or_trace(
-    prepared: Prepared,
-    stored: StoredTraces,
-    block_size: int,
-    sizes: TraceSizes | None,
-    takes_images: bool,
-    hidden_layers: tuple[int, ...],
+    prepared: Prepared, stored: StoredTraces, sizes: TraceSizes | None, tracer: Tracer, hidden_layers: tuple[int, ...]
 ) -> PagedStep:
     start_triton_early()
     with progress.shown("looking for the compiled step"):
         found = stored.load()
     unnamed: dict[str, Tensor] = {}
     if found is None:
-        trace, layout = trace_step(prepared, block_size, sizes, takes_images, hidden_layers)
+        trace, layout = tracer()
         assert trace.program is not None
         artifact = StepArtifact(trace.program, trace.report, layout, hidden_layers)
         unnamed = trace.unnamed
@@ -135,6 +133,21 @@ def current_step(
 
 
 @gc_paused()
+def find_traced(
+    prepared: Prepared,
+    steps: list[PagedStep],
+    stored: StoredTraces,
+    sizes: TraceSizes | None,
+    tracer: Tracer,
+    hidden_layers: tuple[int, ...] = (),
+) -> PagedStep:
+    """Return what `tracer` would give, from `steps` or from the cache on disk if one has it. It moves up in `steps`."""
+    step = _from_memory(prepared, steps, stored.key) or _load_or_trace(prepared, stored, sizes, tracer, hidden_layers)
+    step.state.watch()
+    steps[:] = [step, *(other for other in steps if other is not step)][:MAX_KEPT_STEPS]
+    return step
+
+
 def find_step(
     prepared: Prepared,
     steps: list[PagedStep],
@@ -149,7 +162,4 @@ def find_step(
     """
     facts = block_size, sizes, takes_images, hidden_layers
     stored = StoredTraces(prepared, "paged step", *facts, prepared.requires_quantized_cache)
-    step = _from_memory(prepared, steps, stored.key) or _load_or_trace(prepared, stored, *facts)
-    step.state.watch()
-    steps[:] = [step, *(other for other in steps if other is not step)][:MAX_KEPT_STEPS]
-    return step
+    return find_traced(prepared, steps, stored, sizes, functools.partial(trace_step, prepared, *facts), hidden_layers)

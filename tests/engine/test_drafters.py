@@ -1,6 +1,7 @@
 """The drafters that are models make transformers' own drafts, and leave the output as it is."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -9,19 +10,23 @@ import tensorcast as tc
 from tensorcast.config.hardware import find_hardware
 from tensorcast.engine.kept import kept_state
 from tensorcast.engine.speculation import draft_model, methods, model_drafter
+from tensorcast.engine.speculation.draft_graph import DraftGraph
 from tensorcast.testing import run_ranks
 from tensorcast.weights.owned import OwnedCache
 from tests.engine.draft_heads import (
+    PREFIXED,
     dflash_draft,
     dflash_reference,
+    edit_checkpoint,
     mtp_reference,
     recorded_drafts,
     save_as_z_lab,
     save_with_mtp,
 )
 from tests.engine.drafting import ScriptedDrafter
-from tests.helpers import each_alone, layout, random_prompts, slow_except, tiny_model
+from tests.helpers import each_alone, layout, random_prompts, run_python, slow_except, tiny_model
 from tests.hybrids import hybrid_model
+from tests.vision_models import image_prompt, reference, vision_model
 
 pytestmark = pytest.mark.filterwarnings("error:tensorcast")
 SLOW = pytest.mark.slow
@@ -60,8 +65,11 @@ def assert_drafts(engine, eager, drafts_after, prompts, spoils=True):
     """Check every draft of a run. With `spoils`, a head's random drafts are then replaced by mostly right ones."""
     expected = each_alone(eager, prompts, NEW_TOKENS)
     replace = ScriptedDrafter(map(list.__add__, prompts, expected), wrong=1) if spoils else None
-    with recorded_drafts(replace) as recorded:
+    launching = mock.patch.object(DraftGraph, "__call__", autospec=True, side_effect=DraftGraph.__call__)
+    with recorded_drafts(replace) as recorded, launching as launches:
         assert outputs_of(engine, prompts) == expected
+    if engine._core.runner.pads_steps:  # each pass was captured in advance
+        assert all(shape in graph.shapes for (graph, shape), _ in launches.call_args_list)
     assert [drafts for _, drafts in recorded] == [drafts_after(text, len(drafts)) for text, drafts in recorded]
     assert len({token for _, drafts in recorded for token in drafts}) > 3
     assert 0 < engine.stats.accepted < engine.stats.drafted
@@ -130,6 +138,16 @@ def test_dflash_drafts_equal_those_of_transformers(source, tmp_path, as_on_gpu):
     drafter = engine._core.runner.drafter
     assert ops_of(drafter.block).count("tensorcast.paged_attention") == 2
     assert "tensorcast.paged_attention" not in ops_of(drafter.context_writer)
+
+
+@SLOW
+def test_a_model_without_attention_drafts_for_one_with_it():
+    eager, draft = DRAFTS["dense"](), hybrid_model("mamba2", vocab_size=96)
+    prompts = [[5, 100, 7] * 7]
+    with recorded_drafts() as recorded:
+        results = tc.generate(eager, prompts, 6, speculative=fixed("draft", copy.deepcopy(draft)), block_size=4)
+    assert recorded and results == each_alone(eager, prompts, 6)
+    assert all([drafts] == each_alone(draft, [[min(x, 95) for x in text]], len(drafts)) for text, drafts in recorded)
 
 
 def drafting_setup(method, folder, **options):
@@ -281,3 +299,62 @@ def test_generate_keeps_its_drafter_and_samples_as_without_one(method, tmp_path,
     assert len(drafters) == 1 and runner.drafter.reserved_bytes() > 0
     catch_up_s, step_s = runner.policy.times.at(4, 100)
     assert catch_up_s > 0 and step_s[0] < step_s[1] < step_s[7]
+
+
+@SLOW
+@pytest.mark.parametrize("method", ["draft", "dflash"])
+def test_the_kernels_make_the_same_drafts_in_the_interpreter(method):
+    """Only drafters give them runs that are not causal, and prefills that each end in padding."""
+    code = f"""if True:
+        import copy, torch
+        from tests.engine import test_drafters as t
+        torch.manual_seed(0)
+        torch.set_grad_enabled(False)
+        t.NEW_TOKENS = 7
+        if {method!r} == "draft":
+            eager = t.hybrid_model()
+            draft = t.similar_to(eager)
+            drafts_after = t.continuation_by(copy.deepcopy(draft))
+        else:
+            eager = t.target_model(num_hidden_layers=1)
+            draft = t.dflash_draft(target_layer_ids=[0])
+            drafts_after = t.dflash_reference(eager, draft)
+        engine = t.tc.Engine(copy.deepcopy(eager), speculative=t.fixed({method!r}, draft, 2), **t.SMALL)
+        t.assert_drafts(engine, eager, drafts_after, t.random_prompts(5, 2), spoils={method!r} == "dflash")
+        print(engine._core.runner.drafter.graphs[0].step.report)
+    """
+    assert "flash" in run_python("-c", code, TRITON_INTERPRET="1").stdout
+
+
+@SLOW
+def test_a_model_with_images_drafts_with_the_mtp_layer_beside_its_tower(tmp_path):
+    eager = vision_model("qwen3_5")
+    eager.save_pretrained(tmp_path)
+
+    def add_layer(stored):
+        last = {name: x for name, x in stored.items() if "language_model.layers.1." in name}
+        stored |= {"mtp.layers.0." + name.partition(".layers.1.")[2]: x.clone() for name, x in last.items()}
+        stored |= {f"{name}.weight": torch.rand(64) for name in PREFIXED} | {"mtp.fc.weight": torch.randn(64, 128)}
+
+    edit_checkpoint(tmp_path, add_layer)
+    prompt = image_prompt("qwen3_5", 3, (2, 2), 2)
+    with recorded_drafts() as recorded:
+        results = tc.generate(tc.load(tmp_path, device="cpu", images=True), [prompt], 8, speculative=fixed("mtp"))
+    assert recorded and results == [reference(eager, prompt, 8)[0]]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", METHODS)
+def test_no_drafter_waits_for_the_gpu(method, tmp_path):
+    _, prepare, speculative, _ = drafting_setup(method, tmp_path)
+    engine = tc.Engine(prepare().to("cuda", torch.bfloat16), speculative=speculative, **SMALL)
+    for prompt in random_prompts(9, 1, 18, 4):
+        engine.add(prompt, tc.SamplingParams(max_new_tokens=NEW_TOKENS))
+    engine.step()  # which checks the weights
+    torch.cuda.set_sync_debug_mode("error")  # it lets the wait for an event pass
+    try:
+        while engine.has_work():
+            engine.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert engine.stats.drafted > 0

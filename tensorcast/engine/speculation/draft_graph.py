@@ -63,7 +63,8 @@ class DraftGraph:
             step = self._find(None)
             if step.layout != self.step.layout or step.device != self.step.device:
                 raise TensorcastError("the drafter's device, dtype or sizes have changed; make a new Engine")
-            self._start_with(step)
+            if [bound.step for bound in self._bound] != [step]:
+                self._start_with(step)
         for bound in self._bound:
             bound.bind(self._varying(self.shapes[0]), keeps_memory)
 

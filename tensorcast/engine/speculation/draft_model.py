@@ -177,6 +177,9 @@ class RecurrentDraftModel(DraftModel):
         most_rows = max(self.context.draft_lengths) + 1
         return self._prefill_shape(min(num_requests * most_rows, CATCH_UP_SIZES[-1]))
 
+    def mark_gap(self, part: ScheduledRequest, start: int, is_gap: bool) -> None:
+        """Do nothing, because it reuses no prefix."""
+
     def _admit(self, part: ScheduledRequest) -> None:
         self._backlog[part.req_index] = part.start
         self._unsure[part.req_index] = 0

@@ -19,7 +19,7 @@ from tensorcast.engine.speculation import head_traces
 from tensorcast.engine.speculation.draft_graph import DraftGraph
 from tensorcast.engine.speculation.draft_inputs import Span
 from tensorcast.engine.speculation.drafter import DraftBatch, DraftContext, FinishedStep
-from tensorcast.engine.speculation.head_traces import EMBEDDINGS, HIDDEN_STATES, LAST_POSITIONS, Tracer
+from tensorcast.engine.speculation.head_traces import EMBEDDINGS, HIDDEN_STATES, LAST_POSITIONS, HeadTracer
 from tensorcast.engine.speculation.model_drafter import ModelDrafter, Pass
 from tensorcast.engine.speculation.scheduler import DraftRules
 from tensorcast.engine.speculation.verify_input import verifying_shapes
@@ -30,8 +30,8 @@ from tensorcast.kernels.speculation_state import NO_DRAFT
 MAX_IDLE_STEPS = 64  # a head pauses once this many steps in a row have decoded without drafts
 
 
-def _graph(prepared: Prepared, tracer: Tracer, block_size: int) -> DraftGraph:
-    return DraftGraph(prepared, functools.partial(head_traces.find_graph, prepared, tracer, block_size))
+def _graph(prepared: Prepared, tracer: HeadTracer, block_size: int) -> DraftGraph:
+    return DraftGraph(prepared, functools.partial(head_traces.find_graph, prepared, tracer, block_size, []))
 
 
 def _rows(count: int, run_length: int = 1) -> StepShape:

@@ -18,7 +18,7 @@ from tensorcast.engine.kv_cache import KVCacheLayout
 from tensorcast.engine.layers import cache_argument, find_cache_layout
 from tensorcast.engine.pageable import Unpageable, check_graph
 from tensorcast.engine.paged_forward import PagedForward, StepTensors
-from tensorcast.engine.paged_step import PagedStep, StepArtifact
+from tensorcast.engine.paged_step import PagedStep, find_traced
 from tensorcast.engine.step_trace import TraceSizes, example_inputs, groups_by_source, held_caches
 from tensorcast.graph.nodes import inputs_of, outputs_of
 from tensorcast.graph.rewrite import eliminate_dead_code
@@ -27,7 +27,6 @@ from tensorcast.hf.model_trace import ModelTrace, trace_model
 from tensorcast.hf.paged_calls import tracing_paged_calls
 from tensorcast.hf.stored_traces import StoredTraces
 from tensorcast.utils.errors import first_line
-from tensorcast.utils.gc_utils import gc_paused
 
 # The sources of the inputs that these graphs have besides those of a paged step.
 TOKEN_IDS = "<token ids>"  # [1, tokens]
@@ -37,7 +36,7 @@ LAST_POSITIONS = "<last positions>"  # [KV cache groups, tokens]
 KEYWORDS = {EMBEDDINGS: "embeddings", HIDDEN_STATES: "hidden_states"}  # of a head's `forward`
 
 Traced = tuple[ModelTrace, KVCacheLayout]
-Tracer = Callable[[Prepared, int, TraceSizes], Traced]  # also takes the block size
+HeadTracer = Callable[[Prepared, int, TraceSizes], Traced]  # also takes the block size
 
 
 def _example(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -127,22 +126,18 @@ def trace_dflash_context(prepared: Prepared, block_size: int, sizes: TraceSizes)
     return trace, layout
 
 
-@gc_paused()
-def find_graph(prepared: Prepared, tracer: Tracer, block_size: int, sizes: TraceSizes | None) -> PagedStep:
-    """Return what a tracer gives, from the cache on disk if that has it, or raise `Unpageable`."""
-    stored = StoredTraces(prepared, tracer.__name__, block_size, sizes)
-    found = stored.load()
-    unnamed: dict[str, Tensor] = {}
-    if found is None:
+def find_graph(
+    prepared: Prepared, tracer: HeadTracer, block_size: int, steps: list[PagedStep], sizes: TraceSizes | None
+) -> PagedStep:
+    """Return what a tracer gives for the model as it is now, or raise `Unpageable`. `steps` are those in memory."""
+
+    def trace() -> Traced:
         try:
-            trace, layout = tracer(prepared, block_size, sizes or TraceSizes())
+            traced, layout = tracer(prepared, block_size, sizes or TraceSizes())
         except Untraceable as error:
             raise Unpageable(f"a step is not one graph ({first_line(error)})") from error
-        if trace.program is None:
-            raise Unpageable(trace.report.skipped[-1].reason)
-        artifact = StepArtifact(trace.program, trace.report, layout)
-        unnamed = trace.unnamed
-        found = artifact if unnamed else stored.store(artifact, trace.state), trace.state
-    artifact, state = found
-    state.watch()
-    return PagedStep(artifact, stored.key, sizes, state, unnamed)
+        if traced.program is None:
+            raise Unpageable(traced.report.skipped[-1].reason)
+        return traced, layout
+
+    return find_traced(prepared, steps, StoredTraces(prepared, tracer.__name__, block_size, sizes), sizes, trace)
