@@ -122,7 +122,7 @@ class DFlashHead(DraftHead):
 
 
 @functools.cache
-def _head_class(kind: type[DraftHead], model_class: type) -> type:
+def _head_class(kind: type, model_class: type) -> type:
     return type(kind.__name__, (kind, model_class), {"__module__": __name__})
 
 
@@ -134,7 +134,7 @@ def build_head(kind: type[MtpHead | DFlashHead], config: PreTrainedConfig, devic
         raise TensorcastError(f"no draft head is built from a {config.model_type}: it is no plain stack of layers")
     head.cache_keyword = cache_keyword(head)
     del head.lm_head, head.model.embed_tokens
-    head.__class__ = _head_class(kind, type(head))
+    head.__class__ = _head_class(kind, type(head))  # type: ignore[arg-type]
     head.add_projection()
     return head.eval()
 

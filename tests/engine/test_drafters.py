@@ -64,7 +64,7 @@ def outputs_of(engine, prompts):
 def assert_drafts(engine, eager, drafts_after, prompts, spoils=True):
     """Check every draft of a run. With `spoils`, a head's random drafts are then replaced by mostly right ones."""
     expected = each_alone(eager, prompts, NEW_TOKENS)
-    replace = ScriptedDrafter(map(list.__add__, prompts, expected), wrong=1) if spoils else None
+    replace = ScriptedDrafter(map(list.__add__, prompts, expected), errors=0.3, wrong=1) if spoils else None
     launching = mock.patch.object(DraftGraph, "__call__", autospec=True, side_effect=DraftGraph.__call__)
     with recorded_drafts(replace) as recorded, launching as launches:
         assert outputs_of(engine, prompts) == expected

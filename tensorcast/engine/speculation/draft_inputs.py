@@ -22,7 +22,7 @@ class Span(NamedTuple):
 
     req_index: int
     offset: int  # of the first, from a position that only the device knows
-    count: int
+    length: int
     state_slots: tuple[int, int] = (0, 0)  # the recurrent state that is read, and the one that is written
     is_prompt: bool = False
 

@@ -41,11 +41,11 @@ def _in_passes(spans: Sequence[Span]) -> Iterator[list[Span]]:
     current: list[Span] = []
     num_tokens = 0
     for span in spans:
-        if len(current) == MAX_PREFILLS or num_tokens + span.count > CATCH_UP_SIZES[-1]:
+        if len(current) == MAX_PREFILLS or num_tokens + span.length > CATCH_UP_SIZES[-1]:
             yield current
             current, num_tokens = [], 0
         current.append(span)
-        num_tokens += span.count
+        num_tokens += span.length
     if current:
         yield current
 
@@ -53,10 +53,10 @@ def _in_passes(spans: Sequence[Span]) -> Iterator[list[Span]]:
 def _chunks(span: Span) -> Iterator[Span]:
     """Cut a span into chunks. All but the last fill a pass, so no two share one, and each continues a written state."""
     _, written = span.state_slots
-    for done in range(0, span.count, CATCH_UP_SIZES[-1]):
-        count = min(span.count - done, CATCH_UP_SIZES[-1])
+    for done in range(0, span.length, CATCH_UP_SIZES[-1]):
+        count = min(span.length - done, CATCH_UP_SIZES[-1])
         state_slots = (written, written) if done else span.state_slots
-        yield span._replace(offset=span.offset + done, count=count, state_slots=state_slots)
+        yield span._replace(offset=span.offset + done, length=count, state_slots=state_slots)
 
 
 class DraftModel(ModelDrafter):
@@ -126,7 +126,7 @@ class DraftModel(ModelDrafter):
 
     def _catch_up(self, spans: Sequence[Span], origins: Tensor) -> None:
         for own in _in_passes([chunk for span in spans for chunk in _chunks(span)]):
-            shape = self._prefill_shape(sum(span.count for span in own))
+            shape = self._prefill_shape(sum(span.length for span in own))
             self._run_on_text(shape, self.inputs.place(shape, own, origins, self.last_positions))
 
     def _draft_first(self, batch: DraftBatch) -> None:
@@ -200,7 +200,7 @@ class RecurrentDraftModel(DraftModel):
             span = Span(index, 0, backlog + int(self._unsure[index]) + 1, state_slots)
             if backlog > MAX_MERGED_BACKLOG:
                 missed.append(Span(index, 0, backlog, state_slots, bool(self._is_new[index])))
-                span = Span(index, backlog, span.count - backlog, (1 + index, 1 + index))
+                span = Span(index, backlog, span.length - backlog, (1 + index, 1 + index))
             spans.append(span)
         req_indices = np.array([part.req_index for part in batch.parts])
         new = req_indices[self._is_new[req_indices]]
@@ -223,7 +223,7 @@ class RecurrentDraftModel(DraftModel):
 
     def _take_in(self, spans: list[Span], last_positions: Tensor) -> Tensor:
         """Run spans up to their requests' last positions, and return the logits there."""
-        ends = np.cumsum([span.count for span in spans]).tolist()
+        ends = np.cumsum([span.length for span in spans]).tolist()
         shape = self._prefill_shape(ends[-1])
         token_data = self.inputs.place(shape, spans, self._num_in_state, last_positions, [0, *ends[:-1]])
         rows = self.inputs.varying(shape)[LOGITS_INDICES]
