@@ -2,13 +2,16 @@
 
 import contextlib
 import copy
+import inspect
 import json
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 import safetensors.torch
 import torch
 import transformers
+from transformers import conversion_mapping
 from transformers.generation.candidate_generator import DFlashTokenCandidateGenerator, MTPCandidateGenerator
 
 from tensorcast.engine.speculation.core import SpeculativeCore
@@ -74,6 +77,8 @@ def mtp_reference(folder):
     """Return transformers' model, and a function from a text and a count to its generator's drafts."""
     model = transformers.AutoModelForCausalLM.from_pretrained(folder).eval()
     if hasattr(model.config, "mtp_num_hidden_layers"):
+        if "pre_fc_norm" not in inspect.getsource(conversion_mapping):
+            pytest.skip("this release of transformers does not read an MTP layer in Qwen's layout")
         model.config.update({"num_mtp_layers": 1, "mtp_layer_types": ["full_attention"]})
     else:  # the class lists the layer numbers of released checkpoints
         model._keys_to_ignore_on_load_unexpected = [rf"model\.layers\.{LAYERS}.*"]
@@ -127,7 +132,7 @@ def dflash_reference(model, draft):
 
     def drafts_after(text, count):
         generator = DFlashTokenCandidateGenerator(draft, model.get_input_embeddings(), model.lm_head, settings)
-        hidden_states = model(torch.tensor([text[:-1]]), output_hidden_states=True).hidden_states
+        hidden_states = model(torch.tensor([text[:-1]]), **generator.model_kwargs_overrides).hidden_states
         return _candidates(generator, text, hidden_states)[:count]
 
     return drafts_after
