@@ -20,7 +20,7 @@ from tensorcast.config.options import Options, QuantConfig
 from tensorcast.config.parallel import ParallelConfig
 from tensorcast.hf.dflash_config import dflash_config
 from tensorcast.hf.draft_heads import DFlashHead, MtpHead, build_head, mtp_config
-from tensorcast.hf.fields import read_fields
+from tensorcast.hf.fields import find_fields, read_fields
 from tensorcast.hf.hub import CONFIG, is_local, pinned
 from tensorcast.hf.loading import commit_of
 from tensorcast.hf.prepared import prepare
@@ -175,6 +175,6 @@ def load_dflash(given: object, target: PreTrainedModel, options: Options) -> Pre
 
 def load_draft_model(name: str | os.PathLike[str], target: PreTrainedModel, options: Options) -> PreTrainedModel:
     """Return a smaller model in its own weights' format, with its target's dtype and kind of KV cache."""
-    if "mask_token_id" in read_fields(find_sources(pinned(name, None)).weights).get("dflash_config", ()):
+    if {"dflash_config", "target_layer_ids"} & find_fields(name, built_in=False).keys():
         raise TensorcastError(f"{name} is a DFlash draft; use the speculative method 'dflash'")
     return load(name, dtype=target.dtype, device=target.device, **vars(_separate_model_options(options)))

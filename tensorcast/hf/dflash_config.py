@@ -36,7 +36,8 @@ def _target_layer_ids(fields: Mapping[str, Any], target_layers: int, origin: str
 
 def _window(fields: Mapping[str, Any], origin: str) -> int | None:
     """Return how many positions a token of a sliding layer sees up to its own, if there is such a layer."""
-    if SLIDING_ATTENTION not in (fields.get("layer_types") or ()):
+    layer_types = fields.get("layer_types")
+    if not isinstance(layer_types, list) or SLIDING_ATTENTION not in layer_types:
         return None
     window: Any = fields.get("sliding_window") or fields.get("swa_window_size")
     require_count(f"sliding_window in {origin}", window)

@@ -90,6 +90,7 @@ def test_an_fp8_mtp_layer_keeps_its_codes(tmp_path):
         ({"dflash_config": None}, None, "it is no DFlash draft"),
         ({"block_size": 1}, None, "block_size"),
         ({"layer_types": ["sliding_attention"] * 2}, None, "sliding_window"),
+        ({"layer_types": 5}, None, "no valid qwen3 config"),
         ({"speculators_config": {}}, None, "speculators format"),
         ({}, adding("layers.0.attention_conv.base_kernel", 2), "attention_conv.base_kernel in .* has no place"),
         ({}, lambda stored: stored.pop("hidden_norm.weight"), "lacks the tensor hidden_norm.weight"),
