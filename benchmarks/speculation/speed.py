@@ -169,11 +169,12 @@ def _serve(parent: Connection, method: str, batches: Sequence[int], tiny: bool, 
 def run(methods: Sequence[str], batches: Sequence[int], tiny: bool) -> bool:
     """Time each method in a process of its own, once all have compiled. If one fails, the others go on."""
     spawning = multiprocessing.get_context("spawn")
-    children = {}
+    children, processes = {}, {}
     for method in methods:
         has_plain = method == methods[0]
         children[method], parent = spawning.Pipe()
-        spawning.Process(target=_serve, args=(parent, method, batches, tiny, has_plain), daemon=True).start()
+        processes[method] = spawning.Process(target=_serve, args=(parent, method, batches, tiny, has_plain))
+        processes[method].start()
         parent.close()
     for child in children.values():
         child.poll(None)
@@ -187,4 +188,5 @@ def run(methods: Sequence[str], batches: Sequence[int], tiny: bool) -> bool:
             print(f"{method}: FAILED", flush=True)
             is_own_met = False
         is_met &= is_own_met
+        processes[method].join()  # freeing its memory would disturb the next one's times
     return is_met
