@@ -63,7 +63,8 @@ class DraftGraph:
             step = self._find(None)
             if step.layout != self.step.layout or step.device != self.step.device:
                 raise TensorcastError("the drafter's device, dtype or sizes have changed; make a new Engine")
-            self._start_with(step)
+            if [bound.step for bound in self._bound] != [step]:
+                self._start_with(step)
         for bound in self._bound:
             bound.bind(self._varying(self.shapes[0]), keeps_memory)
 
@@ -83,7 +84,12 @@ class DraftGraph:
 
     def __call__(self, shape: StepShape) -> Tensor:
         """Launch the graph on the inputs that have been written for a shape. The result lasts until its next launch."""
-        return self._bound_for(shape)(shape, self._varying(shape))
+        varying = self._varying(shape)
+        bound = self._by_shape.get(shape)
+        if bound is None:
+            bound = self._bound_for(shape)
+            bound.compile_kernels({shape: varying})
+        return bound(shape, varying)
 
     def _bound_for(self, shape: StepShape) -> BoundStep:
         bound = self._by_shape.get(shape)
