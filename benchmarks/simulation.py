@@ -1,6 +1,6 @@
 """Compares `tc.simulate` with the real engine under Poisson load, for a dense model, a mixture and a hybrid.
 
-Usage: python -m benchmarks.simulation measure FOLDER [MODEL ...] [--seconds X] [--seed N] [--tiny]
+Usage: python -m benchmarks.simulation measure FOLDER [MODEL ...] [--seconds X] [--seed N] [--profile] [--tiny]
        python -m benchmarks.simulation score FOLDER [--steps]
        python -m benchmarks.simulation recorded|speed
 
@@ -10,7 +10,7 @@ Usage: python -m benchmarks.simulation measure FOLDER [MODEL ...] [--seconds X] 
     speed     times simulations of 100,000 requests, and fails if one takes 20 s
 
 `measure` writes FOLDER/requests.csv, with each request's measured times. For finding the cause of a gap, it also writes
-FOLDER/MODEL.json, with the sizes and the GPU's time of each step, the host's time, and a profile of the kernels.
+FOLDER/MODEL.json, with the sizes and the GPU's time of each step, the host's time, and with `--profile` each kernel.
 `score --steps` compares those steps with their prices. `--tiny` runs small models on the CPU, where times mean nothing.
 """
 
@@ -72,12 +72,12 @@ SPEED_LOADS = [  # with the rate, and the lengths if they are not mixed
 # From `benchmarks.engine` and `benchmarks.models targets` on an H100, through `generate`.
 FP8 = tc.QuantConfig("fp8", kv_cache="fp8")
 RECORDED_RATES = [  # the model, its precision, the requests in flight, their lengths, and tokens a second
-    ("Llama-3.1-8B", None, 8, 1024, 256, 1149),
+    ("Llama-3.1-8B", None, 8, 1024, 256, 1185),
     ("Llama-3.1-8B", None, 32, 1024, 256, 3290),
     ("Llama-3.1-8B", None, 128, 1024, 256, 5585),
     ("Llama-3.1-8B", None, 64, 4096, 256, 1694),
     ("Llama-3.1-8B", None, 128, 2048, 128, 2111),
-    ("Qwen3-32B", FP8, 8, 1024, 128, 419),
+    ("Qwen3-32B", FP8, 8, 1024, 128, 441),
     ("Qwen3-32B", FP8, 32, 1024, 256, 1273),
 ]
 RECORDED_MS = {  # a token at batches of 1 and 32 after 1,024 tokens, and the first token of 4,096
@@ -196,7 +196,7 @@ def profile_kernels(run: Callable[[], object]) -> list[tuple[str, float, float]]
     return [(event.name()[:60], (event.start_ns() - first_ns) / 1e3, event.duration_ns() / 1e3) for event in events]
 
 
-def measure_model(folder: Path, seconds: float, seed: int, spec: Model) -> Iterator[waves.Result | None]:
+def measure_model(folder: Path, seconds: float, seed: int, profile: bool, spec: Model) -> Iterator[waves.Result | None]:
     model = spec.build()
     floor.spread_routing(model)
     engine = tc.Engine(model, **ENGINE)
@@ -222,8 +222,9 @@ def measure_model(folder: Path, seconds: float, seed: int, spec: Model) -> Itera
             table.append([spec.name, hardware, load, round(row[0], 6), *row[1:], *(round(time, 6) for time in times)])
         log["loads"][load] = recorder.log()
     save = functools.partial(write_text, folder / f"{spec.name}.json")
-    save(json.dumps(log | {"requests": table}))  # in case the profiler ends the process
-    if recorder.on_gpu:
+    log["requests"] = table
+    save(json.dumps(log))  # in case the profiler ends the process
+    if profile and recorder.on_gpu:
         try:
             rate = CASES[spec.name].rates["heavy"]
             rows = requests_at(rate, round(rate * PROFILED_S), seed)
@@ -234,10 +235,10 @@ def measure_model(folder: Path, seconds: float, seed: int, spec: Model) -> Itera
     yield {"table": table}
 
 
-def measure(folder: Path, names: list[str], seconds: float, seed: int, tiny: bool) -> int:
+def measure(folder: Path, names: list[str], seconds: float, seed: int, profile: bool, tiny: bool) -> int:
     os.environ["OMP_NUM_THREADS"] = "1"  # the processes share the cores
     folder.mkdir(parents=True, exist_ok=True)
-    work = functools.partial(measure_model, folder, seconds, seed)
+    work = functools.partial(measure_model, folder, seconds, seed, profile)
     jobs = [waves.Job(work, Model(name, is_tiny=tiny, layers=CASES[name].layers)) for name in names or CASES]
     table = [["model", "hardware", "load", "arrival_s", "input_len", "output_len", "first_token_s", "last_token_s"]]
     failed = False
@@ -337,6 +338,7 @@ def main() -> int:
     measuring.add_argument("names", nargs="*", metavar="MODEL", help=f"any of {', '.join(CASES)}")
     measuring.add_argument("--seconds", type=float, default=8, help="of each load")
     measuring.add_argument("--seed", type=int, default=0)
+    measuring.add_argument("--profile", action="store_true")
     measuring.add_argument("--tiny", action="store_true")
     scoring.add_argument("--steps", action="store_true")
     args = parser.parse_args()
@@ -350,7 +352,7 @@ def main() -> int:
         parser.error(f"the models are {', '.join(CASES)}")
     if not (args.tiny or torch.cuda.is_available()):
         parser.error("there is no GPU; --tiny runs without one")
-    return measure(args.folder, args.names, args.seconds, args.seed, args.tiny)
+    return measure(args.folder, args.names, args.seconds, args.seed, args.profile, args.tiny)
 
 
 if __name__ == "__main__":

@@ -73,9 +73,10 @@ def _linear_shape(format: str, sizes: Sequence[float]) -> LinearShape:
 
 
 class Timer:
-    """Times calls for one engine on one GPU."""
+    """Times calls for one engine on one GPU. Every kernel takes `slowdown` times as long as its fit says."""
 
-    def __init__(self, gpu: Hardware, engine: str) -> None:
+    def __init__(self, gpu: Hardware, engine: str, slowdown: float = 1.0) -> None:
+        self.slowdown = slowdown
         self.gpu = gpu
         self.engine = engine
         self._fits = FitSelector(gpu, engine)
@@ -111,7 +112,7 @@ class Timer:
             if link != self.gpu.link_among(ranks):  # no link between nodes has been measured
                 added_error = added_error or OTHER_GPU_ERROR
 
-        seconds = float(MODELS[fit.kind](dict(fit.parameters), rates, *sizes))
+        seconds = self.slowdown * float(MODELS[fit.kind](dict(fit.parameters), rates, *sizes))
         error = math.hypot(fit.error or UNSCORED_ERROR, added_error)
         return Time(seconds, seconds * error, seconds if added_error else 0.0)
 
@@ -233,6 +234,6 @@ class Timer:
 
 
 @functools.lru_cache(maxsize=32)
-def timer_for(gpu: Hardware, engine: str) -> Timer:
+def timer_for(gpu: Hardware, engine: str, slowdown: float = 1.0) -> Timer:
     """Return a shared timer, which remembers the fits that it has selected."""
-    return Timer(gpu, engine)
+    return Timer(gpu, engine, slowdown)

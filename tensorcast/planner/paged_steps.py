@@ -29,6 +29,9 @@ from tensorcast.estimator.trace_store import CostTrace
 from tensorcast.planner.steady_state import BatchMix, batch_mix
 from tensorcast.planner.steps import Scenario, Step, StepTime, TimedSteps, time_of
 
+# How much longer a step of a running engine takes than its kernels do when each is timed alone. It is fitted to the
+# steps of `benchmarks.simulation measure` on an H100.
+SLOWDOWN = 1.03
 SMALL_SAMPLING_KERNELS = 2  # after the one that reads the logits: the choice of the tokens, and their copy to the host
 SAMPLER_STATE_PER_LOGITS_BYTE = 2  # for its penalties, the sampler keeps 32 bits for each 16-bit logit
 DEFAULT_DIVISION = (
@@ -62,7 +65,7 @@ class PagedSteps:
         assert options.hardware is not None and trace.matrix_work is not None
         self.trace = trace
         self.gpu = options.hardware
-        self.timer = timer_for(self.gpu, OURS)
+        self.timer = timer_for(self.gpu, OURS, SLOWDOWN)
         self.uses_cuda_graphs = options.cuda_graphs
         self.max_batch = scenario.max_batch or MAX_BATCH
         given = scenario.prefill_chunk

@@ -12,6 +12,7 @@ from tensorcast.config.options import cost_options
 from tensorcast.cost.analysis.prefill_chunk import matrix_work
 from tensorcast.estimator.model_spec import ModelSpec
 from tensorcast.ops.paged import PREFILL_MULTIPLE
+from tensorcast.planner import paged_steps
 from tensorcast.planner.serving_model import ServingModel
 from tensorcast.planner.steps import Scenario
 from tests.helpers import randomize, run_python, tiny_config
@@ -85,10 +86,14 @@ def test_a_plans_command_has_the_batch_and_the_chunk_that_were_priced():
 def test_a_single_request_costs_about_its_static_steps_and_chunks_add_the_weights_again():
     load = {"hardware": "h100", "input_len": 2048, "output_len": 101}
     whole, chunked = (tc.estimate_serving(MODEL, prefill_chunk=chunk, **load) for chunk in (2048, 256))
-    assert whole.tpot_s == pytest.approx(tc.estimate_step(MODEL, hardware="h100", context=2098).latency_s, rel=0.01)
-    assert whole.ttft_s == pytest.approx(tc.estimate_step(MODEL, hardware="h100", tokens=2048).latency_s, rel=0.02)
-    chunks = [tc.estimate_step(MODEL, hardware="h100", tokens=256, context=256 * index) for index in range(8)]
-    assert whole.ttft_s < chunked.ttft_s == pytest.approx(sum(step.latency_s for step in chunks), rel=0.02)
+
+    def in_engine(**sizes):
+        return paged_steps.SLOWDOWN * tc.estimate_step(MODEL, hardware="h100", **sizes).latency_s
+
+    assert whole.tpot_s == pytest.approx(in_engine(context=2098), rel=0.01)
+    assert whole.ttft_s == pytest.approx(in_engine(tokens=2048), rel=0.02)
+    chunks = [in_engine(tokens=256, context=256 * index) for index in range(8)]
+    assert whole.ttft_s < chunked.ttft_s == pytest.approx(sum(chunks), rel=0.02)
 
 
 def test_steps_are_padded_only_for_cuda_graphs():

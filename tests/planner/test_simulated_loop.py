@@ -46,6 +46,7 @@ class TimedModel(SimulatedModel):
         super().__init__(server.specs, server.block_size, server.limits, on_gpu=True)
         self.pads_steps = server.pads_steps
         self.host = server.host
+        self.imbalance = server.imbalance
         self.num_stages = server.limits.num_stages
         self.now = -math.inf
         self.stage_free_at = [-math.inf] * self.num_stages
@@ -54,7 +55,8 @@ class TimedModel(SimulatedModel):
         decodes = [part.start for part in step.parts if part.stop - part.start == 1]
         prefills = [range(part.start, part.stop) for part in step.parts if part.stop - part.start > 1]
         keys = sum(position + 0.5 for prefill in prefills for position in prefill)
-        priced = Step(len(decodes), sum(decodes), len(prefills), sum(map(len, prefills)), keys, (), ())
+        context = sum(decodes) + self.imbalance * sum(max(decodes) - length for length in decodes)
+        priced = Step(len(decodes), context, len(prefills), sum(map(len, prefills)), keys, (), ())
         self.now += self.host.step_s + self.host.sequence_s * len(step.parts)
         end = self.now
         for stage, free_at in enumerate(self.stage_free_at):
@@ -116,7 +118,8 @@ def servers(draw):
     host = draw(st.sampled_from([Host(0.41, 0.03, 0.2, 0.01, 4.7), Host(3.9, 0.41, 0, 0, 0.3), Host()]))
     # What the prefix cache keeps of a preempted request has a test of its own.
     prefix_cache = spare_blocks == 500 and draw(st.booleans())
-    return Server(specs, num_blocks, block_size, limits, draw(st.booleans()), prefix_cache, host)
+    imbalance = draw(st.sampled_from([0.0, 0.25]))
+    return Server(specs, num_blocks, block_size, limits, draw(st.booleans()), prefix_cache, host, imbalance)
 
 
 def test_skipping_gives_the_times_of_the_engines_loop(monkeypatch):

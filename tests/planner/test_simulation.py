@@ -13,7 +13,7 @@ from tensorcast.config.options import cost_options
 from tensorcast.estimator.model_spec import ModelSpec
 from tensorcast.planner.serving_model import ServingModel
 from tensorcast.planner.simulation import Workers, simulate_rate
-from tensorcast.planner.simulation.scheduler import Step
+from tensorcast.planner.simulation.scheduler import Step, priced_context
 from tensorcast.planner.simulation.traffic import poisson_arrivals
 from tensorcast.planner.simulation.workers import prices_of, server_of
 from tensorcast.planner.steps import Scenario
@@ -251,3 +251,13 @@ def test_the_benchmark_records_every_token_and_step_of_a_real_engine(monkeypatch
     steps = recorder.log()["steps"]
     assert sum(step["decodes"] for step in steps) == 6 and all(step["start_s"] < step["end_s"] for step in steps)
     assert [span for step in steps for span in step["prefills"]] == [(0, 9), (0, 20)]
+
+
+def test_one_long_context_slows_our_decodes_more_than_its_share_of_the_mean():
+    def time_per_token(lengths):
+        return simulate([(0.0, length, 400) for length in lengths]).tpot_s["p50"]
+
+    uneven, even = time_per_token([9000, *[1000] * 7]), time_per_token([2000] * 8)
+    assert uneven > 1.1 * even
+    assert priced_context(16000, 9000, 8, 0.25) == 8 * (2000 + 7000 / 4)
+    assert priced_context(256000, 9000, 128, 0.25) == 128 * (2000 + 7000 / 8)

@@ -40,6 +40,7 @@ class Server(NamedTuple):
     pads_steps: bool
     prefix_cache: bool
     host: Host
+    imbalance: float = 0.0  # of decode attention; see `priced_context`
 
 
 class DecodeLine(NamedTuple):
@@ -83,7 +84,7 @@ def new_request(number: int, input_len: int, output_len: int, cached_len: int = 
 
 def new_scheduler(server: Server) -> SkippingScheduler:
     cache = CountedCache(server.specs, server.num_blocks, server.block_size, server.prefix_cache)
-    return SkippingScheduler(cache, server.limits, server.pads_steps)
+    return SkippingScheduler(cache, server.limits, server.pads_steps, server.imbalance)
 
 
 def _sum_of_steps(count: int, first_s: float, growth_s: float) -> float:
@@ -201,7 +202,7 @@ class Loop:
         if not count:
             return False
         num_decodes = len(scheduler.decodes.requests)
-        context = scheduler.decodes.context / num_decodes
+        context = scheduler.steady_context() / num_decodes
         intercept, slope, stop = self.prices.decode_line(num_decodes, context)
         count = min(count, math.ceil(stop - context))
         first_s = intercept + slope * context
@@ -230,7 +231,7 @@ class Loop:
         chunks = range(0) if sampled or ended else self.scheduler.repeating_chunks()
         if not chunks:
             return False
-        num_decodes, context = len(self.scheduler.decodes.requests), self.scheduler.decodes.context
+        num_decodes, context = len(self.scheduler.decodes.requests), self.scheduler.steady_context()
         size = chunks.step
         host_s = self.host.step_s + self.host.sequence_s * (num_decodes + 1)
         count = 0

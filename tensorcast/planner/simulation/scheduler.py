@@ -12,12 +12,23 @@ from tensorcast.engine.scheduler import Counters, ScheduledRequest, Scheduler, S
 from tensorcast.planner.simulation.counted_cache import CountedCache
 from tensorcast.planner.simulation.steady_decodes import SimulatedRequest
 
+FULL_LAUNCH = 64  # more decodes than this take turns on the SMs, which evens their lengths out
+
+
+def priced_context(total: int, longest: int, decodes: int, imbalance: float) -> float:
+    """Return the cached tokens of as many equal decodes that take as long as these.
+
+    A kernel that gives every decode the same number of splits waits for the longest. `imbalance` is the share of the
+    way from the mean context to the longest that it then pays for.
+    """
+    return total + imbalance * (longest * decodes - total) * FULL_LAUNCH / max(decodes, FULL_LAUNCH)
+
 
 class Step(NamedTuple):
     """What a step's price and its results depend on."""
 
     decodes: int
-    context: float  # the cached tokens of all decodes
+    context: float  # the cached tokens of all decodes, as `priced_context` counts them
     prefills: int
     prefill_tokens: int
     prefill_keys: float  # the keys that all those tokens attend to, without windows
@@ -75,8 +86,9 @@ class SkippingScheduler(Scheduler):
 
     kv_cache: CountedCache
 
-    def __init__(self, kv_cache: CountedCache, limits: StepLimits, pads_steps: bool) -> None:
+    def __init__(self, kv_cache: CountedCache, limits: StepLimits, pads_steps: bool, imbalance: float) -> None:
         super().__init__(kv_cache, limits, Counters())
+        self.imbalance = imbalance
         self.pads_steps = pads_steps
         self.decodes = kv_cache.decodes
         self.steps_in_flight = 0  # whose tokens the host has not read
@@ -137,6 +149,7 @@ class SkippingScheduler(Scheduler):
             return None
 
         context = decodes.context
+        longest = decodes.longest_context()
         prefills = prefill_tokens = 0
         prefill_keys = 0.0
         sampled = []
@@ -147,6 +160,7 @@ class SkippingScheduler(Scheduler):
             if num_tokens == 1:
                 num_decodes += 1
                 context += start
+                longest = max(longest, start)
             else:
                 prefills += 1
                 prefill_tokens += num_tokens
@@ -157,7 +171,13 @@ class SkippingScheduler(Scheduler):
                     ended.append(request)
         while running and running[0].num_pending_tokens and self.limits.num_stages == 1:
             decodes.add(running.pop(0))
-        return Step(num_decodes, context, prefills, prefill_tokens, prefill_keys, sampled, ended)
+        priced = priced_context(context, longest, num_decodes, self.imbalance)
+        return Step(num_decodes, priced, prefills, prefill_tokens, prefill_keys, sampled, ended)
+
+    def steady_context(self) -> float:
+        """Return the `priced_context` of the steady decodes. Each step adds one token for each of them."""
+        decodes = self.decodes
+        return priced_context(decodes.context, decodes.longest_context(), len(decodes.requests), self.imbalance)
 
     def count_steady_steps(self) -> int:
         """Return how many of the next steps have only the present decodes, if no request arrives."""

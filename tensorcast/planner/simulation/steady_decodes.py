@@ -27,6 +27,7 @@ class SteadyDecodes:
         self._steps = 0
         self._starting_blocks = [0] * block_size  # how many start a new block, by the step count modulo the block size
         self._ends: list[tuple[int, int]] = []  # a heap of each one's last step and id; some of them have left since
+        self._leads: list[tuple[int, int]] = []  # a heap of the same kind, of each one's negated lead and id
 
     def add(self, request: SimulatedRequest) -> None:
         request.lead = request.num_computed_tokens - self._steps
@@ -34,6 +35,17 @@ class SteadyDecodes:
         self.context += request.num_computed_tokens
         self._starting_blocks[-request.lead % self.block_size] += 1
         heapq.heappush(self._ends, (request.max_computed_tokens - request.lead, request.id))
+        heapq.heappush(self._leads, (-request.lead, request.id))
+
+    def longest_context(self) -> int:
+        """Return the most computed tokens of any request, or 0 if there is none."""
+        while self._leads:
+            negated_lead, request_id = self._leads[0]
+            request = self.requests.get(request_id)
+            if request is not None and request.lead == -negated_lead:
+                return request.lead + self._steps
+            heapq.heappop(self._leads)
+        return 0
 
     def update(self, request: SimulatedRequest) -> None:
         """Count the tokens that a request has computed and sampled here."""

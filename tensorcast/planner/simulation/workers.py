@@ -18,6 +18,7 @@ from tensorcast.utils.errors import TensorcastError
 
 OUR_HOST = Host(step_s=350e-6, sequence_s=3e-6, request_s=200e-6, prompt_token_s=0.2e-6, check_s=0.3e-3)
 CHECK_LAYER_S = 100e-6  # what each layer of the model adds to `check_s`
+OUR_IMBALANCE = 0.25  # fitted to the steps of `benchmarks.simulation measure` on an H100
 MAX_PREFILL_STEPS = 20_000_000  # these cannot be skipped, and take some minutes
 MAX_PIPELINE_TOKENS = 100_000_000  # nor can these
 
@@ -61,7 +62,8 @@ def _our_server(workers: Workers, steps: PagedSteps) -> Server:
     drafter_bytes = model.memory(batch).needed - steps.memory(batch, True).needed
     num_blocks = steps.num_blocks(limits.max_num_reqs, workers.cache_tokens, workers.prefix_cache, drafter_bytes)
     host = OUR_HOST._replace(check_s=OUR_HOST.check_s + CHECK_LAYER_S * len(steps.trace.layer_table.sent))
-    return Server(steps.specs, num_blocks, BLOCK_SIZE, limits, steps.uses_cuda_graphs, workers.prefix_cache, host)
+    pads_steps = steps.uses_cuda_graphs
+    return Server(steps.specs, num_blocks, BLOCK_SIZE, limits, pads_steps, workers.prefix_cache, host, OUR_IMBALANCE)
 
 
 def _other_server(workers: Workers) -> Server:
