@@ -83,7 +83,7 @@ def plan_schemes(graph: Graph, config: QuantConfig) -> None:
     _group_global_scales(with_global_scales)
 
 
-def _usable_scheme(node: Node, layer: Linear[Node]) -> Scheme | str:
+def usable_scheme(node: Node, layer: Linear[Node]) -> Scheme | str:
     """Return the scheme that was planned for a linear, or the reason to leave the linear alone."""
     scheme = meta_of(node).get("scheme", UNPLANNED)
     if not isinstance(scheme, Scheme):
@@ -149,7 +149,7 @@ def _emit_linear(node: Node, layer: Linear[Node], scheme: Scheme, quantized_inpu
 
 
 def _quantize_linear(node: Node, layer: Linear[Node], context: PassContext, quantized_inputs: _QuantizedInputs) -> None:
-    scheme = _usable_scheme(node, layer)
+    scheme = usable_scheme(node, layer)
     if not isinstance(scheme, Scheme):
         context.skip(node, scheme, weight_bytes(layer.weight))
         return

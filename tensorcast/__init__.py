@@ -12,6 +12,7 @@ from tensorcast.config.kernel_hook import set_kernel_runner
 from tensorcast.utils.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from tensorcast.calibration.api import calibrate_model
     from tensorcast.checkpoints.load import load
     from tensorcast.checkpoints.save import save
     from tensorcast.compiler.backend import get_backend, reports
@@ -69,6 +70,7 @@ __all__ = [
     "Simulation",
     "Speculative",
     "TensorcastError",
+    "calibrate_model",
     "estimate",
     "estimate_serving",
     "estimate_step",
@@ -92,6 +94,7 @@ __all__ = [
     "unregister_pass",
 ]
 _HOMES = {
+    "calibration.api": ("calibrate_model",),
     "checkpoints.load": ("load",),
     "checkpoints.save": ("save",),
     "compiler.backend": ("get_backend", "reports"),

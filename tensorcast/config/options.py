@@ -163,6 +163,26 @@ class QuantConfig:
     def needs_calibration(self) -> bool:
         return self.static or any(isinstance(scheme, QuantConfig) and scheme.static for _, scheme in self.modules)
 
+    def with_static_global_scales(self) -> "QuantConfig":
+        """Make static the activations that have a global scale, which checkpoints must store."""
+
+        def has_global_scale(named: object) -> bool:
+            return isinstance(named, str) and named in SCHEMES and SCHEMES[named].activations.info.has_global_scale
+
+        becomes_static = has_global_scale(self.scheme) and not self.static
+
+        def changed(named: Any) -> Any:
+            if isinstance(named, QuantConfig):
+                return named.with_static_global_scales()
+            if has_global_scale(named):
+                return named if self.static or becomes_static else QuantConfig(named, static=True)
+            stays_dynamic = becomes_static and named in SCHEMES and ADJUSTABLE["static"](SCHEMES[named])
+            return self._adjusted(named) if stays_dynamic else named
+
+        modules = {glob: changed(named) for glob, named in self.modules}
+        head = self.head if has_global_scale(self.head) else changed(self.head)
+        return replace(self, modules=modules, head=head, static=self.static or becomes_static)
+
     def _regrouped(self, weights: QuantFormat) -> QuantFormat:
         """Apply `granularity` and `group_size` to a scheme's weights."""
         size = self.group_size or weights.group or DEFAULT_GROUP

@@ -68,7 +68,7 @@ def _scales_stream(node: Node, total: Node) -> bool:
     return any(is_tensor(factor) and same(fake_tensors(factor)[0].numel(), 1) for factor in factors)
 
 
-def _cut_at_residuals(graph: Graph) -> list[list[Node]]:
+def cut_at_residuals(graph: Graph) -> list[list[Node]]:
     """Return runs of nodes that each end in a residual add: x + f(x) and any further terms, with a matmul inside f.
 
     A learned scaling of that sum stays in its run, so that it can be fused with the add.
@@ -165,7 +165,7 @@ def find_blocks(program: Program) -> list[list[Segment]]:
     """Return the instances of each block that occurs more than once."""
     graph = program.top.graph
     sizes = symbol_inputs(graph)
-    segments = [_segment(_within_last_layer(run, program), sizes) for run in _cut_at_residuals(graph)]
+    segments = [_segment(_within_last_layer(run, program), sizes) for run in cut_at_residuals(graph)]
     counts = _count(segments, program)
     lengths = sorted({len(segment.nodes) for segment in segments}, reverse=True)
     for index, segment in enumerate(segments):

@@ -52,24 +52,39 @@ def prepare(model: Model, *, example_inputs: Sequence[object] | Tensor | None = 
         earlier.finish_plan()
         return model
 
-    prepared = Prepared(base, earlier.__wrapped__ if earlier else base.forward, settings)
-    _check_model(prepared)
+    prepared = new_prepared(base, settings)
     example = (example_inputs,) if isinstance(example_inputs, Tensor) else example_inputs
     if settings.quant and settings.quant.needs_calibration:
         if not example:
             raise TensorcastError("static activations are calibrated on example_inputs; pass some typical ones")
         calibrate(base, prepared.__wrapped__, example, settings.quant, prepared.store)
+    plan_and_install(prepared, example or (), {})
+    return model
+
+
+def new_prepared(model: nn.Module, options: Options) -> Prepared:
+    """Check that a model can be prepared with these options, and return its `Prepared`, which is not installed yet."""
+    earlier: Prepared | None = vars(model).get("_tensorcast")
+    prepared = Prepared(model, earlier.__wrapped__ if earlier else model.forward, options)
+    _check_model(prepared)
+    return prepared
+
+
+def plan_and_install(prepared: Prepared, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+    """Transform and free a model's weights as a call with these arguments reads them, and install its `forward`.
+
+    Without arguments, that is done now for a model that takes token ids, and otherwise at the first call.
+    """
     try:
         if not prepared.planned:
-            example = example or example_inputs_of(base)
-            if example:
-                prepared.plan(example, {})
+            args = args if args or kwargs else example_inputs_of(prepared.model) or ()
+            if args or kwargs:
+                prepared.plan(args, kwargs)
         install(prepared)
     except BaseException:
         if prepared.freed.refs:  # only the prepared forward can run the model now, and its next call frees the rest
             install(prepared)
         raise
-    return model
 
 
 def check_options(options: Mapping[str, object]) -> Options:

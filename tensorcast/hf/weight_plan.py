@@ -31,7 +31,7 @@ class WeightPlan(NamedTuple):
     scale_groups: list[list[str]]  # the names of weights that share a global scale
 
 
-def _call(forward: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+def call_forward(forward: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> object:
     return forward(*args, **kwargs)
 
 
@@ -47,7 +47,7 @@ def _plan_of(prepared: "Prepared", trace: ModelTrace) -> WeightPlan:
     return WeightPlan(transforms, [[named[node] for node in group] for group in scale_groups(named)])
 
 
-def _trace_one_layer_of_each_kind(prepared: "Prepared", input_ids: Tensor) -> ModelTrace | None:
+def trace_one_layer_of_each_kind(prepared: "Prepared", input_ids: Tensor) -> ModelTrace | None:
     """Trace a language model without a KV cache, which changes no weight's use where the cache is a plain one."""
     from tensorcast.hf.caches import has_plain_cache  # these import transformers, which other models do not need
     from tensorcast.hf.short_model import ShortModel
@@ -61,7 +61,7 @@ def _trace_one_layer_of_each_kind(prepared: "Prepared", input_ids: Tensor) -> Mo
         return None
     try:
         arguments = (input_ids,), {"use_cache": False}
-        return trace_model(prepared, short, _call, arguments, {"input_ids": input_ids}, reject_user_code)
+        return trace_model(prepared, short, call_forward, arguments, {"input_ids": input_ids}, reject_user_code)
     except (NotRepeatable, *Untraceable) as error:
         logger.info("every layer is traced, because %s", first_line(error))
         return None
@@ -72,13 +72,13 @@ def plan_weights(prepared: "Prepared", args: Sequence[Any], kwargs: Mapping[str,
     model = prepared.model
     takes_ids = getattr(model, "main_input_name", None) == "input_ids" and hasattr(model, "save_pretrained")
     if not (takes_ids and len(args) == 1 and not kwargs and type(args[0]) is Tensor):
-        return _plan_of(prepared, trace_model(prepared, None, _call, (args, kwargs), {}))
+        return _plan_of(prepared, trace_model(prepared, None, call_forward, (args, kwargs), {}))
 
     (input_ids,) = args
     stored = StoredTraces(prepared, "weight plan", input_ids.shape, input_ids.dtype)
     found = stored.load()
     if found is not None:
         return found[0]
-    trace = _trace_one_layer_of_each_kind(prepared, input_ids)
-    trace = trace or trace_model(prepared, None, _call, (args, kwargs), {"input_ids": input_ids})
+    trace = trace_one_layer_of_each_kind(prepared, input_ids)
+    trace = trace or trace_model(prepared, None, call_forward, (args, kwargs), {"input_ids": input_ids})
     return stored.store(_plan_of(prepared, trace), trace.state)

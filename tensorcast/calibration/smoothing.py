@@ -1,0 +1,123 @@
+"""Activation-aware smoothing, as in AWQ and SmoothQuant: x W^T = (x / s) (W s)^T, with one s for each input channel.
+
+A large s protects a channel's weights from rounding, and shrinks its activations. Several s are tried, and the one
+with the least error in the outputs is kept. No smoothing at all is one of them.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tensorcast.calibration.activations import as_quantized, static_scale
+from tensorcast.calibration.folding import Fold
+from tensorcast.calibration.scale_search import NEAREST, search_scales
+from tensorcast.calibration.sites import Matrix
+from tensorcast.calibration.statistics import as_rows, check_finite, column_squares
+from tensorcast.calibration.values import Weights
+from tensorcast.config.formats import Scheme
+
+STRENGTHS = 0.15, 0.3, 0.45, 0.6, 0.75
+MAX_SCALE = 16.0  # relative to the typical one, so that fp16 keeps the range of weights and activations
+SAMPLED_TOKENS = 256  # the errors are estimated from this many tokens, and from this many rows of each weight
+SAMPLED_ROWS = 256
+
+
+class InputSummary(NamedTuple):
+    mean_squares: Tensor  # [K]
+    amax: Tensor  # [K]
+    sample: Tensor  # some rows
+
+
+def summarize(batches: Iterable[Tensor], rows: int, name: str) -> InputSummary:
+    """Summarize a site's input, which has `rows` rows in all."""
+    squares, peaks, samples = [], [], []
+    stride = max(rows // SAMPLED_TOKENS, 1) | 1  # odd, so that it does not always meet the same positions
+    for x in (as_rows(batch) for batch in batches if batch.numel()):
+        squares.append(column_squares(x))
+        peaks.append(x.abs().amax(0).float())
+        samples.append(x[min(stride // 2, len(x) - 1) :: stride].to(torch.float32, copy=True))
+    mean_squares = torch.stack(squares).sum(0) / rows
+    check_finite(mean_squares, name)
+    return InputSummary(mean_squares, torch.stack(peaks).amax(0), torch.cat(samples))
+
+
+class _Reader(NamedTuple):
+    """Some rows of a matrix, and how many of its rows each stands for."""
+
+    rows: Tensor
+    count: float
+    scheme: Scheme
+
+
+def _sampled(matrix: Matrix, weights: Weights) -> _Reader:
+    values = weights.matrix(matrix)
+    height = values.numel() // matrix.width
+    picked = torch.linspace(0, height - 1, min(height, SAMPLED_ROWS), dtype=torch.float64).long().to(values.device)
+    rows = values[torch.unravel_index(picked, values.shape[:-1])].float()
+    return _Reader(rows, matrix.shape[-2] / len(rows), matrix.scheme)
+
+
+def _error(scales: Tensor, inputs: InputSummary, readers: Sequence[_Reader]) -> Tensor:
+    """Estimate the squared error of a token's outputs, as if the errors of different channels were independent."""
+    total = scales.new_zeros(())
+    importance = (inputs.mean_squares / scales.square())[None]
+    x = inputs.sample / scales
+    input_errors: dict[Scheme, Tensor] = {}
+    for rows, count, scheme in readers:
+        weight = rows * scales
+        amax = weight.abs().amax().reshape(1)
+        total += count * search_scales(weight[None], importance, scheme.weights, torch.float32, amax, NEAREST)[1][0]
+        if not scheme.activations.qdtype:
+            continue
+        if scheme not in input_errors:
+            is_static = scheme.static is not None
+            input_scale = static_scale((inputs.amax / scales).amax(), scheme.activations) if is_static else None
+            input_errors[scheme] = (as_quantized(x, scheme, input_scale) - x).square().mean(0)
+        total += count * input_errors[scheme] @ column_squares(weight)
+    return total
+
+
+def _pooled(values: Tensor, fold: Fold, reduction: str) -> Tensor:
+    """Reduce a value for each column to one for each of the source's channels. Grouped heads share channels."""
+    empty = values.new_zeros(len(fold.is_free))
+    return empty.scatter_reduce(0, fold.channels.to(values.device), values, reduction, include_self=False)
+
+
+def _candidates(fold: Fold, inputs: InputSummary, readers: Sequence[_Reader]) -> Iterator[Tensor]:
+    """Yield scales for the source's channels. A channel that is not free, or is never active, keeps the scale 1."""
+    weight_squares = torch.stack([reader.count * column_squares(reader.rows) for reader in readers]).sum(0)
+    activations = _pooled(inputs.mean_squares, fold, "mean").sqrt()
+    weights = _pooled(weight_squares, fold, "mean").sqrt()
+    sizes = [activations / weights, activations]
+    if any(reader.scheme.activations.qdtype for reader in readers):
+        sizes.append(_pooled(inputs.amax, fold, "amax") / weights)
+    yield torch.ones_like(activations)
+    for size in sizes:
+        is_scaled = fold.is_free.to(size.device) & size.isfinite() & (size > 0)
+        relative = size / torch.where(is_scaled, size, torch.nan).nanmedian()
+        for strength in STRENGTHS:
+            yield torch.where(is_scaled, relative.pow(strength).clamp(1 / MAX_SCALE, MAX_SCALE), 1.0)
+
+
+def _representable(scales: Tensor, fold: Fold, weights: Weights) -> Tensor:
+    """Adjust scales so that a source's vector of gains, in its own dtype, is divided by exactly them."""
+    axis = fold.source[0]
+    parameter = weights.parameters[axis.name].detach()
+    if parameter.numel() != len(scales):
+        return scales
+    gains = parameter.flatten().to(scales) + axis.offset
+    divided = (gains / scales - axis.offset).to(parameter.dtype).to(scales) + axis.offset
+    exact = gains / divided
+    return torch.where(exact.isfinite() & (exact > 0), exact, torch.where(gains == 0, scales, 1.0))
+
+
+def find_smoothing(fold: Fold, matrices: Sequence[Matrix], inputs: InputSummary, weights: Weights) -> Tensor:
+    """Return the best scale for each of the source's channels, on the CPU."""
+    readers = [_sampled(matrix, weights) for matrix in matrices]
+    channels = fold.channels.to(weights.device)
+    candidates = list(_candidates(fold, inputs, readers))
+    errors = torch.stack([_error(scales[channels], inputs, readers) for scales in candidates])
+    best = candidates[int(errors.nan_to_num(torch.inf).argmin())]
+    return _representable(best, fold, weights).cpu()
