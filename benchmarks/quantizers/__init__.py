@@ -1,0 +1,1 @@
+"""Compares calibrated quantization with llm-compressor, GPTQModel and AutoRound."""
