@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable
 
+from tensorcast.checkpoints.cache_scales import kv_cache_scheme
 from tensorcast.checkpoints.compressed import config_group_for, layout_of
 from tensorcast.checkpoints.layout import Layout, linears_in
 from tensorcast.checkpoints.misreads import misread_by_transformers, misread_by_vllm
@@ -94,11 +95,14 @@ def declare(layout: Layout) -> tuple[Config, dict[str, Scheme]]:
         groups["unquantized_experts"] = plain_experts
     _stop_misreaders(layout, groups)
     formats = {layout_of(scheme) for scheme in schemes.values()} or {"dense"}
-    declared = {
+    declared: Config = {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "ignore": _ignored(layout),
         "config_groups": groups,
     }
+    cache = kv_cache_scheme(layout.model)
+    if cache:
+        declared["kv_cache_scheme"] = cache
     return declared, schemes

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from tensorcast.checkpoints.cache_scales import cache_scale_tensors
 from tensorcast.checkpoints.compressed import stored_tensors
 from tensorcast.checkpoints.records import Record, base_stacks, matrices_of, plain_head_name, records_of
 from tensorcast.checkpoints.saved_adapter import adapter_of
@@ -134,6 +135,8 @@ class Layout:
                 yield self.names.tensor(name), tensor
         if converted:
             yield from in_saved_layout(self.model, converted).items()
+        for name, scale in cache_scale_tensors(self.model):
+            yield self.names.tensor(name), scale
 
     def private_tensors(self) -> NamedTensors:
         """Yield the quantized tensors that only `load` reads."""

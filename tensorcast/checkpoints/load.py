@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from tensorcast.checkpoints import plan
 from tensorcast.checkpoints.accounting import Accounting
+from tensorcast.checkpoints.cache_scales import read_cache_scales
 from tensorcast.checkpoints.generation import read_generation_settings
 from tensorcast.checkpoints.input_scales import InputScale, find_input_scales
 from tensorcast.checkpoints.layers import find_layers
@@ -238,6 +239,10 @@ def load(
             loaded = prepare(_load_at_once(built, checkpoint, cause, device), **options | {"quant": settings.quant})
     if not asked_for_cache:  # a call that cannot use the checkpoint's own KV scheme gets an exact cache
         loaded._tensorcast.requires_quantized_cache = False
+    if checkpoint.section and not dequantize:
+        loaded._tensorcast.calibration_text = checkpoint.section.calibration_text
+        if loaded._tensorcast.options.kv_cache == checkpoint.section.kv_cache:
+            loaded._tensorcast.cache_scales = read_cache_scales(loaded, checkpoint.tensors)
     generation.attach(loaded)
     _record_sources(loaded, sources)
     return loaded

@@ -10,6 +10,7 @@ import safetensors
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from tensorcast.checkpoints import folders, ownership
+from tensorcast.checkpoints.cache_scales import kv_cache_scheme
 from tensorcast.checkpoints.declaration import declare
 from tensorcast.checkpoints.input_scales import scaled_modules
 from tensorcast.checkpoints.layout import Layout
@@ -87,10 +88,11 @@ def _config(layout: Layout) -> Config:
         if unties_head:
             part["tie_word_embeddings"] = False
     schemes: dict[str, Scheme] = {}
-    if layout.records or layout.adapter:
+    if layout.records or layout.adapter or kv_cache_scheme(model):
         config["quantization_config"], schemes = declare(layout)
     policy = None if layout.head in layout.records else head_policy(model)
-    config["tensorcast"] = Section(schemes, policy, model._tensorcast.options.kv_cache).to_json()
+    prepared = model._tensorcast
+    config["tensorcast"] = Section(schemes, policy, prepared.options.kv_cache, prepared.calibration_text).to_json()
     return config
 
 

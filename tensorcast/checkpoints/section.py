@@ -7,6 +7,7 @@ from transformers import PreTrainedConfig
 from tensorcast.checkpoints.schemes import Config
 from tensorcast.config.formats import Scheme
 from tensorcast.utils.errors import TensorcastError
+from tensorcast.utils.text_fingerprint import TextFingerprint
 
 FORMAT_VERSION = 1
 
@@ -18,13 +19,17 @@ class Section:
     schemes: dict[str, Scheme] = field(default_factory=dict)  # the exact scheme of each config group
     head: Scheme | None = None  # for an output head that is stored unquantized
     kv_cache: str | None = None
+    calibration_text: TextFingerprint | None = None
 
     def to_json(self) -> Config:
+        text = self.calibration_text
+        calibration = {} if text is None else {"calibration_text": text._asdict()}
         return {
             "version": FORMAT_VERSION,
             "schemes": {group: scheme.as_arguments() for group, scheme in self.schemes.items()},
             "head": None if self.head is None else self.head.as_arguments(),
             "kv_cache": self.kv_cache,
+            **calibration,
         }
 
 
@@ -39,6 +44,7 @@ def read_section(config: PreTrainedConfig, origin: object) -> Section | None:
     try:
         schemes = {group: Scheme.from_arguments(*arguments) for group, arguments in stored.get("schemes", {}).items()}
         head = Scheme.from_arguments(*stored["head"]) if stored.get("head") else None
+        text = TextFingerprint.from_json(stored["calibration_text"]) if stored.get("calibration_text") else None
     except (AttributeError, TypeError, ValueError) as error:
         raise TensorcastError(f"{origin}: its tensorcast section is malformed ({error!r})") from error
-    return Section(schemes, head, stored.get("kv_cache"))
+    return Section(schemes, head, stored.get("kv_cache"), text)

@@ -34,6 +34,7 @@ from tensorcast.hf.model_trace import DataDependentError, DynamoIsOff, marking_d
 from tensorcast.hf.weight_guards import guard_freed_weights
 from tensorcast.hf.weight_plan import Transforms, plan_weights
 from tensorcast.utils.errors import TensorcastError, first_line
+from tensorcast.utils.text_fingerprint import TextFingerprint
 from tensorcast.weights.cache_view import caches_as_placeholders
 from tensorcast.weights.freed import FreedWeights
 from tensorcast.weights.quantized import largest_magnitude
@@ -65,6 +66,9 @@ class Prepared:
         # Calibrated scales of the keys and values, by attention module, for engines whose KV cache has static ones.
         self.cache_scales: dict[str, tuple[Tensor, Tensor]] = {}
         self.engine_state: Any = None  # what the engine keeps with the model: see engine/kept.py
+        # Calibration leaves these two for `save`: static scales of keys and values by attention module, and the text.
+        self.cache_scales: dict[str, tuple[Tensor, Tensor]] = {}
+        self.calibration_text: TextFingerprint | None = None
         # `load` turns this off for a scheme from the checkpoint's config, which the user did not ask for. A call that
         # cannot have a quantized cache then gets an exact one.
         self.requires_quantized_cache = bool(options.kv_cache) and "quantize_cache" not in options.disable
