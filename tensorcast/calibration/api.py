@@ -3,29 +3,51 @@
 import dataclasses
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from tensorcast.calibration.adoption import adopt
 from tensorcast.calibration.calibrator import Calibrator
+from tensorcast.calibration.hooked import HookedCalibrator
 from tensorcast.calibration.journal import Journal, calibration_key
 from tensorcast.calibration.samples import Batch, read_samples, takes_token_ids
-from tensorcast.calibration.tracing import Trace, on_model_device, rows_at, trace_batches
-from tensorcast.calibration.values import Calibration, Weights, record_to
+from tensorcast.calibration.tracing import NotOneGraph, Trace, on_model_device, rows_at, trace_batches
+from tensorcast.calibration.values import Calibration, Weights
 from tensorcast.config.calibration import DEFAULT_METHOD, METHODS, Method
 from tensorcast.config.formats import KV_CACHES
-from tensorcast.config.options import QuantConfig
-from tensorcast.graph.nodes import aten, is_op
+from tensorcast.config.options import Options, QuantConfig
+from tensorcast.graph.nodes import aten, is_op, op_name
 from tensorcast.hf.compiled_forward import Prepared
-from tensorcast.hf.prepared import Model, check_options, new_prepared, plan_and_install
+from tensorcast.hf.prepared import (
+    Model,
+    check_options,
+    example_inputs_of,
+    finish_interrupted,
+    new_prepared,
+    plan_and_install,
+)
 from tensorcast.utils.errors import TensorcastError, first_line, require_choice
 from tensorcast.utils.files import check_writable
+from tensorcast.utils.text_fingerprint import TextFingerprint
 from tensorcast.weights.adapters import base_model
 
 MIN_ROWS = 128
+NOTHING = "there is nothing to calibrate: no linear of this model has a scheme"
 Folder = str | os.PathLike[str] | None
 Device = torch.device | str | int | None
+
+
+class _Job(NamedTuple):
+    """The checked arguments of one calibration."""
+
+    prepared: Prepared  # not installed yet
+    batches: list[Batch]
+    method: Method
+    device: torch.device
+    resume_dir: Folder
 
 
 def _method(name: str | None, smooth: bool | None) -> Method:
@@ -53,13 +75,10 @@ def tokens_needed(model: nn.Module) -> int:
     return max(MIN_ROWS, max(widths, default=0) // 2)
 
 
-def _check_amount(model: nn.Module, traces: Sequence[Trace]) -> None:
-    """Raise if there is nothing to calibrate, or too little to calibrate it on."""
-    sites = traces[0].sites
-    if not sites:
-        raise TensorcastError("there is nothing to calibrate: the QuantConfig gives no linear of this model a scheme")
+def _check_amount(model: nn.Module, rows: Sequence[int]) -> None:
+    """Raise if the samples are too few. `rows` has the number of inputs that reach each linear."""
     needed = tokens_needed(model)
-    given = max((rows_at(traces, index) for index, site in enumerate(sites) if site.matrices), default=needed)
+    given = max(rows, default=needed)
     if given < needed:
         unit = "tokens" if any(isinstance(module, nn.Embedding) for module in model.modules()) else "rows of input"
         raise TensorcastError(
@@ -74,43 +93,81 @@ def _widens(device: torch.device, traces: Sequence[Trace]) -> bool:
     return device.type == "cpu" and not reads_bits
 
 
-def _calibrate(
-    model: nn.Module, batches: Sequence[Batch], quant: QuantConfig, method: Method, device: Device, resume_dir: Folder
-) -> tuple[Calibration, Journal]:
-    if not isinstance(resume_dir, str | os.PathLike | None):
-        raise TensorcastError(f"resume_dir must be a folder's path, not {resume_dir!r}")
-    check_writable(resume_dir, folder=True)
-    device = _device(model, device)
-    traces = trace_batches(model, batches, quant)
-    _check_amount(model, traces)
-    if traces[0].uncalibrated:
-        names = ", ".join(traces[0].uncalibrated[:3])
-        warnings.warn(f"weights that are used in several parts are rounded to nearest: {names}", stacklevel=3)
-    graphs = [str(trace.module.graph) for trace in dict.fromkeys(traces)]
-    tensors = [*traces[0].tensors.values(), *(tensor for batch in batches for tensor in batch.tensors)]
-    journal = Journal(model, calibration_key((quant, method, graphs), tensors), resume_dir)
-    weights = Weights(dict(model.named_parameters()), device, _widens(device, traces))
-    calibrator = Calibrator(traces, batches, weights, journal)
-    with torch.inference_mode(False), torch.no_grad():
-        if method.smooths:
-            calibrator.smooth()
-        calibrator.round(method, KV_CACHES[quant.kv_cache] if quant.kv_cache else None)
+def _journal(job: _Job, tensors: Iterable[Tensor], code: object) -> Journal:
+    """Open the journal of a job whose results depend on these tensors of the model, and on `code`."""
+    samples = [tensor for batch in job.batches for tensor in batch.tensors]
+    key = calibration_key((job.prepared.options.quant, job.method, code), [*tensors, *samples])
+    return Journal(job.prepared.model, key, job.resume_dir)
+
+
+def _calibrate_graph(job: _Job, traces: Sequence[Trace]) -> tuple[Calibration, Journal]:
+    model = job.prepared.model
+    kv_cache = job.prepared.options.kv_cache
+    first = traces[0]
+    if not first.sites:
+        raise TensorcastError(NOTHING)
+    _check_amount(model, [rows_at(traces, index) for index, site in enumerate(first.sites) if site.matrices])
+    if first.uncalibrated:
+        names = ", ".join(first.uncalibrated[:3])
+        warnings.warn(f"weights that are used in several parts are rounded to nearest: {names}", stacklevel=4)
+    ops = [[op_name(node.target) for node in trace.module.graph.nodes if node.args] for trace in dict.fromkeys(traces)]
+    journal = _journal(job, first.tensors.values(), (ops, getattr(model, "config", None)))
+    weights = Weights(dict(model.named_parameters()), job.device, _widens(job.device, traces))
+    calibrator = Calibrator(traces, job.batches, weights, journal)
+    if job.method.smooths:
+        calibrator.smooth()
+    calibrator.round(job.method, KV_CACHES[kv_cache] if kv_cache else None)
     return weights.result, journal
 
 
-def _checked_prepared(model: nn.Module, quant: str | QuantConfig, options: dict[str, object]) -> Prepared:
+def _calibrate_by_hooks(job: _Job, cause: str) -> tuple[Calibration, Journal]:
+    model = job.prepared.model
+    calibrator = HookedCalibrator(job.prepared, job.batches, job.method)
+    if not calibrator.linears:
+        raise TensorcastError(f"{cause}, so only its nn.Linear modules could be calibrated, and none has a scheme")
+    _check_amount(model, [seen.rows for seen in calibrator.ranges.values()])
+    warnings.warn(
+        f"{cause}, so it runs whole on its own device, nothing is smoothed, and only nn.Linear modules are calibrated",
+        stacklevel=4,
+    )
+    journal = _journal(job, [*model.parameters(), *model.buffers()], repr(model))
+    return calibrator.run(journal), journal
+
+
+def _calibrate(job: _Job) -> tuple[Calibration, Journal]:
+    with torch.inference_mode(False), torch.no_grad():
+        try:
+            traces = trace_batches(job.prepared.model, job.batches, job.prepared.options.quant)
+        except NotOneGraph as error:
+            cause = str(error)
+        else:
+            return _calibrate_graph(job, traces)
+        return _calibrate_by_hooks(job, cause)
+
+
+def _job(
+    model: nn.Module, samples: object, settings: Options, method: Method, device: Device, resume_dir: Folder
+) -> _Job:
+    if not isinstance(resume_dir, str | os.PathLike | None):
+        raise TensorcastError(f"resume_dir must be a folder's path, not {resume_dir!r}")
+    check_writable(resume_dir, folder=True)
+    prepared = new_prepared(model, settings)
+    return _Job(prepared, read_samples(model, samples), method, _device(model, device), resume_dir)
+
+
+def _checked_options(model: object, options: dict[str, object]) -> Options:
     if not isinstance(model, nn.Module):
         raise TensorcastError(
             f"calibration takes a torch.nn.Module, not a {type(model).__name__}; tensorcast.load(name) gives one"
         )
-    settings = check_options(options | {"quant": quant})
+    settings = check_options(options)
     if settings.quant is None:
         raise TensorcastError("calibration needs a scheme, such as quant='w4a16'")
+    if settings.shards:
+        raise TensorcastError("calibration runs in one process; save its result, and load that with `parallel`")
     if next(model.parameters(), None) is None:
-        raise TensorcastError("there is nothing to calibrate: the model has no parameters")
-    return new_prepared(
-        base_model(model), dataclasses.replace(settings, quant=settings.quant.with_static_global_scales())
-    )
+        raise TensorcastError(NOTHING)
+    return dataclasses.replace(settings, quant=settings.quant.with_static_global_scales())
 
 
 def calibrate_weights(
@@ -132,22 +189,10 @@ def calibrate_weights(
     steps = _method(method, smooth)
     if independent:
         steps = dataclasses.replace(steps, smooths=False, is_sequential=False)
-    prepared = _checked_prepared(model, quant, {})
-    batches = read_samples(prepared.model, samples)
-    result, journal = _calibrate(prepared.model, batches, prepared.options.quant, steps, device, resume_dir)
+    settings = _checked_options(model, {"quant": quant})
+    result, journal = _calibrate(_job(base_model(model), samples, settings, steps, device, resume_dir))
     journal.close()
     return result
-
-
-def _adopt(prepared: Prepared, result: Calibration) -> None:
-    """Smooth the model's weights, and give the store their codes."""
-    for name, parameter in prepared.model.named_parameters():
-        if name in result.factors:
-            with torch.inference_mode(parameter.is_inference()), torch.no_grad():
-                parameter.copy_(result.smoothed(name, parameter))
-        if name in result.records:
-            prepared.store.give(parameter, record_to(result.records[name], parameter.device)._asdict())
-    prepared.cache_scales = result.cache_scales
 
 
 def calibrate_model(
@@ -168,15 +213,18 @@ def calibrate_model(
     default is the GPU if there is one. After an interrupt, the same call resumes. Another process needs `resume_dir`.
     """
     steps = _method(method, smooth)
-    prepared = _checked_prepared(model, quant, options)
-    base = prepared.model
-    batches = read_samples(base, samples)
-    result, journal = _calibrate(base, batches, prepared.options.quant, steps, device, resume_dir)
-    _adopt(prepared, result)
+    settings = _checked_options(model, options | {"quant": quant})
+    base = base_model(model)
+    if finish_interrupted(base, settings):
+        return model
+    job = _job(base, samples, settings, steps, device, resume_dir)
+    result, journal = _calibrate(job)
+    prepared = job.prepared
+    args, kwargs = (example_inputs_of(base), {}) if takes_token_ids(base) else on_model_device(base, job.batches[0])
+    prepared.transforms = prepared.find_transforms(args or (), kwargs)  # while the model is still as it was
+    adopt(prepared, result)
     journal.close()
-    example = on_model_device(base, batches[0])
-    is_text = takes_token_ids(base) and not example.kwargs
-    if is_text:
-        vars(base)["_tensorcast_calibration_ids"] = [ids for batch in batches for ids in batch.args[0]]
-    plan_and_install(prepared, *(((), {}) if takes_token_ids(base) else example))
+    if all(batch.is_text for batch in job.batches):
+        prepared.calibration_text = TextFingerprint.of(row for batch in job.batches for row in batch.args[0].tolist())
+    plan_and_install(prepared, args or (), kwargs)
     return model

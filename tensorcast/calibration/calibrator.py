@@ -2,39 +2,31 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tensorcast.calibration.activations import static_scale
-from tensorcast.calibration.experts import calibrate_experts, round_experts
-from tensorcast.calibration.folding import Fold, find_fold
-from tensorcast.calibration.journal import Journal, Step
+from tensorcast.calibration.experts import ExpertInputs, calibrate_experts, round_experts, smooth_experts
+from tensorcast.calibration.folding import Fold, find_expert_fold, find_fold
+from tensorcast.calibration.journal import Journal, Step, as_step, record_in
 from tensorcast.calibration.linears import SiteInputs, calibrate_linears
 from tensorcast.calibration.samples import Batch
-from tensorcast.calibration.sites import CacheSite, ExpertSite, LinearSite, Matrix
-from tensorcast.calibration.smoothing import find_smoothing, summarize
+from tensorcast.calibration.sites import CacheSite, ExpertSite, LinearSite, Matrix, ReuseSite
+from tensorcast.calibration.smoothing import find_smoothing, representable, sample_rows, summarize
 from tensorcast.calibration.statistics import check_finite
 from tensorcast.calibration.streams import Stream
 from tensorcast.calibration.tracing import Trace, rows_at
 from tensorcast.calibration.values import Factor, Weights
 from tensorcast.config.calibration import Method
 from tensorcast.config.formats import QuantFormat
+from tensorcast.config.options import enclosing
 from tensorcast.ops.moe import MoEArgs
 from tensorcast.utils import progress
-from tensorcast.weights.quantized import QuantizedWeight
 
 SMOOTHING_ROWS = 2**15  # smoothing needs only each channel's size, so it takes about this many rows of the samples
-
-
-def _as_step(records: dict[str, QuantizedWeight]) -> Step:
-    fields = ((name, field, part) for name, record in records.items() for field, part in record._asdict().items())
-    return {f"{name}:{field}": part for name, field, part in fields if part is not None}
-
-
-def _record_in(step: Step, name: str) -> QuantizedWeight:
-    return QuantizedWeight._make(step.get(f"{name}:{field}") for field in QuantizedWeight._fields)
 
 
 class Calibrator:
@@ -46,6 +38,8 @@ class Calibrator:
         self.weights = weights
         self.journal = journal
         self.sites = traces[0].sites
+        used = set(map(id, traces[0].tensors.values()))
+        self.unused_matrices = [name for name, x in weights.parameters.items() if x.ndim > 1 and id(x) not in used]
         self.scale_groups: dict[int, list[Matrix]] = defaultdict(list)
         for matrix in (matrix for site in self.sites for matrix in site.matrices):
             if matrix.scale_group is not None:
@@ -60,25 +54,44 @@ class Calibrator:
 
         def search(index: int, fold: Fold, matrices: Sequence[Matrix]) -> Step:
             batches = (x for x, *_ in stream.inputs(index))
-            inputs = summarize(batches, rows_at(traces, index), matrices[0].name)
-            return {"scales": find_smoothing(fold, matrices, inputs, self.weights)}
+            inputs = summarize(batches, matrices[0].name, rows_at(traces, index))
+            readers = [sample_rows(self.weights.matrix(matrix), matrix.scheme) for matrix in matrices]
+            return {
+                "scales": representable(
+                    find_smoothing(fold.channels, fold.is_free, readers, inputs), fold, self.weights
+                )
+            }
 
-        factors: dict[str, list[Factor]] = defaultdict(list)
-        smoothed: set[object] = set()  # the readers whose columns have their scales
+        def search_experts(index: int, site: ExpertSite) -> Step:
+            return {"scales": smooth_experts(site, _expert_inputs(site, index, stream), self.weights)}
+
+        changes: list[tuple[str, Factor]] = []
+        smoothed: set[str] = set()  # the matrices whose columns have their scales
         for index, site in enumerate(progress.counted(self.sites, "smoothing")):
-            if isinstance(site, CacheSite) or (isinstance(site, ExpertSite) and site.up is None):
+            if not isinstance(site, LinearSite | ExpertSite):
                 continue
-            fold = find_fold(site.x)
-            if fold is None or site.name in smoothed:
-                continue
-            matrices = self._readers(fold)
+            fold = None if site.name in smoothed else find_fold(site.x)
+            matrices = [] if fold is None or self._has_unseen_readers(fold) else self._readers(fold)
             smoothed.update(matrix.name for matrix in matrices)
-            if matrices:
+            if fold is not None and matrices:
                 step = self.journal.step(f"smoothing-{index}", functools.partial(search, index, fold, matrices))
-                for name, factor in fold.factors(step["scales"]):
-                    factors[name].append(factor)
-        self.weights.result.factors = dict(factors)
+                changes += fold.factors(step["scales"])
+            inner = find_expert_fold(site.node) if isinstance(site, ExpertSite) and site.down else None
+            if inner is not None and isinstance(site, ExpertSite):
+                step = self.journal.step(f"expert-smoothing-{index}", functools.partial(search_experts, index, site))
+                changes += inner.factors(step["scales"])
+        for name, factor in changes:
+            self.weights.result.factors.setdefault(name, []).append(factor)
         self.weights.release()
+
+    def _has_unseen_readers(self, fold: Fold) -> bool:
+        """Tell whether the module around a fold has a matrix that this graph does not use, such as an idle adapter.
+
+        In another call it might read the smoothed channels.
+        """
+        names = [axis.name for axis in (*fold.source, *(axis for axis, _ in fold.readers))]
+        module = max(set.intersection(*({"", *enclosing(name)[:-1]} for name in names)), key=len)
+        return any(not module or name.startswith(f"{module}.") for name in self.unused_matrices)
 
     def _readers(self, fold: Fold) -> list[Matrix]:
         """Return the quantized matrices that read the same channels, as routed and shared experts do."""
@@ -92,6 +105,8 @@ class Calibrator:
         corrects_drift = method.compensates and method.is_sequential
         original = Stream(self.traces, self.batches, self.weights, quantized=False) if corrects_drift else None
         for index, site in enumerate(progress.counted(self.sites, "calibrating")):
+            if isinstance(site, ReuseSite):
+                continue
             if isinstance(site, CacheSite):
                 assert cache_format is not None
                 compute = functools.partial(_cache_scales, site, index, stream, cache_format)
@@ -103,7 +118,7 @@ class Calibrator:
             if isinstance(site, CacheSite):
                 result.cache_scales[site.name] = step["keys"], step["values"]
             for matrix in site.matrices:
-                result.records[matrix.name] = _record_in(step, matrix.name)
+                result.records[matrix.name] = record_in(step, matrix.name)
                 result.schemes[matrix.name] = matrix.scheme
             self.weights.release()
 
@@ -115,21 +130,33 @@ class Calibrator:
     def _round_linears(
         self, site: LinearSite, index: int, stream: Stream, original: Stream | None, method: Method
     ) -> Step:
+        def quantized_inputs() -> Iterator[list[Any]]:
+            yield from stream.inputs(index)
+            if site.reuses:  # a stream of its own runs ahead, through these weights as they still are
+                ahead = Stream(self.traces, self.batches, self.weights, stream.quantized)
+                for reuse in site.reuses:
+                    yield from ahead.inputs(reuse)
+
         original_inputs = None
-        if original is not None and not site.is_reused:  # a correction for one use would spoil the others
+        if original is not None and not site.reuses:  # one weight cannot correct the drift of several uses
             original.move_to(index)
             original_inputs = functools.partial(original.inputs, index)
-        inputs = SiteInputs(rows_at(self.traces, index), functools.partial(stream.inputs, index), original_inputs)
+        rows = sum(rows_at(self.traces, use) for use in (index, *site.reuses))
+        inputs = SiteInputs(rows, quantized_inputs, original_inputs)
         amaxes = {matrix.name: self._amax(matrix) for matrix in site.matrices}
-        return _as_step(calibrate_linears(site, inputs, self.weights, method, amaxes))
+        return as_step(calibrate_linears(site, inputs, self.weights, method, amaxes))
 
     def _round_experts(self, site: ExpertSite, index: int, stream: Stream, method: Method) -> Step:
         if not method.searches_scales:
-            return _as_step(round_experts(site, self.weights))
-        stream.move_to(index)
-        up = MoEArgs.of(site.node).up
-        weight, bias = stream.read_constant(up.weight), stream.read_constant(up.bias)
-        return _as_step(calibrate_experts(site, stream.inputs(index), weight, bias, self.weights, method))
+            return as_step(round_experts(site, self.weights))
+        return as_step(calibrate_experts(site, _expert_inputs(site, index, stream), self.weights, method))
+
+
+def _expert_inputs(site: ExpertSite, index: int, stream: Stream) -> ExpertInputs:
+    stream.move_to(index)
+    args = MoEArgs.of(site.node)
+    up, bias = stream.read_constant(args.up.weight), stream.read_constant(args.up.bias)
+    return ExpertInputs(args, stream.inputs(index), up, bias)
 
 
 def _cache_scales(site: CacheSite, index: int, stream: Stream, format: QuantFormat) -> Step:

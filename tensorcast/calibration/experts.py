@@ -5,8 +5,9 @@ of all tokens, which counts as much as a few of its own. So one that the samples
 fitted to inputs like those that it will get.
 """
 
+import math
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +16,8 @@ from torch import Tensor
 from tensorcast.calibration.gptq import factorize
 from tensorcast.calibration.rounding import round_matrices
 from tensorcast.calibration.sites import ExpertSite, Matrix
-from tensorcast.calibration.statistics import add_product, as_rows, check_finite, column_squares
+from tensorcast.calibration.smoothing import find_smoothing, sample_rows, summarize
+from tensorcast.calibration.statistics import add_rows, as_rows, check_finite
 from tensorcast.calibration.values import Weights, record_to
 from tensorcast.config.calibration import Method
 from tensorcast.ops.moe import MoEArgs
@@ -27,22 +29,16 @@ CHUNK_ELEMENTS = 2**27  # of the weights or Hessians that are rounded together
 PIECE_ROWS = 16384
 
 
-class _Routing(NamedTuple):
-    x: Tensor  # [tokens, H]
-    ids: Tensor  # [tokens, k]
-    weights: Tensor  # [tokens, k]
+class ExpertInputs:
+    """Gives the inputs of both projections of each expert, from each batch's inputs of the op `moe`."""
 
-
-class _Experts:
-    """Gives the inputs of both projections of each expert."""
-
-    def __init__(self, args: MoEArgs[Any], routing: _Routing, up: Tensor, up_bias: Tensor | None) -> None:
+    def __init__(self, args: MoEArgs[Any], batches: Iterable[list[Tensor]], up: Tensor, up_bias: Tensor | None) -> None:
         self.args = args
-        self.routing = routing
+        self.x, self.ids, self.weights = (torch.cat(list(map(as_rows, parts))) for parts in zip(*batches, strict=True))
         self.up = up
         self.up_bias = up_bias
-        self.shared = routing.x[:: max(len(routing.x) // SHARED_TOKENS, 1) | 1]
-        self.typical_weight = routing.weights.float().square().mean().sqrt().clamp(min=1e-20)
+        self.shared = self.x[:: max(len(self.x) // SHARED_TOKENS, 1) | 1]
+        self.typical_weight = self.weights.float().square().mean().sqrt().clamp(min=1e-20)
 
     def _inputs(self, expert: int, x: Tensor, weights: Tensor, is_down: bool) -> Tensor:
         """Return a projection's inputs, times their routing weights relative to the typical one."""
@@ -54,7 +50,7 @@ class _Experts:
         return x if self.args.weigh_input else (x * (weights / self.typical_weight)).to(x.dtype)
 
     def routed(self, expert: int, is_down: bool) -> Iterator[Tensor]:
-        x, ids, weights = self.routing
+        x, ids, weights = self.x, self.ids, self.weights
         tokens, choices = torch.where(ids == expert)
         for start in range(0, len(tokens), PIECE_ROWS):
             some = slice(start, start + PIECE_ROWS)
@@ -64,16 +60,8 @@ class _Experts:
         return self._inputs(expert, self.shared, self.typical_weight, is_down)
 
 
-def _add(total: Tensor, x: Tensor) -> None:
-    """Add rows to X^T X, or to only its diagonal."""
-    if total.ndim == 2:
-        add_product(total, x, x)
-    else:
-        total += column_squares(x)
-
-
 def _calibrate_stack(
-    matrix: Matrix, is_down: bool, experts: _Experts, weights: Weights, method: Method
+    matrix: Matrix, is_down: bool, experts: ExpertInputs, weights: Weights, method: Method
 ) -> QuantizedWeight:
     stack = weights.matrix(matrix)
     count, height, width = stack.shape
@@ -88,11 +76,11 @@ def _calibrate_stack(
         rows = []
         for expert, total in enumerate(totals, start):
             if is_down or expert == 0:  # all experts' first projections see the same sample
-                _add(shared.zero_(), experts.unrouted(expert, is_down))
+                add_rows(shared.zero_(), experts.unrouted(expert, is_down))
             total.add_(shared, alpha=shared_rows / len(experts.shared))
             routed_rows = 0
             for x in experts.routed(expert, is_down):
-                _add(total, x)
+                add_rows(total, x)
                 routed_rows += len(x)
             rows.append(routed_rows + shared_rows)
         squares = totals.diagonal(dim1=1, dim2=2) if method.compensates else totals
@@ -110,14 +98,23 @@ def round_experts(site: ExpertSite, weights: Weights) -> dict[str, QuantizedWeig
 
 
 def calibrate_experts(
-    site: ExpertSite,
-    batches: Iterable[list[Tensor]],
-    up: Tensor,
-    up_bias: Tensor | None,
-    weights: Weights,
-    method: Method,
+    site: ExpertSite, experts: ExpertInputs, weights: Weights, method: Method
 ) -> dict[str, QuantizedWeight]:
-    """Return the records of a site's stacks. `up` and `up_bias` are the values of the first projection."""
-    routing = _Routing._make(torch.cat([as_rows(part) for part in parts]) for parts in zip(*batches, strict=True))
-    experts = _Experts(MoEArgs.of(site.node), routing, up, up_bias)
+    """Return the records of a site's stacks."""
     return {x.name: _calibrate_stack(x, x is site.down, experts, weights, method) for x in site.matrices}
+
+
+def smooth_experts(site: ExpertSite, experts: ExpertInputs, weights: Weights) -> Tensor:
+    """Return smoothing scales [E, K] for the input of each expert's second projection."""
+    assert site.down is not None
+    width = site.down.width
+    channels = torch.arange(width, device=weights.device)
+    is_free = torch.ones_like(channels, dtype=torch.bool)
+    shared_rows = math.ceil(SHARED_WEIGHT * width)
+    scales = []
+    for expert, values in enumerate(weights.matrix(site.down)):
+        shared = experts.unrouted(expert, is_down=True)
+        batches = [*experts.routed(expert, is_down=True), shared[:: max(len(shared) // shared_rows, 1)]]
+        inputs = summarize(batches, site.down.name, sum(map(len, batches)))
+        scales.append(find_smoothing(channels, is_free, [sample_rows(values, site.down.scheme)], inputs))
+    return torch.stack(scales)

@@ -205,3 +205,41 @@ def find_fold(x: Node) -> Fold | None:
             return fold
         candidates += [operand for operand in _scalable_operands(node) if operand not in candidates]
     return None
+
+
+@dataclass
+class ExpertFold:
+    """The parameters that change when the channels between each expert's two projections are divided by scales."""
+
+    pairing: str  # as in `Gate`
+    up: list[tuple[Axis, Axis]]  # of the first projection and its bias: the axes of the experts and of the rows
+    down: tuple[Axis, Axis]  # the axes of the experts and of the columns
+
+    def factors(self, scales: Tensor) -> list[tuple[str, Factor]]:
+        """Return the changes of the parameters, given scales [E, channels]. The gate's rows stay as they are."""
+        rows = 1 / scales
+        if self.pairing != "none":
+            rows = torch.stack([torch.ones_like(rows), rows], 1 if self.pairing == "halves" else 2).flatten(1)
+        return [*(_over_two_axes(rows, *axes) for axes in self.up), _over_two_axes(scales, *self.down)]
+
+
+def _over_two_axes(values: Tensor, first: Axis, second: Axis) -> tuple[str, Factor]:
+    is_in_order = first.shape >= second.shape  # each shape has one size above 1
+    shape = torch.broadcast_shapes(first.shape, second.shape)
+    return first.name, Factor((values if is_in_order else values.T).reshape(shape))
+
+
+def find_expert_fold(node: Node) -> ExpertFold | None:
+    """Return how to fold scales between the projections of the op `moe`, if its gate commutes with them."""
+    args = MoEArgs.of(node)
+    gate = args.gate
+    if gate.limit or gate.offset or (gate.pairing == "none" and gate.activation != "relu"):
+        return None
+    wanted = [(args.down.weight, 2), *((value, 1) for value in (args.up.weight, args.up.bias) if value is not None)]
+    found = []
+    for value, axis in wanted:
+        experts, channels = own_axis(value, 0), own_axis(value, axis)
+        if experts is None or channels is None:
+            return None
+        found.append((experts, channels))
+    return ExpertFold(gate.pairing, found[1:], found[0])

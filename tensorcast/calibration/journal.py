@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from tensorcast.utils.errors import TensorcastError, first_line
 from tensorcast.utils.staging import replace_file
 from tensorcast.utils.version import __version__
+from tensorcast.weights.quantized import QuantizedWeight
 
 Step = dict[str, Tensor]
 
@@ -40,6 +41,17 @@ def calibration_key(settings: object, tensors: Iterable[Tensor]) -> str:
         digest.update(repr((tensor.shape, tensor.dtype)).encode())
         digest.update(_checksum(tensor))
     return digest.hexdigest()[:24]
+
+
+def as_step(records: dict[str, QuantizedWeight]) -> Step:
+    """Flatten records, which are given by their weights' names."""
+    fields = ((name, field, part) for name, record in records.items() for field, part in record._asdict().items())
+    return {f"{name}:{field}": part for name, field, part in fields if part is not None}
+
+
+def record_in(step: Step, name: str) -> QuantizedWeight:
+    """Undo `as_step` for one weight."""
+    return QuantizedWeight._make(step.get(f"{name}:{field}") for field in QuantizedWeight._fields)
 
 
 class Journal:

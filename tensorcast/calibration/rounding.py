@@ -11,6 +11,8 @@ from tensorcast.config.formats import Scheme
 from tensorcast.ops.codes import Scales
 from tensorcast.weights.quantized import QuantizedWeight
 
+IDLE_IMPORTANCE = 0.01  # of a column that the samples never use, relative to the typical one
+
 
 def round_matrices(
     weights: Sequence[Tensor],
@@ -26,7 +28,8 @@ def round_matrices(
     """
     format = scheme.weights
     stored = scale_dtype(scheme, dtype)
-    importance = squares + squares.median(1, keepdim=True).values * 0.01
+    typical = squares.median(1, keepdim=True).values
+    importance = squares + torch.where(squares.any(1, keepdim=True), typical * IDLE_IMPORTANCE, 1.0)
     factors = range_factors(format)
     grids = [
         search_scales(weight, importance, format, stored, amax, factors)[0]

@@ -28,6 +28,12 @@ class Batch(NamedTuple):
     def tensors(self) -> list[Tensor]:
         return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Tensor)]
 
+    @property
+    def is_text(self) -> bool:
+        """Tell whether the only argument is token ids [rows, tokens]."""
+        is_one_tensor = len(self.args) == 1 and not self.kwargs and isinstance(self.args[0], Tensor)
+        return is_one_tensor and _is_integer(self.args[0]) and self.args[0].ndim == 2
+
 
 def takes_token_ids(model: nn.Module) -> bool:
     """Tell whether a model is one of transformers' that can be called with token ids alone."""
@@ -106,6 +112,8 @@ def _is_one_call(model: nn.Module, samples: object) -> bool:
 
 
 def _example(model: nn.Module, sample: object) -> Batch:
+    if isinstance(sample, Tensor) and takes_token_ids(model):
+        raise TensorcastError(f"token ids must be integers [rows, tokens], not {sample.dtype} {list(sample.shape)}")
     if isinstance(sample, Tensor):
         batch = Batch((sample,), {})
     elif isinstance(sample, Mapping):
@@ -143,6 +151,8 @@ def read_samples(model: nn.Module, samples: object) -> list[Batch]:
         raise TensorcastError(f"{KINDS}, not a {type(samples).__name__}{advice}")
     if not isinstance(samples, Tensor | np.ndarray | Mapping | tuple):
         samples = list(samples)
+    if isinstance(samples, list) and samples and all(isinstance(sample, Batch) for sample in samples):
+        return samples
     rows = _rows_in(samples) if _are_token_rows(model, samples) else None
     if rows is not None:
         return _token_batches(model, rows)

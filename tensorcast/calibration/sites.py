@@ -1,7 +1,8 @@
 """Finds the sites of a graph: the places where calibration stops, reads some values, and quantizes what uses them."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from torch.fx import Graph, Node
@@ -9,7 +10,7 @@ from torch.fx import Graph, Node
 from tensorcast.config.formats import Scheme
 from tensorcast.graph.aliasing import aliased_input, weight_source
 from tensorcast.graph.meta import meta_of, module_of
-from tensorcast.graph.nodes import alike, arg, aten, fake_tensor, is_op, shape_of, sole_user
+from tensorcast.graph.nodes import alike, arg, aten, fake_tensor, first_input, is_op, shape_of, sole_user
 from tensorcast.ops.attention import AttentionArgs, attention
 from tensorcast.ops.moe import MoEArgs, moe
 from tensorcast.passes.linears import read_linear
@@ -40,7 +41,7 @@ class LinearSite:
     x: Node
     matrices: list[Matrix]
     residual: Node | None = None  # the residual stream that the result is added to
-    is_reused: bool = False  # one of the weights also multiplies other inputs
+    reuses: list[int] = field(default_factory=list)  # the later sites at which these weights multiply other inputs
 
     @property
     def inputs(self) -> list[Node | None]:
@@ -49,6 +50,23 @@ class LinearSite:
     @property
     def name(self) -> str:
         return self.matrices[0].name
+
+
+@dataclass
+class ReuseSite:
+    """A further input of the weights of an earlier site, as in a model whose layers share their weights."""
+
+    node: Node
+    x: Node
+    name: str
+
+    @property
+    def matrices(self) -> list[Matrix]:
+        return []
+
+    @property
+    def inputs(self) -> list[Node | None]:
+        return [self.x, None]
 
 
 @dataclass
@@ -97,7 +115,7 @@ class CacheSite:
         return ".".join(part for part in module_of(self.node).split(".") if part != "forward")
 
 
-Site: TypeAlias = LinearSite | ExpertSite | CacheSite
+Site: TypeAlias = LinearSite | ReuseSite | ExpertSite | CacheSite
 
 
 def parameter_name(value: object) -> str | None:
@@ -153,37 +171,55 @@ def _residual_of(linear: Node) -> Node | None:
     return other if alike(other, result) and other < linear and parameter_name(other) is None else None
 
 
-def find_sites(graph: Graph, with_caches: bool) -> tuple[list[Site], list[str]]:
-    """Return the sites in running order, and the names of the weights that cannot be calibrated.
-
-    Those are quantized in several parts or ways. A weight that is only used several times belongs to its first use.
-    """
-    found = {node: matrices_of(node) for node in graph.nodes}
-    uses: dict[str, list[Matrix]] = defaultdict(list)
-    for matrices in found.values():
+def _weights_in_parts(found: Iterable[list[Matrix | None]]) -> list[str]:
+    """Return the names of the parameters that are quantized in several parts or ways, and so have no one record."""
+    forms: dict[str, set[Matrix]] = defaultdict(set)
+    for matrices in found:
         for matrix in filter(None, matrices):
-            uses[matrix.name].append(matrix)
-    in_parts = [name for name, matrices in uses.items() if len(set(matrices)) > 1]
-    seen = set(in_parts)
-    sites: list[Site] = []
-    by_input: dict[Node, LinearSite] = {}
-    for node, matrices in found.items():
-        if with_caches and is_op(node, attention):
-            sites.append(CacheSite(node))
-        new = [None if matrix is None or matrix.name in seen else matrix for matrix in matrices]
-        seen.update(matrix.name for matrix in filter(None, new))
-        if not any(new):
-            continue
-        layer = read_linear(node)
-        if layer is None:
-            sites.append(ExpertSite(node, *new))
-            continue
-        (matrix,) = filter(None, new)
-        if layer.x not in by_input:
-            by_input[layer.x] = LinearSite(node, layer.x, [])
-            sites.append(by_input[layer.x])
-        site = by_input[layer.x]
+            forms[matrix.name].add(matrix)
+    return [name for name, matrices in forms.items() if len(matrices) > 1]
+
+
+class _Sites:
+    """Collects sites in running order. Each matrix belongs to the site of its first use."""
+
+    def __init__(self) -> None:
+        self.found: list[Site] = []
+        self._homes: dict[str, Site] = {}
+        self._by_input: dict[Node, LinearSite] = {}
+
+    def add_linear(self, node: Node, x: Node, matrix: Matrix) -> None:
+        home = self._homes.get(matrix.name)
+        if isinstance(home, LinearSite):
+            if x not in (home.x, *(self.found[index].inputs[0] for index in home.reuses)):
+                home.reuses.append(len(self.found))
+                self.found.append(ReuseSite(node, x, matrix.name))
+            return
+        if x not in self._by_input:
+            self._by_input[x] = LinearSite(node, x, [])
+            self.found.append(self._by_input[x])
+        site = self._homes[matrix.name] = self._by_input[x]
         site.matrices.append(matrix)
         site.residual = _residual_of(node) if len(site.matrices) == 1 else None
-        site.is_reused |= len(uses[matrix.name]) > 1
-    return sites, in_parts
+
+    def add_experts(self, node: Node, up: Matrix | None, down: Matrix | None) -> None:
+        site = ExpertSite(node, up, down)
+        if site.name not in self._homes:
+            self._homes[site.name] = site
+            self.found.append(site)
+
+
+def find_sites(graph: Graph, with_caches: bool) -> tuple[list[Site], list[str]]:
+    """Return the sites in running order, and the names of the quantized weights that cannot be calibrated."""
+    found = {node: matrices_of(node) for node in graph.nodes}
+    in_parts = _weights_in_parts(found.values())
+    sites = _Sites()
+    for node, matrices in found.items():
+        usable = [None if matrix is None or matrix.name in in_parts else matrix for matrix in matrices]
+        if with_caches and is_op(node, attention):
+            sites.found.append(CacheSite(node))
+        elif is_op(node, moe) and any(usable):
+            sites.add_experts(node, *usable)
+        elif usable and usable[0] is not None:
+            sites.add_linear(node, first_input(node), usable[0])
+    return sites.found, in_parts

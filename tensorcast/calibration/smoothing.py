@@ -13,7 +13,6 @@ from torch import Tensor
 from tensorcast.calibration.activations import as_quantized, static_scale
 from tensorcast.calibration.folding import Fold
 from tensorcast.calibration.scale_search import NEAREST, search_scales
-from tensorcast.calibration.sites import Matrix
 from tensorcast.calibration.statistics import as_rows, check_finite, column_squares
 from tensorcast.calibration.values import Weights
 from tensorcast.config.formats import Scheme
@@ -30,8 +29,8 @@ class InputSummary(NamedTuple):
     sample: Tensor  # some rows
 
 
-def summarize(batches: Iterable[Tensor], rows: int, name: str) -> InputSummary:
-    """Summarize a site's input, which has `rows` rows in all."""
+def summarize(batches: Iterable[Tensor], name: str, rows: int) -> InputSummary:
+    """Summarize the input of the weight `name`, which has `rows` rows in all."""
     squares, peaks, samples = [], [], []
     stride = max(rows // SAMPLED_TOKENS, 1) | 1  # odd, so that it does not always meet the same positions
     for x in (as_rows(batch) for batch in batches if batch.numel()):
@@ -43,7 +42,7 @@ def summarize(batches: Iterable[Tensor], rows: int, name: str) -> InputSummary:
     return InputSummary(mean_squares, torch.stack(peaks).amax(0), torch.cat(samples))
 
 
-class _Reader(NamedTuple):
+class Reader(NamedTuple):
     """Some rows of a matrix, and how many of its rows each stands for."""
 
     rows: Tensor
@@ -51,15 +50,16 @@ class _Reader(NamedTuple):
     scheme: Scheme
 
 
-def _sampled(matrix: Matrix, weights: Weights) -> _Reader:
-    values = weights.matrix(matrix)
-    height = values.numel() // matrix.width
-    picked = torch.linspace(0, height - 1, min(height, SAMPLED_ROWS), dtype=torch.float64).long().to(values.device)
+def sample_rows(values: Tensor, scheme: Scheme) -> Reader:
+    """Pick evenly spaced rows of a matrix, or of a stack of them."""
+    height = values.shape[:-1].numel()
+    count = min(height, SAMPLED_ROWS)
+    picked = torch.arange(count, device=values.device) * height // count
     rows = values[torch.unravel_index(picked, values.shape[:-1])].float()
-    return _Reader(rows, matrix.shape[-2] / len(rows), matrix.scheme)
+    return Reader(rows, values.shape[-2] / count, scheme)
 
 
-def _error(scales: Tensor, inputs: InputSummary, readers: Sequence[_Reader]) -> Tensor:
+def _error(scales: Tensor, inputs: InputSummary, readers: Sequence[Reader]) -> Tensor:
     """Estimate the squared error of a token's outputs, as if the errors of different channels were independent."""
     total = scales.new_zeros(())
     importance = (inputs.mean_squares / scales.square())[None]
@@ -79,29 +79,28 @@ def _error(scales: Tensor, inputs: InputSummary, readers: Sequence[_Reader]) -> 
     return total
 
 
-def _pooled(values: Tensor, fold: Fold, reduction: str) -> Tensor:
-    """Reduce a value for each column to one for each of the source's channels. Grouped heads share channels."""
-    empty = values.new_zeros(len(fold.is_free))
-    return empty.scatter_reduce(0, fold.channels.to(values.device), values, reduction, include_self=False)
-
-
-def _candidates(fold: Fold, inputs: InputSummary, readers: Sequence[_Reader]) -> Iterator[Tensor]:
+def _candidates(channels: Tensor, is_free: Tensor, readers: Sequence[Reader], inputs: InputSummary) -> Iterator[Tensor]:
     """Yield scales for the source's channels. A channel that is not free, or is never active, keeps the scale 1."""
+
+    def pooled(values: Tensor, reduction: str) -> Tensor:
+        """Reduce a value for each column to one for each channel. The heads of a group share their channels."""
+        return values.new_zeros(len(is_free)).scatter_reduce(0, channels, values, reduction, include_self=False)
+
     weight_squares = torch.stack([reader.count * column_squares(reader.rows) for reader in readers]).sum(0)
-    activations = _pooled(inputs.mean_squares, fold, "mean").sqrt()
-    weights = _pooled(weight_squares, fold, "mean").sqrt()
+    activations = pooled(inputs.mean_squares, "mean").sqrt()
+    weights = pooled(weight_squares, "mean").sqrt()
     sizes = [activations / weights, activations]
     if any(reader.scheme.activations.qdtype for reader in readers):
-        sizes.append(_pooled(inputs.amax, fold, "amax") / weights)
+        sizes.append(pooled(inputs.amax, "amax") / weights)
     yield torch.ones_like(activations)
     for size in sizes:
-        is_scaled = fold.is_free.to(size.device) & size.isfinite() & (size > 0)
+        is_scaled = is_free & size.isfinite() & (size > 0)
         relative = size / torch.where(is_scaled, size, torch.nan).nanmedian()
         for strength in STRENGTHS:
             yield torch.where(is_scaled, relative.pow(strength).clamp(1 / MAX_SCALE, MAX_SCALE), 1.0)
 
 
-def _representable(scales: Tensor, fold: Fold, weights: Weights) -> Tensor:
+def representable(scales: Tensor, fold: Fold, weights: Weights) -> Tensor:
     """Adjust scales so that a source's vector of gains, in its own dtype, is divided by exactly them."""
     axis = fold.source[0]
     parameter = weights.parameters[axis.name].detach()
@@ -113,11 +112,10 @@ def _representable(scales: Tensor, fold: Fold, weights: Weights) -> Tensor:
     return torch.where(exact.isfinite() & (exact > 0), exact, torch.where(gains == 0, scales, 1.0))
 
 
-def find_smoothing(fold: Fold, matrices: Sequence[Matrix], inputs: InputSummary, weights: Weights) -> Tensor:
-    """Return the best scale for each of the source's channels, on the CPU."""
-    readers = [_sampled(matrix, weights) for matrix in matrices]
-    channels = fold.channels.to(weights.device)
-    candidates = list(_candidates(fold, inputs, readers))
+def find_smoothing(channels: Tensor, is_free: Tensor, readers: Sequence[Reader], inputs: InputSummary) -> Tensor:
+    """Return the best scale for each of a source's channels. `channels` and `is_free` are those of a `Fold`."""
+    device = inputs.amax.device
+    channels = channels.to(device)
+    candidates = list(_candidates(channels, is_free.to(device), readers, inputs))
     errors = torch.stack([_error(scales[channels], inputs, readers) for scales in candidates])
-    best = candidates[int(errors.nan_to_num(torch.inf).argmin())]
-    return _representable(best, fold, weights).cpu()
+    return candidates[int(errors.nan_to_num(torch.inf).argmin())]

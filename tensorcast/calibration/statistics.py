@@ -22,6 +22,14 @@ def column_squares(rows: Tensor) -> Tensor:
     return rows.float().square().sum(0)
 
 
+def add_rows(total: Tensor, x: Tensor) -> None:
+    """Add rows to X^T X [K, K], or to only its diagonal [K]."""
+    if total.ndim == 2:
+        add_product(total, x, x)
+    else:
+        total += column_squares(x)
+
+
 def check_finite(statistic: Tensor, name: str) -> None:
     if not statistic.isfinite().all():
         raise TensorcastError(

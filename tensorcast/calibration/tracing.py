@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from tensorcast._compat.fake_tensors import fake_mode_of, faking
-from tensorcast._compat.frames import GraphBreak
+from tensorcast._compat.frames import Untraceable
 from tensorcast._compat.fx import tree_leaves, tree_map_only
 from tensorcast.calibration.samples import Batch, takes_token_ids
 from tensorcast.calibration.sites import Site, find_sites
@@ -68,7 +68,7 @@ def _capture(prepared: Prepared, batch: Batch) -> tuple[ModelTrace, list[str]]:
     model = prepared.model
     tensors = batch.tensors
     kwargs = batch.kwargs
-    if takes_token_ids(model) and len(batch.args) == 1 and not kwargs:
+    if takes_token_ids(model) and batch.is_text:
         trace = trace_one_layer_of_each_kind(prepared, *tensors)
         if trace is not None:
             return trace, ["input_ids"]
@@ -91,7 +91,7 @@ def _trace(prepared: Prepared, batch: Batch, with_caches: bool) -> Trace:
         captured, names = _capture(prepared, on_model_device(prepared.model, batch))
     except DynamoIsOff as error:
         raise TensorcastError("calibration traces the model, and Dynamo is turned off here") from error
-    except (*GraphBreak, DataDependentError) as error:
+    except (*Untraceable, DataDependentError) as error:  # if the samples are at fault, running the model will say so
         raise NotOneGraph(f"the model is not one graph ({first_line(error)})") from error
     assert captured.program is not None  # with quantization, the backend has raised an error
     module = _flatten(captured.program)

@@ -63,8 +63,6 @@ class Prepared:
         self.planned = not options.repacks_weights
         self.whole = False  # whether the model is known to be one graph, which may then read placeholders
         self.why_originals_stay: str | None = None
-        # Calibrated scales of the keys and values, by attention module, for engines whose KV cache has static ones.
-        self.cache_scales: dict[str, tuple[Tensor, Tensor]] = {}
         self.engine_state: Any = None  # what the engine keeps with the model: see engine/kept.py
         # Calibration leaves these two for `save`: static scales of keys and values by attention module, and the text.
         self.cache_scales: dict[str, tuple[Tensor, Tensor]] = {}

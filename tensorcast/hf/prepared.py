@@ -42,14 +42,7 @@ def prepare(model: Model, *, example_inputs: Sequence[object] | Tensor | None = 
     settings = check_options(options)
     start_triton_early()
     base = base_model(model)
-    earlier: Prepared | None = vars(base).get("_tensorcast")
-    if earlier is not None and earlier.freed.refs and not earlier.planned:
-        if earlier.options != settings:
-            raise TensorcastError(
-                "an interrupted prepare() has freed some of this model's weights; prepare it with the same options, "
-                "or call it, to finish"
-            )
-        earlier.finish_plan()
+    if finish_interrupted(base, settings):
         return model
 
     prepared = new_prepared(base, settings)
@@ -60,6 +53,20 @@ def prepare(model: Model, *, example_inputs: Sequence[object] | Tensor | None = 
         calibrate(base, prepared.__wrapped__, example, settings.quant, prepared.store)
     plan_and_install(prepared, example or (), {})
     return model
+
+
+def finish_interrupted(model: nn.Module, options: Options) -> bool:
+    """Free the weights that an interrupted `prepare` has left, and tell whether there was one."""
+    earlier: Prepared | None = vars(model).get("_tensorcast")
+    if earlier is None or not earlier.freed.refs or earlier.planned:
+        return False
+    if earlier.options != options:
+        raise TensorcastError(
+            "an interrupted prepare() has freed some of this model's weights; prepare it with the same options, "
+            "or call it, to finish"
+        )
+    earlier.finish_plan()
+    return True
 
 
 def new_prepared(model: nn.Module, options: Options) -> Prepared:

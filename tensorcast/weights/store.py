@@ -42,6 +42,7 @@ class Entry:
     sample: bytes = b""  # its fingerprint
     made: dict[WeightTransform, Tensor] = field(default_factory=dict)
     given: GivenFields = field(default_factory=dict)
+    scheme: Scheme | None = None  # of `given`, if calibration made that
     group: ScaleGroup | None = None
     freed_name: str | None = None  # set when the source is only a placeholder for a freed original
 
@@ -206,6 +207,12 @@ class WeightStore:
             self._entries[source] = entry
             self.epoch += 1
 
+    def give_record(self, source: Tensor, scheme: Scheme, record: QuantizedWeight) -> None:
+        """Set a calibrated record as `source`'s, until the source changes. It can be read before any graph has run."""
+        with self.lock:
+            self.give(source, record._asdict())
+            self._entries[source].scheme = scheme
+
     def transform_into(
         self, placeholder: Tensor, values: Tensor, transforms: Sequence[WeightTransform], name: str
     ) -> None:
@@ -253,6 +260,9 @@ class WeightStore:
                 return None
             # The transform of an unsharded field ends by quantizing, and then taking that field.
             transforms = [steps for steps in entry.made if len(steps) > 1 and steps[-2].function is quantize_weight]
+            if not transforms and entry.scheme is not None:
+                self.fetch(source, ())  # this drops the codes of a source that has changed
+                return (entry.scheme, QuantizedWeight(**entry.given)) if "qweight" in entry.given else None
             if not transforms:
                 return None
             if len({steps[:-1] for steps in transforms}) > 1:
