@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from tensorcast.planner.serving import ServingEstimate, estimate_serving
     from tensorcast.planner.simulation.api import simulate
     from tensorcast.planner.simulation.results import Simulation
+    from tensorcast.search.api import search_quant
     from tensorcast.utils.errors import Interrupted, TensorcastError
     from tensorcast.utils.extensions import Registration
 
@@ -90,6 +91,7 @@ __all__ = [
     "reports",
     "save",
     "score",
+    "search_quant",
     "simulate",
     "unregister_pass",
 ]
@@ -128,6 +130,7 @@ _HOMES = {
     "planner.serving": ("ServingEstimate", "estimate_serving"),
     "planner.simulation.api": ("simulate",),
     "planner.simulation.results": ("Simulation",),
+    "search.api": ("search_quant",),
     "utils.errors": ("Interrupted", "TensorcastError"),
     "utils.extensions": ("Registration",),
 }

@@ -9,7 +9,6 @@ keeps its default settings, but for the group size. The results go to FOLDER/MOD
 import importlib.metadata
 import json
 import sys
-import time
 from pathlib import Path
 
 import torch
@@ -29,7 +28,7 @@ def _rows(ids: Tensor) -> list[dict[str, list[int]]]:
     return [{"input_ids": row, "attention_mask": [1] * len(row)} for row in ids.tolist()]
 
 
-def run_llmcompressor(name: str, method: str, scheme: str, ids: Tensor, output: Path) -> nn.Module:
+def run_llmcompressor(name: str, method: str, scheme: str, ids: Tensor, output: Path) -> None:
     from compressed_tensors.quantization import preset_name_to_scheme
     from datasets import Dataset
     from llmcompressor import oneshot
@@ -48,32 +47,48 @@ def run_llmcompressor(name: str, method: str, scheme: str, ids: Tensor, output: 
     oneshot(model=model, processor=tokenizer, dataset=Dataset.from_list(_rows(ids)), recipe=recipe, **sizes)
     model.save_pretrained(output, save_compressed=True)
     tokenizer.save_pretrained(output)
-    return _original(str(output))
 
 
-def run_gptqmodel(name: str, method: str, scheme: str, ids: Tensor, output: Path) -> nn.Module:
-    from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
+def run_gptqmodel(name: str, method: str, scheme: str, ids: Tensor, output: Path) -> None:
+    from gptqmodel import GPTQModel, QuantizeConfig
 
     config = QuantizeConfig(bits=4, group_size=INT4_GROUP, desc_act=method == "ordered", sym=scheme == "w4a16")
     model = GPTQModel.load(name, config, dtype=torch.float32)
     model.quantize(_rows(ids))
     model.save(str(output))
-    return GPTQModel.load(str(output), backend=BACKEND.TORCH, device="cpu").model
 
 
-def run_auto_round(name: str, method: str, scheme: str, ids: Tensor, output: Path) -> nn.Module:
+def run_auto_round(name: str, method: str, scheme: str, ids: Tensor, output: Path) -> None:
     """Export in the format `method`. A few tuning steps are enough, because only its files are compared."""
     from auto_round import AutoRound
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     sizes = {"nsamples": 2, "batch_size": 1, "seqlen": ids.shape[1], "iters": 2, "group_size": INT4_GROUP}
-    tuner = AutoRound(_original(name), tokenizer, scheme=scheme.upper(), dataset=list(ids[:2, None]), amp=False, **sizes)
+    tuner = AutoRound(
+        _original(name), tokenizer, scheme=scheme.upper(), dataset=list(ids[:2, None]), amp=False, **sizes
+    )
     tuner.quantize()
     tuner.save_quantized(str(output), format=method)
-    return _original(str(next(output.rglob("config.json")).parent))
 
 
 TOOLS = {"llmcompressor": run_llmcompressor, "gptqmodel": run_gptqmodel, "auto_round": run_auto_round}
+
+
+def _to_fp32(module: nn.Module, _: object) -> None:
+    module.float()
+
+
+def load_with(tool: str, folder: Path) -> nn.Module:
+    """Load a checkpoint as the tool's users do."""
+    if tool == "gptqmodel":
+        from gptqmodel import BACKEND, GPTQModel
+
+        return GPTQModel.load(str(folder), backend=BACKEND.TORCH, device="cpu").model
+    model = _original(str(folder))
+    if tool == "llmcompressor":
+        # The first call unpacks the weights, those of NVFP4 always to bf16. Our divergences are of fp32 models.
+        model.model.register_forward_pre_hook(_to_fp32)
+    return model
 
 
 @torch.no_grad()
@@ -90,12 +105,13 @@ def main() -> None:
     folder, name, tool, method, scheme = sys.argv[1:]
     texts = load_file(Path(folder) / "ids.safetensors")
     run = Path(folder) / "-".join([Path(name).name, tool, method, scheme])
-    start = time.process_time()
-    quantized = TOOLS[tool](name, method, scheme, texts["calibration"], run / "checkpoint")
+    if not run.exists():
+        TOOLS[tool](name, method, scheme, texts["calibration"], run / "checkpoint")
     result = {"model": name, "tool": tool, "version": importlib.metadata.version(tool), "method": method}
-    result |= {"scheme": scheme, "cpu_seconds": round(time.process_time() - start)}
+    result["scheme"] = scheme
+    ids = texts["far"][:1, :LOGIT_TOKENS]
+    quantized = load_with(tool, next(run.rglob("config.json")).parent)
     with torch.no_grad():
-        ids = texts["far"][:1, :LOGIT_TOKENS]
         save_file({"ids": ids.clone(), "logits": quantized(ids).logits}, run / "logits.safetensors")
     if tool == "llmcompressor":
         original = _original(name)

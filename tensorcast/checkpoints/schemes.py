@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from tensorcast.checkpoints import auto_round
 from tensorcast.checkpoints.matching import Module, Patterns
 from tensorcast.checkpoints.quant_fields import SKIP_LISTS, unknown_fields
 from tensorcast.checkpoints.zero_points import gptq_format
@@ -221,6 +222,9 @@ class Declaration:
         if self.method.startswith("modelopt-"):  # vLLM's and SGLang's names add the algorithm
             self.method = "modelopt"
         with self._errors_with_origin():
+            if self.method in auto_round.METHOD_NAMES:
+                config = self.config = auto_round.as_gptq_or_awq(config)
+                self.method = config["quant_method"]
             require_choice("quantization method", self.method, METHODS)
             self.unknown_fields = unknown_fields(config, self.method)
             groups = config.get("config_groups") or {}

@@ -20,3 +20,4 @@ METHODS = {
     "rtn": Method(),
 }
 DEFAULT_METHOD = "gptq"
+OBJECTIVES = "time", "size"  # what the search for mixed precision may minimize

@@ -6,7 +6,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from tensorcast.config.formats import HEADS, KV_CACHES, SCHEMES, QuantFormat, Scheme
 from tensorcast.config.hardware import find_hardware
@@ -119,6 +119,7 @@ class QuantConfig:
     static: bool = False
     head: str | Scheme | None = None
     kv_cache: str | None = None
+    frontier: ClassVar[Any] = None  # `search_quant` gives its result one, which is no field and changes no model
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "modules", _module_rules(self.modules))
@@ -223,7 +224,7 @@ class QuantConfig:
                 by_name.setdefault(glob, _Rule(position, glob, scheme))
         return by_name, patterns
 
-    def _rule_for(self, module: str) -> "ModuleScheme | None":
+    def rule_for(self, module: str) -> "ModuleScheme | None":
         """Return the scheme of the first glob that matches a module."""
         by_name, patterns = self._rules
         matches = [by_name[name] for name in enclosing(module) if name in by_name]
@@ -232,7 +233,7 @@ class QuantConfig:
 
     def scheme_of(self, module: str, part: str | None) -> Scheme | str:
         """Return a linear's scheme, or the reason why it has none. `part` is "head", "router" or None."""
-        named = self._rule_for(module)
+        named = self.rule_for(module)
         if named is None and part == "head" and self.head:
             named = HEADS.get(self.head, self.head) if isinstance(self.head, str) else self.head
         if named is None and part:

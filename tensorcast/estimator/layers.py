@@ -68,19 +68,19 @@ def _first_of_same_kind(
     for number, layer in enumerate(model.get_submodule(path)):
         structure = tuple(_structure(layer, number_attributes))
         config_entries = tuple(repr(values[number]) for values in config_lists)
-        schemes = tuple(map(quant._rule_for, weight_names(layer, f"{path}.{number}"))) if quant else ()
+        schemes = tuple(map(quant.rule_for, weight_names(layer, f"{path}.{number}"))) if quant else ()
         firsts.append(first_with_signature.setdefault((structure, config_entries, schemes), number))
     return firsts
 
 
 def _renumbered_quant(quant: QuantConfig, model: PreTrainedModel, path: str, kept: Sequence[int]) -> QuantConfig:
     """Replace a QuantConfig's globs by one rule for each weight, under the numbers that the kept layers will have."""
-    rules = {name: quant._rule_for(name) for name in weight_names(model, "") if not name.startswith(f"{path}.")}
+    rules = {name: quant.rule_for(name) for name in weight_names(model, "") if not name.startswith(f"{path}.")}
     for new_number, old_number in enumerate(kept):
         layer = model.get_submodule(f"{path}.{old_number}")
         new_names = weight_names(layer, f"{path}.{new_number}")
         old_names = weight_names(layer, f"{path}.{old_number}")
-        rules |= {new: quant._rule_for(old) for new, old in zip(new_names, old_names, strict=True)}
+        rules |= {new: quant.rule_for(old) for new, old in zip(new_names, old_names, strict=True)}
     return dataclasses.replace(quant, modules={name: rule for name, rule in rules.items() if rule}, exclude=())
 
 

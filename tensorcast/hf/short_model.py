@@ -196,7 +196,7 @@ class ShortModel:
         traced_as = [0]  # the first layer reads the embeddings, and not another layer's result
         for number, layer in itertools.islice(enumerate(layers), 1, None):
             entries = [repr(values[number]) for values in config_lists]
-            rules = map(options.quant._rule_for, weight_names(layer, f"{path}.{number}")) if options.quant else ()
+            rules = map(options.quant.rule_for, weight_names(layer, f"{path}.{number}")) if options.quant else ()
             kind = _module_signature(layer, numbers), *entries, *rules
             traced_as.append(first_of_kind.setdefault(kind, number))
         if len(set(traced_as)) == len(layers):
