@@ -115,7 +115,7 @@ def _calibrate_graph(job: _Job, traces: Sequence[Trace]) -> tuple[Calibration, J
     weights = Weights(dict(model.named_parameters()), job.device, _widens(job.device, traces))
     calibrator = Calibrator(traces, job.batches, weights, journal)
     if job.method.smooths:
-        calibrator.smooth()
+        calibrator.smooth(job.method)
     calibrator.round(job.method, KV_CACHES[kv_cache] if kv_cache else None)
     return weights.result, journal
 

@@ -45,7 +45,7 @@ class Calibrator:
             if matrix.scale_group is not None:
                 self.scale_groups[matrix.scale_group].append(matrix)
 
-    def smooth(self) -> None:
+    def smooth(self, method: Method) -> None:
         """Choose the smoothing scales of every site, on the original model."""
         most_rows = max(rows_at(self.traces, index) for index in range(len(self.sites)))
         some = slice(None, None, max(most_rows // SMOOTHING_ROWS, 1))
@@ -54,7 +54,7 @@ class Calibrator:
 
         def search(index: int, fold: Fold, matrices: Sequence[Matrix]) -> Step:
             batches = (x for x, *_ in stream.inputs(index))
-            inputs = summarize(batches, matrices[0].name, rows_at(traces, index))
+            inputs = summarize(batches, matrices, rows_at(traces, index), method)
             readers = [sample_rows(self.weights.matrix(matrix), matrix.scheme) for matrix in matrices]
             return {
                 "scales": representable(
@@ -63,7 +63,7 @@ class Calibrator:
             }
 
         def search_experts(index: int, site: ExpertSite) -> Step:
-            return {"scales": smooth_experts(site, _expert_inputs(site, index, stream), self.weights)}
+            return {"scales": smooth_experts(site, _expert_inputs(site, index, stream), self.weights, method)}
 
         changes: list[tuple[str, Factor]] = []
         smoothed: set[str] = set()  # the matrices whose columns have their scales

@@ -83,11 +83,10 @@ def _calibrate_stack(
                 add_rows(total, x)
                 routed_rows += len(x)
             rows.append(routed_rows + shared_rows)
-        squares = totals.diagonal(dim1=1, dim2=2) if method.compensates else totals
-        check_finite(squares, matrix.name)
-        hessian = factorize(totals, totals.new_tensor(rows)) if method.compensates else None
+        check_finite(totals, matrix.name)
+        inputs = factorize(totals, totals.new_tensor(rows)) if method.compensates else totals
         amax = values.abs().amax((1, 2))
-        (record,) = round_matrices([values], matrix.scheme, weights.dtype(matrix), [amax], squares, hessian)
+        (record,) = round_matrices([values], matrix.scheme, weights.dtype(matrix), [amax], inputs)
         records.append(record_to(record, "cpu"))
     return QuantizedWeight._make(None if parts[0] is None else torch.cat(parts) for parts in zip(*records, strict=True))
 
@@ -104,7 +103,7 @@ def calibrate_experts(
     return {x.name: _calibrate_stack(x, x is site.down, experts, weights, method) for x in site.matrices}
 
 
-def smooth_experts(site: ExpertSite, experts: ExpertInputs, weights: Weights) -> Tensor:
+def smooth_experts(site: ExpertSite, experts: ExpertInputs, weights: Weights, method: Method) -> Tensor:
     """Return smoothing scales [E, K] for the input of each expert's second projection."""
     assert site.down is not None
     width = site.down.width
@@ -115,6 +114,6 @@ def smooth_experts(site: ExpertSite, experts: ExpertInputs, weights: Weights) ->
     for expert, values in enumerate(weights.matrix(site.down)):
         shared = experts.unrouted(expert, is_down=True)
         batches = [*experts.routed(expert, is_down=True), shared[:: max(len(shared) // shared_rows, 1)]]
-        inputs = summarize(batches, site.down.name, sum(map(len, batches)))
+        inputs = summarize(batches, [site.down], sum(map(len, batches)), method)
         scales.append(find_smoothing(channels, is_free, [sample_rows(values, site.down.scheme)], inputs))
     return torch.stack(scales)

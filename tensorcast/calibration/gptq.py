@@ -19,7 +19,9 @@ from tensorcast.ops.codes import Scales
 from tensorcast.utils.errors import TensorcastError
 
 BLOCK = 128  # the columns after a block are updated once for all of it, in one GEMM
-ATTEMPTS = 4
+ATTEMPTS = 4  # each with ten times the damping
+MIN_DAMPING = 0.01
+DAMPING = 0.7  # with as many rows as columns; chosen by the divergence of SmolLM2-135M on unseen text
 
 
 class Hessian(NamedTuple):
@@ -45,17 +47,17 @@ class Hessian(NamedTuple):
 def factorize(gram: Tensor, rows: Tensor) -> Hessian:
     """Damp and factorize X^T X [E, K, K], where X has `rows` [E] rows.
 
-    The fewer rows there are for each column, the more of the correlations are chance. Damping shrinks them.
+    The fewer rows there are for each column, the more of the correlations are chance. Damping shrinks them. It
+    follows the median of the diagonal, because a few massive activations would dominate the mean.
     """
     width = gram.shape[-1]
     diagonal = gram.diagonal(dim1=1, dim2=2)
     order = diagonal.argsort(dim=1, stable=True)
     diagonal = diagonal.gather(1, order)
-    typical = diagonal[:, width // 2, None] + diagonal.mean(1, keepdim=True) * 1e-3
-    share = 0.01 + 0.1 * width / rows[:, None]
-    damping = torch.where(typical > 0, typical, 1.0) * share + diagonal * 1e-3
-    experts = torch.arange(len(gram), device=gram.device)[:, None, None]
-    damped = gram[experts, order[:, :, None], order[:, None, :]]
+    typical = diagonal[:, width // 2, None] + diagonal.mean(1, keepdim=True) / 1000  # the median may be 0
+    share = MIN_DAMPING + DAMPING * width / rows[:, None]
+    damping = share * (diagonal / 2 + torch.where(typical > 0, typical, 1.0))
+    damped = gram.gather(1, order[:, :, None].expand_as(gram)).gather(2, order[:, None].expand_as(gram))
     for attempt in range(ATTEMPTS):
         damped.diagonal(dim1=1, dim2=2).add_(damping * 10**attempt)
         lower, failures = torch.linalg.cholesky_ex(damped)
@@ -92,7 +94,9 @@ def gptq_codes(weight: Tensor, grid: Scales, hessian: Hessian, format: QuantForm
     for start in range(0, width, BLOCK):
         block = slice(start, start + BLOCK)
         groups = order[:, block] // (format.group or width)
-        targets = torch.baddbmm(errors[:, block], feedback[:, :start, block].mT, errors[:, :start])
+        targets = errors[:, block].clone()
+        if start:
+            targets.baddbmm_(feedback[:, :start, block].mT, errors[:, :start])
         zeros = None if grid.zeros is None else grid.zeros.mT[each, groups]
         rounded[each, order[:, block]] = _round_block(
             errors[:, block], targets, feedback[:, block, block], steps[each, groups], zeros, format.qdtype

@@ -107,9 +107,8 @@ class HookedCalibrator:
             record = quantize_weight(weight, scheme, amax)
         else:
             total = seen.total[None]
-            squares = total.diagonal(dim1=1, dim2=2) if self.method.compensates else total
-            hessian = factorize(total, total.new_tensor([max(seen.rows, 1)])) if self.method.compensates else None
-            (stack,) = round_matrices([weight.float()[None]], scheme, weight.dtype, [amax[None]], squares, hessian)
+            inputs = factorize(total, total.new_tensor([max(seen.rows, 1)])) if self.method.compensates else total
+            (stack,) = round_matrices([weight.float()[None]], scheme, weight.dtype, [amax[None]], inputs)
             record = stack.expert(0)
         if scheme.static is None:
             return record

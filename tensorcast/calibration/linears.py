@@ -25,6 +25,7 @@ from tensorcast.weights.quantized import QuantizedWeight, quantize_weight
 
 HELD_OUT_SHARE = 4  # one row in this many, from the end, tests the fit of the drift
 MAX_HELD_OUT = 4096
+RIDGE = 4  # the fit is damped as GPTQ would be with this many times fewer rows, because most of the drift is noise
 
 Inputs = Callable[[], Iterator[list[Any]]]  # gives each batch's x and residual, or None for the residual
 
@@ -65,19 +66,25 @@ class _Sums:
                 self.cross = self.gram.new_zeros(drift.shape[1], x.shape[1])
             add_product(self.cross, drift, x)
 
-    def _factorize(self, rows: int) -> Hessian:
+    def _factorize(self, rows: float, name: str) -> Hessian:
+        check_finite(self.gram.diagonal(), name)
         return factorize(self.gram[None], self.gram.new_full((1,), rows))
 
-    def finish(self) -> tuple[Hessian, Tensor | None]:
-        """Return the Hessian, and the matrix F with drift ~ X F^T, scaled by how much of it holds on unseen rows."""
+    def _fit(self, rows: int, name: str) -> Tensor:
+        """Return the matrix F with drift ~ X F^T, by ridge regression."""
+        assert self.cross is not None
+        return self._factorize(rows / RIDGE, name).solve(self.cross[None])[0]
+
+    def finish(self, name: str) -> tuple[Hessian, Tensor | None]:
+        """Return the Hessian, and the fit of the drift, scaled by how much of it holds on the rows kept apart."""
         if self.cross is None or not self.held_inputs:
-            return self._factorize(self.seen), None
+            return self._factorize(self.seen, name), None
         x, drift = torch.cat(self.held_inputs), torch.cat(self.held_drifts)
-        predicted = x.float() @ self._factorize(self.fitted_rows).solve(self.cross[None])[0].T
+        predicted = x.float() @ self._fit(self.fitted_rows, name).T
         trust = ((predicted * drift).sum() / predicted.square().sum()).nan_to_num(0.0).clamp(0, 1)
         self._accumulate(x, drift)
-        hessian = self._factorize(self.seen)
-        return hessian, hessian.solve(self.cross[None])[0].mul_(trust)
+        fit = self._fit(self.seen, name).mul_(trust)
+        return self._factorize(self.seen, name), fit
 
 
 def _token_weights(residual: Tensor) -> Tensor:
@@ -120,26 +127,24 @@ def _calibrate_scheme(
     dtype = weights.dtype(matrices[0])
     if scheme.head == "residual" or not method.searches_scales:
         return [quantize_weight(weights.matrix(x).to(dtype), scheme, amaxes[x.name]) for x in matrices]
-    hessian = fit = None
+    fit = None
+    statistics: Hessian | Tensor
     joins_stream = site.residual is not None
     if method.compensates:
         sums = _Sums(matrices[0].width, inputs.rows, weights.device)
         _add_batches(sums, inputs, scheme, input_scale, weights.matrix(matrices[0]) if joins_stream else None)
-        squares = sums.gram.diagonal()
-        check_finite(squares, site.name)
-        hessian, fit = sums.finish()
-        squares = squares.clone()
+        statistics, fit = sums.finish(site.name)
         del sums
     else:
-        squares = torch.stack([column_squares(as_rows(x)) for x, _ in inputs.quantized()]).sum(0)
-        check_finite(squares, site.name)
+        statistics = torch.stack([column_squares(as_rows(x)) for x, _ in inputs.quantized()]).sum(0, keepdim=True)
+        check_finite(statistics, site.name)
     targets = [weights.matrix(matrix).float() for matrix in matrices]
     if fit is not None:
         check_finite(fit, site.name)
         targets = [target + (fit if joins_stream else target @ fit) for target in targets]
     stacks = [target[None] for target in targets]
     largest = [amaxes[matrix.name].reshape(1) for matrix in matrices]
-    return [record.expert(0) for record in round_matrices(stacks, scheme, dtype, largest, squares[None], hessian)]
+    return [record.expert(0) for record in round_matrices(stacks, scheme, dtype, largest, statistics)]
 
 
 def calibrate_linears(

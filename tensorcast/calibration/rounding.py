@@ -14,22 +14,27 @@ from tensorcast.weights.quantized import QuantizedWeight
 IDLE_IMPORTANCE = 0.01  # of a column that the samples never use, relative to the typical one
 
 
+def _importance(squares: Tensor) -> Tensor:
+    typical = squares.median(1, keepdim=True).values
+    return squares + torch.where(squares.any(1, keepdim=True), typical * IDLE_IMPORTANCE, 1.0)
+
+
 def round_matrices(
     weights: Sequence[Tensor],
     scheme: Scheme,
     dtype: torch.dtype,
     amaxes: Sequence[Tensor],
-    squares: Tensor,
-    hessian: Hessian | None,
+    inputs: Hessian | Tensor,
 ) -> list[QuantizedWeight]:
-    """Search the scales of fp32 stacks [E, N, K], and round the stacks: with GPTQ if there is a Hessian.
+    """Search the scales of fp32 stacks [E, N, K], and round the stacks.
 
-    `dtype` is the model's. `amaxes`, each [E], set global scales. `squares` [E, K] are the inputs' sums of squares.
+    Given the Hessian of the inputs, GPTQ rounds them. Given only each column's sum of squares [E, K], they are rounded
+    to nearest. `dtype` is the model's, and `amaxes`, each [E], set global scales.
     """
     format = scheme.weights
     stored = scale_dtype(scheme, dtype)
-    typical = squares.median(1, keepdim=True).values
-    importance = squares + torch.where(squares.any(1, keepdim=True), typical * IDLE_IMPORTANCE, 1.0)
+    hessian = inputs if isinstance(inputs, Hessian) else None
+    importance = inputs.importance if isinstance(inputs, Hessian) else _importance(inputs)
     factors = range_factors(format)
     grids = [
         search_scales(weight, importance, format, stored, amax, factors)[0]

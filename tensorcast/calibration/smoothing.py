@@ -12,9 +12,12 @@ from torch import Tensor
 
 from tensorcast.calibration.activations import as_quantized, static_scale
 from tensorcast.calibration.folding import Fold
+from tensorcast.calibration.gptq import factorize
 from tensorcast.calibration.scale_search import NEAREST, search_scales
-from tensorcast.calibration.statistics import as_rows, check_finite, column_squares
+from tensorcast.calibration.sites import Matrix
+from tensorcast.calibration.statistics import add_rows, as_rows, check_finite, column_squares
 from tensorcast.calibration.values import Weights
+from tensorcast.config.calibration import Method
 from tensorcast.config.formats import Scheme
 
 STRENGTHS = 0.15, 0.3, 0.45, 0.6, 0.75
@@ -24,22 +27,31 @@ SAMPLED_ROWS = 256
 
 
 class InputSummary(NamedTuple):
-    mean_squares: Tensor  # [K]
+    importance: Tensor  # [K]: what a unit of squared error in a column of weights adds to that of a token's outputs
     amax: Tensor  # [K]
     sample: Tensor  # some rows
 
 
-def summarize(batches: Iterable[Tensor], name: str, rows: int) -> InputSummary:
-    """Summarize the input of the weight `name`, which has `rows` rows in all."""
-    squares, peaks, samples = [], [], []
+def summarize(batches: Iterable[Tensor], matrices: Sequence[Matrix], rows: int, method: Method) -> InputSummary:
+    """Summarize the input of some matrices, which has `rows` rows in all.
+
+    A channel's importance is its mean square. But GPTQ makes up for the part of it that other channels predict, so
+    where only weights are quantized, just the rest counts.
+    """
+    uses_hessian = method.compensates and not any(matrix.scheme.activations.qdtype for matrix in matrices)
+    total = None
+    peaks, samples = [], []
     stride = max(rows // SAMPLED_TOKENS, 1) | 1  # odd, so that it does not always meet the same positions
     for x in (as_rows(batch) for batch in batches if batch.numel()):
-        squares.append(column_squares(x))
+        if total is None:
+            total = x.new_zeros([x.shape[1]] * (2 if uses_hessian else 1), dtype=torch.float32)
+        add_rows(total, x)
         peaks.append(x.abs().amax(0).float())
         samples.append(x[min(stride // 2, len(x) - 1) :: stride].to(torch.float32, copy=True))
-    mean_squares = torch.stack(squares).sum(0) / rows
-    check_finite(mean_squares, name)
-    return InputSummary(mean_squares, torch.stack(peaks).amax(0), torch.cat(samples))
+    assert total is not None
+    check_finite(total, matrices[0].name)
+    squares = factorize(total[None], total.new_full((1,), rows)).importance[0] if uses_hessian else total
+    return InputSummary(squares / rows, torch.stack(peaks).amax(0), torch.cat(samples))
 
 
 class Reader(NamedTuple):
@@ -62,7 +74,7 @@ def sample_rows(values: Tensor, scheme: Scheme) -> Reader:
 def _error(scales: Tensor, inputs: InputSummary, readers: Sequence[Reader]) -> Tensor:
     """Estimate the squared error of a token's outputs, as if the errors of different channels were independent."""
     total = scales.new_zeros(())
-    importance = (inputs.mean_squares / scales.square())[None]
+    importance = (inputs.importance / scales.square())[None]
     x = inputs.sample / scales
     input_errors: dict[Scheme, Tensor] = {}
     for rows, count, scheme in readers:
@@ -87,7 +99,7 @@ def _candidates(channels: Tensor, is_free: Tensor, readers: Sequence[Reader], in
         return values.new_zeros(len(is_free)).scatter_reduce(0, channels, values, reduction, include_self=False)
 
     weight_squares = torch.stack([reader.count * column_squares(reader.rows) for reader in readers]).sum(0)
-    activations = pooled(inputs.mean_squares, "mean").sqrt()
+    activations = pooled(inputs.importance, "mean").sqrt()
     weights = pooled(weight_squares, "mean").sqrt()
     sizes = [activations / weights, activations]
     if any(reader.scheme.activations.qdtype for reader in readers):

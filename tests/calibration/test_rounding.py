@@ -55,12 +55,12 @@ def test_each_step_lowers_the_error_on_unseen_inputs(scheme):
     def error(record):
         return (unseen @ (record.dequantize(scheme.weights, 160) - weight).T).norm()
 
-    def rounded(hessian):
+    def rounded(inputs):
         amax = weight.abs().amax()[None]
-        (stack,) = round_matrices([weight[None]], scheme, torch.float32, [amax], gram.diagonal(0, 1, 2), hessian)
+        (stack,) = round_matrices([weight[None]], scheme, torch.float32, [amax], inputs)
         return error(stack.expert(0))
 
-    searched = rounded(None)
+    searched = rounded(gram.diagonal(0, 1, 2))
     assert searched <= error(quantize_weight(weight, scheme))
     assert rounded(factorize(gram, torch.tensor([2000.0]))) < 0.8 * searched
 
@@ -95,9 +95,7 @@ def test_experts_in_one_stack_are_rounded_as_each_would_be_alone():
     def values(some):
         hessian = factorize(grams[some], torch.full((3,), 300.0)[some])
         amax = weights[some].abs().amax((1, 2))
-        (record,) = round_matrices(
-            [weights[some]], scheme, torch.float32, [amax], grams[some].diagonal(0, 1, 2), hessian
-        )
+        (record,) = round_matrices([weights[some]], scheme, torch.float32, [amax], hessian)
         return record.dequantize(scheme.weights, 64)
 
     together = values(slice(None))
