@@ -39,6 +39,12 @@ def add_quantization(parser: argparse.ArgumentParser) -> None:
         metavar="POLICY",
         help=f"also quantize the output head: {', '.join(HEADS)}, or a scheme",
     )
+    add(
+        "--module",
+        action="append",
+        metavar="GLOB=SCHEME",
+        help="another scheme for some modules, as in '*.down_proj=fp8'; may repeat, and the first match wins",
+    )
     add("--exclude", action="append", metavar="GLOB", help="modules to leave unquantized; may repeat")
     add(
         "--kv-dtype",
@@ -131,16 +137,30 @@ def read_prefill_layout(args: argparse.Namespace, flags: Iterable[str]) -> Paral
     return ParallelConfig(**sizes) if sizes else None
 
 
-def read_quantization(args: argparse.Namespace) -> QuantConfig | str | None:
+def _module_rule(text: str) -> tuple[str, str]:
+    glob, _, scheme = (part.strip() for part in text.rpartition("="))
+    if not glob or not scheme:
+        raise TensorcastError(f"--module takes GLOB=SCHEME, as in '*.down_proj=fp8', not {text!r}")
+    return glob, scheme.lower()
+
+
+def read_quantization(args: argparse.Namespace, needs_scheme: bool = True) -> QuantConfig | str | None:
     """Return the `quant` option: a scheme's name, or a QuantConfig if any other flag adjusts it."""
-    if args.quant is None and (args.exclude or (args.group_size is not None and args.head is None)):
-        flag = "--exclude" if args.exclude else "--group-size"
-        raise TensorcastError(f"{flag} adjusts a scheme; name one with --quant: {', '.join(SCHEMES)}")
-    kv_cache = None if args.kv_dtype == "auto" else args.kv_dtype
-    if all(value is None for value in (args.group_size, args.head, args.exclude, kv_cache)):
-        QuantConfig(args.quant)  # checks the name before anything slow begins
-        return args.quant
-    return QuantConfig(args.quant, group_size=args.group_size, head=args.head, exclude=args.exclude, kv_cache=kv_cache)
+    if args.quant is None and not args.module:
+        excludes = args.exclude and needs_scheme
+        if excludes or (args.group_size is not None and args.head is None):
+            flag = "--exclude" if excludes else "--group-size"
+            raise TensorcastError(f"{flag} adjusts a scheme; name one with --quant: {', '.join(SCHEMES)}")
+    fields = {
+        "modules": args.module and [_module_rule(text) for text in args.module],
+        "group_size": args.group_size,
+        "head": args.head,
+        "exclude": args.exclude,
+        "kv_cache": None if args.kv_dtype == "auto" else args.kv_dtype,
+    }
+    given = {name: value for name, value in fields.items() if value is not None}
+    config = QuantConfig(args.quant, **given)  # this checks the names before anything slow begins
+    return config if given else args.quant
 
 
 def read_parallelism(args: argparse.Namespace) -> ParallelConfig:

@@ -17,7 +17,7 @@ JSON_LINE = re.compile(r'\s*\{.*"(prompt|messages)"\s*:', re.IGNORECASE)
 JSON_LIST = re.compile(r'\s*\[\s*[\[{"]')
 
 
-def _fields(value: object) -> dict[str, object]:
+def fields_of(value: object) -> dict[str, object]:
     """Return a JSON object's fields by their lower-case names. Any other value has none."""
     return {name.lower(): field for name, field in value.items()} if isinstance(value, dict) else {}
 
@@ -28,20 +28,20 @@ def _content_text(content: object, place: str) -> str:
         return ""
     texts = []
     for part in content if isinstance(content, list) else [content]:
-        text = _fields(part).get("text") if isinstance(part, dict) else part
+        text = fields_of(part).get("text") if isinstance(part, dict) else part
         if not isinstance(text, str):
             raise TensorcastError(f'{place} has "content" that is neither a string nor a list of parts with "text"')
         texts.append(text)
     return "\n".join(texts)
 
 
-def _read_message(value: object, place: str) -> Message:
+def read_message(value: object, place: str, forms: str = FORMS) -> Message:
     """Check a message, and put its role in lower case, because some templates skip a role like "User"."""
-    fields = _fields(value)
+    fields = fields_of(value)
     role = fields.get("role")
     content = fields.get("content")
     if not isinstance(role, str) or not role.strip() or (content is None and not fields.get("tool_calls")):
-        raise TensorcastError(f"{place} must be {FORMS}")
+        raise TensorcastError(f"{place} must be {forms}")
     return fields | {"role": role.strip().lower(), "content": _content_text(content, place)}
 
 
@@ -58,12 +58,12 @@ def _read_values(values: dict[str, object]) -> list[Prompt]:
     unread: dict[str, str] = {}
     for place, value in values.items():
         if isinstance(value, dict):
-            fields = _fields(value)
+            fields = fields_of(value)
             value = fields.pop("messages", None) or fields.pop("prompt", None)
             for name in fields:
                 unread.setdefault(name, place)
         if isinstance(value, list) and value:
-            prompts.append(check_text([_read_message(message, place) for message in value], place))
+            prompts.append(check_text([read_message(message, place) for message in value], place))
         elif isinstance(value, str):
             prompts.append(check_text(value, place))
         else:
@@ -82,7 +82,7 @@ def check_text(prompt: Prompt, place: str) -> Prompt:
     return prompt
 
 
-def _lines(text: str, path: Path) -> dict[str, str]:
+def numbered_lines(text: str, path: Path) -> dict[str, str]:
     """Return the lines that are not blank, by their place in the file."""
     return {f"line {number} of {path}": line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
 
@@ -90,14 +90,14 @@ def _lines(text: str, path: Path) -> dict[str, str]:
 def _read_json_lines(text: str, path: Path) -> list[Prompt]:
     if text.lstrip().partition("\n")[0].strip() == "[":
         raise TensorcastError(f"{path} holds one JSON list, not a prompt on each line; name it .json")
-    return _read_values({place: parse_json(line, place) for place, line in _lines(text, path).items()})
+    return _read_values({place: parse_json(line, place) for place, line in numbered_lines(text, path).items()})
 
 
 def _read_json_list(text: str, path: Path) -> list[Prompt]:
     values = parse_json(text, str(path))
     if not isinstance(values, list):
         raise TensorcastError(f"{path} must hold a JSON list of prompts; name a file of JSON lines .jsonl")
-    if values and all({"role", "content"} <= _fields(value).keys() for value in values):
+    if values and all({"role", "content"} <= fields_of(value).keys() for value in values):
         values = [values]  # the whole file is one conversation
     return _read_values({f"prompt {index} of {path}": value for index, value in enumerate(values)})
 
@@ -105,7 +105,7 @@ def _read_json_list(text: str, path: Path) -> list[Prompt]:
 def _read_plain_lines(text: str, path: Path) -> list[Prompt]:
     if path.suffix.lower() in (".csv", ".tsv") or JSON_LIST.match(text):
         warnings.warn(f"each line of {path} is taken as a prompt, word for word; for fields, use .jsonl", stacklevel=2)
-    return list(_lines(text, path).values())
+    return list(numbered_lines(text, path).values())
 
 
 def read_prompts(path: Path) -> list[Prompt]:

@@ -1,4 +1,4 @@
-"""Holds some samples out of calibration. GPTQ fits its own samples better than any others, so those would flatter it."""
+"""Holds some samples out of calibration. GPTQ fits its own samples best, so those would flatter it."""
 
 import math
 from collections.abc import Sequence

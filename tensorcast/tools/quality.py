@@ -173,7 +173,11 @@ def _perplexity(loss: float) -> float:
 
 @torch.no_grad()
 def measure_quality(
-    reference: PreTrainedModel, quantized: LogitsFunction, prepared: PreTrainedModel, windows: Sequence[Tensor]
+    reference: PreTrainedModel,
+    quantized: LogitsFunction,
+    prepared: PreTrainedModel,
+    windows: Sequence[Tensor],
+    ranks_layers: bool = True,
 ) -> Quality:
     """Compare `quantized`, which gives the logits of the model `prepared`, with the unquantized reference."""
     totals = torch.zeros(4, dtype=torch.float64)
@@ -187,6 +191,6 @@ def measure_quality(
         totals += torch.stack([*losses, summed_divergence, agreed]).cpu()
     count = sum(ids.shape[1] - 1 for ids in windows)
     loss, exact_loss, divergence, agreement = (totals / count).tolist()
-    linears = _quantized_linears(prepared, reference)
+    linears = _quantized_linears(prepared, reference) if ranks_layers else {}
     layers = layer_sensitivity(reference, linears, windows[0][:, :SENSITIVITY_TOKENS]) if linears else []
     return Quality(count, _perplexity(loss), _perplexity(exact_loss), divergence, agreement, layers)

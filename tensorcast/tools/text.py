@@ -1,6 +1,7 @@
 """Loads models and tokenizers by name for the command line, and measures a quantized model's quality on a text."""
 
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -15,11 +16,10 @@ from tensorcast.hf.configs import find_config, position_limit
 from tensorcast.hf.hub import folder_of
 from tensorcast.hf.patches import uninstall
 from tensorcast.hf.tokenizer import has_tokenizer, load_tokenizer
+from tensorcast.tools.documents import Document, encode_documents, warn_of_calibration_text
 from tensorcast.tools.quality import Quality, linear_shapes, logits_of, measure_quality, windows_of
 from tensorcast.utils.errors import TensorcastError
 from tensorcast.utils.staging import staging_folder
-
-MAX_CHARACTERS_PER_TOKEN = 64  # so that a long text is not tokenized far past the part that is scored
 
 
 def compute_dtype(device: torch.device) -> torch.dtype | None:
@@ -35,10 +35,11 @@ def tokenizer_of(name: str) -> PreTrainedTokenizerBase:
     return load_tokenizer(folder)
 
 
-def _check_vocabulary(ids: torch.Tensor, model: PreTrainedModel) -> None:
+def check_vocabulary(ids: torch.Tensor, model: PreTrainedModel, name: str) -> None:
+    """Raise for a token id that the model, which may be on the meta device, has no embedding for."""
     size = model.get_input_embeddings().weight.shape[0]
     if (ids >= size).any():
-        raise TensorcastError(f"the tokenizer gives token {int(ids.max())}, but {model.name_or_path} has only {size}")
+        raise TensorcastError(f"the tokenizer gives token {int(ids.max())}, but {name} has only {size}")
 
 
 def _load_as_saved(
@@ -62,21 +63,43 @@ def _load_as_saved(
         return load(folder / "model", dtype=dtype, device=device)
 
 
+def is_quantized(name: str) -> bool:
+    """Tell whether a checkpoint's config declares quantized weights."""
+    declared = getattr(find_config(name, built_in=False), "quantization_config", None)
+    return bool(declared and Declaration(declared, name).quantizes_weights)
+
+
+def _load_exact(name: str) -> PreTrainedModel:
+    device = own_device()
+    return uninstall(load(name, dtype=compute_dtype(device), device=device))
+
+
+def measure_checkpoint(folder: str, reference: str, windows: Sequence[torch.Tensor]) -> Quality:
+    """Score a quantized checkpoint against the model that it was made from."""
+    exact = _load_exact(reference)
+    model = load(folder, dtype=exact.dtype, device=exact.device)
+    logits = logits_of(model, model, model._tensorcast.options)
+    return measure_quality(exact, logits, model, [ids.to(exact.device) for ids in windows], ranks_layers=False)
+
+
 def measure_text_quality(
-    name: str, reference: str | None, text: str, window: int, max_tokens: int, quant: str | QuantConfig | None
+    name: str,
+    reference: str | None,
+    documents: Sequence[Document],
+    window: int,
+    max_tokens: int,
+    quant: str | QuantConfig | None,
 ) -> Quality:
     """Score a model under `quant` against itself unquantized, or a quantized checkpoint against its `reference`."""
-    device = own_device()
     source = reference or name
-    declared = getattr(find_config(source, built_in=False), "quantization_config", None)
-    if declared and Declaration(declared, source).quantizes_weights:
+    if is_quantized(source):
         raise TensorcastError(f"{source} is quantized; name the unquantized model with --reference")
-    encoded = tokenizer_of(source)(text[: MAX_CHARACTERS_PER_TOKEN * max_tokens], return_tensors="pt")
-    ids = encoded.input_ids[0, :max_tokens].to(device)
-    exact = uninstall(load(source, dtype=compute_dtype(device), device=device))
-    _check_vocabulary(ids, exact)
-    windows = windows_of(ids, min(window, position_limit(exact.config) or window))
-    model = _load_as_saved(name, quant, exact.dtype, device)
+    ids = encode_documents(tokenizer_of(source), documents, max_tokens)
+    exact = _load_exact(source)
+    check_vocabulary(ids, exact, exact.name_or_path)
+    windows = windows_of(ids.to(exact.device), min(window, position_limit(exact.config) or window))
+    model = _load_as_saved(name, quant, exact.dtype, exact.device)
     if linear_shapes(model) != linear_shapes(exact):
         raise TensorcastError(f"{name} and {reference} are different models: their linears differ in name or shape")
+    warn_of_calibration_text(model._tensorcast.calibration_text, documents, ids)
     return measure_quality(exact, logits_of(model, model, model._tensorcast.options), model, windows)

@@ -5,10 +5,10 @@ import dataclasses
 from pathlib import Path
 
 from tensorcast.cli import common
+from tensorcast.cli.documents import read_documents
 from tensorcast.cli.inputs import check_model
 from tensorcast.config.options import Options
 from tensorcast.utils.errors import TensorcastError, require_count
-from tensorcast.utils.files import read_text
 
 SUMMARY = "measure the perplexity of a quantized model on your text, and find the most sensitive layers"
 
@@ -16,7 +16,7 @@ SUMMARY = "measure the perplexity of a quantized model on your text, and find th
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     common.add_model(parser, needs_weights=True)
-    add("text", metavar="TEXT", help="a text file")
+    add("text", metavar="TEXT", help="a plain file, or JSON lines of chats or texts")
     add("--reference", metavar="MODEL", help="the unquantized model, if MODEL is a quantized one")
     add("--window", type=int, default=512, metavar="N", help="tokens in each forward pass (default: %(default)s)")
     add(
@@ -32,7 +32,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     quant = common.read_quantization(args)
-    text = read_text(Path(args.text))
+    text = read_documents(Path(args.text), "text")
     require_count("--window", args.window, 2)
     require_count("--max-tokens", args.max_tokens, 2)
     require_count("--worst", args.worst, 0)
