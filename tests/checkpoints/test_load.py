@@ -14,6 +14,7 @@ from tests.helpers import CLOSE, greedy, run_python, tiny_model
 
 IDS = torch.tensor([[5, 9, 2, 77, 30]])
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False}
+AUTO_ROUND = GPTQ | {"quant_method": "auto-round", "data_type": "int"}
 FP8 = {"quant_method": "fp8", "weight_block_size": [64, 64], "activation_scheme": "dynamic"}
 MXFP4 = {"targets": ["re:.*_proj"], "weights": {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32}}
 FOREIGN = {
@@ -22,6 +23,9 @@ FOREIGN = {
     "gptq 3 bits": (writers.gptq(3), GPTQ | {"bits": 3}),
     "gptq 8 bits": (writers.gptq(8), GPTQ | {"bits": 8}),
     "awq": (writers.awq, {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}),
+    "auto-round": (writers.gptq(4), AUTO_ROUND | {"packing_format": "auto_round:auto_gptq"}),
+    "auto-round v2": (writers.gptq(4, packer="qlinear_torch"), AUTO_ROUND | {"packing_format": "auto_round"}),
+    "auto-round awq": (writers.awq, AUTO_ROUND | {"packing_format": "auto_round:auto_awq"}),
     "modelopt nvfp4": (writers.modelopt_nvfp4, {"quantization": {"quant_algo": "NVFP4"}}, "hf_quant_config.json"),
     "modelopt fp8": (writers.modelopt_fp8, {"quant_method": "modelopt", "quant_algo": "FP8"}),
     "torchao mxfp4": (writers.torchao_mxfp4, {"quant_method": "compressed-tensors", "config_groups": {"g": MXFP4}}),

@@ -81,10 +81,10 @@ def _grid(linear, bits, group):
     return scales, torch.randint(2 ** (bits - 1) - 1, 2 ** (bits - 1) + 2, scales.shape).float()
 
 
-def gptq(bits, act_order=False):
+def gptq(bits, act_order=False, packer="qlinear_torch_zp"):
     def write(linear):
         rows, width = linear.weight.shape
-        layer = library("auto_round_extension.torch.qlinear_torch_zp").QuantLinear(bits, 32, width, rows, False)
+        layer = library(f"auto_round_extension.torch.{packer}").QuantLinear(bits, 32, width, rows, False)
         layer.pack(linear, *_grid(linear, bits, 32), device="cpu")
         layer.bias, layer.scales = None, layer.scales.float()
         shared = torch.Generator().manual_seed(torch.initial_seed())

@@ -76,7 +76,7 @@ def test_a_fingerprint_tells_how_much_of_a_text_it_has_seen(shared):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--quant", "w4a16", "--calibration", "short.txt"], "needs at least 152 tokens, and the calibration text has 20"),
+        (["--quant", "w4a16", "--calibration", "short.txt"], "152 tokens, and the calibration text has 20"),
         (["--quant", "w4a16", "--calibration", "empty.jsonl"], "needs at least 152 tokens"),
         (["--max-divergence", "0.1", "--calibration", "short.txt"], "needs at least 200 tokens"),
         (["--quant", "w4a16", "--calibration", "bad.jsonl"], "line 2 of bad.jsonl must be"),

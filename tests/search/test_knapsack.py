@@ -56,5 +56,5 @@ def test_one_measurement_corrects_estimates_that_are_off_by_a_factor(scale):
 
 
 def test_a_limit_that_nothing_meets_is_an_error():
-    with pytest.raises(tc.TensorcastError, match="already diverges by 0.5"):
+    with pytest.raises(tc.TensorcastError, match=r"already diverges by 0\.5"):
         Trials(LADDER, lambda solution: 0.5 + solution.loss).run(0.1)

@@ -44,7 +44,8 @@ def test_only_the_sensitive_layer_gets_more_bits():
     assert (name_of(quant, "loud"), name_of(quant, "quiet")) == ("w8a16", "w4a16")
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert all(parameter.requires_grad and parameter.grad is None for parameter in model.parameters())
-    assert quant == eval(repr(quant), vars(tc)) == tc.QuantConfig(**json.loads(json.dumps(dataclasses.asdict(quant))))
+    assert quant == eval(repr(quant), {"QuantConfig": tc.QuantConfig})
+    assert quant == tc.QuantConfig(**json.loads(json.dumps(dataclasses.asdict(quant))))
 
     frontier = quant.frontier
     sizes = [point.weight_bytes for point in frontier]
