@@ -11,8 +11,21 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 from tabulate import tabulate
+from torch import Tensor, nn
 
 import tensorcast as tc
+from tensorcast.compiler.eager.linears import quantized_linear
+from tensorcast.hf.prepared import quantized_weight
+
+
+def worst_linear(model: nn.Module, recorded: dict[str, Tensor]) -> str:
+    """Return the largest error of any linear on the tool's own input, which no earlier rounding has changed."""
+    errors = []
+    for name in (key.removesuffix(".input") for key in recorded if key.endswith(".input")):
+        ours = quantized_linear(recorded[f"{name}.input"].float(), *quantized_weight(model, name), None)
+        theirs = recorded[f"{name}.output"].float()
+        errors.append((ours - theirs).norm() / theirs.norm())
+    return f"{max(errors):.1e}" if errors else ""
 
 
 def compare(run: Path) -> tuple[str, ...]:
@@ -23,7 +36,8 @@ def compare(run: Path) -> tuple[str, ...]:
     error = (ours - theirs).norm() / theirs.norm()
     divergence = (theirs.softmax(-1) * (theirs.log_softmax(-1) - ours.log_softmax(-1))).sum(-1).mean()
     agreement = (ours.argmax(-1) == theirs.argmax(-1)).float().mean()
-    return run.name, str(recorded["logits"].dtype), f"{error:.1e}", f"{divergence:.1e}", f"{agreement:.1%}"
+    figures = f"{error:.1e}", f"{divergence:.1e}", f"{agreement:.1%}", worst_linear(model, recorded)
+    return run.name, str(recorded["logits"].dtype), *figures
 
 
 def main() -> None:
@@ -32,7 +46,8 @@ def main() -> None:
     for path in sorted(Path(folder).glob(f"{glob}/logits.safetensors")):
         rows.append(compare(path.parent))
         print(*rows[-1], file=sys.stderr, flush=True)
-    print(tabulate(rows, ("run", "the tool's dtype", "logit error", "KL", "top-1"), disable_numparse=True))
+    headers = "run", "the tool's dtype", "logit error", "KL", "top-1", "worst linear"
+    print(tabulate(rows, headers, disable_numparse=True))
 
 
 if __name__ == "__main__":

@@ -3,9 +3,12 @@
 Usage: PEER_PYTHON benchmarks/quantizers/peer.py FOLDER MODEL TOOL METHOD SCHEME
 
 It runs in the tool's own environment, so it imports nothing from tensorcast. FOLDER is what `texts` wrote. Each tool
-keeps its default settings, but for the group size. The results go to FOLDER/MODEL-TOOL-METHOD-SCHEME.
+keeps its default settings, but for the group size. GPTQModel's METHOD is "ordered" for act-order, or "gptq", and on two
+cores it needs GPTQMODEL_CPU_WORKERS=2. The results go to FOLDER/MODEL-TOOL-METHOD-SCHEME.
 """
 
+import contextlib
+import functools
 import importlib.metadata
 import json
 import sys
@@ -18,6 +21,7 @@ from torch import Tensor, nn
 
 INT4_GROUP = 64  # the default of 128 divides the width of neither SmolLM2-135M nor 360M
 LOGIT_TOKENS = 64
+LINEAR_TOKENS = 8
 
 
 def _original(name: str) -> nn.Module:
@@ -101,6 +105,23 @@ def divergence(original: nn.Module, quantized: nn.Module, windows: Tensor) -> fl
     return total / windows.numel()
 
 
+@torch.no_grad()
+def record_call(model: nn.Module, ids: Tensor) -> dict[str, Tensor]:
+    """Return a call's logits, and the last inputs and outputs of each linear."""
+    recorded = {"ids": ids.clone()}
+
+    def record(name: str, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
+        recorded[f"{name}.input"] = args[0][0, -LINEAR_TOKENS:].clone()
+        recorded[f"{name}.output"] = output[0, -LINEAR_TOKENS:].clone()
+
+    with contextlib.ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if name.endswith("_proj"):
+                hooks.enter_context(module.register_forward_hook(functools.partial(record, name)))
+        recorded["logits"] = model(ids).logits
+    return recorded
+
+
 def main() -> None:
     folder, name, tool, method, scheme = sys.argv[1:]
     texts = load_file(Path(folder) / "ids.safetensors")
@@ -111,8 +132,9 @@ def main() -> None:
     result["scheme"] = scheme
     ids = texts["far"][:1, :LOGIT_TOKENS]
     quantized = load_with(tool, next(run.rglob("config.json")).parent)
-    with torch.no_grad():
-        save_file({"ids": ids.clone(), "logits": quantized(ids).logits}, run / "logits.safetensors")
+    save_file(record_call(quantized, ids), run / "logits.safetensors")
+    if (run / "result.json").exists():
+        return
     if tool == "llmcompressor":
         original = _original(name)
         result |= {text: divergence(original, quantized, texts[text]) for text in ("near", "far")}
