@@ -32,7 +32,7 @@ from tensorcast.config.options import Options, overrides_declared
 from tensorcast.distributed.groups import own_device
 from tensorcast.hf.compiled_forward import Prepared
 from tensorcast.hf.configs import has_causal_class, parse_config, takes_images
-from tensorcast.hf.fields import read_fields
+from tensorcast.hf.fields import find_fields, read_fields
 from tensorcast.hf.hub import CONFIG, is_local, pinned, split_revision
 from tensorcast.hf.prepared import check_options, install, prepare
 from tensorcast.hf.sources import Sources, find_sources
@@ -88,6 +88,12 @@ def _config_to_build(whole: PreTrainedConfig, text: PreTrainedConfig, images: bo
     if images or (images is None and takes_images(whole) and not has_causal_class(text)):
         return whole
     return text
+
+
+def empty_model(model: str) -> PreTrainedModel:
+    """Return the model that `load` would fill, with a placeholder for each weight."""
+    whole, text = parse_config(find_fields(model, built_in=False))
+    return placeholder_model(_config_to_build(whole, text, None), torch.device("cpu"))
 
 
 def _open(sources: Sources, fields: Config, dtype: torch.dtype | str | None) -> tuple[_Checkpoint, PreTrainedConfig]:

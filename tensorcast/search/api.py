@@ -7,8 +7,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from tensorcast._compat.fx import tree_map_only
+from tensorcast.calibration.samples import read_samples
 from tensorcast.config.calibration import DEFAULT_METHOD, METHODS, OBJECTIVES
 from tensorcast.config.options import QuantConfig, cost_options
 from tensorcast.estimator.sizes import check_step
@@ -44,13 +46,17 @@ def _search_device(model: nn.Module) -> torch.device:
     return torch.device("cuda") if GPU_COPIES * size < torch.cuda.mem_get_info()[0] else own
 
 
-def _working_copy(model: nn.Module) -> nn.Module:
+def _working_values(tensor: Tensor, device: torch.device) -> Tensor:
+    """Move a tensor. On a CPU it is widened to fp32, in which most are many times faster."""
+    widens = device.type == "cpu" and tensor.dtype in (torch.bfloat16, torch.float16)
+    return tensor.detach().to(device, torch.float32 if widens else None, copy=tensor.is_inference())
+
+
+def _working_copy(model: nn.Module, device: torch.device) -> nn.Module:
     """Return a copy that can take gradients. It shares the weights' memory where their device and dtype stay."""
-    device = _search_device(model)
     copies: dict[int, Any] = {}
     for tensor in (*model.parameters(), *model.buffers()):
-        widens = device.type == "cpu" and tensor.dtype in (torch.bfloat16, torch.float16)  # for speed
-        values = tensor.detach().to(device, torch.float32 if widens else None, copy=tensor.is_inference())
+        values = _working_values(tensor, device)
         copies[id(tensor)] = nn.Parameter(values, requires_grad=False) if isinstance(tensor, nn.Parameter) else values
     working = copy.deepcopy(model, copies).eval()
     return uninstall(working) if "_tensorcast" in vars(working) else working
@@ -59,7 +65,7 @@ def _working_copy(model: nn.Module) -> nn.Module:
 def _listed(schemes: object) -> list[str | QuantConfig] | None:
     if schemes is None:
         return None
-    listed = list(schemes) if isinstance(schemes, Iterable) and not isinstance(schemes, str) else [schemes]
+    listed: list[Any] = list(schemes) if isinstance(schemes, Iterable) and not isinstance(schemes, str) else [schemes]
     if not all(isinstance(scheme, str | QuantConfig) for scheme in listed):
         raise TensorcastError(f"schemes takes names of schemes or QuantConfigs, not {schemes!r}")
     return listed
@@ -95,8 +101,10 @@ def search_quant(
     model = _checked_model(model)
     question = Question(max_divergence, objective, method, mix_experts, settings.hardware.name, options)
     with torch.inference_mode(False):
-        working = _working_copy(model)
-        frontier = Search(working, *hold_out(working, samples), candidates, question).run()
+        device = _search_device(model)
+        batches = read_samples(model, samples)
+        fitted, held_out = hold_out(model, tree_map_only(Tensor, lambda x: _working_values(x, device), batches))
+        frontier = Search(_working_copy(model, device), fitted, held_out, candidates, question).run()
     if set(frontier.chosen.shares) == {"none"}:
         gain = f"faster on {frontier.hardware}" if objective == "time" else "smaller"
         warnings.warn(f"the search quantizes no layer: none is both {gain} and within max_divergence", stacklevel=2)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tensorcast.calibration.samples import Batch
+from tensorcast.calibration.tracing import on_model_device
 from tensorcast.utils.errors import TensorcastError
 from tensorcast.weights.roles import weight_roles
 
@@ -25,7 +26,6 @@ class Divergence:
 
     def __init__(self, model: nn.Module, example: Batch) -> None:
         self.device = next(model.parameters()).device
-        self.dtype = next(model.parameters()).dtype
         self.settings = {"use_cache": False} if hasattr(model, "generate") and hasattr(model, "config") else {}
         with torch.no_grad():
             result = self._call(model, example)
@@ -37,14 +37,9 @@ class Divergence:
     def unit(self) -> str:
         return "KL divergence" if self.of_logits else "relative squared error"
 
-    def _moved(self, value: object) -> object:
-        if not isinstance(value, Tensor):
-            return value
-        return value.to(self.device, self.dtype if value.is_floating_point() else None, copy=True)
-
     def _call(self, model: nn.Module, batch: Batch) -> object:
-        kwargs = {name: self._moved(value) for name, value in batch.kwargs.items()}
-        return model(*map(self._moved, batch.args), **self.settings | kwargs)
+        args, kwargs = on_model_device(model, batch)
+        return model(*args, **self.settings | kwargs)
 
     def output(self, model: nn.Module, batch: Batch) -> Tensor:
         """Run a model, and return its logits or else its first output, as fp32 rows without those of padding."""

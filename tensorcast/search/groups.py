@@ -79,7 +79,7 @@ def find_groups(model: nn.Module, names: Iterable[str], run: Callable[[], object
         rows = parameter.mT if name in transposed else parameter
         weights[name] = Weight(name, tuple(rows.shape), name in transposed, input_rows.get(name, 0))
 
-    ties = nx.utils.UnionFind(weights)
+    ties: nx.utils.UnionFind[Hashable] = nx.utils.UnionFind(weights)
     for name, weight in weights.items():
         ties.union(name, *_required_ties(weight, mix_experts))
     for product in products:

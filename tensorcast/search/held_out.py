@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from tensorcast.calibration.api import tokens_needed
-from tensorcast.calibration.samples import Batch, read_samples
+from tensorcast.calibration.samples import Batch
 from tensorcast.utils.errors import TensorcastError
 
 PARTS = 4  # one sample in so many is held out
@@ -53,14 +53,16 @@ def _parts(batch: Batch) -> list[Batch]:
     return [part(index) for index in range(count)]
 
 
-def hold_out(model: nn.Module, samples: object) -> tuple[list[object], list[Batch]]:
+def hold_out(model: nn.Module, batches: Sequence[Batch]) -> tuple[list[object], list[Batch]]:
     """Return the samples to calibrate on, and the calls to measure on, which are spread evenly over the samples."""
-    batches = read_samples(model, samples)
     if all(map(_is_text, batches)):
         batches = _windows(model, batches)
     elif len(batches) == 1:
         batches = _parts(batches[0])
     count = min(max(len(batches) // PARTS, 1), MAX_HELD_OUT)
     held = [(index + 1) * len(batches) // count - 1 for index in range(count)]
-    fitted: list[object] = [batch.kwargs or batch.args for index, batch in enumerate(batches) if index not in held]
+    # Calibration batches rows of token ids again, and takes any other call as it is.
+    fitted: list[object] = [
+        batch.args if _is_text(batch) else batch for index, batch in enumerate(batches) if index not in held
+    ]
     return fitted, [batches[index] for index in held]

@@ -1,5 +1,7 @@
 """Watches the matrix products of a model that runs eagerly, to see which input meets which weight."""
 
+import bisect
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -25,13 +27,19 @@ class ProductWatcher(TorchFunctionMode):
     def __init__(self, weights: Mapping[str, Tensor], watch: Callable[[Product], Tensor]) -> None:
         super().__init__()
         self.weights = weights
-        self.names = {weight.untyped_storage().data_ptr(): name for name, weight in weights.items()}
+        self.starts = sorted((weight.data_ptr(), name) for name, weight in weights.items())
         self.watch = watch
+
+    def _weight_at(self, address: int) -> str | None:
+        """Find a weight by its memory, because several may be views of one buffer."""
+        index = bisect.bisect_right(self.starts, address, key=operator.itemgetter(0)) - 1
+        start, name = self.starts[index]
+        return name if 0 <= address - start < self.weights[name].nbytes else None
 
     def _product(self, function: str, x: object, view: object) -> Product | None:
         if not (isinstance(x, Tensor) and isinstance(view, Tensor) and view.ndim >= 2):
             return None
-        name = self.names.get(view.untyped_storage().data_ptr())
+        name = self._weight_at(view.data_ptr())
         if name is None:
             return None
         input_axis = -1 if function == "linear" else -2

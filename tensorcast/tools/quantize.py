@@ -14,10 +14,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from tensorcast.calibration.api import calibrate_model, tokens_needed
-from tensorcast.checkpoints.load import load
+from tensorcast.checkpoints.load import empty_model, load
 from tensorcast.checkpoints.save import check_target, save
 from tensorcast.config.options import Options, QuantConfig
-from tensorcast.hf.configs import build_model, find_config, position_limit
+from tensorcast.hf.configs import position_limit
 from tensorcast.search.api import search_quant
 from tensorcast.search.frontier import Frontier
 from tensorcast.search.held_out import tokens_needed_to_search
@@ -73,10 +73,9 @@ def _read_texts(job: Job) -> _Texts:
         return _Texts()
     if is_quantized(job.model):
         raise TensorcastError(f"{job.model} is quantized; calibration and evaluation need the unquantized model")
-    config = find_config(job.model, built_in=False)
-    empty = build_model(config, "meta")
+    empty = empty_model(job.model)
     tokenizer = tokenizer_of(job.model)
-    window = min(job.window, position_limit(config) or job.window)
+    window = min(job.window, position_limit(empty.config) or job.window)
     texts = _Texts()
     if job.evaluation is not None:
         ids = encode_documents(tokenizer, job.evaluation, MAX_HELD_OUT_TOKENS)

@@ -112,8 +112,9 @@ def test_a_hybrid_with_experts_is_searched_for_time_and_saved_for_every_tool(tmp
 
 @SLOW
 def test_a_limit_that_no_scheme_meets_quantizes_nothing_and_says_so():
-    with pytest.warns(UserWarning, match="quantizes no layer"):
-        quant = tc.search_quant(randomize(TwoBranches()), torch.randn(256, 256), "h100", 1e-12, method="rtn")
+    model, x = randomize(TwoBranches()).bfloat16(), torch.randn(256, 256).bfloat16()
+    with pytest.warns(UserWarning, match="quantizes no layer"), torch.inference_mode():
+        quant = tc.search_quant(model, [x[:128], x[128:]], "h100", 1e-12, method="rtn")
     assert quant == tc.QuantConfig("none") and quant.frontier.chosen.divergence == 0
 
 
