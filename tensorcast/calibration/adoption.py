@@ -5,6 +5,7 @@ from torch import Tensor
 
 from tensorcast.calibration.values import Calibration, record_to
 from tensorcast.hf.compiled_forward import Prepared
+from tensorcast.weights.transforms import PARTS
 
 
 def _smooth(result: Calibration, pending: list[tuple[str, Tensor]], ready: dict[str, Tensor]) -> None:
@@ -30,7 +31,11 @@ def adopt(prepared: Prepared, result: Calibration) -> None:
     """Smooth the model's weights, and give its store their codes."""
     parameters = dict(prepared.model.named_parameters())
     _smooth(result, [(name, parameters[name]) for name in result.factors], {})
-    for name, record in result.records.items():
-        parameter = parameters[name]
-        prepared.store.give_record(parameter, result.schemes[name], record_to(record, parameter.device))
+    for name, parameter in parameters.items():
+        if name in result.parts:
+            records = {x.transform: record_to(result.records[x.name], parameter.device) for x in result.parts[name]}
+            prepared.store.give(parameter, {PARTS: records})
+        elif name in result.records:
+            record = record_to(result.records[name], parameter.device)
+            prepared.store.give_record(parameter, result.schemes[name], record)
     prepared.cache_scales = result.cache_scales

@@ -107,9 +107,6 @@ def _calibrate_graph(job: _Job, traces: Sequence[Trace]) -> tuple[Calibration, J
     if not first.sites:
         raise TensorcastError(NOTHING)
     _check_amount(model, [rows_at(traces, index) for index, site in enumerate(first.sites) if site.matrices])
-    if first.uncalibrated:
-        names = ", ".join(first.uncalibrated[:3])
-        warnings.warn(f"weights that are used in several parts are rounded to nearest: {names}", stacklevel=4)
     ops = [[op_name(node.target) for node in trace.module.graph.nodes if node.args] for trace in dict.fromkeys(traces)]
     journal = _journal(job, first.tensors.values(), (ops, getattr(model, "config", None)))
     weights = Weights(dict(model.named_parameters()), job.device, _widens(job.device, traces))

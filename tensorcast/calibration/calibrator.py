@@ -104,6 +104,9 @@ class Calibrator:
         stream = Stream(self.traces, self.batches, self.weights, quantized=method.is_sequential)
         corrects_drift = method.compensates and method.is_sequential
         original = Stream(self.traces, self.batches, self.weights, quantized=False) if corrects_drift else None
+        matrices = [matrix for site in self.sites for matrix in site.matrices]
+        in_parts = {matrix.parameter for matrix in matrices if matrix.name != matrix.parameter}
+        result.parts = {name: [matrix for matrix in matrices if matrix.parameter == name] for name in in_parts}
         for index, site in enumerate(progress.counted(self.sites, "calibrating")):
             if isinstance(site, ReuseSite):
                 continue

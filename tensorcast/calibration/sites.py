@@ -1,8 +1,6 @@
 """Finds the sites of a graph: the places where calibration stops, reads some values, and quantizes what uses them."""
 
-from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from torch.fx import Graph, Node
@@ -15,14 +13,15 @@ from tensorcast.ops.attention import AttentionArgs, attention
 from tensorcast.ops.moe import MoEArgs, moe
 from tensorcast.passes.linears import read_linear
 from tensorcast.passes.quantize import usable_scheme
-from tensorcast.weights.transforms import WeightTransform, read_transform
+from tensorcast.weights.transforms import TransformStep, WeightTransform, quantize_weight, read_transform
 
 
 @dataclass(frozen=True)
 class Matrix:
     """A weight [N, K] to calibrate, or a stack of them."""
 
-    name: str  # the parameter's
+    name: str  # the parameter's, with the place of the matrix in it if that is only a part
+    parameter: str
     view: WeightTransform  # from the parameter to the matrix, such as a transpose
     shape: tuple[int, ...]
     scheme: Scheme
@@ -31,6 +30,11 @@ class Matrix:
     @property
     def width(self) -> int:
         return self.shape[-1]
+
+    @property
+    def transform(self) -> WeightTransform:
+        """Return the steps from the parameter to the record."""
+        return *self.view, TransformStep(quantize_weight, self.scheme.as_arguments())
 
 
 @dataclass
@@ -131,7 +135,10 @@ def _matrix(weight: Node, scheme: object) -> Matrix | None:
     if name is None or not isinstance(scheme, Scheme):
         return None
     source, view = read_transform(weight)
-    return Matrix(name, view, tuple(shape_of(weight)), scheme, meta_of(source).get("scale_group"))
+    part = fake_tensor(weight)
+    is_whole = part.numel() == fake_tensor(source).numel()
+    label = name if is_whole else f"{name}[{'x'.join(map(str, part.shape))} from {part.storage_offset()}]"
+    return Matrix(label, name, view, tuple(shape_of(weight)), scheme, meta_of(source).get("scale_group"))
 
 
 def _stack(weight: Node) -> Matrix | None:
@@ -140,8 +147,7 @@ def _stack(weight: Node) -> Matrix | None:
     return _matrix(weight, scheme.dynamic) if isinstance(scheme, Scheme) else None
 
 
-def matrices_of(node: Node) -> list[Matrix | None]:
-    """Return a linear's matrix, or the two of a mixture of experts, with None for one that stays unquantized."""
+def _matrices_of(node: Node) -> list[Matrix | None]:
     layer = read_linear(node)
     if layer is not None:
         return [_matrix(layer.weight, usable_scheme(node, layer))]
@@ -169,15 +175,6 @@ def _residual_of(linear: Node) -> Node | None:
         return None
     (other,) = (operand for operand in user.all_input_nodes if operand is not result)
     return other if alike(other, result) and other < linear and parameter_name(other) is None else None
-
-
-def _weights_in_parts(found: Iterable[list[Matrix | None]]) -> list[str]:
-    """Return the names of the parameters that are quantized in several parts or ways, and so have no one record."""
-    forms: dict[str, set[Matrix]] = defaultdict(set)
-    for matrices in found:
-        for matrix in filter(None, matrices):
-            forms[matrix.name].add(matrix)
-    return [name for name, matrices in forms.items() if len(matrices) > 1]
 
 
 class _Sites:
@@ -209,17 +206,30 @@ class _Sites:
             self.found.append(site)
 
 
-def find_sites(graph: Graph, with_caches: bool) -> tuple[list[Site], list[str]]:
-    """Return the sites in running order, and the names of the quantized weights that cannot be calibrated."""
-    found = {node: matrices_of(node) for node in graph.nodes}
-    in_parts = _weights_in_parts(found.values())
+def _distinct(matrix: Matrix | None, known: dict[Matrix, Matrix]) -> Matrix | None:
+    """Give another name to a second view of the same values, such as a transpose, which needs a record of its own."""
+    if matrix is None:
+        return None
+    if matrix not in known:
+        is_taken = any(other.name == matrix.name for other in known)
+        known[matrix] = replace(matrix, name=f"{matrix.name}[view {len(known)}]") if is_taken else matrix
+    return known[matrix]
+
+
+def find_matrices(graph: Graph) -> dict[Node, list[Matrix | None]]:
+    """Return each linear's matrix, and the two of each mixture of experts. One that stays unquantized is None."""
+    known: dict[Matrix, Matrix] = {}
+    return {node: [_distinct(matrix, known) for matrix in _matrices_of(node)] for node in graph.nodes}
+
+
+def find_sites(matrices: dict[Node, list[Matrix | None]], with_caches: bool) -> list[Site]:
+    """Return the sites in running order, given the result of `find_matrices`."""
     sites = _Sites()
-    for node, matrices in found.items():
-        usable = [None if matrix is None or matrix.name in in_parts else matrix for matrix in matrices]
+    for node, own in matrices.items():
         if with_caches and is_op(node, attention):
             sites.found.append(CacheSite(node))
-        elif is_op(node, moe) and any(usable):
-            sites.add_experts(node, *usable)
-        elif usable and usable[0] is not None:
-            sites.add_linear(node, first_input(node), usable[0])
-    return sites.found, in_parts
+        elif is_op(node, moe) and any(own):
+            sites.add_experts(node, *own)
+        elif own and own[0] is not None:
+            sites.add_linear(node, first_input(node), own[0])
+    return sites.found

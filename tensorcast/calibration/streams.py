@@ -20,10 +20,10 @@ from torch.fx.node import map_aggregate
 
 from tensorcast.calibration.activations import as_quantized
 from tensorcast.calibration.samples import Batch
-from tensorcast.calibration.sites import Matrix, matrices_of
+from tensorcast.calibration.sites import Matrix
 from tensorcast.calibration.tracing import Trace
 from tensorcast.calibration.values import Weights
-from tensorcast.graph.aliasing import is_constant, is_free, written_by
+from tensorcast.graph.aliasing import is_constant, written_by
 from tensorcast.graph.blocks import cut_at_residuals
 from tensorcast.graph.meta import meta_of
 from tensorcast.graph.nodes import aten, fake_tensors, is_op, is_ours
@@ -47,7 +47,6 @@ class _Schedule:
         # A view of a weight is made where it is read, so that no batch keeps a weight alive.
         self.ops = [node for node in graph.nodes if node.op == "call_function" and not is_constant(node)]
         self.position = {node: index for index, node in enumerate(self.ops)}
-        self.matrices = {node: matrices_of(node) for node in self.ops}
         last_reads = {source: index for index, node in enumerate(self.ops) for source in (node, *node.all_input_nodes)}
         self.dead_after: list[list[Node]] = [[] for _ in self.ops]
         for node, index in last_reads.items():
@@ -64,7 +63,7 @@ class _Schedule:
 
 def _size(node: Node) -> int:
     """Return the bytes of a value. A view counts in full, because it keeps its base alive."""
-    if node.op != "call_function" or (is_free(node) and is_constant(node)):
+    if node.op != "call_function" or is_constant(node):
         return 0
     return sum(tensor.numel() * tensor.itemsize for tensor in fake_tensors(node))
 
@@ -163,7 +162,7 @@ class Stream:
 
     def _compute(self, cursor: _Cursor, node: Node) -> Any:
         records = self.weights.result.records
-        matrices = [x if x is not None and x.name in records else None for x in cursor.schedule.matrices[node]]
+        matrices = [x if x is not None and x.name in records else None for x in cursor.schedule.trace.matrices[node]]
         if not self.quantized or not any(matrices):
             return self._call(cursor, node)
         if is_op(node, moe):

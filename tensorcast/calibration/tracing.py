@@ -15,7 +15,7 @@ from tensorcast._compat.fake_tensors import fake_mode_of, faking
 from tensorcast._compat.frames import Untraceable
 from tensorcast._compat.fx import tree_leaves, tree_map_only
 from tensorcast.calibration.samples import Batch, takes_token_ids
-from tensorcast.calibration.sites import Site, find_sites
+from tensorcast.calibration.sites import Matrix, Site, find_matrices, find_sites
 from tensorcast.config.options import Options, QuantConfig
 from tensorcast.graph.meta import meta_of
 from tensorcast.graph.nodes import fake_value, inputs_of, shape_of
@@ -36,8 +36,8 @@ class Trace:
     module: GraphModule
     tensors: dict[Node, Tensor]  # the inputs that belong to the model
     sample_inputs: dict[Node, int]  # the other inputs, each with its index in `Batch.tensors`
+    matrices: dict[Node, list[Matrix | None]]
     sites: list[Site]
-    uncalibrated: list[str]  # the names of quantized weights that no site has
 
 
 class NotOneGraph(TensorcastError):
@@ -99,7 +99,8 @@ def _trace(prepared: Prepared, batch: Batch, with_caches: bool) -> Trace:
     sources = {node: meta_of(node)["source"] for node in inputs_of(module.graph) if node.users}
     tensors = {node: known[source] for node, source in sources.items() if source not in names}
     sample_inputs = {node: names.index(source) for node, source in sources.items() if source in names}
-    return Trace(module, tensors, sample_inputs, *find_sites(module.graph, with_caches))
+    matrices = find_matrices(module.graph)
+    return Trace(module, tensors, sample_inputs, matrices, find_sites(matrices, with_caches))
 
 
 def _signature(batch: Batch) -> str:

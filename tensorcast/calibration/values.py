@@ -26,6 +26,7 @@ class Calibration:
     factors: dict[str, list[Factor]] = field(default_factory=dict)
     schemes: dict[str, Scheme] = field(default_factory=dict)
     records: dict[str, QuantizedWeight] = field(default_factory=dict)  # of the weights after smoothing
+    parts: dict[str, list[Matrix]] = field(default_factory=dict)  # of a parameter that has several records
     cache_scales: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)  # of the keys and of the values
 
     def smoothed(self, name: str, parameter: Tensor) -> Tensor:
@@ -78,12 +79,12 @@ class Weights:
 
     def matrix(self, matrix: Matrix) -> Tensor:
         """Return a matrix, smoothed and unquantized."""
-        (values,) = apply_transforms(self.value(self.parameters[matrix.name]), [matrix.view])
+        (values,) = apply_transforms(self.value(self.parameters[matrix.parameter]), [matrix.view])
         return values
 
     def dtype(self, matrix: Matrix) -> torch.dtype:
         """Return the dtype that a matrix has in the model, which decides that of its scales."""
-        return self.parameters[matrix.name].dtype
+        return self.parameters[matrix.parameter].dtype
 
     def record(self, matrix: Matrix) -> QuantizedWeight:
         """Return the record of a matrix that has been quantized."""

@@ -18,7 +18,7 @@ from tensorcast.config.formats import Scheme
 from tensorcast.utils.errors import TensorcastError
 from tensorcast.weights.fingerprint import fingerprint
 from tensorcast.weights.quantized import QuantizedWeight, largest_magnitude
-from tensorcast.weights.transforms import GivenFields, WeightTransform, apply_transforms, quantize_weight
+from tensorcast.weights.transforms import PARTS, GivenFields, WeightTransform, apply_transforms, quantize_weight
 
 Layout = tuple[torch.Size, torch.dtype, torch.device]
 # A weight may be used by several backends, and `refresh` must reach all of their stores.
@@ -49,7 +49,7 @@ class Entry:
     @property
     def follows_source(self) -> bool:
         """Tell whether the results were rounded from the source's values, and so can be rounded from them again."""
-        return self.freed_name is None and "qweight" not in self.given
+        return self.freed_name is None and not {"qweight", PARTS} & self.given.keys()
 
 
 def _layout(source: Tensor) -> Layout:

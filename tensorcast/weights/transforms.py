@@ -20,7 +20,10 @@ from tensorcast.weights import quantized
 from tensorcast.weights.quantized import QuantizedWeight
 
 Runs = tuple[tuple[int, int], ...]  # (start, stop) ranges along one axis
-GivenFields = Mapping[str, Tensor | None]  # fields of a `QuantizedWeight` that do not follow from the weight's values
+# Fields of a `QuantizedWeight` that do not follow from the weight's values. A weight that is calibrated in several
+# parts has only the key PARTS, with each part's record by the transform that would make it.
+GivenFields = Mapping[str, Any]
+PARTS = "parts"
 
 
 def quantize_weight(weight: Tensor, *scheme: Any) -> tuple[Tensor | None, ...]:
@@ -128,7 +131,7 @@ def apply_transforms(
     `given` holds static input scales, or all fields of a checkpoint's weight. If it has the codes, the source's values
     are never read. `shared_amax` is the largest magnitude among the weights that share a global scale with the source.
     """
-    results: dict[WeightTransform, Any] = {(): source}
+    results: dict[WeightTransform, Any] = {(): source, **(given or {}).get(PARTS, {})}
     with torch.inference_mode(False), torch.no_grad():
         for transform in transforms:
             for count, step in enumerate(transform, 1):

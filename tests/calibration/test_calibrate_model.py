@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import tensorcast as tc
+from benchmarks import calibration as benchmark
 from tensorcast.calibration import adoption, calibrator, streams
 from tensorcast.calibration.api import calibrate_weights
 from tensorcast.calibration.samples import read_samples
@@ -154,6 +155,21 @@ def test_a_static_scale_covers_every_use_of_a_weight():
     result = calibrate_weights(model, [x], tc.QuantConfig("fp8", static=True))
     wanted = (model.linear(x) * 20).abs().max() / 448
     torch.testing.assert_close(result.records["linear.weight"].input_scale, wanted[None])
+
+
+@pytest.mark.slow
+def test_a_weight_that_is_used_in_parts_gets_a_record_for_each():
+    model = randomize(nn.MultiheadAttention(64, 4))
+    queries, keys = plain_inputs(256, 256)
+    queries = queries / 8
+    quant = tc.QuantConfig("fp8", static=True)
+    result = calibrate_weights(model, (queries, keys, keys), quant)
+    scales = [float(result.records[part.name].input_scale) * 448 for part in result.parts["in_proj_weight"]]
+    assert scales == pytest.approx([float(queries.abs().max()), float(keys.abs().max())])
+    arguments = queries, keys, keys
+    exact, _ = model(*arguments)
+    tc.calibrate_model(model, (queries, keys, keys), quant, **QUICK)
+    assert relative_error(model(*arguments)[0], exact) < 0.1
 
 
 class Routed(nn.Module):
@@ -315,6 +331,14 @@ def test_samples_that_do_not_fit_or_hold_nan_are_refused():
     x[7, 7] = torch.nan
     with pytest.raises(tc.TensorcastError, match=r"0\.wide\.weight holds NaN"):
         tc.calibrate_model(plain_model(1), [x])
+
+
+@pytest.mark.slow
+def test_the_benchmark_multiplies_out_its_layers(capsys):
+    benchmark.main(["--tiny"])
+    assert "36 layers, multiplied out" in capsys.readouterr().out
+    timing = benchmark.Timing(2, total_s=20, tracing_s=4, steps_s={"rounding": [5, 3, 4, 2]}, peak_bytes=0)
+    assert timing.projected_s(10) == 20 + 8 * (6 + 1)
 
 
 @pytest.mark.slow
