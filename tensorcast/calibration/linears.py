@@ -154,7 +154,7 @@ def calibrate_linears(
     by_scheme = defaultdict(list)
     for matrix in site.matrices:
         by_scheme[matrix.scheme, weights.dtype(matrix)].append(matrix)
-    records = {}
+    records: dict[str, QuantizedWeight] = {}
     for (scheme, _), matrices in by_scheme.items():
         input_scale = None
         if scheme.static is not None:

@@ -71,7 +71,7 @@ def _search_rows(
         error = _over_tiles(_errors(groups, grid, format).square_().mul_(importance).sum(-1), format, torch.sum)
         if index:
             wins = error < least
-            zeros = None if grid.zeros is None else torch.where(wins, grid.zeros, best.zeros)
+            zeros = None if grid.zeros is None or best.zeros is None else torch.where(wins, grid.zeros, best.zeros)
             grid = Scales(torch.where(wins, grid.scales, best.scales), zeros, grid.inverse)
             error = torch.where(wins, error, least)
         best, least = grid, error
@@ -93,7 +93,7 @@ def search_scales(
     found = [_search_rows(weight[:, rows], importance, format, dtype, inverse, factors) for rows in chunks]
     grid = Scales(
         torch.cat([part.scales for part, _ in found], 1),
-        torch.cat([part.zeros for part, _ in found], 1) if format.zeros else None,
+        torch.cat([part.zeros for part, _ in found if part.zeros is not None], 1) if format.zeros else None,
         inverse.expand(-1, height, 1) if format.info.has_global_scale else None,
     )
     errors = torch.cat([error for _, error in found], 1)

@@ -58,7 +58,7 @@ class Reader(NamedTuple):
     """Some rows of a matrix, and how many of its rows each stands for."""
 
     rows: Tensor
-    count: float
+    stands_for: float
     scheme: Scheme
 
 
@@ -98,7 +98,7 @@ def _candidates(channels: Tensor, is_free: Tensor, readers: Sequence[Reader], in
         """Reduce a value for each column to one for each channel. The heads of a group share their channels."""
         return values.new_zeros(len(is_free)).scatter_reduce(0, channels, values, reduction, include_self=False)
 
-    weight_squares = torch.stack([reader.count * column_squares(reader.rows) for reader in readers]).sum(0)
+    weight_squares = torch.stack([reader.stands_for * column_squares(reader.rows) for reader in readers]).sum(0)
     activations = pooled(inputs.importance, "mean").sqrt()
     weights = pooled(weight_squares, "mean").sqrt()
     sizes = [activations / weights, activations]

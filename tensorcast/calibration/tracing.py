@@ -58,9 +58,10 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def on_model_device(model: nn.Module, batch: Batch) -> Batch:
-    """Copy a batch to the model's device. A tensor that the batch holds twice becomes two."""
+    """Copy a batch to the model's device. A tensor that it holds twice stays one, as attention may test for that."""
     device = next(model.parameters()).device
-    return Batch(*tree_map_only(Tensor, lambda x: x.detach().to(device, copy=True), (batch.args, batch.kwargs)))
+    copies = {id(tensor): tensor.detach().to(device, copy=True) for tensor in batch.tensors}
+    return Batch(*tree_map_only(Tensor, lambda tensor: copies[id(tensor)], (batch.args, batch.kwargs)))
 
 
 def _capture(prepared: Prepared, batch: Batch) -> tuple[ModelTrace, list[str]]:
@@ -104,8 +105,11 @@ def _trace(prepared: Prepared, batch: Batch, with_caches: bool) -> Trace:
 
 
 def _signature(batch: Batch) -> str:
+    """Describe what a graph depends on: the tensors' layouts, which of them are the same, and the other values."""
     leaves = tree_leaves((batch.args, batch.kwargs))
-    return repr([list(batch.kwargs), *((x.shape, x.dtype) if isinstance(x, Tensor) else x for x in leaves)])
+    ids = list(map(id, leaves))
+    described = [(x.shape, x.dtype, ids.index(id(x))) if isinstance(x, Tensor) else x for x in leaves]
+    return repr([list(batch.kwargs), described])
 
 
 def trace_batches(model: nn.Module, batches: Sequence[Batch], quant: QuantConfig) -> list[Trace]:

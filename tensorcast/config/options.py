@@ -182,7 +182,12 @@ class QuantConfig:
 
         modules = {glob: changed(named) for glob, named in self.modules}
         head = self.head if has_global_scale(self.head) else changed(self.head)
-        return replace(self, modules=modules, head=head, static=self.static or becomes_static)
+        # A field that applied only to the schemes which are now written out would be rejected as having no effect.
+        named = [SCHEMES[name] for name in (self.scheme, head, *modules.values()) if name in SCHEMES]
+        unused = {
+            field: getattr(QuantConfig, field) for field, applies in ADJUSTABLE.items() if not any(map(applies, named))
+        }
+        return replace(self, **{"modules": modules, "head": head, "static": self.static or becomes_static} | unused)
 
     def _regrouped(self, weights: QuantFormat) -> QuantFormat:
         """Apply `granularity` and `group_size` to a scheme's weights."""

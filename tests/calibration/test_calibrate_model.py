@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import nn
 
@@ -41,9 +41,9 @@ def errors(model, samples, unseen, quant, method="gptq"):
 
     exact = call(model)
     settings = quant if isinstance(quant, tc.QuantConfig) else tc.QuantConfig(quant)
-    example = samples[0] if isinstance(samples, list) else samples
+    first = samples[0] if isinstance(samples, list) else samples
     nearest = tc.prepare(
-        copy.deepcopy(model), quant=settings.with_static_global_scales(), example_inputs=example, **QUICK
+        copy.deepcopy(model), quant=settings.with_static_global_scales(), example_inputs=first, **QUICK
     )
     assert tc.calibrate_model(model, samples, quant, method, **QUICK) is model
     found = relative_error(call(model), exact), relative_error(call(nearest), exact)
@@ -138,6 +138,25 @@ def test_an_expert_that_no_sample_reaches_is_still_fitted():
     assert error("gptq") < 0.6 * error("rtn")
 
 
+@given(
+    st.sampled_from(list(SCHEMES)),
+    st.sampled_from([*SCHEMES, "none"]),
+    st.sampled_from(["row", *SCHEMES]),
+    st.booleans(),
+)
+@example("nvfp4", "w4a8", "fp8", True)
+def test_only_activations_with_a_global_scale_become_static(scheme, other, head, has_groups):
+    group_size = 32 if has_groups and "w4a8" in (scheme, other) else None
+    before = tc.QuantConfig(scheme, modules={"other": other}, head=head, group_size=group_size)
+    after = before.with_static_global_scales()
+    for module in "any", "other":
+        wanted = before.scheme_of(module, None)
+        if not isinstance(wanted, str) and wanted.activations.info.has_global_scale:
+            wanted = wanted._replace(static=0)
+        assert after.scheme_of(module, None) == wanted
+    assert after.scheme_of("head", "head")._replace(static=None) == before.scheme_of("head", "head")
+
+
 class Looped(nn.Module):
     """Runs one linear twice, on inputs of different sizes."""
 
@@ -160,7 +179,7 @@ def test_a_static_scale_covers_every_use_of_a_weight():
 @pytest.mark.slow
 def test_a_weight_that_is_used_in_parts_gets_a_record_for_each():
     model = randomize(nn.MultiheadAttention(64, 4))
-    queries, keys = plain_inputs(256, 256)
+    queries, keys = (x.view(128, 2, 64) for x in plain_inputs(256, 256))
     queries = queries / 8
     quant = tc.QuantConfig("fp8", static=True)
     result = calibrate_weights(model, (queries, keys, keys), quant)

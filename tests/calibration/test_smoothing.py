@@ -34,7 +34,7 @@ FAMILY_NAMES = list(dict.fromkeys([*FAMILIES, "gpt2", "gpt_neox", "opt", *MIXTUR
 def test_a_smoothed_model_gives_the_same_logits(family):
     sizes = {"ffn_dim": 96} if family == "opt" else {}
     model = hybrid_model(family) if family in HYBRIDS else tiny_model(family, **sizes)
-    result = smooth(model, token_ids(tokens=24))
+    result = smooth(model, token_ids(tokens=64 if family in HYBRIDS else 24))
     ids = token_ids(2, 12)
     assert relative_error(smoothed_copy(model, result)(ids).logits, model(ids).logits) < 2e-5
     assert any("norm" in name or ".ln_" in name for name in result.factors)
