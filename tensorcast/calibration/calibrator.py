@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorcast.calibration.activations import static_scale
 from tensorcast.calibration.experts import ExpertInputs, calibrate_experts, round_experts, smooth_experts
 from tensorcast.calibration.folding import Fold, find_expert_fold, find_fold
 from tensorcast.calibration.journal import Journal, Step, as_step, record_in
@@ -24,6 +23,7 @@ from tensorcast.config.calibration import Method
 from tensorcast.config.formats import QuantFormat
 from tensorcast.config.options import enclosing
 from tensorcast.ops.moe import MoEArgs
+from tensorcast.ops.quantize import static_scale
 from tensorcast.utils import progress
 
 SMOOTHING_ROWS = 2**15  # smoothing needs only each channel's size, so it takes about this many rows of the samples

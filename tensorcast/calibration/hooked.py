@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from tensorcast.calibration.activations import static_scale
 from tensorcast.calibration.gptq import factorize
 from tensorcast.calibration.journal import Journal, Step, as_step, record_in
 from tensorcast.calibration.rounding import round_matrices
@@ -21,6 +20,7 @@ from tensorcast.calibration.values import Calibration
 from tensorcast.config.calibration import Method
 from tensorcast.config.formats import Scheme
 from tensorcast.hf.compiled_forward import Prepared
+from tensorcast.ops.quantize import static_scale
 from tensorcast.utils import progress
 from tensorcast.utils.errors import TensorcastError, first_line
 from tensorcast.weights.quantized import QuantizedWeight, largest_magnitude, quantize_weight

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorcast.calibration.activations import as_quantized, static_scale
+from tensorcast.calibration.activations import as_quantized
 from tensorcast.calibration.gptq import Hessian, factorize
 from tensorcast.calibration.rounding import round_matrices
 from tensorcast.calibration.sites import LinearSite, Matrix
@@ -21,6 +21,7 @@ from tensorcast.calibration.statistics import add_product, as_rows, check_finite
 from tensorcast.calibration.values import Weights
 from tensorcast.config.calibration import Method
 from tensorcast.config.formats import Scheme
+from tensorcast.ops.quantize import static_scale
 from tensorcast.weights.quantized import QuantizedWeight, quantize_weight
 
 HELD_OUT_SHARE = 4  # one row in this many, from the end, tests the fit of the drift

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tensorcast.calibration.activations import as_quantized, static_scale
+from tensorcast.calibration.activations import as_quantized
 from tensorcast.calibration.folding import Fold
 from tensorcast.calibration.gptq import factorize
 from tensorcast.calibration.scale_search import NEAREST, search_scales
@@ -19,6 +19,7 @@ from tensorcast.calibration.statistics import add_rows, as_rows, check_finite, c
 from tensorcast.calibration.values import Weights
 from tensorcast.config.calibration import Method
 from tensorcast.config.formats import Scheme
+from tensorcast.ops.quantize import static_scale
 
 STRENGTHS = 0.15, 0.3, 0.45, 0.6, 0.75
 MAX_SCALE = 16.0  # relative to the typical one, so that fp16 keeps the range of weights and activations

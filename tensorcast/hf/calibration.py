@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from tensorcast.config.formats import Scheme
 from tensorcast.config.options import QuantConfig
-from tensorcast.ops import codes
+from tensorcast.ops.quantize import static_scale
 from tensorcast.weights.roles import head_name
 from tensorcast.weights.store import WeightStore
 
@@ -38,8 +38,4 @@ def calibrate(
     for name, amax in amax_by_name.items():
         scheme = config.scheme_of(name, "head" if name == head else None)
         if isinstance(scheme, Scheme) and scheme.static is not None:
-            if scheme.activations.info.has_global_scale:
-                scale = 1 / codes.global_scale_inverse(amax)
-            else:
-                scale = codes.find_scales(-amax, amax, scheme.activations).scales
-            store.give(watched[name].weight, {"input_scale": scale})
+            store.give(watched[name].weight, {"input_scale": static_scale(amax, scheme.activations)})

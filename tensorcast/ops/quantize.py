@@ -76,6 +76,14 @@ def quantize_rows(
     return values.to(_code_dtype(x, format)).contiguous(), scales.squeeze(-1).contiguous()
 
 
+def static_scale(amax: Tensor, format: QuantFormat) -> Tensor:
+    """Return the fp32 scale [1] that clips nothing up to `amax`. For a dtype with a global scale, it is that one."""
+    amax = amax.float().reshape(1)
+    if format.info.has_global_scale:
+        return 1 / codes.global_scale_inverse(amax)
+    return codes.find_scales(-amax, amax, format).scales
+
+
 def like_quantized(x: Tensor, text: str) -> tuple[Tensor, Tensor]:
     """Allocate the results of `quantize_rows`."""
     format = parse_format(text)
