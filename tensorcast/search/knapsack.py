@@ -53,3 +53,12 @@ def pareto_frontier(groups: Sequence[Sequence[tuple[float, float]]]) -> list[Sol
         picks[:, group] = choice[points]
         points = earlier[points]
     return list(map(Solution, costs.tolist(), losses.tolist(), map(tuple, picks.tolist())))
+
+
+def spread_over(frontier: Sequence[Solution], count: int) -> list[int]:
+    """Return the indices of up to `count` points at even distances along a frontier, with both of its ends."""
+    steps = np.abs(np.diff([(solution.cost, solution.loss) for solution in frontier], axis=0))
+    if not len(steps):
+        return [0]
+    distances = np.concatenate([[0.0], (steps / steps.sum(0)).sum(1).cumsum()])
+    return np.unique(np.searchsorted(distances, np.linspace(0, distances[-1], count))).tolist()

@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 from torch import nn
 
 from tensorcast.calibration.api import calibrate_model, calibrate_weights
@@ -20,14 +19,14 @@ from tensorcast.search.choices import UNQUANTIZED, Candidates, Choice, config_of
 from tensorcast.search.divergence import Divergence
 from tensorcast.search.frontier import Frontier, FrontierPoint
 from tensorcast.search.groups import UNQUANTIZED_DTYPE, Group, find_groups
-from tensorcast.search.knapsack import Solution, pareto_frontier
+from tensorcast.search.knapsack import Solution, pareto_frontier, spread_over
 from tensorcast.search.prices import Prices, WholeModel
 from tensorcast.search.sensitivity import Sensitivity, WeightSensitivity
 from tensorcast.search.trials import Trials
 from tensorcast.utils import progress
 from tensorcast.utils.errors import TensorcastError
 
-FRONTIER_POINTS = 32  # besides those that were measured
+FRONTIER_POINTS = 48  # besides those that were measured
 TIE_BREAK = 1e-6  # the weight of the size beside the time, as shares of the unquantized model's
 
 
@@ -188,10 +187,8 @@ class Search:
         trials = Trials(solutions, self._calibrated_divergence)
         best = trials.run(self.question.max_divergence)
 
-        costs = np.array([solution.cost for solution in solutions])
-        spread = np.searchsorted(costs, np.linspace(costs[0], costs[-1], FRONTIER_POINTS), side="right") - 1
         points = {}
-        for index in sorted({*spread.tolist(), *trials.measured}):
+        for index in sorted({*spread_over(solutions, FRONTIER_POINTS), *trials.measured}):
             divergence = trials.measured.get(index, trials.corrected(solutions[index].loss))
             points[index] = self._point(self._picked(solutions[index]), divergence, index in trials.measured)
         layers = {}

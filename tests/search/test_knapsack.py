@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import tensorcast as tc
 from tensorcast.search import knapsack
-from tensorcast.search.knapsack import Solution, pareto_frontier
+from tensorcast.search.knapsack import Solution, pareto_frontier, spread_over
 from tensorcast.search.trials import Trials
 
 CHOICES = st.lists(st.tuples(st.integers(-9, 9), st.integers(0, 9)), min_size=1, max_size=4)
@@ -25,6 +25,8 @@ def test_the_frontier_is_that_of_all_combinations(groups):
     best = [x for x in points if not any(y != x and y[0] <= x[0] and y[1] <= x[1] for y in points)]
     found = pareto_frontier(groups)
     assert [(x.cost, x.loss) for x in found] == sorted(best) == [totals(groups, x.picks) for x in found]
+    listed = spread_over(found, 4)
+    assert len(listed) <= 4 and (listed[0], listed[-1]) == (0, len(found) - 1)
 
 
 def test_a_thinned_frontier_keeps_its_ends_and_stays_close(monkeypatch):
