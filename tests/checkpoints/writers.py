@@ -85,6 +85,7 @@ def gptq(bits, act_order=False, packer="qlinear_torch_zp"):
     def write(linear):
         rows, width = linear.weight.shape
         layer = library(f"auto_round_extension.torch.{packer}").QuantLinear(bits, 32, width, rows, False)
+        layer.device = "cpu"  # its exporter sets this
         layer.pack(linear, *_grid(linear, bits, 32), device="cpu")
         layer.bias, layer.scales = None, layer.scales.float()
         shared = torch.Generator().manual_seed(torch.initial_seed())
