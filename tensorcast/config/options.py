@@ -187,7 +187,8 @@ class QuantConfig:
         unused = {
             field: getattr(QuantConfig, field) for field, applies in ADJUSTABLE.items() if not any(map(applies, named))
         }
-        return replace(self, **{"modules": modules, "head": head, "static": self.static or becomes_static} | unused)
+        changes: dict[str, Any] = {"modules": modules, "head": head, "static": self.static or becomes_static}
+        return replace(self, **changes | unused)
 
     def _regrouped(self, weights: QuantFormat) -> QuantFormat:
         """Apply `granularity` and `group_size` to a scheme's weights."""
