@@ -12,6 +12,7 @@ from tensorcast.config.kernel_hook import set_kernel_runner
 from tensorcast.utils.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from tensorcast.calibration.api import calibrate_model
     from tensorcast.checkpoints.load import load
     from tensorcast.checkpoints.save import save
     from tensorcast.compiler.backend import get_backend, reports
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from tensorcast.planner.serving import ServingEstimate, estimate_serving
     from tensorcast.planner.simulation.api import simulate
     from tensorcast.planner.simulation.results import Simulation
+    from tensorcast.search.api import search_quant
     from tensorcast.utils.errors import Interrupted, TensorcastError
     from tensorcast.utils.extensions import Registration
 
@@ -69,6 +71,7 @@ __all__ = [
     "Simulation",
     "Speculative",
     "TensorcastError",
+    "calibrate_model",
     "estimate",
     "estimate_serving",
     "estimate_step",
@@ -88,10 +91,12 @@ __all__ = [
     "reports",
     "save",
     "score",
+    "search_quant",
     "simulate",
     "unregister_pass",
 ]
 _HOMES = {
+    "calibration.api": ("calibrate_model",),
     "checkpoints.load": ("load",),
     "checkpoints.save": ("save",),
     "compiler.backend": ("get_backend", "reports"),
@@ -125,6 +130,7 @@ _HOMES = {
     "planner.serving": ("ServingEstimate", "estimate_serving"),
     "planner.simulation.api": ("simulate",),
     "planner.simulation.results": ("Simulation",),
+    "search.api": ("search_quant",),
     "utils.errors": ("Interrupted", "TensorcastError"),
     "utils.extensions": ("Registration",),
 }

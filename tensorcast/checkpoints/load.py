@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from tensorcast.checkpoints import plan
 from tensorcast.checkpoints.accounting import Accounting
+from tensorcast.checkpoints.cache_scales import read_cache_scales
 from tensorcast.checkpoints.generation import read_generation_settings
 from tensorcast.checkpoints.input_scales import InputScale, find_input_scales
 from tensorcast.checkpoints.layers import find_layers
@@ -31,7 +32,7 @@ from tensorcast.config.options import Options, overrides_declared
 from tensorcast.distributed.groups import own_device
 from tensorcast.hf.compiled_forward import Prepared
 from tensorcast.hf.configs import has_causal_class, parse_config, takes_images
-from tensorcast.hf.fields import read_fields
+from tensorcast.hf.fields import find_fields, read_fields
 from tensorcast.hf.hub import CONFIG, is_local, pinned, split_revision
 from tensorcast.hf.prepared import check_options, install, prepare
 from tensorcast.hf.sources import Sources, find_sources
@@ -87,6 +88,12 @@ def _config_to_build(whole: PreTrainedConfig, text: PreTrainedConfig, images: bo
     if images or (images is None and takes_images(whole) and not has_causal_class(text)):
         return whole
     return text
+
+
+def empty_model(model: str) -> PreTrainedModel:
+    """Return the model that `load` would fill, with a placeholder for each weight."""
+    whole, text = parse_config(find_fields(model, built_in=False))
+    return placeholder_model(_config_to_build(whole, text, None), torch.device("cpu"))
 
 
 def open_checkpoint(
@@ -240,6 +247,10 @@ def load(
             loaded = prepare(_load_at_once(built, checkpoint, cause, device), **options | {"quant": settings.quant})
     if not asked_for_cache:  # a call that cannot use the checkpoint's own KV scheme gets an exact cache
         loaded._tensorcast.requires_quantized_cache = False
+    if checkpoint.section and not dequantize:
+        loaded._tensorcast.calibration_text = checkpoint.section.calibration_text
+        if loaded._tensorcast.options.kv_cache == checkpoint.section.kv_cache:
+            loaded._tensorcast.cache_scales = read_cache_scales(loaded, checkpoint.tensors)
     generation.attach(loaded)
     _record_sources(loaded, sources)
     return loaded

@@ -6,7 +6,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from tensorcast.config.formats import HEADS, KV_CACHES, SCHEMES, QuantFormat, Scheme
 from tensorcast.config.hardware import find_hardware
@@ -119,6 +119,7 @@ class QuantConfig:
     static: bool = False
     head: str | Scheme | None = None
     kv_cache: str | None = None
+    frontier: ClassVar[Any] = None  # `search_quant` gives its result one, which is no field and changes no model
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "modules", _module_rules(self.modules))
@@ -163,6 +164,32 @@ class QuantConfig:
     def needs_calibration(self) -> bool:
         return self.static or any(isinstance(scheme, QuantConfig) and scheme.static for _, scheme in self.modules)
 
+    def with_static_global_scales(self) -> "QuantConfig":
+        """Make static the activations that have a global scale, which checkpoints must store."""
+
+        def has_global_scale(named: object) -> bool:
+            return isinstance(named, str) and named in SCHEMES and SCHEMES[named].activations.info.has_global_scale
+
+        becomes_static = has_global_scale(self.scheme) and not self.static
+
+        def changed(named: Any) -> Any:
+            if isinstance(named, QuantConfig):
+                return named.with_static_global_scales()
+            if has_global_scale(named):
+                return named if self.static or becomes_static else QuantConfig(named, static=True)
+            stays_dynamic = becomes_static and named in SCHEMES and ADJUSTABLE["static"](SCHEMES[named])
+            return self._adjusted(named) if stays_dynamic else named
+
+        modules = {glob: changed(named) for glob, named in self.modules}
+        head = self.head if has_global_scale(self.head) else changed(self.head)
+        # A field that applied only to the schemes which are now written out would be rejected as having no effect.
+        named = [SCHEMES[name] for name in (self.scheme, head, *modules.values()) if name in SCHEMES]
+        unused = {
+            field: getattr(QuantConfig, field) for field, applies in ADJUSTABLE.items() if not any(map(applies, named))
+        }
+        changes: dict[str, Any] = {"modules": modules, "head": head, "static": self.static or becomes_static}
+        return replace(self, **changes | unused)
+
     def _regrouped(self, weights: QuantFormat) -> QuantFormat:
         """Apply `granularity` and `group_size` to a scheme's weights."""
         size = self.group_size or weights.group or DEFAULT_GROUP
@@ -203,7 +230,7 @@ class QuantConfig:
                 by_name.setdefault(glob, _Rule(position, glob, scheme))
         return by_name, patterns
 
-    def _rule_for(self, module: str) -> "ModuleScheme | None":
+    def rule_for(self, module: str) -> "ModuleScheme | None":
         """Return the scheme of the first glob that matches a module."""
         by_name, patterns = self._rules
         matches = [by_name[name] for name in enclosing(module) if name in by_name]
@@ -212,7 +239,7 @@ class QuantConfig:
 
     def scheme_of(self, module: str, part: str | None) -> Scheme | str:
         """Return a linear's scheme, or the reason why it has none. `part` is "head", "router" or None."""
-        named = self._rule_for(module)
+        named = self.rule_for(module)
         if named is None and part == "head" and self.head:
             named = HEADS.get(self.head, self.head) if isinstance(self.head, str) else self.head
         if named is None and part:
