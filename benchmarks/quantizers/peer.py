@@ -13,6 +13,7 @@ import importlib.metadata
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
@@ -48,7 +49,9 @@ def run_llmcompressor(name: str, method: str, scheme: str, ids: Tensor, output: 
     model = _original(name)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     sizes = {"num_calibration_samples": ids.shape[0], "max_seq_length": ids.shape[1]}
-    oneshot(model=model, processor=tokenizer, dataset=Dataset.from_list(_rows(ids)), recipe=recipe, **sizes)
+    # Its AWQ pins the inputs of each layer, which fails without a GPU and changes no value.
+    with mock.patch.object(Tensor, "pin_memory", lambda tensor: tensor):
+        oneshot(model=model, processor=tokenizer, dataset=Dataset.from_list(_rows(ids)), recipe=recipe, **sizes)
     model.save_pretrained(output, save_compressed=True)
     tokenizer.save_pretrained(output)
 

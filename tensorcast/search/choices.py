@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
-from tensorcast.config.formats import SCHEMES, Scheme
+from tensorcast.config.formats import QUANT_DTYPES, SCHEMES, Scheme
 from tensorcast.config.hardware import Hardware
 from tensorcast.config.options import ADJUSTABLE, ModuleScheme, QuantConfig, glob_matches
 from tensorcast.search.groups import Group
@@ -13,6 +13,7 @@ from tensorcast.utils.errors import TensorcastError
 from tensorcast.utils.module_paths import without_numbers
 
 FOUR_BITS = QuantConfig("w4a16"), QuantConfig("w4a16", group_size=32)
+ON_FP4_CORES = tuple(dtype.full_scheme for dtype in QUANT_DTYPES.values() if dtype.has_global_scale)
 EIGHT_BITS = "w8a16", "fp8_w8a16", "w8a8"
 
 
@@ -61,7 +62,7 @@ class Candidates:
         defaults: list[str | QuantConfig] = []
         if schemes is None:
             if not named:
-                defaults += [*FOUR_BITS, "nvfp4"] if gpu.fp4 else FOUR_BITS
+                defaults += [*FOUR_BITS, *ON_FP4_CORES] if gpu.fp4 else FOUR_BITS
             defaults += [*EIGHT_BITS, "fp8"] if gpu.fp8 else EIGHT_BITS
         else:
             named += [_choice(base, scheme) for scheme in schemes]

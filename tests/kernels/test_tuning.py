@@ -21,6 +21,7 @@ from tensorcast.utils.errors import TensorcastError
 
 TABLES = [value for value in vars(launch_settings).values() if isinstance(value, Table)]
 WITH_FALLBACK = (
+    launch_settings.GEMM_64_TOKENS,
     launch_settings.LATENT_ATTENTION,
     launch_settings.PAGED_LATENT_DECODE,
     launch_settings.PAGED_LATENT_PREFILL,
