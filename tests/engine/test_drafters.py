@@ -44,7 +44,8 @@ def similar_to(model):
     """Return a model that agrees with this one on most tokens."""
     draft = copy.deepcopy(model)
     head = draft.lm_head.weight
-    draft.lm_head.weight = torch.nn.Parameter(head + 0.2 * head.std() * torch.randn_like(head))
+    noise = torch.randn(head.shape).to(head)  # the same on every device
+    draft.lm_head.weight = torch.nn.Parameter(head + 0.2 * head.std() * noise)
     return draft
 
 
