@@ -225,7 +225,8 @@ def load(
         raise TensorcastError(f"load takes a Hub id or a folder, not a {type(model).__name__}; prepare takes a model")
     if settings.quant and settings.quant.needs_calibration:
         raise TensorcastError(
-            "static activations need calibrating; load the model without quant, then prepare it with example_inputs"
+            "static activations need calibrating; load the model without quant, then use calibrate_model, or prepare "
+            "with example_inputs"
         )
     sources = find_sources(pinned(model, revision))
     fields = read_fields(sources.weights)

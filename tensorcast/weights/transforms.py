@@ -114,7 +114,9 @@ def _quantize_with(
 ) -> QuantizedWeight:
     scheme = Scheme.from_arguments(*step.args)
     if scheme.static is not None and "input_scale" not in given:
-        raise TensorcastError("static activations need calibrating; use tensorcast.prepare with example_inputs")
+        raise TensorcastError(
+            "static activations need calibrating; use calibrate_model, or prepare with example_inputs"
+        )
     if "qweight" in given:
         return QuantizedWeight(**given)
     return quantized.quantize_weight(source, scheme, shared_amax)._replace(**given)
