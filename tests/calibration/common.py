@@ -26,10 +26,10 @@ def relative_error(result, exact):
 
 def smoothed_copy(model, result):
     """Return the model with a calibration's smoothing, and no rounding."""
-    twin = copy.deepcopy(model)
-    for name, parameter in twin.named_parameters():
+    rescaled = copy.deepcopy(model)
+    for name, parameter in rescaled.named_parameters():
         parameter.data = result.smoothed(name, parameter.data)
-    return twin
+    return rescaled
 
 
 def same_records(one, other):

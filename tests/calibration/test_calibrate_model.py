@@ -110,11 +110,11 @@ def test_a_gpu_calibrates_as_well_as_a_cpu(family, scheme, home):
     ids, unseen = token_ids(32), token_ids()
 
     def error(result):
-        twin = smoothed_copy(model, result).float()
+        rescaled = smoothed_copy(model, result).float()
         for name, record in result.records.items():
-            weight = twin.get_parameter(name)
+            weight = rescaled.get_parameter(name)
             weight.copy_(record.dequantize(result.schemes[name].weights, weight.shape[-1]))
-        return relative_error(twin(unseen).logits, copy.deepcopy(model).float()(unseen).logits)
+        return relative_error(rescaled(unseen).logits, copy.deepcopy(model).float()(unseen).logits)
 
     on_gpu = calibrate_weights(copy.deepcopy(model).to(home), ids, scheme, device="cuda")
     assert error(on_gpu) < 1.3 * error(calibrate_weights(model, ids, scheme, device="cpu"))

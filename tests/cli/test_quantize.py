@@ -89,7 +89,7 @@ def test_a_fingerprint_tells_how_much_of_a_text_it_has_seen(shared):
         (["--module", "*.down_proj"], "GLOB=SCHEME"),
         (["--calibration", "short.txt"], "name a scheme"),
     ],
-)  # fmt: skip
+)
 def test_bad_input_is_refused_and_nothing_is_written(flags, message, folder, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     written(tmp_path / "short.txt", words(20))

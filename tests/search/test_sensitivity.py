@@ -59,9 +59,16 @@ def mlp():
 
 @pytest.mark.parametrize(
     ("family", "name"),
-    [("qwen3", "w4a16"), ("qwen3", "fp8_w8a16"), ("qwen3", "w8a8"), ("qwen3", "nvfp4"), ("mlp", "fp8"),
-     ("qwen3_moe", "w4a16"), ("gpt_oss", "w4a16")],
-)  # fmt: skip
+    [
+        ("qwen3", "w4a16"),
+        ("qwen3", "fp8_w8a16"),
+        ("qwen3", "w8a8"),
+        ("qwen3", "nvfp4"),
+        ("mlp", "fp8"),
+        ("qwen3_moe", "w4a16"),
+        ("gpt_oss", "w4a16"),
+    ],
+)
 def test_each_group_is_estimated_within_a_factor_of_what_it_causes(family, name):
     changes = {"layer_types": ["full_attention"]} if family == "gpt_oss" else {}
     model = mlp() if family == "mlp" else tiny_model(family, num_hidden_layers=1, **changes)
